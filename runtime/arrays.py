@@ -1,0 +1,65 @@
+"""Checked arrays from whatever a caller passed: lists, NumPy arrays or tensors."""
+
+from typing import Any
+
+import numpy as np
+
+from graphkiln.runtime.errors import InputError
+
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+def reals(name: str, value: Any) -> np.ndarray:
+    """A float64 copy, every entry finite in float32 too."""
+    array = _array(name, value)
+    if array.dtype.kind not in "biuf":
+        raise InputError(f"{name} must be real numbers, but holds {_example(array)}")
+    array = array.astype(np.float64)
+    fine = np.abs(array) <= _FLOAT32_MAX
+    if not fine.all():
+        where = np.argwhere(~fine)[0].tolist()
+        raise InputError(f"{name}{where} is {array[tuple(where)]}; every value must be a finite float32")
+    return array
+
+
+def integers(name: str, value: Any) -> np.ndarray:
+    """An int64 copy. 2.0 is taken as 2; 2.5 is refused."""
+    array = _array(name, value)
+    if array.dtype.kind in "biu":
+        return array.astype(np.int64)
+    array = reals(name, array)
+    broken = (array != np.round(array)) | (np.abs(array) > 2**53)
+    if broken.any():
+        raise InputError(f"{name} must be whole numbers, but holds {array[broken][0]}")
+    return array.astype(np.int64)
+
+
+def labels(name: str, value: Any, count: int, per: str) -> np.ndarray:
+    """(count,) whole numbers or text."""
+    array = _array(name, value)
+    array = array.copy() if array.dtype.kind == "U" else integers(name, array)
+    if array.shape not in ((count,), (count, 1)):
+        raise InputError(f"{name} has shape {array.shape}, but must have one label per {per}: ({count},)")
+    return array.reshape(count)
+
+
+def features(name: str, value: Any, count: int, per: str) -> np.ndarray:
+    """(count, width) reals; a flat list is one column."""
+    array = reals(name, value)
+    if array.ndim not in (1, 2) or len(array) != count:
+        raise InputError(f"{name} has shape {array.shape}, but must have one row per {per}: {count} rows")
+    return array[:, None] if array.ndim == 1 else array
+
+
+def _array(name: str, value: Any) -> np.ndarray:
+    if hasattr(value, "detach"):
+        value = value.detach().cpu()
+    try:
+        return np.asarray(value)
+    except ValueError:
+        raise InputError(f"the rows of {name} differ in length; make them equal") from None
+
+
+def _example(array: np.ndarray) -> str:
+    odd = (entry for entry in array.ravel().tolist() if not isinstance(entry, int | float))
+    return repr(next(odd, "a number that is too large"))[:60]

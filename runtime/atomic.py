@@ -1,0 +1,52 @@
+"""Outputs that appear whole or not at all."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from graphkiln.runtime.errors import InputError
+from graphkiln.runtime.manifest import is_ours
+
+
+def check_target(target: Path, *, force: bool, folder: bool) -> None:
+    """Refuse an output path before any work is spent on it."""
+    if not target.exists():
+        return
+    if target.is_dir() != folder:
+        found, wanted = ("file", "folder") if folder else ("folder", "file")
+        raise InputError(f"{target} is a {found}, and the output is a {wanted}; choose another path")
+    if folder and any(target.iterdir()) and not is_ours(target):
+        raise InputError(
+            f"{target} is a folder that graphkiln did not write, so it is never replaced; choose another path"
+        )
+    if not force and (not folder or any(target.iterdir())):
+        raise InputError(f"{target} exists; choose another path, or pass --force to replace it")
+
+
+@contextmanager
+def publish(target: Path, *, force: bool, folder: bool) -> Iterator[Path]:
+    """Yield a scratch path beside `target`, and move it there if the block ends without an error."""
+    check_target(target, force=force, folder=folder)
+    target = target.resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    scratch = Path(tempfile.mkdtemp(prefix=f".{target.name}.", suffix=".tmp", dir=target.parent))
+    draft, old = scratch / target.name, scratch / f"{target.name}.old"
+    try:
+        if folder:
+            draft.mkdir()
+        yield draft
+        for file in draft.rglob("*") if folder else [draft]:
+            if file.is_file():
+                with file.open("rb+") as stream:
+                    os.fsync(stream.fileno())
+        check_target(target, force=force, folder=folder)
+        if folder and target.exists():
+            target.rename(old)  # A folder cannot be renamed over another.
+        draft.replace(target)
+    finally:
+        if old.exists() and not target.exists():
+            old.rename(target)
+        shutil.rmtree(scratch, ignore_errors=True)

@@ -1,0 +1,89 @@
+"""The bundle format: a manifest, the checkpoint, ONNX files that share their weights, and golden cases."""
+
+import hashlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from graphkiln.runtime.codec import Codec, load_codec
+from graphkiln.runtime.errors import InputError, located
+from graphkiln.runtime.golden import Case, read_cases
+from graphkiln.runtime.manifest import NAME, read_manifest
+from graphkiln.runtime.tensors import Dims
+
+CHECKPOINT = "checkpoint"
+GOLDEN = "golden.jsonl.gz"
+TAPS = "onnx/taps.pb"
+OUTPUT = "output"
+
+
+@dataclass(frozen=True)
+class Bucket:
+    """One static shape of one form of the network."""
+
+    form: str
+    batch: int
+    dims: dict[str, int]
+    cost: float  # Of one item at this shape, in floating-point operations or their equivalent in time.
+
+    @property
+    def name(self) -> str:
+        return "-".join([self.form, f"b{self.batch}", *(f"{axis}_{n}" for axis, n in self.dims.items())])
+
+    def holds(self, dims: Dims) -> bool:
+        return all(size <= self.dims[axis] for axis, size in dims.items())
+
+    def __hash__(self) -> int:
+        return hash((self.form, self.batch, *self.dims.values()))
+
+
+@dataclass(frozen=True)
+class BundleManifest:
+    codec: dict[str, Any]
+    precisions: tuple[str, ...]  # The first is the default.
+    buckets: tuple[Bucket, ...]
+    blocks: tuple[str, ...]  # The names of the blocks' outputs in every ONNX file, in order.
+    spread: tuple[float, ...]  # Of each output column on real items; errors are measured against it.
+
+
+@dataclass(frozen=True)
+class Bundle:
+    path: Path
+    manifest: BundleManifest
+    codec: Codec
+    digest: str  # Of all its files, by which engines know that they were built from it.
+
+    def onnx_file(self, bucket: Bucket, precision: str) -> Path:
+        return self.path / onnx_name(bucket, precision)
+
+    def cases(self) -> list[Case]:
+        return read_cases(self.path / GOLDEN, self.codec)
+
+    def choose_precision(self, precision: str | None) -> str:
+        held = self.manifest.precisions
+        if precision is not None and precision not in held:
+            raise InputError(
+                f"{self.path} holds {', '.join(held)}, not {precision}; export it with --precision {precision}"
+            )
+        return precision or held[0]
+
+
+def onnx_name(bucket: Bucket, precision: str) -> str:
+    return f"onnx/{precision}-{bucket.name}.onnx"
+
+
+def open_bundle(path: str | os.PathLike[str]) -> Bundle:
+    """Read a bundle's manifest, and check every file against it."""
+    path = Path(path)
+    manifest, files = read_manifest(path, "bundle", BundleManifest)
+    with located(path / NAME):
+        codec = load_codec(manifest.codec)
+        if not manifest.buckets or not manifest.precisions:
+            raise InputError("it lists no buckets or no precisions; export the bundle again")
+        needed = [onnx_name(bucket, p) for bucket in manifest.buckets for p in manifest.precisions]
+        for name in (GOLDEN, TAPS, *needed):
+            if name not in files:
+                raise InputError(f"it has no hash for {name}; export the bundle again")
+    digest = hashlib.sha256(repr(sorted(files.items())).encode()).hexdigest()
+    return Bundle(path, manifest, codec, digest)

@@ -1,0 +1,112 @@
+"""The serving half of a task: how items become tensors, and outputs become answers."""
+
+import dataclasses
+import pkgutil
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from graphkiln.runtime.records import ReadOptions, Record
+from graphkiln.runtime.schema import parse, unknown
+from graphkiln.runtime.tensors import Dims, Layout, Tensors, TensorSpec
+
+CODECS = {
+    "graph-classification": "graphkiln.runtime.graphs.classification:ClassificationCodec",
+    "ldpc": "graphkiln.runtime.decoding.codec:DecoderCodec",
+}
+
+
+@dataclass(frozen=True)
+class Codec(ABC):
+    """A frozen dataclass, stored as JSON in the bundle. Training uses the same one."""
+
+    name: ClassVar[str]
+
+    # Items to tensors.
+
+    @property
+    @abstractmethod
+    def forms(self) -> dict[str, Layout]:
+        """The network's inputs in each form. The first form holds any item; the others are cheaper."""
+
+    @abstractmethod
+    def accept(self, item: Any) -> Any:
+        """The item as this task's own input type, or an InputError."""
+
+    @abstractmethod
+    def encode(self, item: Any) -> Tensors:
+        """An accepted item in the first form, unpadded, with floats in float64."""
+
+    def convert(self, tensors: Tensors, form: str) -> Tensors:
+        """The result of `encode` in any of `forms`."""
+        return tensors
+
+    # Outputs to answers.
+
+    @property
+    @abstractmethod
+    def output(self) -> TensorSpec:
+        """The network's output for one item."""
+
+    @property
+    def scale(self) -> np.ndarray | float:
+        """The host answers `output * scale + offset(item)`, in float64."""
+        return 1.0
+
+    def offset(self, item: Any) -> np.ndarray | float:
+        return 0.0
+
+    def finish(self, item: Any, dims: Dims, padded: np.ndarray) -> np.ndarray:
+        """An item's outputs from its row of the network's."""
+        output = padded[tuple(map(slice, self.output.shape(dims)))]
+        return output.astype(np.float64) * self.scale + self.offset(item)
+
+    @abstractmethod
+    def decide(self, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """One item's decisions, and how far each is from a tie. Both are empty if there are none."""
+
+    @abstractmethod
+    def errors(self, outputs: Sequence[np.ndarray], targets: Sequence[Any]) -> dict[str, float]:
+        """The task's own measures on labelled items; lower is better."""
+
+    @abstractmethod
+    def answer(self, outputs: np.ndarray) -> dict[str, Any]:
+        """One item's row in CSV or JSON Lines."""
+
+    def answer_array(self, outputs: np.ndarray) -> np.ndarray:
+        """One item's row in a .npy file."""
+        return outputs
+
+    # Files.
+
+    @abstractmethod
+    def read(self, path: Path, options: ReadOptions) -> Iterator[Record]:
+        """The items in a user's file, in order."""
+
+    def doubts(self, items: Sequence[Any]) -> list[str]:
+        """Warnings about items that are valid, but unlike those that the model was trained on."""
+        return []
+
+    @abstractmethod
+    def dump_item(self, item: Any) -> Any:
+        """The item as JSON values, exactly."""
+
+    @abstractmethod
+    def load_item(self, value: Any) -> Any:
+        """The inverse of `dump_item`."""
+
+
+def dump_codec(codec: Codec) -> dict[str, Any]:
+    return {"name": codec.name, **dataclasses.asdict(codec)}
+
+
+def load_codec(value: dict[str, Any]) -> Codec:
+    settings = dict(value)
+    name = settings.pop("name", None)
+    if name not in CODECS:
+        raise unknown("task", name, CODECS)
+    return parse(pkgutil.resolve_name(CODECS[name]), settings, "codec")

@@ -1,0 +1,59 @@
+"""How far outputs are from the original's."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from graphkiln.runtime.codec import Codec
+from graphkiln.runtime.golden import Case
+
+FP32_TOLERANCE = 1e-4
+
+# An output that hardly varies is still rounded in proportion to the size of the network's outputs.
+_SPREAD_FLOOR = 0.05
+# An edge case is measured against its own size once that is this many times the spread.
+_FAR_LARGER = 10
+
+
+@dataclass(frozen=True)
+class Deviation:
+    """One case's outputs against the original's. Errors are in units of the spread."""
+
+    case: Case
+    outputs: np.ndarray
+    errors: np.ndarray  # Infinite where the output is not finite.
+    decisions: int
+    flipped: int  # Decisions that differ, although the original is not within the tolerance of a tie.
+
+    @property
+    def worst(self) -> float:
+        return float(self.errors.max())
+
+    def describe(self) -> str:
+        where = np.unravel_index(self.errors.argmax(), self.errors.shape)
+        return (
+            f"output {list(map(int, where))} is {self.outputs[where]:.7g}, and the original's is "
+            f"{self.case.expected[where]:.7g}: an error of {self.worst:.2g} of the spread"
+        )
+
+
+def measure_spread(codec: Codec, cases: Sequence[Case]) -> np.ndarray:
+    """Each output column's standard deviation on the real cases, without the host's offsets, with a floor."""
+    real = [(case.expected - codec.offset(case.item)) / codec.scale for case in cases if not case.edge]
+    raw = np.concatenate([output.reshape(-1, output.shape[-1]) for output in real])
+    floor = max(_SPREAD_FLOOR * float(np.sqrt(np.mean(raw**2))), 1e-12)
+    return np.maximum(raw.std(axis=0), floor) * np.abs(codec.scale)
+
+
+def compare(codec: Codec, spread: np.ndarray, case: Case, outputs: np.ndarray) -> Deviation:
+    unit = spread
+    if case.edge:
+        size = np.abs((case.expected - codec.offset(case.item)) / codec.scale).max() * np.abs(codec.scale)
+        unit = np.where(size > _FAR_LARGER * spread, size, spread)
+    finite = np.isfinite(outputs)
+    errors = np.where(finite, np.abs(np.where(finite, outputs, 0) - case.expected) / unit, np.inf)
+    wanted, margin = codec.decide(case.expected)
+    decided, _ = codec.decide(np.nan_to_num(outputs))
+    flipped = (decided != wanted) & (margin > 2 * FP32_TOLERANCE * unit.max())
+    return Deviation(case, outputs, errors, wanted.size, int(flipped.sum()))

@@ -1,0 +1,1 @@
+"""NVIDIA libraries, imported on demand and without PyTorch."""

@@ -1,0 +1,46 @@
+"""The CUDA driver through cuda-bindings, with every status checked."""
+
+import importlib
+from typing import Any
+
+from graphkiln.runtime.errors import BackendUnavailable
+
+
+class Driver:
+    """GPU 0. CUDA_VISIBLE_DEVICES chooses which one that is."""
+
+    def __init__(self) -> None:
+        try:
+            self.api = importlib.import_module("cuda.bindings.driver")
+        except ImportError as error:
+            raise BackendUnavailable(f"cuda-bindings is not installed ({error}); pip install cuda-bindings") from None
+        try:
+            [status] = self.api.cuInit(0)
+        except RuntimeError:
+            raise BackendUnavailable(
+                "no NVIDIA GPU driver was found; use a machine with a GPU and its driver (in a container, --gpus all)"
+            ) from None
+        if status != self.api.CUresult.CUDA_SUCCESS:
+            raise BackendUnavailable(f"no usable GPU ({status.name}); check nvidia-smi and CUDA_VISIBLE_DEVICES")
+        self.device = self.call(self.api.cuDeviceGet, 0)
+
+    def call(self, function: Any, *arguments: Any) -> Any:
+        """The function's result, if it has one."""
+        status, *results = function(*arguments)
+        if status != self.api.CUresult.CUDA_SUCCESS:
+            raise BackendUnavailable(f"CUDA's {function.__name__} failed with {status.name}")
+        return results[0] if results else None
+
+    def capability(self) -> tuple[int, int]:
+        names = self.api.CUdevice_attribute
+        major = self.call(
+            self.api.cuDeviceGetAttribute, names.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, self.device
+        )
+        minor = self.call(
+            self.api.cuDeviceGetAttribute, names.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, self.device
+        )
+        return major, minor
+
+    def describe(self) -> str:
+        name = self.call(self.api.cuDeviceGetName, 256, self.device).partition(b"\0")[0].decode()
+        return "{} sm{}{}".format(name, *self.capability())

@@ -1,0 +1,1 @@
+"""Binary linear codes, and received words as inputs."""

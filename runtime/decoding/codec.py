@@ -1,0 +1,76 @@
+"""Decoding: channel LLRs in, posterior LLRs out. Both are log p(1)/p(0)."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from graphkiln.runtime.codec import Codec
+from graphkiln.runtime.decoding.code import Code
+from graphkiln.runtime.decoding.word import Word
+from graphkiln.runtime.errors import InputError, located
+from graphkiln.runtime.readers.matrices import read_rows
+from graphkiln.runtime.records import ReadOptions, Record
+from graphkiln.runtime.tensors import Layout, Tensors, TensorSpec
+
+
+@dataclass(frozen=True)
+class DecoderCodec(Codec):
+    name: ClassVar[str] = "ldpc"
+    code: Code
+
+    @cached_property
+    def forms(self) -> dict[str, Layout]:
+        return {"word": {"llr": self.output, "syndrome": TensorSpec("float32", (len(self.code.checks),))}}
+
+    @cached_property
+    def output(self) -> TensorSpec:
+        return TensorSpec("float32", (self.code.bits,))
+
+    def accept(self, item: Any) -> Word:
+        if not isinstance(item, Word):
+            raise InputError(
+                f"got a {type(item).__name__}, which could be channel values or LLRs; "
+                "say which with Word.received(values, snr_db) or Word(llr)"
+            )
+        if len(item.llr) != self.code.bits:
+            raise InputError(
+                f"the word has {len(item.llr)} values, but the code has {self.code.bits} bits; "
+                "give one word a row, or export the decoder for this word's code"
+            )
+        return item
+
+    def encode(self, item: Word) -> Tensors:
+        # The network takes its own hard decisions from the float32 values, and the two must agree.
+        return {"llr": item.llr, "syndrome": self.code.syndrome(item.llr.astype(np.float32) > 0)}
+
+    def decide(self, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return outputs > 0, np.abs(outputs)
+
+    def errors(self, outputs: Sequence[np.ndarray], targets: Sequence[Any]) -> dict[str, float]:
+        wrong = (np.asarray(outputs) > 0) != np.asarray(targets)
+        return {"bit_error_rate": float(wrong.mean()), "frame_error_rate": float(wrong.any(axis=1).mean())}
+
+    def answer(self, outputs: np.ndarray) -> dict[str, Any]:
+        return {"bit": self.answer_array(outputs).tolist()}
+
+    def answer_array(self, outputs: np.ndarray) -> np.ndarray:
+        return (outputs > 0).astype(np.uint8)
+
+    def read(self, path: Path, options: ReadOptions) -> Iterator[Record]:
+        options.allow("a decoder", "snr_db", "llr")
+        if options.snr_db is None and not options.llr:
+            raise InputError(f"{path}: pass --snr-db if it holds channel values, or --llr if it holds LLRs")
+        for index, (place, row) in enumerate(read_rows(path)):
+            with located(place):
+                word = Word(row) if options.llr else Word.received(row, options.snr_db or 0.0)
+            yield Record(word, None, index, place)
+
+    def dump_item(self, item: Word) -> dict[str, Any]:
+        return {"llr": item.llr.tolist()}
+
+    def load_item(self, value: dict[str, Any]) -> Word:
+        return Word(**value)

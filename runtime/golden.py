@@ -1,0 +1,42 @@
+"""Golden cases: raw inputs with the original network's float64 outputs, as gzipped JSON Lines."""
+
+import gzip
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from graphkiln.runtime.codec import Codec
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    item: Any
+    expected: np.ndarray
+    target: Any = None
+    edge: bool = False  # Chosen or made to probe a limit, and so no fair sample of the data.
+
+
+def write_cases(file: Path, codec: Codec, cases: Sequence[Case]) -> None:
+    lines = [
+        {
+            "name": case.name,
+            "item": codec.dump_item(case.item),
+            "expected": case.expected.tolist(),
+            "target": np.asarray(case.target).tolist(),
+            "edge": case.edge,
+        }
+        for case in cases
+    ]
+    text = "".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines)
+    file.write_bytes(gzip.compress(text.encode(), compresslevel=6, mtime=0))
+
+
+def read_cases(file: Path, codec: Codec) -> list[Case]:
+    with gzip.open(file) as stream:
+        lines = [json.loads(line) for line in stream]
+    return [Case(c["name"], codec.load_item(c["item"]), np.array(c["expected"]), c["target"], c["edge"]) for c in lines]

@@ -1,0 +1,1 @@
+"""Graphs as inputs: the type, its encoding, and the tasks that take it."""

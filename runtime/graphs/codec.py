@@ -1,0 +1,71 @@
+"""What all tasks on graphs share: the inputs."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from graphkiln.runtime.codec import Codec
+from graphkiln.runtime.graphs.colours import colour, colour_layout
+from graphkiln.runtime.graphs.convert import as_graph
+from graphkiln.runtime.graphs.encoding import GraphEncoding
+from graphkiln.runtime.graphs.graph import Graph, parts_of
+from graphkiln.runtime.readers.graphs import read_graphs
+from graphkiln.runtime.records import ReadOptions, Record
+from graphkiln.runtime.tensors import Layout, Tensors
+
+# Label frequencies are compared only on this many nodes, and differ grossly at this total variation.
+_ENOUGH_NODES = 100
+_GROSS_DIFFERENCE = 0.5
+
+
+@dataclass(frozen=True)
+class GraphCodec(Codec):
+    encoding: GraphEncoding
+    rounds: int  # Of colouring: one for each block of the network.
+
+    @cached_property
+    def forms(self) -> dict[str, Layout]:
+        dense = self.encoding.layout
+        return {"dense": dense, "colour": colour_layout(dense, self.rounds)}
+
+    def accept(self, item: Any) -> Graph:
+        return as_graph(item, self.encoding)
+
+    def encode(self, item: Graph) -> Tensors:
+        return self.encoding.encode(item)
+
+    def convert(self, tensors: Tensors, form: str) -> Tensors:
+        return colour(tensors, self.rounds) if form == "colour" else tensors
+
+    def read(self, path: Path, options: ReadOptions) -> Iterator[Record]:
+        return read_graphs(path, options)
+
+    def doubts(self, items: Sequence[Graph]) -> list[str]:
+        labelled = (graph.node_labels.tolist() for graph in items if graph.node_labels is not None)
+        here = Counter(str(label) for labels in labelled for label in labels)
+        known = zip(self.encoding.node_labels, self.encoding.node_label_counts, strict=False)
+        trained = Counter({str(label): count for label, count in known})
+        if not trained or here.total() < _ENOUGH_NODES:
+            return []
+        shared = sum(min(here[k] / here.total(), trained[k] / trained.total()) for k in trained)
+        if 1 - shared < _GROSS_DIFFERENCE:
+            return []
+        return [
+            f"these node labels may not mean what the model's do. The commonest here are {_commonest(here)}; "
+            f"in training they were {_commonest(trained)}. If the numbering differs, translate it with "
+            "--label-map FILE_LABEL=MODEL_LABEL,..."
+        ]
+
+    def dump_item(self, item: Graph) -> dict[str, Any]:
+        parts = {name: part.tolist() for name, part in parts_of(item).items()}
+        return {"num_nodes": item.num_nodes, "edges": item.edges.tolist(), **parts}
+
+    def load_item(self, value: dict[str, Any]) -> Graph:
+        return Graph(**value)
+
+
+def _commonest(counts: Counter[str]) -> str:
+    return ", ".join(f"{label} ({count / counts.total():.0%})" for label, count in counts.most_common(3))

@@ -1,0 +1,99 @@
+"""Other libraries' graphs as ours. Neither library is imported: both are known by their attributes."""
+
+from typing import Any
+
+import numpy as np
+
+from graphkiln.runtime import arrays
+from graphkiln.runtime.errors import InputError
+from graphkiln.runtime.graphs.encoding import GraphEncoding
+from graphkiln.runtime.graphs.graph import Graph
+
+_NODE_ATTRIBUTES = {"label": "node_labels", "features": "node_features"}
+_EDGE_ATTRIBUTES = {"label": "edge_labels", "features": "edge_features", "weight": "edge_features"}
+
+
+def as_graph(item: Any, encoding: GraphEncoding) -> Graph:
+    if isinstance(item, Graph):
+        return item
+    if hasattr(item, "is_multigraph"):
+        return _from_networkx(item, encoding)
+    if hasattr(item, "edge_index"):
+        return _from_geometric(item, encoding)
+    raise InputError(f"got a {type(item).__name__}; give a Graph, a networkx graph or a PyG Data")
+
+
+def _from_networkx(graph: Any, encoding: GraphEncoding) -> Graph:
+    if graph.is_directed():
+        raise InputError("the graph is directed, and its directions would be lost; call to_undirected() first")
+    if graph.is_multigraph():
+        raise InputError("the graph is a multigraph, and parallel edges would be lost; use networkx.Graph")
+    edges = {(u, v): dict(data) for u, v, data in graph.edges(data=True)}
+    for data in edges.values():
+        if not encoding.edge_features.width and np.array_equal(data.get("weight"), 1):
+            del data["weight"]  # To networkx, a weight of 1 is no weight.
+    position = {node: i for i, node in enumerate(graph.nodes)}
+    return Graph(
+        len(position),
+        [(position[u], position[v]) for u, v in edges],
+        **_attributes("node", dict(graph.nodes(data=True)), _NODE_ATTRIBUTES),
+        **_attributes("edge", edges, _EDGE_ATTRIBUTES),
+    )
+
+
+def _attributes(what: str, owners: dict[Any, dict[str, Any]], known: dict[str, str]) -> dict[str, list[Any]]:
+    parts: dict[str, list[Any]] = {}
+    for key in sorted({key for data in owners.values() for key in data}, key=str):
+        if key not in known or known[key] in parts:
+            raise InputError(
+                f"the {what} attribute {key!r} would be dropped; "
+                "rename it to 'label' or 'features' if the model was trained on it, or remove it"
+            )
+        for owner, data in owners.items():
+            if key not in data:
+                raise InputError(f"the {what} {owner!r} has no {key!r}, while others do; give it one")
+        parts[known[key]] = [data[key] for data in owners.values()]
+    return parts
+
+
+def _from_geometric(data: Any, encoding: GraphEncoding) -> Graph:
+    if getattr(data, "num_graphs", 1) != 1:
+        raise InputError("got a PyG Batch; pass batch.to_data_list()")
+    if getattr(data, "pos", None) is not None:
+        raise InputError("data.pos would be dropped, since the model reads no coordinates; remove it")
+    edge_attr, weight = getattr(data, "edge_attr", None), getattr(data, "edge_weight", None)
+    if edge_attr is not None and weight is not None:
+        raise InputError("the graph has both edge_attr and edge_weight; join them in edge_attr")
+    edges = arrays.integers("edge_index", [] if data.edge_index is None else data.edge_index).T
+    return Graph(
+        data.num_nodes,
+        edges,
+        *_split("x", getattr(data, "x", None), encoding.node_labels, encoding.node_features.width),
+        *_split(
+            "edge_attr",
+            weight if edge_attr is None else edge_attr,
+            encoding.edge_labels,
+            encoding.edge_features.width,
+        ),
+    )
+
+
+def _split(name: str, value: Any, vocabulary: tuple[int | str, ...], width: int) -> tuple[Any, Any]:
+    """(labels, features) from PyG's columns: the features, then the labels as one column or one-hot."""
+    if value is None or len(value) == 0:
+        return None, None
+    columns = arrays.features(name, value, len(value), "row")
+    features, rest = columns[:, :width] if width else None, columns[:, width:]
+    if not vocabulary:
+        # PyG's Constant transform marks unlabelled nodes by a column of ones.
+        blank = rest.shape[1] == 1 and (not rest.any() or (rest == 1).all())
+        return None, features if blank else columns
+    one_hot = rest.shape[1] == len(vocabulary) and np.isin(rest, (0, 1)).all() and (rest.sum(1) == 1).all()
+    if one_hot:
+        return np.array(vocabulary)[rest.argmax(axis=1)], features
+    if rest.shape[1] == 1:
+        return rest[:, 0], features
+    raise InputError(
+        f"{name} has {columns.shape[1]} columns; the model takes {width} of features, then its labels "
+        f"{list(vocabulary)} as one column or as {len(vocabulary)} one-hot columns"
+    )

@@ -1,0 +1,14 @@
+"""Sizes past which input is refused before any large allocation. All lie well above real data."""
+
+from graphkiln.runtime.errors import InputError
+
+NODES = 8192
+CODE_BITS = 65_536
+TABLE_ENTRIES = 50_000_000
+LINE_CHARACTERS = 16_000_000
+UNPACKED_BYTES = 4_000_000_000
+
+
+def check_limit(what: str, size: int, limit: int) -> None:
+    if size > limit:
+        raise InputError(f"{what} is {size:,}, over graphkiln's limit of {limit:,}")

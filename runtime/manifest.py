@@ -1,0 +1,100 @@
+"""The manifest of a stored folder: its kind, its format version, and each file's SHA-256."""
+
+import dataclasses
+import hashlib
+import json
+from pathlib import Path
+from typing import Any, TypeVar
+
+from graphkiln.runtime.errors import InputError, located
+from graphkiln.runtime.schema import parse
+
+T = TypeVar("T")
+
+NAME = "manifest.json"
+VERSIONS = {"checkpoint": 1, "bundle": 1, "engines": 1, "training state": 1}
+_REMEDY = "copy it again, or make it anew"
+
+
+@dataclasses.dataclass(frozen=True)
+class CheckpointManifest:
+    task: dict[str, Any]
+    parameters: int
+    training: dict[str, Any]  # How it was made, and its scores. Nothing depends on this part.
+
+
+def sha256(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def is_ours(folder: Path) -> bool:
+    try:
+        kind_of(folder)
+    except InputError:
+        return False
+    return True
+
+
+def kind_of(folder: Path) -> str:
+    return _open(folder)[0]
+
+
+def format_of(folder: Path) -> tuple[str, Any]:
+    """The kind and the format version."""
+    kind, content = _open(folder)
+    return kind, content.get("format_version")
+
+
+def write_manifest(folder: Path, kind: str, body: Any) -> None:
+    """Describe `folder` by the dataclass `body`, and hash every file in it."""
+    files = sorted(file for file in folder.rglob("*") if file.is_file() and file != folder / NAME)
+    content = {
+        "format": f"graphkiln {kind}",
+        "format_version": VERSIONS[kind],
+        **dataclasses.asdict(body),
+        "files": {file.relative_to(folder).as_posix(): sha256(file) for file in files},
+    }
+    text = json.dumps(content, indent=1, ensure_ascii=False, allow_nan=False)
+    (folder / NAME).write_text(text + "\n", encoding="utf-8", newline="\n")
+
+
+def read_manifest(folder: Path, kind: str, body: type[T]) -> tuple[T, dict[str, str]]:
+    """The manifest's body and file hashes, once its kind, version and every hash are found right."""
+    found, content = _open(folder)
+    if found != kind:
+        hint = "; `graphkiln export` makes a bundle of it" if (found, kind) == ("checkpoint", "bundle") else ""
+        raise InputError(f"{folder} is a {found}, not a {kind}{hint}")
+    with located(folder / NAME):
+        version = parse(int, content.pop("format_version", None), "format_version")
+        if not 1 <= version <= VERSIONS[kind]:
+            raise InputError(
+                f"format version {version}, and this graphkiln reads up to {VERSIONS[kind]}; upgrade graphkiln"
+            )
+        files = parse(dict[str, str], content.pop("files", None), "files")
+        parsed = parse(body, content)
+    for name, digest in files.items():
+        file = folder / name
+        if not file.resolve().is_relative_to(folder.resolve()):
+            raise InputError(f"{folder / NAME}: the path {name!r} leaves the {kind}; {_REMEDY}")
+        if not file.is_file():
+            raise InputError(f"{file} is missing from the {kind}; {_REMEDY}")
+        if sha256(file) != digest:
+            raise InputError(f"{file} is truncated or altered: its SHA-256 is not the manifest's; {_REMEDY}")
+    return parsed, files
+
+
+def _open(folder: Path) -> tuple[str, dict[str, Any]]:
+    if not folder.exists():
+        raise InputError(f"{folder} does not exist; check the path")
+    file = folder / NAME
+    if not file.is_file():
+        raise InputError(f"{folder} has no {NAME}; give the folder that `graphkiln train`, `import` or `export` wrote")
+    try:
+        content = json.loads(file.read_bytes())
+    except ValueError as error:
+        raise InputError(f"{file} is not valid JSON ({error}); {_REMEDY}") from None
+    name = content.pop("format", None) if isinstance(content, dict) else None
+    if not isinstance(name, str) or not name.startswith("graphkiln "):
+        raise InputError(f"{file} is not a graphkiln manifest; check the path")
+    return name.removeprefix("graphkiln "), content

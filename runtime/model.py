@@ -1,0 +1,97 @@
+"""A loaded bundle: items in, answers out."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from typing import Any, Self
+
+import numpy as np
+
+from graphkiln.runtime.backends import open_backend
+from graphkiln.runtime.backends.base import Backend
+from graphkiln.runtime.bundle import Bucket, open_bundle
+from graphkiln.runtime.errors import CheckFailed, InputError, located
+from graphkiln.runtime.records import Record
+from graphkiln.runtime.routing import Encoded, Router
+from graphkiln.runtime.tensors import pad
+
+# Items are encoded and grouped this many at a time, which bounds the memory of a long stream.
+_WINDOW = 512
+
+
+class Model:
+    """Made by `load`. It routes each item to a bucket, batches, and answers in input order."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._codec = backend.bundle.codec
+        self._router = Router(self._codec, backend.buckets, backend.call_cost)
+
+    @property
+    def backend(self) -> str:
+        """The name of the backend in use."""
+        return self._backend.name
+
+    @property
+    def precision(self) -> str:
+        return self._backend.precision
+
+    def predict(self, items: Iterable[Any]) -> np.ndarray:
+        """The outputs, (items, outputs) in float64: logits for a classifier, LLRs for a decoder."""
+        if not isinstance(items, Iterable) or hasattr(items, "is_multigraph") or hasattr(items, "edge_index"):
+            raise InputError(f"predict takes a list of items, not one {type(items).__name__}; pass [item]")
+        records = (Record(item, place=f"item {index}") for index, item in enumerate(items))
+        outputs = [output for _, output in stream(self, records)]
+        return np.array(outputs) if outputs else np.empty((0, *self._codec.output.shape({})))
+
+    def close(self) -> None:
+        """Free the backend's memory. The model cannot be used afterwards."""
+        self._backend.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def load(
+    path: str | os.PathLike[str],
+    backend: str = "auto",
+    *,
+    threads: int | None = None,
+    precision: str | None = None,
+) -> Model:
+    """Open a bundle. A named backend never falls back to another; `threads` limits one on the CPU."""
+    return Model(open_backend(open_bundle(path), backend, precision, threads))
+
+
+def stream(model: Model, records: Iterable[Record]) -> Iterator[tuple[Record, np.ndarray]]:
+    """Each record with its outputs, in order. Outputs that are not finite are never handed out."""
+    records = iter(records)
+    while window := list(islice(records, _WINDOW)):
+        items = []
+        for record in window:
+            with located(record.place):
+                items.append(model._router.encode(record.item))
+        for record, output in zip(window, run_routed(model._backend, model._router, items), strict=True):
+            if not np.isfinite(output).all():
+                raise CheckFailed(
+                    f"{record.place}: the network gave NaN or infinity in {model.precision}; "
+                    "the item is far outside what it was trained on, or needs a higher precision"
+                )
+            yield record, output
+
+
+def run_routed(backend: Backend, router: Router, items: Sequence[Encoded]) -> list[np.ndarray]:
+    outputs: dict[int, np.ndarray] = {}
+    for bucket, positions in router.runs(items):
+        outputs.update(zip(positions, run_bucket(backend, bucket, [items[k] for k in positions]), strict=True))
+    return [outputs[position] for position in range(len(items))]
+
+
+def run_bucket(backend: Backend, bucket: Bucket, items: Sequence[Encoded]) -> list[np.ndarray]:
+    """One run of one bucket: pad, run, crop, and finish in float64."""
+    codec, form = backend.bundle.codec, bucket.form
+    raw = backend.run(bucket, pad(codec.forms[form], [e.tensors[form] for e in items], bucket.dims, bucket.batch))
+    return [codec.finish(e.item, e.dims[form], row) for e, row in zip(items, raw, strict=False)]

@@ -1,0 +1,1 @@
+"""One file a format. Every reader yields Records, and raises InputError with the place."""

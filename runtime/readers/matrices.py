@@ -1,0 +1,36 @@
+"""Rows of real numbers, from a .npy file or from text."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from graphkiln.runtime.errors import InputError
+from graphkiln.runtime.readers.files import File, files_in
+from graphkiln.runtime.readers.numbers import rows
+
+
+def read_rows(path: Path) -> Iterator[tuple[str, np.ndarray]]:
+    """Each row with its place."""
+    files = files_in(path)
+    if files != [File(path)]:
+        raise InputError(f"{path} is a folder or zip; give a .npy or text file with one row an item")
+    if path.suffix.lower() == ".npy":
+        found = ((f"{path}, row {index}", row) for index, row in enumerate(_load(path)))
+    else:
+        found = ((row.place, np.array(row.reals())) for row in rows(files[0]))
+    first = next(found, None)
+    if first is None:
+        raise InputError(f"{path} holds no rows; give a file with at least one")
+    yield first
+    yield from found
+
+
+def _load(path: Path) -> np.ndarray:
+    try:
+        array = np.lib.format.open_memmap(path, mode="r")
+    except Exception as error:  # NumPy's header parser lets many kinds through.
+        raise InputError(f"{path} is not a whole .npy array ({error}); write it with numpy.save") from None
+    if array.ndim not in (1, 2):
+        raise InputError(f"{path} has shape {array.shape}; give a matrix with one row an item")
+    return np.atleast_2d(array)

@@ -1,0 +1,105 @@
+"""Text files of numbers, as people and spreadsheets save them.
+
+Blank lines and lines that start with # are skipped, and so is a title or header above the first row.
+Fields are separated by semicolons, tabs, commas or spaces; with the first two, a comma is a decimal mark.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from graphkiln.runtime.errors import InputError
+from graphkiln.runtime.readers.files import File
+
+_MOST_TITLE_LINES = 5
+
+
+@dataclass(slots=True)
+class Row:
+    file: File
+    number: int
+    fields: list[str]
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}, line {self.number}"
+
+    def error(self, message: str) -> InputError:
+        return InputError(f"{self.place}: {message}")
+
+    def reals(self, start: int = 0, stop: int | None = None) -> list[float]:
+        values = [_number(field) for field in self.fields[start:stop]]
+        for field, value in zip(self.fields[start:stop], values, strict=True):
+            if value is None or not math.isfinite(value):
+                found = repr(field[:40]) if field else "an empty field"
+                raise self.error(f"expected a finite number, found {found}; correct or remove it")
+        return [value for value in values if value is not None]
+
+    def integers(self, start: int = 0, stop: int | None = None) -> list[int]:
+        fields = self.fields[start:stop]
+        if "".join(fields).isdecimal() and all(0 < len(field) < 16 for field in fields):
+            return list(map(int, fields))
+        values = self.reals(start, stop)
+        for field, value in zip(fields, values, strict=True):
+            if not value.is_integer() or abs(value) > 2**53:
+                raise self.error(f"expected a whole number, found {field[:40]!r}; correct it")
+        return list(map(int, values))
+
+    def expect(self, count: int, what: str) -> "Row":
+        if len(self.fields) != count:
+            found = " ".join(self.fields)[:60]
+            raise self.error(f"expected {what}, found {len(self.fields)} fields: {found!r}; correct the line")
+        return self
+
+
+def rows(file: File) -> Iterator[Row]:
+    titles = 0
+    for number, line in file.lines():
+        fields = _split(line)
+        if not fields or fields[0].startswith("#"):
+            continue
+        if titles < _MOST_TITLE_LINES and _is_title(fields):
+            titles += 1
+            continue
+        titles = _MOST_TITLE_LINES
+        yield Row(file, number, fields)
+
+
+def read_table(file: File, *, whole: bool, width: int | None = None) -> tuple[np.ndarray, list[int]]:
+    """A file of equally long rows as a matrix, and each row's line number."""
+    values: list[list[int] | list[float]] = []
+    numbers = []
+    for row in rows(file):
+        width = width or len(row.fields)
+        row.expect(width, "one number" if width == 1 else f"{width} numbers")
+        values.append(row.integers() if whole else row.reals())
+        numbers.append(row.number)
+    return np.array(values, np.int64 if whole else np.float64).reshape(len(values), width or 0), numbers
+
+
+def _split(line: str) -> list[str]:
+    line = line.replace('"', "").strip()
+    if ";" in line or ("\t" in line and "," in line and ",\t" not in line):
+        cells = line.replace(",", ".").split(";" if ";" in line else "\t")
+    elif "," in line:
+        cells = line.split(",")
+    else:
+        return line.split()
+    while cells and not cells[-1].strip():  # Spreadsheets pad short rows.
+        cells.pop()
+    return [field for cell in cells for field in cell.split() or [""]]
+
+
+def _number(field: str) -> float | None:
+    try:
+        return None if "_" in field else float(field.replace("\N{MINUS SIGN}", "-"))
+    except ValueError:
+        return None
+
+
+def _is_title(fields: list[str]) -> bool:
+    """Mostly words. A row of numbers with one bad field is no title, and is reported."""
+    words = [field[:1].isalpha() and _number(field) is None for field in fields]
+    return words[0] and 2 * sum(_number(field) is not None for field in fields) < len(fields)

@@ -1,0 +1,55 @@
+"""Tensors with named dimensions, and the one way in which they are padded.
+
+An item encodes to tensors at its own size. Padding is always zeros, so a tensor of ones becomes its own
+mask, and a padded index is a valid one.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+Tensors: TypeAlias = dict[str, np.ndarray]
+Dims: TypeAlias = dict[str, int]
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """One item's tensor. A named dimension varies from item to item; a number does not."""
+
+    dtype: Literal["float32", "int32"]
+    axes: tuple[str | int, ...]
+
+    def shape(self, dims: Mapping[str, int]) -> tuple[int, ...]:
+        return tuple(dims[axis] if isinstance(axis, str) else axis for axis in self.axes)
+
+
+Layout: TypeAlias = dict[str, TensorSpec]
+
+
+def dims_of(layout: Layout, tensors: Tensors) -> Dims:
+    """The size of each named dimension in one encoded item."""
+    return {
+        axis: size
+        for name, spec in layout.items()
+        for axis, size in zip(spec.axes, tensors[name].shape, strict=True)
+        if isinstance(axis, str)
+    }
+
+
+def cover(sizes: Sequence[Dims]) -> Dims:
+    """The smallest dimensions that hold every one of `sizes`; none is empty."""
+    return {axis: max(1, *(dims[axis] for dims in sizes)) for axis in sizes[0]}
+
+
+def pad(layout: Layout, items: Sequence[Tensors], dims: Dims, batch: int, real: str = "float32") -> Tensors:
+    """Stack items into zero-padded arrays of shape (batch, ...), with floats of type `real`."""
+    padded = {}
+    for name, spec in layout.items():
+        array = np.zeros((batch, *spec.shape(dims)), real if spec.dtype == "float32" else spec.dtype)
+        for slot, item in enumerate(items):
+            tensor = item[name]
+            array[(slot, *map(slice, tensor.shape))] = tensor
+        padded[name] = array
+    return padded
