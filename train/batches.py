@@ -1,0 +1,108 @@
+"""Padded batches of PyTorch tensors, from the runtime's encoder."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graphkiln.runtime.codec import Codec
+from graphkiln.runtime.errors import located
+from graphkiln.runtime.records import Record
+from graphkiln.runtime.tensors import Dims, Layout, Tensors, cover, dims_of, pad
+
+# In the unit of Task.cost: what one more forward pass costs in Python, and the most that one may hold.
+_PASS_COST = 5e7
+_LARGEST_PASS = 2e10
+
+
+@dataclass(frozen=True)
+class Example:
+    record: Record
+    tensors: Tensors
+    dims: Dims
+    target: np.ndarray  # As the loss reads it.
+
+
+@dataclass(frozen=True)
+class Batch:
+    inputs: dict[str, Tensor]
+    targets: Tensor
+    examples: Sequence[Example] = ()
+
+    def to(self, device: torch.device) -> "Batch":
+        inputs = {name: tensor.to(device) for name, tensor in self.inputs.items()}
+        return dataclasses.replace(self, inputs=inputs, targets=self.targets.to(device))
+
+
+class Batches(Protocol):
+    @property
+    def steps(self) -> int:
+        """Optimiser steps in an epoch."""
+
+    def epoch(self, rng: np.random.Generator) -> Iterator[list[Batch]]:
+        """Each step's items, as one or more passes whose gradients add up."""
+
+
+def to_torch(layout: Layout, items: Sequence[Tensors], real: str = "float32") -> dict[str, Tensor]:
+    """Encoded items, padded to the largest of them."""
+    dims = cover([dims_of(layout, item) for item in items])
+    return {name: torch.from_numpy(x) for name, x in pad(layout, items, dims, len(items), real).items()}
+
+
+@dataclass(frozen=True)
+class Collator:
+    """Encodes records in one form, and groups them into passes with little padding."""
+
+    codec: Codec
+    form: str
+    cost: Callable[[str, Dims], float]
+    target: Callable[[Record], Any] = lambda record: 0
+
+    def encode(self, record: Record) -> Example:
+        with located(record.place):
+            tensors = self.codec.convert(self.codec.encode(self.codec.accept(record.item)), self.form)
+            target = np.asarray(self.target(record))
+        return Example(record, tensors, dims_of(self.codec.forms[self.form], tensors), target)
+
+    def passes(self, examples: Sequence[Example]) -> list[Batch]:
+        """From the largest down, an item joins the open pass unless its padding costs more than a new one."""
+        costs = [self.cost(self.form, example.dims) for example in examples]
+        groups: list[list[Example]] = []
+        padded = waste = math.inf
+        for k in np.argsort(costs, kind="stable")[::-1]:
+            waste += padded - costs[k]
+            if waste > 4 * _PASS_COST or padded * (len(groups[-1]) + 1) > _LARGEST_PASS:
+                groups.append([])
+                padded, waste = costs[k], 0
+            groups[-1].append(examples[k])
+        return [self._batch(group) for group in groups]
+
+    def _batch(self, examples: list[Example]) -> Batch:
+        targets = [example.target for example in examples]
+        stacked = np.zeros((len(targets), *np.max([t.shape for t in targets], axis=0)), targets[0].dtype)
+        for slot, target in enumerate(targets):
+            stacked[(slot, *map(slice, target.shape))] = target
+        inputs = to_torch(self.codec.forms[self.form], [example.tensors for example in examples])
+        return Batch(inputs, torch.from_numpy(stacked), examples)
+
+
+@dataclass(frozen=True)
+class Shuffled:
+    """A finite data set, in a new order each epoch."""
+
+    collator: Collator
+    examples: Sequence[Example]
+    batch_size: int
+
+    @property
+    def steps(self) -> int:
+        return math.ceil(len(self.examples) / self.batch_size)
+
+    def epoch(self, rng: np.random.Generator) -> Iterator[list[Batch]]:
+        for positions in np.array_split(rng.permutation(len(self.examples)), self.steps):
+            yield self.collator.passes([self.examples[k] for k in positions])

@@ -1,0 +1,71 @@
+"""The checkpoint format: safetensors weights, and a manifest with all that is needed to use them."""
+
+import dataclasses
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+from torch import Tensor
+
+from graphkiln.runtime.atomic import publish
+from graphkiln.runtime.bundle import CHECKPOINT, open_bundle
+from graphkiln.runtime.errors import InputError, located
+from graphkiln.runtime.manifest import NAME, CheckpointManifest, kind_of, read_manifest, write_manifest
+from graphkiln.runtime.schema import parse
+from graphkiln.train.networks.base import Network
+from graphkiln.train.splits import Splits
+from graphkiln.train.tasks import task_class
+from graphkiln.train.tasks.base import Task
+
+WEIGHTS = "weights.safetensors"
+SPLITS = "splits.json"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    task: Task
+    network: Network
+    training: dict[str, Any] = dataclasses.field(default_factory=dict)
+    splits: Splits | None = None
+
+
+def write_tensors(file: Path, tensors: dict[str, Tensor]) -> None:
+    file.write_bytes(safetensors.torch.save({k: v.detach().cpu().contiguous() for k, v in tensors.items()}))
+
+
+def write_checkpoint(checkpoint: Checkpoint, out: Path, *, force: bool) -> None:
+    task, state = checkpoint.task.storable(), checkpoint.network.state_dict()
+    for name, tensor in state.items():
+        if not tensor.isfinite().all():
+            raise InputError(f"the weight {name} holds NaN or infinity; the network diverged, so train it again")
+    with publish(out, force=force, folder=True) as folder:
+        write_tensors(folder / WEIGHTS, state)
+        if checkpoint.splits:
+            (folder / SPLITS).write_text(json.dumps(dataclasses.asdict(checkpoint.splits), separators=(",", ":")))
+        count = sum(parameter.numel() for parameter in checkpoint.network.parameters())
+        described = {"name": task.name, **dataclasses.asdict(task)}
+        write_manifest(folder, "checkpoint", CheckpointManifest(described, count, checkpoint.training))
+
+
+def read_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
+    """A checkpoint, or the one inside a bundle, with its network in evaluation mode."""
+    path = Path(path)
+    if kind_of(path) == "bundle":
+        codec, inner = open_bundle(path).codec, read_checkpoint(path / CHECKPOINT)
+        return dataclasses.replace(inner, task=inner.task.adopt(codec))
+    manifest, files = read_manifest(path, "checkpoint", CheckpointManifest)
+    with located(path / NAME):
+        if WEIGHTS not in files:
+            raise InputError(f"it has no hash for {WEIGHTS}; copy the checkpoint again")
+        settings = dict(manifest.task)
+        task = parse(task_class(settings.pop("name", None)), settings, "task")
+        network = task.network().eval()
+        try:
+            network.load_state_dict(safetensors.torch.load((path / WEIGHTS).read_bytes()))
+        except (RuntimeError, safetensors.SafetensorError) as error:
+            raise InputError(f"it does not describe {WEIGHTS} ({error}); copy the checkpoint again") from None
+    splits = parse(Splits, json.loads((path / SPLITS).read_bytes())) if SPLITS in files else None
+    return Checkpoint(task, network, manifest.training, splits)

@@ -1,0 +1,50 @@
+"""Random codes, and a code's tables as the decoder takes them."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graphkiln.runtime.decoding.code import Code
+from graphkiln.runtime.factor_tables import factor_tables
+
+
+def random_code(rng: np.random.Generator, bit_degrees: np.ndarray, checks: int) -> Code:
+    """Each bit joins the emptiest checks, preferring those that close no cycle of length four."""
+    scopes: list[list[int]] = [[] for _ in range(checks)]
+    load, linked = np.zeros(checks), np.zeros((checks, checks), bool)
+    for bit, degree in enumerate(bit_degrees):
+        chosen: list[int] = []
+        for _ in range(min(degree, checks)):
+            rank = load + 0.5 * linked[chosen].any(axis=0) + 0.4 * rng.random(checks)
+            rank[chosen] = np.inf
+            chosen.append(int(rank.argmin()))
+        load[chosen] += 1
+        linked[np.ix_(chosen, chosen)] = True
+        for check in chosen:
+            scopes[check].append(bit)
+    return Code(len(bit_degrees), tuple(tuple(scope) for scope in scopes if scope))
+
+
+def seeded_code(bits: int = 96) -> Code:
+    """A regular (3, 6) code, for when no other is given."""
+    return random_code(np.random.default_rng(0), np.full(bits, 3), bits // 2)
+
+
+def varied_code(rng: np.random.Generator) -> Code:
+    """A short code, from sparse and regular to dense and uneven, of rate 1/2 to 5/6."""
+    bits = int(rng.integers(48, 97))
+    checks = max(12, round(bits * rng.choice([1 / 2, 1 / 2, 1 / 3, 1 / 4, 1 / 6])))
+    degrees = [[3], [4], [3, 5], [2, 2, 3, 3, 6], [2, 3, 4, 4], [1, 3, 5, 7, 9, 11]][rng.integers(6)]
+    return random_code(rng, rng.choice(degrees, bits), checks)
+
+
+def code_inputs(code: Code) -> dict[str, Tensor]:
+    """The tables with a batch dimension of 1, less any mask that hides nothing, and log-scaled degrees."""
+    tables = factor_tables(code.checks, code.bits)
+    tables["bit_degree"] = 2 * np.log((tables["incidence_mask"].sum(axis=1) + 1) / 4)
+    tables["check_degree"] = np.log(tables["member_mask"].sum(axis=1) / 6)
+    return {
+        name: torch.from_numpy(table if table.dtype.kind == "i" else table.astype(np.float32))[None]
+        for name, table in tables.items()
+        if not (name.endswith("mask") and table.all())
+    }

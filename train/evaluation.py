@@ -1,0 +1,49 @@
+"""A checkpoint's or a bundle's scores, beside its task's baselines."""
+
+import dataclasses
+from collections.abc import Mapping
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from graphkiln.runtime.errors import InputError
+from graphkiln.runtime.manifest import kind_of
+from graphkiln.runtime.model import load, stream
+from graphkiln.runtime.records import ReadOptions
+from graphkiln.runtime.schema import parse
+from graphkiln.train.checkpoint import read_checkpoint
+from graphkiln.train.original import predict_batched
+from graphkiln.train.tasks.base import Predict, Score
+
+
+@dataclasses.dataclass(frozen=True)
+class Evaluation:
+    task: str
+    backend: str  # "pytorch" for a checkpoint.
+    scores: tuple[Score, ...]
+
+
+def evaluate(
+    path: Path,
+    data: Path | None,
+    settings: Mapping[str, Any],
+    options: ReadOptions,
+    *,
+    backend: str = "auto",
+    precision: str | None = None,
+) -> Evaluation:
+    checkpoint = read_checkpoint(path)
+    chosen = parse(checkpoint.task.EvaluationSettings, dict(settings))
+    with ExitStack() as stack:
+        predict: Predict
+        if kind_of(path) == "bundle":
+            model = stack.enter_context(load(path, backend, precision=precision))
+            backend, predict = model.backend, lambda records: [output for _, output in stream(model, records)]
+        elif backend != "auto" or precision:
+            raise InputError(f"{path} is a checkpoint, which runs in PyTorch; export it to choose a backend")
+        else:
+            checkpoint = dataclasses.replace(checkpoint, task=checkpoint.task.bind(data))
+            backend, predict = "pytorch", partial(predict_batched, checkpoint)
+        scores = tuple(checkpoint.task.evaluate(predict, chosen, data, options, checkpoint.splits))
+    return Evaluation(checkpoint.task.name, backend, scores)

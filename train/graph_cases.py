@@ -1,0 +1,42 @@
+"""Graphs for the corners of the parity check, made from real ones so that the model knows their labels."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from graphkiln.runtime.graphs.graph import NODE_PARTS, Graph, parts_of, select_nodes
+
+
+def graph_edge_cases(
+    graphs: Sequence[Graph], node_limits: Sequence[int], rng: np.random.Generator
+) -> Iterator[tuple[str, Graph]]:
+    by_size = sorted(graphs, key=lambda graph: graph.num_nodes)
+    typical, most = by_size[len(by_size) // 2], node_limits[-1]
+    if typical.num_nodes > most:
+        typical = resized(typical, most)
+
+    yield "one node", resized(typical, 1)
+    yield "relabelled", select_nodes(typical, rng.permutation(typical.num_nodes))
+    yield "isolated nodes", _with_edges(typical, (typical.edges >= 2).all(axis=1))
+    yield "no edges", _with_edges(typical, np.zeros(len(typical.edges), bool))
+    if len(typical.edges):
+        looped = typical.edges.copy()
+        looped[-1] = looped[-1, 1]
+        if not (typical.edges[:, 0] == typical.edges[:, 1]).any():
+            yield "self-loop", Graph(typical.num_nodes, looped, **parts_of(typical))
+    for n in sorted({n for limit in node_limits for n in (limit, limit + 1) if n <= most}):
+        yield f"{n} nodes", resized(min(by_size, key=lambda graph: abs(graph.num_nodes - n)), n)
+
+
+def resized(graph: Graph, n: int) -> Graph:
+    """The first n nodes of enough disjoint copies of the graph."""
+    nodes = np.arange(n) % graph.num_nodes
+    edges = np.concatenate([graph.edges + start for start in range(0, n, graph.num_nodes)])
+    kept = np.flatnonzero(edges[:, 1] < n)
+    rows = {True: nodes, False: kept % max(1, len(graph.edges))}
+    return Graph(n, edges[kept], **{k: part[rows[k in NODE_PARTS]] for k, part in parts_of(graph).items()})
+
+
+def _with_edges(graph: Graph, kept: np.ndarray) -> Graph:
+    parts = {name: part if name in NODE_PARTS else part[kept] for name, part in parts_of(graph).items()}
+    return Graph(graph.num_nodes, graph.edges[kept], **parts)

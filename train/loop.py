@@ -1,0 +1,124 @@
+"""The one training loop."""
+
+import math
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from graphkiln.runtime.errors import BackendUnavailable, CheckFailed
+from graphkiln.runtime.progress import Report
+from graphkiln.train.batches import Batch
+from graphkiln.train.networks.base import Network
+from graphkiln.train.optimisers import make_optimisers
+from graphkiln.train.settings import TrainSettings
+from graphkiln.train.state import Progress, State
+from graphkiln.train.tasks.base import Experiment, Task
+
+
+def fit(
+    experiment: Experiment, settings: TrainSettings, identity: dict[str, Any], folder: Path, report: Report
+) -> tuple[Network, Progress]:
+    """Train, going on from `folder` if it exists, and return the network of the best epoch.
+
+    Each epoch's randomness comes from (seed, epoch) alone, so a resumed run needs no generator state.
+    """
+    task, steps, device = experiment.task, experiment.batches.steps, _device(settings.device)
+    with _reproducible(settings, device):
+        network = task.network().to(device)
+        state = State(network, make_optimisers(network, settings), Progress(identity))
+        if folder.exists():
+            state.restore(folder)
+        progress, note = state.progress, "training"
+
+        for epoch in range(len(progress.history), settings.epochs):
+            started, losses = time.perf_counter(), []
+            rng = np.random.default_rng([settings.seed, epoch])
+            torch.manual_seed(int(rng.integers(2**63)))
+            network.train()
+            for step, passes in enumerate(experiment.batches.epoch(rng), start=epoch * steps):
+                for optimiser in state.optimisers:
+                    optimiser.param_groups[0]["lr"] = settings.rate(step, steps)
+                losses.append(_step(task, state, [batch.to(device) for batch in passes], settings))
+                report(note, step + 1, settings.epochs * steps)
+
+            scores = score(task, network, experiment.held_out["validation"])
+            entry = {"train_loss": float(np.mean(losses))} | {f"validation_{k}": v for k, v in scores.items()}
+            _require_finite(sum(entry.values()))
+            progress.history += (entry,)
+            ranks = [[past[f"validation_{name}"] for name in task.selection] for past in progress.history]
+            if ranks.index(min(ranks)) == epoch:
+                progress.best_epoch = epoch + 1
+                state.best = {name: value.detach().clone() for name, value in network.state_dict().items()}
+            progress.seconds += time.perf_counter() - started
+            state.save(folder)
+            chosen_by = task.selection[0]
+            note = f"epoch {epoch + 1}: loss {entry['train_loss']:.4g}, validation {chosen_by} {scores[chosen_by]:.4g}"
+
+    network.load_state_dict(state.best)
+    return network.cpu().eval(), progress
+
+
+@torch.no_grad()
+def score(task: Task, network: nn.Module, batches: Sequence[Batch]) -> dict[str, float]:
+    """The loss and the task's own errors on held-out batches."""
+    network.eval()
+    device = next(network.parameters()).device
+    total, outputs, targets = 0.0, [], []
+    for batch in batches:
+        loss, rows = task.loss(network, batch.to(device))
+        total += loss.item() * len(batch.examples)
+        for example, row in zip(batch.examples, rows.cpu().numpy(), strict=True):
+            outputs.append(task.codec.finish(example.record.item, example.dims, row))
+            targets.append(example.record.target)
+    return {"loss": total / len(outputs)} | task.codec.errors(outputs, targets)
+
+
+def _step(task: Task, state: State, passes: list[Batch], settings: TrainSettings) -> float:
+    state.network.zero_grad()
+    count, total = sum(len(batch.targets) for batch in passes), 0.0
+    for batch in passes:
+        with torch.autocast(batch.targets.device.type, torch.bfloat16, enabled=settings.bf16):
+            loss = task.loss(state.network, batch)[0] * (len(batch.targets) / count)
+        loss.backward()
+        total += loss.item()
+    _require_finite(total)
+    if settings.clip:
+        nn.utils.clip_grad_norm_(state.network.parameters(), settings.clip, foreach=True)
+    for optimiser in state.optimisers:
+        optimiser.step()
+    return total
+
+
+def _require_finite(loss: float) -> None:
+    if not math.isfinite(loss):
+        raise CheckFailed(f"training diverged: the loss is {loss}; lower train.learning_rate, or set train.clip")
+
+
+def _device(name: str) -> torch.device:
+    if name == "cuda" and not torch.cuda.is_available():
+        raise BackendUnavailable("train.device is cuda, but PyTorch sees no GPU; set it to auto or cpu")
+    return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")
+
+
+@contextmanager
+def _reproducible(settings: TrainSettings, device: torch.device) -> Iterator[None]:
+    """Seed PyTorch, and give the caller's own settings back afterwards."""
+    threads, deterministic = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    try:
+        with torch.random.fork_rng(devices=[0] if device.type == "cuda" else []):
+            torch.manual_seed(settings.seed)
+            torch.set_num_threads(settings.threads or threads)
+            if device.type == "cuda":  # There a gather's gradient adds in any order by default.
+                torch.use_deterministic_algorithms(True, warn_only=True)
+            yield
+    finally:
+        torch.set_num_threads(threads)
+        if device.type == "cuda":
+            torch.use_deterministic_algorithms(deterministic, warn_only=warn_only)

@@ -1,0 +1,110 @@
+"""The FGNN layer: Zhang, Wu and Lee, "Factor Graph Neural Network", Algorithm 1.
+
+g_c = max over i in c of Q(t_ci) M([g_c, f_i])      variable to factor
+f_i = max over c of i of Q(t_ci) M([g_c, f_i])      factor to variable
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from graphkiln.train.networks.gather import masked_max, take
+from graphkiln.train.networks.mlp import MLP
+from graphkiln.train.networks.structure import Structure
+
+Aggregate = Literal["max", "sum"]
+
+
+@dataclass(frozen=True)
+class EdgeKind:
+    """How one factor type's Q depends on the edge.
+
+    shared:    one matrix.
+    position:  one of `matrices`, by the variable's position in the factor.
+    type:      one of `matrices`, by the edge's one-hot type.
+    features:  a mixture of `matrices`, weighted by a small MLP of the edge's `features` numbers.
+    """
+
+    q: Literal["shared", "position", "type", "features"] = "shared"
+    matrices: int = 1
+    features: int = 0
+
+
+class Message(nn.Module):
+    """Q(t) M([g, f]). M's first layer is split, so that each half runs on nodes and not on edges."""
+
+    def __init__(self, factor: int, variable: int, hidden: Sequence[int], out: int, kind: EdgeKind) -> None:
+        super().__init__()
+        self.kind = kind
+        self.from_factor = nn.Linear(factor, hidden[0])
+        self.from_variable = nn.Linear(variable, hidden[0], bias=False)
+        self.deeper = MLP(hidden, activate=len(hidden) > 1)
+        self.q = nn.Linear(hidden[-1], kind.matrices * out, bias=False)
+        self.mixture = MLP([kind.features, 32, kind.matrices], activate=False) if kind.q == "features" else None
+
+    def m(self, g: Tensor, f: Tensor) -> Tensor:
+        """M, from the two halves of its first layer."""
+        hidden: Tensor = self.deeper((g + f).relu())
+        return hidden
+
+    def forward(self, g: Tensor, f: Tensor, structure: Structure) -> Tensor:
+        """g (B, F, .) and f (B, V, .) -> each edge's message, (B, A, F, out)."""
+        m = self.m(self.from_factor(g)[:, None], take(self.from_variable(f), structure.members))
+        if self.kind.q == "shared":
+            return self.q(m)
+        matrices = self.q.weight.unflatten(0, (self.kind.matrices, -1)).transpose(1, 2)  # (T, hidden, out)
+        if self.kind.q == "position":
+            return m @ matrices[: m.shape[1]]
+        assert structure.features is not None
+        weights = structure.features.to(m.dtype)
+        weights = weights if self.mixture is None else self.mixture(weights)  # (B, A, F, T)
+        if weights.shape[0] == 1 and (self.mixture is None or m.shape[0] != 1):
+            # One structure for all items: form Q(t) once for each edge. An export folds it to a constant.
+            q = torch.tensordot(weights[0], matrices, dims=1)
+            return (m.permute(1, 2, 0, 3) @ q).permute(2, 0, 1, 3)
+        return (self.q(m).unflatten(-1, (self.kind.matrices, -1)) * weights[..., None]).sum(-2)
+
+    def at_variables(self, g: Tensor, f: Tensor, structure: Structure, aggregate: Aggregate) -> Tensor:
+        """The same messages by variable: (B, D, V, out), or for "sum" their sum (B, V, out)."""
+        if self.kind.q != "shared":
+            messages = take(self(g, f, structure).flatten(1, 2), structure.edges)
+            return _masked_sum(messages, structure.factor_real) if aggregate == "sum" else messages
+        m = self.m(take(self.from_factor(g), structure.factors), self.from_variable(f)[:, None])
+        return self.q(_masked_sum(m, structure.factor_real) if aggregate == "sum" else m)
+
+
+class VariableToFactor(nn.ModuleList):
+    """Line 2, with one Message for each factor type."""
+
+    def forward(self, g: Sequence[Tensor], f: Tensor, structures: Sequence[Structure]) -> list[Tensor]:
+        return [
+            masked_max(message(own, f, structure), structure.member_real)
+            for message, own, structure in zip(self, g, structures, strict=True)
+        ]
+
+
+class FactorToVariable(nn.ModuleList):
+    """Line 4, over the factors of all types. A variable in no factor gets 0."""
+
+    def __init__(self, messages: Sequence[Message], aggregate: Aggregate = "max") -> None:
+        super().__init__(messages)
+        self.aggregate = aggregate
+
+    def forward(self, g: Sequence[Tensor], f: Tensor, structures: Sequence[Structure]) -> Tensor:
+        first, *rest = (
+            message.at_variables(own, f, structure, self.aggregate)  # type: ignore[operator]
+            for message, own, structure in zip(self, g, structures, strict=True)
+        )
+        if self.aggregate == "sum":
+            return sum(rest, first)
+        if not rest:
+            return masked_max(first, structures[0].factor_real)
+        real = [torch.ones_like(s.factors) > 0 if s.factor_real is None else s.factor_real for s in structures]
+        return masked_max(torch.cat([first, *rest], dim=1), torch.cat(real, dim=1))
+
+
+def _masked_sum(x: Tensor, real: Tensor | None) -> Tensor:
+    return (x if real is None else x * real[..., None].to(x.dtype)).sum(1)

@@ -1,0 +1,49 @@
+"""For people who train PPGN in a loop of their own."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from graphkiln.runtime.errors import InputError, located
+from graphkiln.runtime.graphs.convert import as_graph
+from graphkiln.runtime.graphs.encoding import GraphEncoding
+from graphkiln.train.batches import to_torch
+from graphkiln.train.checkpoint import Checkpoint, write_checkpoint
+from graphkiln.train.networks.ppgn import PPGN
+from graphkiln.train.tasks.classification import ClassificationTask
+
+
+def collate(graphs: Sequence[Any], encoding: GraphEncoding) -> dict[str, Tensor]:
+    """Graphs as one padded batch for `PPGN`, by the encoder that will serve them."""
+    encoded = []
+    for index, graph in enumerate(graphs):
+        with located(f"graph {index}"):
+            encoded.append(encoding.encode(as_graph(graph, encoding)))
+    return to_torch(encoding.layout, encoded)
+
+
+def save_checkpoint(
+    network: PPGN,
+    out: str | os.PathLike[str],
+    *,
+    encoding: GraphEncoding,
+    classes: Sequence[int | str],
+    force: bool = False,
+) -> None:
+    """Write a checkpoint that `export` takes. `classes` names the network's outputs, in order."""
+    names = tuple(name if isinstance(name, str) else int(name) for name in classes)
+    if len(set(map(str, names))) != len(names) or len(names) < 2:
+        raise InputError(f"classes is {list(names)}, but must be two or more different names")
+    task = ClassificationTask(network.config, encoding, names)
+    rebuilt = task.network()
+    try:
+        rebuilt.load_state_dict(network.state_dict())
+    except RuntimeError:
+        raise InputError(
+            f"the network does not take this encoding's {encoding.channels} channels to {len(names)} outputs; "
+            "build it as PPGN(config, encoding.channels, len(classes))"
+        ) from None
+    write_checkpoint(Checkpoint(task, rebuilt), Path(out), force=force)

@@ -1,0 +1,76 @@
+"""Recipes: a task's name and its [model], [data] and [train] settings, from TOML."""
+
+import dataclasses
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from graphkiln.runtime.errors import InputError, located
+from graphkiln.runtime.readers.files import File
+from graphkiln.runtime.schema import parse, unknown
+from graphkiln.train.settings import TrainSettings
+from graphkiln.train.tasks import task_class
+
+_BUILT_IN = Path(__file__).with_name("recipes")
+_SECTIONS = ("model", "data", "train")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    task: str
+    model: Any
+    data: Any
+    train: TrainSettings
+
+
+@dataclass(frozen=True)
+class _RecipeFile:
+    base: str = ""  # A built-in recipe whose values this one changes.
+    task: str = ""
+    model: dict[str, Any] = dataclasses.field(default_factory=dict)
+    data: dict[str, Any] = dataclasses.field(default_factory=dict)
+    train: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+
+def built_in_recipes() -> dict[str, Path]:
+    return {file.stem: file for file in sorted(_BUILT_IN.glob("*.toml"))}
+
+
+def load_recipe(name: str | Path, changes: Mapping[str, Any]) -> Recipe:
+    """A built-in recipe or a TOML file. A key of `changes` is `section.name`, or a name alone."""
+    found = _read(name)
+    with located(name):
+        task = task_class(found.task)
+    kinds = dict(zip(_SECTIONS, (task.ModelSettings, task.DataSettings, TrainSettings), strict=True))
+    values = {section: dict(getattr(found, section)) for section in _SECTIONS}
+    keys = [f"{section}.{field.name}" for section, kind in kinds.items() for field in dataclasses.fields(kind)]
+    for key, value in changes.items():
+        matches = [full for full in keys if key in (full, full.partition(".")[2])]
+        if len(matches) != 1:
+            raise unknown("setting", key, matches or keys)
+        section, _, field = matches[0].partition(".")
+        values[section][field] = value
+    with located(name):
+        return Recipe(found.task, **{s: parse(kinds[s], values[s], s) for s in _SECTIONS})
+
+
+def _read(name: str | Path) -> _RecipeFile:
+    file = built_in_recipes().get(str(name), Path(name))
+    if not file.is_file():
+        raise InputError(f"{unknown('recipe', str(name), built_in_recipes())}, or give a TOML file")
+    text = "".join(line for _, line in File(file).lines())
+    with located(file):
+        try:
+            own = parse(_RecipeFile, tomllib.loads(text))
+        except tomllib.TOMLDecodeError as error:
+            raise InputError(f"not valid TOML: {error}") from None
+        if not own.base and not own.task:
+            raise InputError('a recipe needs `task = "NAME"`, or `base = "RECIPE"`, before its first table')
+        if not own.base:
+            return own
+        if own.base not in built_in_recipes():
+            raise unknown("base", own.base, built_in_recipes())
+    base = _read(own.base)
+    return _RecipeFile("", own.task or base.task, *(getattr(base, s) | getattr(own, s) for s in _SECTIONS))

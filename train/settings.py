@@ -1,0 +1,39 @@
+"""The settings of the training loop: a recipe's [train] table."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from graphkiln.runtime.schema import require
+
+
+@dataclass(frozen=True)
+class TrainSettings:
+    epochs: int = 50
+    batch_size: int = 32
+    optimiser: Literal["adam", "muon"] = "adam"
+    learning_rate: float = 1e-3
+    schedule: Literal["linear", "step"] = "linear"  # Down to 0, or times `decay` every `decay_every` epochs.
+    decay: float = 1.0
+    decay_every: int = 20
+    warmup_steps: int = 0
+    beta2: float = 0.999  # Adam's.
+    weight_decay: float = 0.0  # Decoupled, as in AdamW.
+    clip: float = 0.0  # The largest gradient norm; 0 for no limit.
+    bf16: bool = False  # Autocast. Slow on a CPU without bf16 instructions.
+    seed: int = 0
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    threads: int = 0  # 0 leaves it to PyTorch.
+
+    def __post_init__(self) -> None:
+        for name in ("epochs", "batch_size", "learning_rate", "decay", "decay_every"):
+            require(getattr(self, name) > 0, f"train.{name}", getattr(self, name), "positive")
+        for name in ("warmup_steps", "weight_decay", "clip", "seed", "threads"):
+            require(getattr(self, name) >= 0, f"train.{name}", getattr(self, name), "at least 0")
+        require(0 <= self.beta2 < 1, "train.beta2", self.beta2, "at least 0 and below 1")
+
+    def rate(self, step: int, steps_per_epoch: int) -> float:
+        if self.schedule == "linear":
+            factor = 1 - step / (self.epochs * steps_per_epoch)
+        else:
+            factor = self.decay ** (step // steps_per_epoch // self.decay_every)
+        return self.learning_rate * factor * min(1, (step + 1) / max(1, self.warmup_steps))

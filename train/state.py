@@ -1,0 +1,60 @@
+"""A run's state after a whole epoch, from which it goes on exactly as if it had not stopped."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from graphkiln.runtime.atomic import publish
+from graphkiln.runtime.errors import InputError
+from graphkiln.runtime.manifest import read_manifest, write_manifest
+from graphkiln.train.checkpoint import write_tensors
+
+_TENSORS = "state.safetensors"
+
+
+@dataclass
+class Progress:
+    identity: dict[str, Any]  # The settings and the data's fingerprint, by dotted name.
+    history: tuple[dict[str, float], ...] = ()  # One entry for each finished epoch.
+    best_epoch: int = 0
+    seconds: float = 0.0
+
+
+@dataclass
+class State:
+    network: nn.Module
+    optimisers: list[torch.optim.Optimizer]
+    progress: Progress
+    best: dict[str, Tensor] = field(default_factory=dict)
+
+    def save(self, folder: Path) -> None:
+        tensors = {f"network/{name}": value for name, value in self.network.state_dict().items()}
+        tensors |= {f"best/{name}": value for name, value in self.best.items()}
+        for k, optimiser in enumerate(self.optimisers):
+            for index, moments in optimiser.state_dict()["state"].items():
+                tensors |= {f"{k}.{index}/{name}": value for name, value in moments.items()}
+        with publish(folder, force=True, folder=True) as draft:
+            write_tensors(draft / _TENSORS, tensors)
+            write_manifest(draft, "training state", self.progress)
+
+    def restore(self, folder: Path) -> None:
+        progress, _ = read_manifest(folder, "training state", Progress)
+        for key, value in self.progress.identity.items():
+            if progress.identity.get(key, value) != value:
+                raise InputError(
+                    f"{folder} was started with {key} = {progress.identity[key]}, not {value}; "
+                    "resume with the same settings and data, or start again with --force"
+                )
+        groups: dict[str, dict[str, Tensor]] = {}
+        for key, tensor in safetensors.torch.load((folder / _TENSORS).read_bytes()).items():
+            group, _, name = key.partition("/")
+            groups.setdefault(group, {})[name] = tensor.clone()
+        self.network.load_state_dict(groups.pop("network"))
+        self.best, self.progress = groups.pop("best"), progress
+        for k, optimiser in enumerate(self.optimisers):
+            own = {int(key.partition(".")[2]): groups[key] for key in groups if key.startswith(f"{k}.")}
+            optimiser.load_state_dict(optimiser.state_dict() | {"state": own})

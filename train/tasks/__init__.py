@@ -1,0 +1,18 @@
+"""Tasks, imported on demand. To add one, write a Codec and a Task, and name each in its table."""
+
+import pkgutil
+
+from graphkiln.runtime.schema import unknown
+from graphkiln.train.tasks.base import Task
+
+TASKS = {
+    "graph-classification": "graphkiln.train.tasks.classification:ClassificationTask",
+    "ldpc": "graphkiln.train.tasks.decoding:DecodingTask",
+}
+
+
+def task_class(name: object) -> type[Task]:
+    if not isinstance(name, str) or name not in TASKS:
+        raise unknown("task", name, TASKS)
+    found: type[Task] = pkgutil.resolve_name(TASKS[name])
+    return found

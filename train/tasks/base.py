@@ -1,0 +1,121 @@
+"""The PyTorch half of a task: all that training, export, evaluation and the benchmark need to know of it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Self, TypeAlias
+
+import numpy as np
+from torch import Tensor
+
+from graphkiln.runtime.codec import Codec
+from graphkiln.runtime.records import ReadOptions, Record
+from graphkiln.runtime.tensors import Dims
+from graphkiln.train.batches import Batch, Batches
+from graphkiln.train.networks.base import Network
+from graphkiln.train.settings import TrainSettings
+from graphkiln.train.splits import Splits
+
+Predict: TypeAlias = Callable[[Sequence[Record]], list[np.ndarray]]
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """A task fitted to its data, ready for the loop."""
+
+    task: "Task"
+    batches: Batches
+    held_out: dict[str, list[Batch]]  # "validation" chooses the epoch; "test" is scored once.
+    fingerprint: str  # Of the data, so that a resumed run can tell that it is the same.
+    splits: Splits | None = None
+
+
+@dataclass(frozen=True)
+class Score:
+    method: str  # "model", or a baseline.
+    items: int
+    metrics: dict[str, float]
+    condition: dict[str, Any] = field(default_factory=dict)  # Which items: a split, a noise level.
+
+
+@dataclass(frozen=True)
+class Task(ABC):
+    """A frozen dataclass, stored as JSON in the checkpoint."""
+
+    name: ClassVar[str]
+    ModelSettings: ClassVar[type[Any]]  # A recipe's [model].
+    DataSettings: ClassVar[type[Any]]  # A recipe's [data].
+    EvaluationSettings: ClassVar[type[Any]]  # What `evaluate --set` takes.
+    selection: ClassVar[tuple[str, ...]] = ("loss",)  # The validation scores that choose the epoch, in order.
+
+    @property
+    @abstractmethod
+    def codec(self) -> Codec: ...
+
+    # The network.
+
+    @abstractmethod
+    def network(self) -> Network:
+        """A new network with random weights."""
+
+    @property
+    def structure(self) -> dict[str, Tensor]:
+        """Inputs that are the same for every item. An export bakes them in."""
+        return {}
+
+    def with_structure(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The codec's inputs and `structure`, on one device and with one type of float."""
+        like = next(tensor for tensor in inputs.values() if tensor.is_floating_point())
+        moved = {k: v.to(like if v.is_floating_point() else like.device) for k, v in self.structure.items()}
+        return inputs | moved
+
+    def unpadded(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        """One item's inputs, less the masks that only padding needs."""
+        return inputs
+
+    # Training and evaluation.
+
+    @classmethod
+    @abstractmethod
+    def prepare(cls, model: Any, data: Any, train: TrainSettings, path: Path | None) -> Experiment: ...
+
+    @abstractmethod
+    def loss(self, network: Any, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The mean loss of the batch's items, and the network's output."""
+
+    @abstractmethod
+    def evaluate(
+        self, predict: Predict, settings: Any, path: Path | None, options: ReadOptions, splits: Splits | None
+    ) -> Iterator[Score]:
+        """The model's scores, and its baselines' on the same items."""
+
+    # Export.
+
+    def bind(self, path: Path | None) -> Self:
+        """The task with whatever structure `--data` fixes, such as a code."""
+        return self
+
+    def adopt(self, codec: Codec) -> Self:
+        """The task with the structure that a bundle's codec has fixed."""
+        return self
+
+    def storable(self) -> Self:
+        """The task as a checkpoint holds it: without that structure."""
+        return self
+
+    @abstractmethod
+    def examples(self, path: Path | None, options: ReadOptions, count: int) -> list[Record]:
+        """Real items: all that `--data` holds, or `count` seeded ones if the task makes its own."""
+
+    @abstractmethod
+    def cost(self, form: str, dims: Dims) -> float:
+        """One item's time at this shape, in units of about 10 ps: one floating-point operation."""
+
+    def largest(self, seen: Dims, max_nodes: int | None) -> Dims:
+        """The first form's shape that holds any item within `max_nodes`, given the largest sizes seen."""
+        return seen
+
+    @abstractmethod
+    def edge_cases(self, items: Sequence[Any], shapes: Sequence[Dims]) -> Iterator[tuple[str, Any]]:
+        """Named items that probe the encoder's corners and the limits of `shapes`."""

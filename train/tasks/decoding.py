@@ -1,0 +1,200 @@
+"""Decoding a binary linear code with FGNN, on the paper's burst channel."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from graphkiln.runtime.codec import Codec
+from graphkiln.runtime.decoding.code import Code
+from graphkiln.runtime.decoding.codec import DecoderCodec
+from graphkiln.runtime.decoding.word import Word
+from graphkiln.runtime.errors import InputError
+from graphkiln.runtime.readers.alist import read_alist
+from graphkiln.runtime.records import ReadOptions, Record
+from graphkiln.runtime.schema import require
+from graphkiln.runtime.tensors import Dims
+from graphkiln.train.baselines.decoders import sum_product
+from graphkiln.train.batches import Batch, Collator
+from graphkiln.train.channel import BURST_PROBABILITY, transmit
+from graphkiln.train.codes import code_inputs, seeded_code, varied_code
+from graphkiln.train.networks.decoder import Decoder
+from graphkiln.train.networks.fgnn import FGNNConfig, fgnn_cost
+from graphkiln.train.networks.fgnn_layer import EdgeKind
+from graphkiln.train.settings import TrainSettings
+from graphkiln.train.splits import Splits, fingerprint
+from graphkiln.train.tasks.base import Experiment, Predict, Score, Task
+
+# Training draws from the seeds (seed, epoch). These third entries keep every other draw apart from those.
+_VALIDATION, _TEST, _EXAMPLES, _EVALUATION = 1, 2, 3, 4
+
+
+@dataclass(frozen=True)
+class ChannelData:
+    snr_db: tuple[float, ...] = (0.0, 4.0)  # Each word's level is uniform between the two.
+    burst: tuple[float, ...] = (0.0, 5.0)
+    burst_probability: float = BURST_PROBABILITY
+    other_codes: float = 0.0  # The share of steps on random codes of other degrees and rates.
+    words_per_epoch: int = 3200
+    held_out_words: int = 1000  # For validation, and as many for the test.
+
+    def __post_init__(self) -> None:
+        for name in ("snr_db", "burst"):
+            value = getattr(self, name)
+            require(len(value) in (1, 2), f"data.{name}", value, "one level, or a range [low, high]")
+        for name in ("burst_probability", "other_codes"):
+            require(0 <= getattr(self, name) <= 1, f"data.{name}", getattr(self, name), "from 0 to 1")
+        for name in ("words_per_epoch", "held_out_words"):
+            require(getattr(self, name) >= 1, f"data.{name}", getattr(self, name), "at least 1")
+
+    def draw(
+        self, code: Code, words: int, rng: np.random.Generator, gain_db: float = 0
+    ) -> tuple[np.ndarray, np.ndarray]:
+        snr_db, burst = (rng.uniform(min(ends), max(ends), (words, 1)) for ends in (self.snr_db, self.burst))
+        return transmit(code, words, snr_db + gain_db, burst, rng, self.burst_probability)
+
+
+@dataclass(frozen=True)
+class Sweep:
+    snr_db: tuple[float, ...] = (0.0, 2.0, 4.0)
+    burst: tuple[float, ...] = (0.0, 5.0)
+    words: int = 2000  # At each pair of levels.
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        require(self.words >= 1, "words", self.words, "at least 1")
+        require(self.seed >= 0, "seed", self.seed, "at least 0")
+        require(self.snr_db and self.burst, "the sweep", (self.snr_db, self.burst), "at least one pair of levels")
+
+
+@dataclass(frozen=True)
+class _Transmissions:
+    """Fresh words for every step."""
+
+    code: Code
+    data: ChannelData
+    batch_size: int
+
+    @property
+    def steps(self) -> int:
+        return max(1, self.data.words_per_epoch // self.batch_size)
+
+    def epoch(self, rng: np.random.Generator) -> Iterator[list[Batch]]:
+        own = code_inputs(self.code)
+        for _ in range(self.steps):
+            code, tables, gain_db = self.code, own, 0.0
+            if rng.random() < self.data.other_codes:
+                code = varied_code(rng)
+                tables, gain_db = code_inputs(code), rng.uniform(-1, 6)  # Higher rates need more signal.
+            sent, llr = self.data.draw(code, self.batch_size, rng, gain_db)
+            words = {"llr": llr, "syndrome": code.syndrome(llr > 0)}
+            inputs = {name: torch.from_numpy(value).float() for name, value in words.items()}
+            yield [Batch(inputs | tables, torch.from_numpy(sent))]
+
+
+@dataclass(frozen=True)
+class DecodingTask(Task):
+    name: ClassVar[str] = DecoderCodec.name
+    ModelSettings: ClassVar[type[Any]] = FGNNConfig
+    DataSettings: ClassVar[type[Any]] = ChannelData
+    EvaluationSettings: ClassVar[type[Any]] = Sweep
+
+    model: FGNNConfig
+    channel: ChannelData
+    code: Code | None = None  # Never stored: the weights serve any code.
+
+    @cached_property
+    def codec(self) -> DecoderCodec:
+        return DecoderCodec(self.code or seeded_code())
+
+    @cached_property
+    def structure(self) -> dict[str, Tensor]:
+        return code_inputs(self.codec.code)
+
+    def network(self) -> Decoder:
+        return Decoder(self.model)
+
+    def bind(self, path: Path | None) -> Self:
+        return self if path is None else dataclasses.replace(self, code=read_alist(path))
+
+    def adopt(self, codec: Codec) -> Self:
+        assert isinstance(codec, DecoderCodec)
+        return dataclasses.replace(self, code=codec.code)
+
+    def storable(self) -> Self:
+        return dataclasses.replace(self, code=None)
+
+    @classmethod
+    def prepare(cls, model: FGNNConfig, data: ChannelData, train: TrainSettings, path: Path | None) -> Experiment:
+        task = cls(model, data).bind(path)
+        code = task.codec.code
+        collator = Collator(task.codec, "word", task.cost, lambda record: record.target)
+        held_out = {}
+        for name, stream in (("validation", _VALIDATION), ("test", _TEST)):
+            drawn = data.draw(code, data.held_out_words, np.random.default_rng([train.seed, 0, stream]))
+            held_out[name] = collator.passes([collator.encode(record) for record in _records(*drawn)])
+        return Experiment(task, _Transmissions(code, data, train.batch_size), held_out, fingerprint([Record(code)]))
+
+    def loss(self, network: Decoder, batch: Batch) -> tuple[Tensor, Tensor]:
+        """In training, each layer of the later half is asked for the answer, which keeps a deep stack stable."""
+        inputs = batch.inputs if "members" in batch.inputs else self.with_structure(batch.inputs)
+        output, features = network.trace(inputs)
+        read = features[len(features) // 2 :] if network.training else features[-1:]
+        logits = network.posterior(inputs["llr"], torch.stack(read))
+        return functional.binary_cross_entropy_with_logits(logits, batch.targets.float().expand_as(logits)), output
+
+    def evaluate(
+        self,
+        predict: Predict,
+        settings: Sweep,
+        path: Path | None,
+        options: ReadOptions,
+        splits: Splits | None,
+    ) -> Iterator[Score]:
+        code = self._own_code(path, options)
+        for snr_db, burst in itertools.product(settings.snr_db, settings.burst):
+            rng = np.random.default_rng([settings.seed, 0, _EVALUATION])
+            sent, llr = transmit(code, settings.words, snr_db, burst, rng, self.channel.burst_probability)
+            decoded = {
+                "model": np.array(predict(_records(sent, llr))),
+                "sum-product": sum_product(code, llr),
+                "hard decisions": llr,
+            }
+            for method, posterior in decoded.items():
+                errors = self.codec.errors(list(posterior), list(sent))
+                yield Score(method, settings.words, errors, {"snr_db": snr_db, "burst": burst})
+
+    def examples(self, path: Path | None, options: ReadOptions, count: int) -> list[Record]:
+        rng = np.random.default_rng([0, 0, _EXAMPLES])
+        return _records(*self.channel.draw(self._own_code(path, options), count, rng))
+
+    def cost(self, form: str, dims: Dims) -> float:
+        code = self.codec.code
+        return fgnn_cost(self.model, code.bits, [(len(code.checks), self.structure["members"].numel(), EdgeKind())])
+
+    def edge_cases(self, items: Sequence[Word], shapes: Sequence[Dims]) -> Iterator[tuple[str, Word]]:
+        llr = items[0].llr
+        yield "no noise", Word(np.full_like(llr, -5))
+        yield "one wrong bit", Word(np.where(np.arange(len(llr)) == 0, 1.0, -5.0))
+        yield "erased bits", Word(np.where(np.arange(len(llr)) % 16 == 0, 0, llr))
+        yield "a huge burst", Word(np.where(np.arange(len(llr)) == 1, 1e9, llr))
+
+    def _own_code(self, path: Path | None, options: ReadOptions) -> Code:
+        options.allow("a code")
+        if path is not None and read_alist(path) != self.codec.code:
+            raise InputError(f"{path} is not the code that the bundle was exported for; export it for this code")
+        return self.codec.code
+
+
+def _records(sent: np.ndarray, llr: np.ndarray) -> list[Record]:
+    # Rounded to float32, as a receiver would deliver them.
+    words = llr.astype(np.float32)
+    return [Record(Word(row), bits, k, f"word {k}") for k, (bits, row) in enumerate(zip(sent, words, strict=True))]

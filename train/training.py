@@ -1,0 +1,91 @@
+"""From a recipe and data to a checkpoint."""
+
+import dataclasses
+import json
+import os
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from graphkiln.runtime.atomic import check_target
+from graphkiln.runtime.errors import InputError
+from graphkiln.runtime.manifest import is_ours
+from graphkiln.runtime.progress import Report, silent
+from graphkiln.train.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
+from graphkiln.train.loop import fit, score
+from graphkiln.train.recipe import Recipe, load_recipe
+from graphkiln.train.tasks import task_class
+from graphkiln.train.tasks.base import Experiment
+
+
+def train(
+    recipe: str | os.PathLike[str],
+    data: str | os.PathLike[str] | None = None,
+    *,
+    out: str | os.PathLike[str],
+    settings: Mapping[str, Any] | None = None,
+    resume: bool = False,
+    force: bool = False,
+    report: Report = silent,
+) -> Checkpoint:
+    """Train a built-in recipe or a TOML one, with `settings` changed, and keep the best epoch at `out`.
+
+    Until then the run's state is in `OUT.partial`, from which `resume` goes on.
+    """
+    loaded, out = load_recipe(os.fspath(recipe), settings or {}), Path(out)
+    path = None if data is None else Path(data)
+    check_target(out, force=force or resume, folder=True)
+    experiment = task_class(loaded.task).prepare(loaded.model, loaded.data, loaded.train, path)
+    return run_experiment(loaded, experiment, path, out, resume=resume, force=force, report=report)
+
+
+def run_experiment(
+    recipe: Recipe,
+    experiment: Experiment,
+    data: Path | None,
+    out: Path,
+    *,
+    resume: bool,
+    force: bool,
+    report: Report,
+) -> Checkpoint:
+    partial = out.resolve().with_name(out.resolve().name + ".partial")
+    identity = _identity(recipe, experiment)
+    if resume and is_ours(out) and (done := read_checkpoint(out)).training.get("settings") == identity:
+        shutil.rmtree(partial, ignore_errors=True)
+        return done
+    check_target(out, force=force, folder=True)
+    check_target(partial, force=True, folder=True)
+    if partial.exists() and not (resume and is_ours(partial)):
+        if is_ours(partial) and not force:
+            raise InputError(f"{partial} holds an unfinished run; pass --resume to go on, or --force to restart")
+        shutil.rmtree(partial)
+
+    network, progress = fit(experiment, recipe.train, identity, partial, report)
+    scores = {
+        name: {"items": sum(len(batch.examples) for batch in batches)} | score(experiment.task, network, batches)
+        for name, batches in experiment.held_out.items()
+        if batches
+    }
+    training = {
+        "data": data.resolve().name if data else None,
+        "settings": identity,
+        "best_epoch": progress.best_epoch,
+        "seconds": round(progress.seconds, 1),
+        "scores": scores,
+        "history": list(progress.history),
+    }
+    checkpoint = Checkpoint(experiment.task, network, training, experiment.splits)
+    write_checkpoint(checkpoint, out, force=force)
+    shutil.rmtree(partial)
+    return checkpoint
+
+
+def _identity(recipe: Recipe, experiment: Experiment) -> dict[str, Any]:
+    """All that decides the weights, as JSON values by dotted name. Where the run takes place does not count."""
+    sections = json.loads(json.dumps(dataclasses.asdict(recipe)))
+    identity = {"task": sections.pop("task"), "data.fingerprint": experiment.fingerprint}
+    identity |= {f"{name}.{key}": value for name, values in sections.items() for key, value in values.items()}
+    del identity["train.device"], identity["train.threads"]
+    return identity
