@@ -1,0 +1,70 @@
+"""From a static network to ONNX: convert once with symbolic sizes, then fix them for each bucket."""
+
+import onnx
+import onnx_ir as ir
+import torch
+from onnx_ir.passes import common
+from onnxscript import optimizer
+
+from graphkiln.export.static import StaticNetwork, capture, quiet
+from graphkiln.runtime.bundle import OUTPUT, Bucket
+from graphkiln.runtime.errors import CheckFailed
+from graphkiln.runtime.tensors import Layout
+
+OPSET = 20
+
+
+def convert(network: StaticNetwork) -> ir.Model:
+    """The network with symbolic sizes. Its outputs are "output", then "block0", "block1" and so on."""
+    captured = capture(network, network.layout)
+    blocks = [f"block{k}" for k in range(len(captured.graph_signature.user_outputs) - 1)]
+    with quiet():
+        program = torch.onnx.export(
+            captured,
+            input_names=list(network.layout),
+            output_names=[OUTPUT, *blocks],
+            opset_version=OPSET,
+            optimize=False,
+            verbose=False,
+        )
+    assert program is not None
+    model = program.model
+    optimizer.inline(model)
+    # No size limit here: transposed weights are folded once, for all buckets to share.
+    optimizer.fold_constants(model, input_size_limit=2**31, output_size_limit=2**31)
+    common.RemoveUnusedNodesPass()(model)
+    common.CommonSubexpressionEliminationPass()(model)
+    # The exporter's notes hold stack traces, with the paths of this machine.
+    common.ClearMetadataAndDocStringPass()(model)
+    model.producer_name, model.producer_version = "graphkiln", None
+    return model
+
+
+def specialise(symbolic: ir.Model, layout: Layout, bucket: Bucket) -> ir.Model:
+    """A copy in which every dimension is a constant. The blocks keep their names, but are no outputs."""
+    model = symbolic.clone()
+    for node in model.graph:
+        for value in node.outputs:
+            value.shape = None
+    for value, spec in zip(model.graph.inputs, layout.values(), strict=True):
+        value.shape = ir.Shape((bucket.batch, *spec.shape(bucket.dims)))
+    optimizer.fold_constants(model, onnx_shape_inference=True, output_size_limit=4096)
+    common.RemoveUnusedNodesPass()(model)
+    common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+    del model.graph.outputs[1:]
+    for node in model.graph:
+        for value in node.outputs:
+            value.metadata_props.clear()
+            if value.shape is None or not value.shape.is_static():
+                raise CheckFailed(f"bucket {bucket.name}: the shape of {value.name} is not constant: {value.shape}")
+    return model
+
+
+def block_names(symbolic: ir.Model) -> tuple[str, ...]:
+    return tuple(str(value.name) for value in symbolic.graph.outputs[1:])
+
+
+def taps(blocks: tuple[str, ...]) -> bytes:
+    """Bytes that, appended to any of the bundle's ONNX files, make the blocks outputs too."""
+    outputs = [onnx.ValueInfoProto(name=name) for name in blocks]
+    return onnx.ModelProto(graph=onnx.GraphProto(output=outputs)).SerializeToString()

@@ -1,0 +1,91 @@
+"""Buckets that minimise the expected cost of the user's items."""
+
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+
+import numpy as np
+
+from graphkiln.runtime.bundle import Bucket
+from graphkiln.runtime.tensors import Dims, cover
+
+# One more shape has to save this share of the total cost.
+_LEAST_GAIN = 0.002
+_MOST_CUTS = 24
+# A batch is halved until one run of it costs no more than this, which bounds its memory.
+_LARGEST_RUN = 1e11
+
+
+def plan_buckets(
+    sizes: dict[str, list[Dims]], largest: Dims, cost: Callable[[str, Dims], float], shapes: int, batch: int
+) -> list[Bucket]:
+    """From the items' sizes in each form: up to `shapes` buckets a form at batch 1, and a few larger batches.
+
+    The first form ends in `largest`, which holds any item. Each other form is planned for the items that
+    it makes cheaper, and is left out if there are none.
+    """
+    base = next(iter(sizes))
+    buckets = []
+    for form, own in sizes.items():
+        price = partial(cost, form)
+        if form == base:
+            singles = [dims for dims in plan_shapes(own, price, shapes - 1) if dims != largest] + [largest]
+        else:
+            own = [dims for dims, other in zip(own, sizes[base], strict=True) if price(dims) < cost(base, other)]
+            singles = plan_shapes(own, price, shapes)
+        buckets += [Bucket(form, 1, dims, price(dims)) for dims in singles]
+        for dims in plan_shapes(own, price, max(1, shapes // 4)):
+            size = batch
+            while size > 1 and size * price(dims) > _LARGEST_RUN:
+                size //= 2
+            if size > 1:
+                buckets.append(Bucket(form, size, dims, price(dims)))
+    return buckets
+
+
+def plan_shapes(sizes: Sequence[Dims], cost: Callable[[Dims], float], count: int) -> list[Dims]:
+    """Up to `count` shapes that together hold all `sizes`, cheapest first.
+
+    Greedy, on all dimensions together: add the shape that saves most, send every item to its cheapest
+    shape, and shrink each shape to its items.
+    """
+    if not sizes or count < 1:
+        return []
+    axes = list(sizes[0])
+    table = np.maximum([[dims[axis] for axis in axes] for dims in sizes], 1)
+    items, weights = np.unique(table, axis=0, return_counts=True)
+
+    @cache
+    def price(shape: tuple[int, ...]) -> float:
+        return cost(dict(zip(axes, shape, strict=True)))
+
+    def hull(rows: np.ndarray) -> tuple[int, ...]:
+        return tuple(rows.max(axis=0).tolist())
+
+    def assign(shapes: list[tuple[int, ...]]) -> tuple[np.ndarray, np.ndarray]:
+        paid = np.array([np.where((items <= s).all(axis=1), price(s), np.inf) for s in shapes])
+        return paid.argmin(axis=0), paid.min(axis=0)
+
+    orders = [*items.T, np.array([price(tuple(item)) for item in items.tolist()])]
+    shapes = [tuple(cover(sizes).values())]
+    while len(shapes) < count:
+        home, paid = assign(shapes)
+        candidates = set()
+        for k in range(len(shapes)):
+            for key in orders:
+                cuts = np.quantile(key[home == k], np.linspace(0, 1, _MOST_CUTS), method="lower")
+                candidates |= {hull(items[(home == k) & (key <= cut)]) for cut in np.unique(cuts)}
+        gains = {
+            shape: weights @ np.where((items <= shape).all(axis=1), np.maximum(paid - price(shape), 0), 0)
+            for shape in sorted(candidates)
+        }
+        best = max(gains, key=gains.__getitem__)
+        if gains[best] < _LEAST_GAIN * (weights @ paid):
+            break
+        shapes.append(best)
+        while True:
+            home, _ = assign(shapes)
+            shrunk = [hull(items[home == k]) for k in np.unique(home)]
+            if shrunk == shapes:
+                break
+            shapes = shrunk
+    return [dict(zip(axes, shape, strict=True)) for shape in sorted(shapes, key=price)]

@@ -1,0 +1,63 @@
+"""The network as a function of padded tensors alone, which is what every exporter takes."""
+
+import copy
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from graphkiln.runtime.tensors import Dims, Layout, pad
+from graphkiln.train.checkpoint import Checkpoint
+
+
+class StaticNetwork(nn.Module):
+    """One form's inputs, in its layout's order -> (output, *blocks). The task's structure is baked in."""
+
+    def __init__(self, checkpoint: Checkpoint, form: str) -> None:
+        super().__init__()
+        self.layout = checkpoint.task.codec.forms[form]
+        self.network = copy.deepcopy(checkpoint.network)
+        self.structure = nn.Module()
+        for name, tensor in checkpoint.task.structure.items():
+            self.structure.register_buffer(name, tensor)
+        self.eval().requires_grad_(False)
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        inputs = dict(zip(self.layout, tensors, strict=True)) | dict(self.structure.named_buffers())
+        output, blocks = self.network.trace(inputs)
+        return output, *blocks
+
+
+def blank_inputs(layout: Layout, dims: Dims, batch: int) -> tuple[Tensor, ...]:
+    return tuple(map(torch.from_numpy, pad(layout, [], dims, batch).values()))
+
+
+def capture(module: nn.Module, layout: Layout) -> torch.export.ExportedProgram:
+    """The module's graph, with the batch and every named dimension symbolic. One capture serves all buckets."""
+    axes = dict.fromkeys(axis for spec in layout.values() for axis in spec.axes if isinstance(axis, str))
+    # Distinct sizes above 1, so that the tracer takes none as a constant or as equal to another.
+    example = blank_inputs(layout, {axis: 5 + 2 * k for k, axis in enumerate(axes)}, batch=3)
+    free = torch.export.Dim.DYNAMIC
+    dynamic = tuple(
+        {k: free for k, axis in enumerate(("batch", *spec.axes)) if isinstance(axis, str)} for spec in layout.values()
+    )
+    with quiet():
+        return torch.export.export(module, example, dynamic_shapes=(dynamic,))
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Hold back PyTorch's notes on its own internals, about which a user can do nothing."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)
+            warnings.simplefilter("ignore", DeprecationWarning)
+            yield
+    finally:
+        logger.setLevel(level)

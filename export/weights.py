@@ -1,0 +1,40 @@
+"""Writes ONNX files whose weights lie, once each, in one shared file beside them."""
+
+import hashlib
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+
+_NAME = "weights.bin"
+_ALIGNMENT = 64
+# Smaller tensors stay in each file. Among them are the shapes, which ONNX tools read without the weights.
+_LEAST_BYTES = 256
+
+
+class SharedWeights:
+    def __init__(self, folder: Path) -> None:
+        self._file = folder / _NAME
+        self._offsets: dict[bytes, int] = {}
+        folder.mkdir()
+        self._file.touch()
+
+    def save(self, model: ir.Model, file: Path) -> None:
+        """Write `model`, whose initializers then refer to the shared file."""
+        for name, value in model.graph.initializers.items():
+            tensor = value.const_value
+            if tensor is not None and tensor.nbytes >= _LEAST_BYTES:
+                offset = self._store(tensor.tobytes())
+                value.const_value = ir.ExternalTensor(
+                    _NAME, offset, tensor.nbytes, tensor.dtype, shape=ir.Shape(tensor.shape), name=name
+                )
+        file.write_bytes(ir.to_proto(model).SerializeToString())
+        onnx.checker.check_model(file)
+
+    def _store(self, data: bytes) -> int:
+        key = hashlib.sha256(data).digest()
+        if key not in self._offsets:
+            with self._file.open("ab") as stream:
+                self._offsets[key] = stream.tell()
+                stream.write(data + bytes(-len(data) % _ALIGNMENT))
+        return self._offsets[key]
