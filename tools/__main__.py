@@ -1,0 +1,5 @@
+import sys
+
+from graphkiln.tools.cli import main
+
+sys.exit(main())

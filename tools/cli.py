@@ -1,0 +1,61 @@
+"""The `graphkiln` command. Exit status: 0 fine, 1 a check failed, 2 bad input or usage, 3 not available."""
+
+from collections.abc import Sequence
+
+import typer
+
+from graphkiln.runtime.errors import BackendUnavailable, GraphkilnError, InputError
+from graphkiln.tools.commands import checking, demo, inspecting, making, serving
+from graphkiln.tools.console import complain
+
+_EXTRAS = {
+    "torch": "train",
+    "onnx": "train",
+    "onnxscript": "train",
+    "onnx_ir": "train",
+    "safetensors": "train",
+}
+
+app = typer.Typer(
+    help="Train higher-order graph networks, export them to static ONNX and TensorRT, and prove parity.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (
+    demo.demo,
+    making.train,
+    making.import_,
+    making.export,
+    making.build,
+    checking.verify,
+    serving.predict,
+    checking.evaluate,
+    checking.bench,
+    inspecting.inspect,
+):
+    app.command(command.__name__.rstrip("_"))(command)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command. A user's mistake ends in one message, and no traceback."""
+    error: GraphkilnError
+    try:
+        app(arguments, prog_name="graphkiln")
+    except SystemExit as stop:
+        return int(stop.code or 0)
+    except GraphkilnError as caught:
+        error = caught
+    except ModuleNotFoundError as missing:
+        extra = _EXTRAS.get(str(missing.name).partition(".")[0])
+        if extra is None:
+            raise
+        error = BackendUnavailable(f"this needs {missing.name}; in the checkout, run pip install '.[{extra}]'")
+    except OSError as failure:
+        place = f"{failure.filename}: " if failure.filename else ""
+        error = InputError(f"{place}{failure.strerror or failure}; check the path, its permissions and free space")
+    else:
+        return 0
+    complain("error", str(error))
+    return error.exit_status

@@ -1,0 +1,109 @@
+"""verify, evaluate and bench: the commands that measure."""
+
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from graphkiln.runtime import parity
+from graphkiln.runtime.parity import ParityReport
+from graphkiln.tools import options as flags
+from graphkiln.tools.console import print_fields, print_json, print_table, progress, say, to_json
+from graphkiln.tools.doubts import warn_of_doubts
+
+
+def show_parity(report: ParityReport) -> None:
+    say(f"parity {report.status}: {report.backend}, {report.precision}, {report.cases} cases, {report.buckets} buckets")
+    say(f"  largest error {report.max_error:.2g} of the spread; required: {report.criterion}")
+    for failure in report.failures:
+        say(f"  {failure}")
+
+
+def verify(
+    bundle: flags.BundlePath,
+    backend: flags.Backend = "auto",
+    data: flags.Data = None,
+    precision: flags.Precision = None,
+    threads: flags.Threads = None,
+    label_map: flags.LabelMap = None,
+    ignore: flags.Ignore = None,
+    json: flags.Json = False,
+) -> None:
+    """Check that a bundle answers as the PyTorch original does: on its golden cases, or (with PyTorch) on --data."""
+    options = flags.read_options(label_map, ignore)
+    if data is None:
+        options.allow("the golden cases")
+        result = parity.verify(bundle, backend, threads=threads, precision=precision)
+    else:
+        from graphkiln.export.exporter import verify_on_data
+
+        warn_of_doubts(bundle, data, options)
+        with progress() as report:
+            result = verify_on_data(
+                bundle, data, options, backend=backend, precision=precision, threads=threads, report=report
+            )
+    (print_json if json else show_parity)(result)
+    raise typer.Exit(0 if result.passed else 1)
+
+
+def evaluate(
+    path: flags.StoredPath,
+    data: flags.Data = None,
+    settings: flags.Settings = None,
+    backend: flags.Backend = "auto",
+    precision: flags.Precision = None,
+    label_map: flags.LabelMap = None,
+    ignore: flags.Ignore = None,
+    json: flags.Json = False,
+) -> None:
+    """The task's own metrics, beside its baselines.
+
+    Graphs: on the data that the model was trained on, only the held-out items count; --set split=all changes that.
+    Decoders: --set snr_db=0,2,4 --set burst=0,5 --set words=2000.
+    """
+    from graphkiln.train.evaluation import evaluate as run
+
+    options = flags.read_options(label_map, ignore)
+    warn_of_doubts(path, data, options)
+    result = run(path, data, flags.parse_settings(settings), options, backend=backend, precision=precision)
+    if json:
+        return print_json(result)
+    print_table([s.condition | {"method": s.method, "items": s.items} | s.metrics for s in result.scores])
+
+
+def bench(
+    bundle: flags.BundlePath,
+    data: flags.Data = None,
+    backend: flags.Backend = "auto",
+    threads: flags.Threads = None,
+    items: Annotated[int, Option(min=1, help="The size of the seeded random sample.")] = 200,
+    repeats: Annotated[int, Option(min=1, help="Passes over the sample.")] = 3,
+    label_map: flags.LabelMap = None,
+    ignore: flags.Ignore = None,
+    json: flags.Json = False,
+) -> None:
+    """Latency and throughput beside eager PyTorch, one item a call, encoding included."""
+    from graphkiln.tools.benchmark import benchmark
+
+    options = flags.read_options(label_map, ignore)
+    warn_of_doubts(bundle, data, options)
+    with progress() as report:
+        result = benchmark(
+            bundle,
+            data,
+            options,
+            backend=backend,
+            threads=threads,
+            items=items,
+            repeats=repeats,
+            report=report,
+        )
+    if json:
+        return print_json(result)
+    print_table(to_json(result.results))
+    print_fields(
+        [
+            ("sample", f"{result.items} items, {repeats} times, {result.threads} threads"),
+            ("machine", result.machine),
+        ]
+    )

@@ -1,0 +1,78 @@
+"""demo: the whole pipeline for both networks, in a scratch folder."""
+
+import tempfile
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from graphkiln.runtime.records import ReadOptions
+from graphkiln.tools import options as flags
+from graphkiln.tools.commands.checking import show_parity
+from graphkiln.tools.console import print_json, print_table, progress, say, to_json
+
+_SHORT_RUNS: dict[str, dict[str, Any]] = {
+    "csl": {},
+    "graph-classification": {"width": 32, "epochs": 10},
+    "ldpc": {"optimiser": "adam", "repeats": 6, "epochs": 3, "words_per_epoch": 3200, "held_out_words": 200},
+}
+_EVALUATIONS: dict[str, dict[str, Any]] = {"ldpc": {"snr_db": 4, "burst": 5, "words": 1000}}
+
+
+def demo(
+    data: Annotated[
+        Path | None, Option(help="Graphs for PPGN, or an alist file for FGNN; the rest is generated.")
+    ] = None,
+    json: flags.Json = False,
+) -> None:
+    """Train, export, verify, evaluate and time both networks."""
+    from graphkiln.train.generated import skip_link_graphs, write_graph_text
+
+    code, graphs = (data, None) if data and data.suffix.lower() == ".alist" else (None, data)
+    results = {}
+    with tempfile.TemporaryDirectory() as scratch:
+        generated = Path(scratch, "skip-links.txt")
+        write_graph_text(generated, skip_link_graphs(copies=15))
+        skip_links = "ten circular skip-link graphs, relabelled; message passing cannot tell them apart"
+        runs = {
+            "ppgn": ("graph-classification", graphs, graphs) if graphs else ("csl", generated, skip_links),
+            "fgnn": ("ldpc", code, code or "a seeded (3, 6) code of 96 bits"),
+        }
+        for network, (recipe, path, about) in runs.items():
+            if not json:
+                say(f"{network.upper()} on {about}")
+            results[network] = _run(recipe, path, Path(scratch, network))
+            if not json:
+                _show(results[network])
+    if json:
+        print_json(results)
+
+
+def _run(recipe: str, data: Path | None, folder: Path) -> dict[str, Any]:
+    from graphkiln.export.exporter import export
+    from graphkiln.tools.benchmark import benchmark
+    from graphkiln.train.evaluation import evaluate
+    from graphkiln.train.training import train
+
+    checkpoint, bundle = folder / "checkpoint", folder / "bundle"
+    with progress() as report:
+        train(recipe, data, out=checkpoint, settings=_SHORT_RUNS[recipe] | {"threads": 1}, report=report)
+        return {
+            "parity": export(checkpoint, data, out=bundle, buckets=4, report=report),
+            "quality": evaluate(bundle, data, _EVALUATIONS.get(recipe, {}), ReadOptions()),
+            "speed": benchmark(
+                bundle, data, ReadOptions(), backend="auto", threads=None, items=100, repeats=2, report=report
+            ),
+        }
+
+
+def _show(result: dict[str, Any]) -> None:
+    say("\nquality")
+    print_table([s.condition | {"method": s.method, "items": s.items} | s.metrics for s in result["quality"].scores])
+    say()
+    show_parity(result["parity"])
+    say("\nspeed, one item a call")
+    print_table(
+        [{key: row[key] for key in ("name", "p50_ms", "p99_ms", "speedup")} for row in to_json(result["speed"].results)]
+    )
+    say()

@@ -1,0 +1,58 @@
+"""inspect: what a checkpoint or a bundle holds."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from graphkiln.runtime.bundle import CHECKPOINT, open_bundle
+from graphkiln.runtime.engines import EnginesManifest, engine_root
+from graphkiln.runtime.manifest import CheckpointManifest, format_of, read_manifest
+from graphkiln.tools import options as flags
+from graphkiln.tools.console import print_fields, print_json, print_table, say, to_json
+
+
+def describe(path: Path) -> dict[str, Any]:
+    """Every file's hash is checked on the way."""
+    kind, version = format_of(path)
+    if kind != "bundle":
+        manifest, files = read_manifest(path, "checkpoint", CheckpointManifest)
+        size = sum((path / name).stat().st_size for name in files)
+        return {"kind": kind, "format_version": version, "bytes": size} | to_json(manifest)
+    bundle = open_bundle(path)
+    root = engine_root(bundle, None)
+    engines = [
+        read_manifest(file.parent, "engines", EnginesManifest)[0] for file in sorted(root.glob("[!.]*/manifest.json"))
+    ]
+    return describe(path / CHECKPOINT) | {
+        "kind": kind,
+        "format_version": version,
+        "bytes": sum(file.stat().st_size for file in path.rglob("*") if file.is_file() and root not in file.parents),
+        "precisions": list(bundle.manifest.precisions),
+        "buckets": [{"name": bucket.name} | to_json(bucket) for bucket in bundle.manifest.buckets],
+        "golden_cases": len(bundle.cases()),
+        "engines": to_json(engines),
+    }
+
+
+def inspect(path: flags.StoredPath, json: flags.Json = False) -> None:
+    """Show what a checkpoint or a bundle holds, and check its files' hashes."""
+    found = describe(path)
+    if json:
+        return print_json(found)
+    training = {key: value for key, value in found["training"].items() if key not in ("settings", "history")}
+    print_fields((key, found[key]) for key in ("kind", "format_version", "bytes", "parameters"))
+    print_fields([*_flatten(found["task"]), *_flatten(training)])
+    if found["kind"] == "bundle":
+        print_fields((key, found[key]) for key in ("precisions", "golden_cases"))
+        print_fields(("engines", {**entry["key"], "bundle": entry["key"]["bundle"][:12]}) for entry in found["engines"])
+        say()
+        print_table([{"form": b["form"], "batch": b["batch"]} | b["dims"] for b in found["buckets"]])
+
+
+def _flatten(values: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """The entries that say something. A table of tables is opened."""
+    for key, value in values.items():
+        if isinstance(value, dict) and any(isinstance(entry, dict) for entry in value.values()):
+            yield from _flatten(value)
+        elif any(value.values()) if isinstance(value, dict) else value not in (None, []):
+            yield key, value

@@ -1,0 +1,109 @@
+"""train, import, export and build: the commands that write checkpoints, bundles and engines."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from graphkiln.tools import options as flags
+from graphkiln.tools.commands.checking import show_parity
+from graphkiln.tools.commands.inspecting import describe
+from graphkiln.tools.console import print_fields, print_json, print_table, progress, say, to_json
+from graphkiln.tools.doubts import warn_of_doubts
+
+CheckpointOut = Annotated[Path, Option(metavar="CKPT", help="The checkpoint folder to write.")]
+
+
+def train(
+    recipe: Annotated[str, Argument(help="A built-in recipe, such as graph-classification or ldpc, or a TOML file.")],
+    out: CheckpointOut,
+    data: flags.Data = None,
+    settings: flags.Settings = None,
+    resume: Annotated[bool, Option("--resume", help="Go on from the last finished epoch, if there is one.")] = False,
+    force: flags.Force = False,
+    json: flags.Json = False,
+) -> None:
+    """Train a network, and keep the epoch that is best on the validation data."""
+    from graphkiln.train.training import train as run
+
+    with progress() as report:
+        changes = flags.parse_settings(settings)
+        training = run(recipe, data, out=out, settings=changes, resume=resume, force=force, report=report).training
+    if json:
+        return print_json(describe(out))
+    say(f"wrote {out}: epoch {training['best_epoch']} of {len(training['history'])}, {training['seconds']} s")
+    print_table([{"split": split} | scores for split, scores in training["scores"].items()])
+
+
+def import_(
+    file: Annotated[Path, Argument(help="A checkpoint saved by the PPGN authors' PyTorch code.")],
+    out: CheckpointOut,
+    force: flags.Force = False,
+    json: flags.Json = False,
+) -> None:
+    """Read a checkpoint of the PPGN authors' code; the architecture is worked out from the weights."""
+    from graphkiln.train.authors import import_checkpoint
+
+    import_checkpoint(file, out=out, force=force)
+    described = describe(out)
+    if json:
+        return print_json(described)
+    say(f"wrote {out}")
+    print_fields([("parameters", described["parameters"]), *described["task"]["model"].items()])
+
+
+def export(
+    checkpoint: Annotated[Path, Argument(metavar="CKPT")],
+    out: Annotated[Path, Option(metavar="BUNDLE", help="The bundle folder to write.")],
+    data: flags.Data = None,
+    precision: Annotated[str, Option(help="The precision of the ONNX files.")] = "fp32",
+    max_nodes: Annotated[
+        int | None,
+        Option(min=1, help="The largest graph to hold; by default a quarter above the largest in --data."),
+    ] = None,
+    buckets: Annotated[int, Option(min=1, help="The most shapes for each form of the network at batch 1.")] = 16,
+    batch: Annotated[int, Option(min=1, help="The larger batch size; 1 for none.")] = 16,
+    label_map: flags.LabelMap = None,
+    ignore: flags.Ignore = None,
+    force: flags.Force = False,
+    json: flags.Json = False,
+) -> None:
+    """Plan buckets from the data, write static-shape ONNX, and verify it. If that fails, nothing is written."""
+    from graphkiln.export.exporter import export as run
+
+    options = flags.read_options(label_map, ignore)
+    warn_of_doubts(checkpoint, data, options)
+    with progress() as report:
+        parity = run(
+            checkpoint,
+            data,
+            out=out,
+            precision=precision,
+            max_nodes=max_nodes,
+            buckets=buckets,
+            batch=batch,
+            force=force,
+            options=options,
+            report=report,
+        )
+    described = describe(out)
+    if json:
+        return print_json(described | {"parity": parity})
+    say(f"wrote {out}: {len(described['buckets'])} buckets, {described['bytes'] / 1e6:.1f} MB")
+    show_parity(parity)
+
+
+def build(
+    bundle: flags.BundlePath,
+    backend: Annotated[str, Option(help="The backend to build engines for.")],
+    precision: flags.Precision = None,
+    json: flags.Json = False,
+) -> None:
+    """Build engines for this machine."""
+    from graphkiln.export.building import build as run
+
+    with progress() as report:
+        built = run(bundle, backend, precision=precision, report=report)
+    if json:
+        return print_json(to_json(built))
+    say(f"built {built.engines} engines in {built.folder}; they were not run")

@@ -1,0 +1,58 @@
+"""predict: a file of items in, a file of answers out."""
+
+import shutil
+import sys
+import tempfile
+from itertools import chain, islice
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from graphkiln.runtime.atomic import check_target, publish
+from graphkiln.runtime.backends import open_backend
+from graphkiln.runtime.bundle import open_bundle
+from graphkiln.runtime.errors import InputError
+from graphkiln.runtime.model import Model, stream
+from graphkiln.tools import doubts
+from graphkiln.tools import options as flags
+from graphkiln.tools.answers import write_jsonl, writer_for
+from graphkiln.tools.console import complain, print_json
+
+
+def predict(
+    bundle: flags.BundlePath,
+    file: Annotated[Path, Argument(metavar="INPUT", help="Graphs; or for a decoder, a .npy or text file of words.")],
+    out: Annotated[Path | None, Option(help="CSV, or .jsonl or .npy by suffix; by default CSV on stdout.")] = None,
+    backend: flags.Backend = "auto",
+    precision: flags.Precision = None,
+    threads: flags.Threads = None,
+    snr_db: Annotated[float | None, Option(help="Decoder: the rows are channel values at this SNR.")] = None,
+    llr: Annotated[bool, Option("--llr", help="Decoder: the rows are log p(1)/p(0).")] = False,
+    label_map: flags.LabelMap = None,
+    ignore: flags.Ignore = None,
+    force: flags.Force = False,
+    json: Annotated[bool, Option("--json", help="Print JSON Lines; with --out, a summary.")] = False,
+) -> None:
+    """Answer every item of INPUT, in order. After an error nothing is written."""
+    write = write_jsonl if json and not out else writer_for(out)
+    if out:
+        if out.resolve() == file.resolve():
+            raise InputError(f"{out} is the input; choose another path")
+        check_target(out, force=force, folder=False)
+    opened = open_bundle(bundle)
+    with Model(open_backend(opened, backend, precision, threads)) as model:
+        records = opened.codec.read(file, flags.read_options(label_map, ignore, snr_db=snr_db, llr=llr))
+        first = list(islice(records, doubts.SAMPLE))
+        doubts.warn(opened.codec, file, first)
+        answers = stream(model, chain(first, records))
+        if out is None:
+            with tempfile.TemporaryFile() as spool:
+                write(spool, opened.codec, answers)
+                spool.seek(0)
+                return shutil.copyfileobj(spool, sys.stdout.buffer)
+        with publish(out, force=force, folder=False) as draft, draft.open("wb") as target:
+            count = write(target, opened.codec, answers)
+    if json:
+        return print_json({"items": count, "out": str(out), "backend": model.backend, "precision": model.precision})
+    complain("done", f"{count} answers in {out}, from {model.backend} in {model.precision}")

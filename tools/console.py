@@ -1,0 +1,94 @@
+"""Results go to stdout, as text or JSON; progress and warnings go to stderr."""
+
+import dataclasses
+import json
+import math
+import sys
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Table
+from rich.text import Text
+
+from graphkiln.runtime.progress import Report
+
+_LOG_EVERY_SECONDS = 10
+
+
+def plain(value: object) -> str:
+    """A value as text. Control characters in users' text are shown, so that the terminal does not obey them."""
+    if isinstance(value, float):
+        return f"{value:,.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:.4g}"
+    if isinstance(value, list | tuple):
+        return ", ".join(map(plain, value)) or "none"
+    if isinstance(value, Mapping):
+        return ", ".join(f"{plain(key)} {plain(entry)}" for key, entry in value.items())
+    text = "" if value is None else str(value)
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+
+
+def say(text: str = "") -> None:
+    print(plain(text))
+
+
+def complain(kind: str, message: str) -> None:
+    print(f"{kind}: {plain(message)}", file=sys.stderr)
+
+
+def to_json(value: Any) -> Any:
+    """Plain values for strict JSON, in which NaN and infinity are null."""
+    if dataclasses.is_dataclass(value):
+        return {field.name: to_json(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        return {key: to_json(entry) for key, entry in value.items()}
+    if isinstance(value, list | tuple):
+        return [to_json(entry) for entry in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(to_json(value), indent=2))
+
+
+def print_table(rows: Sequence[Mapping[str, Any]]) -> None:
+    columns = list(dict.fromkeys(key for row in rows for key in row))
+    table = Table(box=None, pad_edge=False)
+    for column in columns:
+        numbers = all(isinstance(row.get(column), int | float | None) for row in rows)
+        table.add_column(Text(plain(column).replace("_", " ")), justify="right" if numbers else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(plain(row.get(column))) for column in columns))
+    Console(width=None if sys.stdout.isatty() else 400).print(table)
+
+
+def print_fields(fields: Iterable[tuple[str, Any]]) -> None:
+    for name, value in fields:
+        print(f"{plain(name).replace('_', ' ') + ':':<16} {plain(value)}")
+
+
+@contextmanager
+def progress() -> Iterator[Report]:
+    """A bar on a terminal; in a log, a line every few seconds."""
+    if not sys.stderr.isatty():
+        last = [time.monotonic()]
+
+        def log(what: str, done: int, total: int) -> None:
+            if time.monotonic() - last[0] > _LOG_EVERY_SECONDS:
+                last[0] = time.monotonic()
+                print(f"{plain(what)} ({done}/{total})", file=sys.stderr)
+
+        yield log
+        return
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeRemainingColumn(),
+    )
+    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task("starting", total=None)
+        yield lambda what, done, total: bar.update(task, description=plain(what), completed=done, total=total)

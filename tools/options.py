@@ -1,0 +1,62 @@
+"""Flags that several commands share, and their parsing."""
+
+import tomllib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from graphkiln.runtime.errors import InputError
+from graphkiln.runtime.records import ReadOptions
+
+BundlePath = Annotated[Path, Argument(metavar="BUNDLE", help="A folder that `export` wrote.")]
+StoredPath = Annotated[Path, Argument(metavar="PATH", help="A checkpoint or a bundle.")]
+Data = Annotated[Path | None, Option(help="A data set (zip, folder or file); for a decoder, the code's alist file.")]
+Backend = Annotated[str, Option(help="Where to run. A named backend never falls back to another.")]
+Precision = Annotated[str | None, Option(help="One that the bundle holds; by default its first.")]
+Threads = Annotated[int | None, Option(min=1, help="CPU threads; by default all cores.")]
+Force = Annotated[bool, Option("--force", help="Replace the output if it exists.")]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+Settings = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a setting. Repeatable.")]
+LabelMap = Annotated[
+    list[str] | None,
+    Option(metavar="FILE=MODEL,...", help="Translate the file's node labels to the model's."),
+]
+Ignore = Annotated[
+    list[str] | None,
+    Option(metavar="PART,...", help="Leave out node-labels, node-features, edge-labels or edge-features."),
+]
+
+
+def parse_settings(pairs: list[str] | None) -> dict[str, Any]:
+    """A value is read as in TOML; a list needs no brackets, and text no quotes."""
+    return {key: _value(text) for key, text in _pairs("--set", pairs or ())}
+
+
+def read_options(label_map: list[str] | None, ignore: list[str] | None, **others: Any) -> ReadOptions:
+    mapping: dict[str, str] = {}
+    for theirs, ours in _pairs("--label-map", _split(label_map)):
+        if mapping.setdefault(theirs, ours) != ours:
+            raise InputError(f"--label-map sends {theirs} to both {mapping[theirs]} and {ours}; choose one")
+    return ReadOptions(mapping, tuple(part.lower().replace("_", "-") for part in _split(ignore)), **others)
+
+
+def _split(values: list[str] | None) -> list[str]:
+    return [part.strip() for value in values or () for part in value.split(",") if part.strip()]
+
+
+def _pairs(flag: str, pairs: Iterable[str]) -> Iterable[tuple[str, str]]:
+    for pair in pairs:
+        key, _, value = map(str.strip, pair.partition("="))
+        if not key or not value:
+            raise InputError(f"{flag} got {pair!r}; write it as KEY=VALUE")
+        yield key, value
+
+
+def _value(text: str) -> Any:
+    try:
+        return tomllib.loads(f"value = {text.lower() if text in ('True', 'False') else text}")["value"]
+    except tomllib.TOMLDecodeError:
+        parts = _split([text.strip("[]")])
+        return [_value(part) for part in parts] if parts != [text] else text
