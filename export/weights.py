@@ -26,7 +26,7 @@ class SharedWeights:
             if tensor is not None and tensor.nbytes >= _LEAST_BYTES:
                 offset = self._store(tensor.tobytes())
                 value.const_value = ir.ExternalTensor(
-                    _NAME, offset, tensor.nbytes, tensor.dtype, shape=ir.Shape(tensor.shape), name=name
+                    _NAME, offset, tensor.nbytes, tensor.dtype, shape=ir.Shape(tensor.shape.numpy()), name=name
                 )
         file.write_bytes(ir.to_proto(model).SerializeToString())
         onnx.checker.check_model(file)

@@ -12,7 +12,7 @@ import numpy as np
 
 from graphkiln.runtime.records import ReadOptions, Record
 from graphkiln.runtime.schema import parse, unknown
-from graphkiln.runtime.tensors import Dims, Layout, Tensors, TensorSpec
+from graphkiln.runtime.tensors import Dims, Layout, Tensors, TensorSpec, corner
 
 CODECS = {
     "graph-classification": "graphkiln.runtime.graphs.classification:ClassificationCodec",
@@ -62,7 +62,7 @@ class Codec(ABC):
 
     def finish(self, item: Any, dims: Dims, padded: np.ndarray) -> np.ndarray:
         """An item's outputs from its row of the network's."""
-        output = padded[tuple(map(slice, self.output.shape(dims)))]
+        output = padded[corner(self.output.shape(dims))]
         return output.astype(np.float64) * self.scale + self.offset(item)
 
     @abstractmethod

@@ -25,8 +25,9 @@ def parse(kind: type[T], value: Any, path: str = "") -> T:
 def unknown(what: str, name: object, known: Iterable[object]) -> InputError:
     """The error for a name that is not among `known`, with the closest match."""
     choices = [str(choice) for choice in known]
-    close = difflib.get_close_matches(str(name), choices, n=1)
-    hint = f"did you mean {close[0]!r}? Choose" if close else "choose"
+    short = {choice.rpartition(".")[2]: choice for choice in choices} | {choice: choice for choice in choices}
+    close = difflib.get_close_matches(str(name), short, n=1)
+    hint = f"did you mean {short[close[0]]!r}? Choose" if close else "choose"
     return InputError(f"unknown {what} {name!r}; {hint} from {', '.join(choices)}")
 
 

@@ -43,13 +43,17 @@ def cover(sizes: Sequence[Dims]) -> Dims:
     return {axis: max(1, *(dims[axis] for dims in sizes)) for axis in sizes[0]}
 
 
+def corner(shape: Sequence[int]) -> tuple[slice, ...]:
+    """The part of a padded array that an array of this shape fills."""
+    return tuple(map(slice, shape))
+
+
 def pad(layout: Layout, items: Sequence[Tensors], dims: Dims, batch: int, real: str = "float32") -> Tensors:
     """Stack items into zero-padded arrays of shape (batch, ...), with floats of type `real`."""
     padded = {}
     for name, spec in layout.items():
         array = np.zeros((batch, *spec.shape(dims)), real if spec.dtype == "float32" else spec.dtype)
         for slot, item in enumerate(items):
-            tensor = item[name]
-            array[(slot, *map(slice, tensor.shape))] = tensor
+            array[slot][corner(item[name].shape)] = item[name]
         padded[name] = array
     return padded

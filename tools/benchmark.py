@@ -67,7 +67,7 @@ def benchmark(
     torch.set_num_threads(threads)
     try:
         with load(path, backend, threads=threads) as model:
-            contenders = {
+            contenders: dict[str, Callable[[Any], Any]] = {
                 model.backend: lambda item: model.predict([item])[0],
                 EAGER: Original(checkpoint, "float32"),
             }

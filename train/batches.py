@@ -13,7 +13,7 @@ from torch import Tensor
 from graphkiln.runtime.codec import Codec
 from graphkiln.runtime.errors import located
 from graphkiln.runtime.records import Record
-from graphkiln.runtime.tensors import Dims, Layout, Tensors, cover, dims_of, pad
+from graphkiln.runtime.tensors import Dims, Layout, Tensors, corner, cover, dims_of, pad
 
 # In the unit of Task.cost: what one more forward pass costs in Python, and the most that one may hold.
 _PASS_COST = 5e7
@@ -86,7 +86,7 @@ class Collator:
         targets = [example.target for example in examples]
         stacked = np.zeros((len(targets), *np.max([t.shape for t in targets], axis=0)), targets[0].dtype)
         for slot, target in enumerate(targets):
-            stacked[(slot, *map(slice, target.shape))] = target
+            stacked[slot, ...][corner(target.shape)] = target
         inputs = to_torch(self.codec.forms[self.form], [example.tensors for example in examples])
         return Batch(inputs, torch.from_numpy(stacked), examples)
 

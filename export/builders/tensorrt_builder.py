@@ -25,7 +25,8 @@ class TensorRtBuilder(Builder):
         buckets, layers = self.bundle.manifest.buckets, {}
         for k, bucket in enumerate(buckets):
             report(f"building {self.backend} engines", k, len(buckets))
-            self.logger.transcript = transcript = []
+            transcript: list[str] = []
+            self.logger.transcript = transcript
             try:
                 (folder / f"{bucket.name}.engine").write_bytes(self._engine(builder, config, bucket))
             finally:

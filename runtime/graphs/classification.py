@@ -28,7 +28,7 @@ class ClassificationCodec(GraphCodec):
         return names.index(str(target))
 
     def decide(self, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return outputs.argmax(keepdims=True), np.diff(np.sort(outputs)[-2:])
+        return outputs.argmax(axis=0, keepdims=True), np.diff(np.sort(outputs)[-2:])
 
     def errors(self, outputs: Sequence[np.ndarray], targets: Sequence[Any]) -> dict[str, float]:
         truth = [self.class_index(target) for target in targets]

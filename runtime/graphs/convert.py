@@ -30,7 +30,7 @@ def _from_networkx(graph: Any, encoding: GraphEncoding) -> Graph:
         raise InputError("the graph is a multigraph, and parallel edges would be lost; use networkx.Graph")
     edges = {(u, v): dict(data) for u, v, data in graph.edges(data=True)}
     for data in edges.values():
-        if not encoding.edge_features.width and np.array_equal(data.get("weight"), 1):
+        if not encoding.edge_features.width and np.array_equal(data.get("weight", 0), 1):
             del data["weight"]  # To networkx, a weight of 1 is no weight.
     position = {node: i for i, node in enumerate(graph.nodes)}
     return Graph(

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from graphkiln.runtime.errors import InputError
 from graphkiln.runtime.graphs.graph import EDGE_PARTS, NODE_PARTS, Graph
@@ -30,7 +31,7 @@ def read_graphs(path: Path, options: ReadOptions) -> Iterator[Record]:
         raise InputError(f"{path} holds no graphs; give a file with at least one")
 
 
-def _mapped_labels(graph: Graph, label_map: dict[str, str]) -> dict[str, list[int] | list[str] | None]:
+def _mapped_labels(graph: Graph, label_map: dict[str, str]) -> dict[str, Any]:
     if not label_map or graph.node_labels is None:
         return {}
     labels = [label_map.get(str(label), str(label)) for label in graph.node_labels.tolist()]

@@ -80,7 +80,7 @@ def _read_indicator(file: File) -> np.ndarray:
 def _read_edges(file: File, graph_of: np.ndarray) -> np.ndarray:
     edges, numbers = read_table(file, whole=True, width=2)
 
-    def refuse(bad: np.ndarray, why: str) -> None:
+    def refuse(bad: np.ndarray | np.bool, why: str) -> None:
         if bad.any():
             k = int(bad.argmax())
             raise InputError(f"{file}, line {numbers[k]}: the edge {tuple(edges[k].tolist())} {why}")

@@ -1,0 +1,96 @@
+"""Seeded inputs and small networks that the tests share."""
+
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from graphkiln.runtime import Graph
+from graphkiln.runtime.graphs.encoding import GraphEncoding
+from graphkiln.runtime.manifest import sha256
+from graphkiln.runtime.records import Record
+from graphkiln.train.checkpoint import Checkpoint
+from graphkiln.train.networks.ppgn import PPGNConfig
+from graphkiln.train.tasks.classification import ClassificationTask
+
+ROOT = Path(__file__).parent.parent
+
+# The (7, 4) Hamming code, with a fourth check that is the sum of the first two.
+HAMMING = """7 4
+3 4
+3 2 3 3 2 2 1
+4 4 4 4
+1 2 3
+1 2 0
+1 3 4
+2 3 4
+1 4
+2 4
+3
+1 2 3 5
+1 2 4 6
+1 3 4 7
+3 4 5 6
+"""
+
+
+def real_data(name):
+    if not os.environ.get("GRAPHKILN_DATA"):
+        pytest.skip("needs the real data sets: set GRAPHKILN_DATA to their folder")
+    return Path(os.environ["GRAPHKILN_DATA"], name)
+
+
+def random_graph(rng, n=None, labels=3, density=None, loops=False, features=False):
+    n = n or int(rng.integers(1, 10))
+    edges = np.argwhere(np.triu(rng.random((n, n)) < (density or rng.uniform(0.1, 0.7)), k=0 if loops else 1))
+    parts = {"node_labels": rng.integers(0, labels, n)} if labels else {}
+    if features:
+        parts |= {
+            "node_features": rng.integers(0, 3, (n, 2)),
+            "edge_labels": rng.integers(1, 3, len(edges)),
+            "edge_features": rng.integers(0, 2, len(edges)) * 1.5,
+        }
+    return Graph(n, edges, **parts)
+
+
+def ring(n, labels=None):
+    return Graph(n, [(i, (i + 1) % n) for i in range(n)], labels)
+
+
+def labelled_records(count=40, seed=0):
+    """Class 1 is a ring, with few colours; class -1 is a random graph, with many."""
+    rng, records = np.random.default_rng(seed), []
+    for k in range(count):
+        n = int(rng.integers(6, 25))
+        records.append(Record(ring(n, [k % 3] * n), 1) if k % 2 else Record(random_graph(rng, n, density=0.15), -1))
+    return records
+
+
+def randomised(network, seed=0):
+    """Every weight is moved off its initial value. Zero biases would hide a missing mask."""
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for weight in network.parameters():
+            scale = 0.2 if weight.ndim == 1 else 0.8 / weight.shape[-1] ** 0.5
+            weight.copy_(scale * torch.randn(weight.shape, generator=generator))
+        for module in network.modules():
+            if isinstance(module, torch.nn.LayerNorm):
+                module.weight += 1
+    return network.eval()
+
+
+def random_classifier(graphs, style="paper", seed=0, **config):
+    task = ClassificationTask(PPGNConfig(**config), GraphEncoding.fit(graphs, style), (-1, 1))
+    return Checkpoint(task, randomised(task.network(), seed))
+
+
+def edit_manifest(folder, change=lambda manifest: None):
+    """Change a manifest, and make every hash in it valid again."""
+    file = folder / "manifest.json"
+    manifest = json.loads(file.read_text())
+    manifest["files"] = {name: sha256(folder / name) for name in manifest["files"]}
+    change(manifest)
+    file.write_text(json.dumps(manifest))

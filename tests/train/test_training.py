@@ -1,0 +1,145 @@
+import numpy as np
+import pytest
+import torch
+
+from graphkiln.runtime import CheckFailed, InputError
+from graphkiln.train import PPGN, GraphEncoding, PPGNConfig, collate, import_checkpoint, save_checkpoint, train
+from graphkiln.train.checkpoint import read_checkpoint
+from graphkiln.train.loop import score
+from graphkiln.train.original import Original
+from graphkiln.train.recipe import built_in_recipes, load_recipe
+from graphkiln.train.splits import random_split
+from support import labelled_records
+
+SMALL = {
+    "graph-classification": {"width": 8, "blocks": 2, "epochs": 4},
+    "ldpc": {"width": 16, "repeats": 2, "epochs": 4, "words_per_epoch": 96, "held_out_words": 20, "other_codes": 0.5},
+}
+
+
+def stop_after(share):
+    def report(what, done, total):
+        if done > share * total:
+            raise KeyboardInterrupt
+
+    return report
+
+
+@pytest.mark.parametrize("recipe", SMALL)
+def test_a_resumed_run_gives_the_bytes_of_an_unbroken_one(tmp_path, graph_file, recipe):
+    data, settings = graph_file if recipe != "ldpc" else None, SMALL[recipe]
+    whole = train(recipe, data, out=tmp_path / "whole", settings=settings)
+    with pytest.raises(KeyboardInterrupt):
+        train(recipe, data, out=tmp_path / "broken", settings=settings, report=stop_after(0.6))
+    assert not (tmp_path / "broken").exists()
+
+    with pytest.raises(InputError, match="--resume"):
+        train(recipe, data, out=tmp_path / "broken", settings=settings)
+    with pytest.raises(InputError, match=r"started with train\.seed = 0, not 1"):
+        train(recipe, data, out=tmp_path / "broken", settings=settings | {"seed": 1}, resume=True)
+    steps = []
+    resumed = train(
+        recipe, data, out=tmp_path / "broken", settings=settings, resume=True, report=lambda *a: steps.append(a[1])
+    )
+
+    assert steps[0] == steps[-1] // 2 + 1
+    assert resumed.training["history"] == whole.training["history"]
+    assert (tmp_path / "broken/weights.safetensors").read_bytes() == (
+        tmp_path / "whole/weights.safetensors"
+    ).read_bytes()
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["broken", "whole"]
+
+
+def test_the_best_epoch_is_kept_and_not_the_last(tmp_path, graph_file, monkeypatch):
+    seen = []
+
+    def second_is_best(task, network, batches):
+        seen.append(next(network.parameters()).detach().clone())
+        return score(task, network, batches) | {"error_rate": abs(len(seen) - 2)}
+
+    monkeypatch.setattr("graphkiln.train.loop.score", second_is_best)
+    train("graph-classification", graph_file, out=tmp_path / "c", settings=SMALL["graph-classification"])
+    kept = next(read_checkpoint(tmp_path / "c").network.parameters())
+    assert [torch.equal(kept, weight) for weight in seen] == [False, True, False, False]
+
+
+def test_a_run_that_diverges_writes_no_checkpoint(tmp_path, graph_file):
+    with pytest.raises(CheckFailed, match="diverged"):
+        train("graph-classification", graph_file, out=tmp_path / "c", settings={"learning_rate": 1e12, "width": 8})
+    assert not (tmp_path / "c").exists()
+
+
+def test_splits_are_disjoint_complete_and_stratified():
+    classes = np.array([0] * 80 + [1] * 20)
+    parts = random_split(classes, 0.1, 0.2, seed=3)
+    assert sorted(k for part in parts for k in part) == list(range(100))
+    assert [np.bincount(classes[list(part)]).tolist() for part in parts] == [[56, 14], [8, 2], [16, 4]]
+
+
+@pytest.mark.parametrize("name", built_in_recipes())
+def test_every_built_in_recipe_loads(name):
+    assert load_recipe(name, {"epochs": 3}).train.epochs == 3
+
+
+def test_a_recipe_file_changes_its_base_and_settings_change_both(tmp_path):
+    (tmp_path / "mine.toml").write_text('base = "csl"\n[model]\nhead = "mlp"\ndepth = 3\n')
+    assert load_recipe(tmp_path / "mine.toml", {"model.depth": 1}).model == PPGNConfig(32, depth=1, head="mlp")
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [({"epoch": 1}, "did you mean 'train.epochs'"), ({"epochs": 0}, "positive"), ({"head": "big"}, "per-block, mlp")],
+)
+def test_a_wrong_setting_is_refused_by_name(settings, message):
+    with pytest.raises(InputError, match=message):
+        load_recipe("csl", settings)
+
+
+def test_a_network_from_someones_own_loop_is_stored_whole(tmp_path):
+    graphs = [record.item for record in labelled_records(4)]
+    encoding = GraphEncoding.fit(graphs)
+    network = PPGN(PPGNConfig(width=8), encoding.channels, 2)
+    save_checkpoint(network, tmp_path / "c", encoding=encoding, classes=["no", "yes"])
+    original = Original(read_checkpoint(tmp_path / "c"))
+    np.testing.assert_allclose(network(collate(graphs, encoding)).detach(), [original(g) for g in graphs], rtol=1e-4)
+
+
+def authors_weights(channels, widths, depth, head):
+    shapes = {}
+    for i, (a, b) in enumerate(zip((channels, *widths), widths, strict=False)):
+        shapes |= {f"reg_blocks.{i}.mlp{m}.convs.{j}": (b, b if j else a, 1, 1) for m in (1, 2) for j in range(depth)}
+        shapes[f"reg_blocks.{i}.skip.conv"] = (b, a + b, 1, 1)
+    shapes |= {f"fc_layers.{k}.fc": shape for k, shape in enumerate(head)}
+    return {
+        f"{name}.{part}": torch.ones(s if part == "weight" else s[0])
+        for name, s in shapes.items()
+        for part in ("weight", "bias")
+    }
+
+
+@pytest.mark.parametrize(
+    ("head", "config"),
+    [
+        ([(3, 8), (3, 12)], PPGNConfig((4, 6), 2, 3)),
+        ([(512, 12), (256, 512), (3, 256)], PPGNConfig((4, 6), 2, 3, "mlp")),
+    ],
+)
+def test_import_reads_the_architecture_off_the_weights(tmp_path, head, config):
+    torch.save({"epoch": 1, "model_state_dict": authors_weights(5, (4, 6), 3, head)}, tmp_path / "a.tar")
+    task = import_checkpoint(tmp_path / "a.tar", out=tmp_path / "c").task
+    assert (task.model, task.encoding.node_labels, task.classes) == (config, (0, 1, 2, 3), (0, 1, 2))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ({"model_state_dict": authors_weights(2, (4,), 1, [(2, 8)]) | {"norm.weight": torch.ones(1)}}, "norm.weight"),
+        ({"model_state_dict": {"conv.weight": torch.ones(1)}}, "has no weight reg_blocks"),
+        ({"model_state_dict": print}, "plain weights"),
+    ],
+)
+def test_import_refuses_other_networks_and_pickled_code(tmp_path, content, message):
+    torch.save(content, tmp_path / "a.tar")
+    with pytest.raises(InputError, match=message):
+        import_checkpoint(tmp_path / "a.tar", out=tmp_path / "c")
+    assert not (tmp_path / "c").exists()
