@@ -51,9 +51,7 @@ def export(
     If parity fails, this raises CheckFailed and writes nothing.
     """
     out = Path(out)
-    check_target(out, force=force, folder=True)
-    if out.resolve() in (source := Path(checkpoint).resolve(), *source.parents):
-        raise InputError(f"{out} holds the checkpoint that is being exported; choose another path")
+    check_target(out, force=force, folder=True, inputs=[checkpoint, data])
     require(buckets >= 1, "--buckets", buckets, "at least 1")
     require(batch >= 1, "--batch", batch, "at least 1")
     if precision not in PRECISIONS:

@@ -3,7 +3,7 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -11,10 +11,16 @@ from graphkiln.runtime.errors import InputError
 from graphkiln.runtime.manifest import is_ours
 
 
-def check_target(target: Path, *, force: bool, folder: bool) -> None:
-    """Refuse an output path before any work is spent on it."""
+def check_target(target: Path, *, force: bool, folder: bool, inputs: Iterable[object] = ()) -> None:
+    """Refuse an output path before any work is spent on it. Paths among `inputs` must survive the write."""
     if not target.exists():
+        parent = next(parent for parent in target.resolve().parents if parent.exists())
+        if not parent.is_dir():
+            raise InputError(f"{target} cannot be written, since {parent} is a file; choose another path")
         return
+    for source in inputs:
+        if isinstance(source, str | os.PathLike) and Path(source).resolve().is_relative_to(target.resolve()):
+            raise InputError(f"replacing {target} would destroy the input {source}; choose another path")
     if target.is_dir() != folder:
         found, wanted = ("file", "folder") if folder else ("folder", "file")
         raise InputError(f"{target} is a {found}, and the output is a {wanted}; choose another path")

@@ -2,6 +2,7 @@
 
 from graphkiln.runtime.errors import InputError
 
+THREADS = 1024
 NODES = 8192
 CODE_BITS = 65_536
 TABLE_ENTRIES = 50_000_000

@@ -66,6 +66,7 @@ def _parse(kind: Any, value: Any, path: str) -> Any:
         value = float(value)
     fits = type(value) is kind and (kind is not float or math.isfinite(value))
     require(fits, path, value, _NAMES.get(kind, "empty"))
+    require(kind is not int or abs(value) < 2**63, path, value, "smaller")
     return value
 
 

@@ -52,6 +52,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if extra is None:
             raise
         error = BackendUnavailable(f"this needs {missing.name}; in the checkout, run pip install '.[{extra}]'")
+    except MemoryError as failure:
+        error = InputError(f"out of memory ({failure}); use fewer or smaller items, or a narrower network")
     except OSError as failure:
         place = f"{failure.filename}: " if failure.filename else ""
         error = InputError(f"{place}{failure.strerror or failure}; check the path, its permissions and free space")

@@ -27,7 +27,7 @@ _NOT_THEIRS = "is it a checkpoint of the PPGN authors' PyTorch code?"
 def import_checkpoint(file: str | os.PathLike[str], *, out: str | os.PathLike[str], force: bool = False) -> Checkpoint:
     """Convert a checkpoint of the authors' code, and write it to `out`."""
     file, out = Path(file), Path(out)
-    check_target(out, force=force, folder=True)
+    check_target(out, force=force, folder=True, inputs=[file])
     weights = _load(file)
     with located(file):
         try:

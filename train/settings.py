@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from graphkiln.runtime import limits
 from graphkiln.runtime.schema import require
 
 
@@ -29,6 +30,7 @@ class TrainSettings:
             require(getattr(self, name) > 0, f"train.{name}", getattr(self, name), "positive")
         for name in ("warmup_steps", "weight_decay", "clip", "seed", "threads"):
             require(getattr(self, name) >= 0, f"train.{name}", getattr(self, name), "at least 0")
+        require(self.threads <= limits.THREADS, "train.threads", self.threads, f"at most {limits.THREADS}")
         require(0 <= self.beta2 < 1, "train.beta2", self.beta2, "at least 0 and below 1")
 
     def rate(self, step: int, steps_per_epoch: int) -> float:

@@ -35,7 +35,7 @@ def train(
     """
     loaded, out = load_recipe(os.fspath(recipe), settings or {}), Path(out)
     path = None if data is None else Path(data)
-    check_target(out, force=force or resume, folder=True)
+    check_target(out, force=force or resume, folder=True, inputs=[recipe, data])
     experiment = task_class(loaded.task).prepare(loaded.model, loaded.data, loaded.train, path)
     return run_experiment(loaded, experiment, path, out, resume=resume, force=force, report=report)
 

@@ -2,6 +2,7 @@
 
 import pkgutil
 
+from graphkiln.runtime import limits
 from graphkiln.runtime.backends.base import Backend
 from graphkiln.runtime.bundle import Bundle
 from graphkiln.runtime.schema import require, unknown
@@ -17,6 +18,11 @@ def backend_class(name: str) -> type[Backend]:
 
 
 def open_backend(bundle: Bundle, name: str, precision: str | None, threads: int | None) -> Backend:
-    require(threads is None or threads >= 1, "threads", threads, "at least 1")
+    require(
+        threads is None or (isinstance(threads, int) and 1 <= threads <= limits.THREADS),
+        "threads",
+        threads,
+        f"1 to {limits.THREADS}",
+    )
     chosen = backend_class("onnxruntime-cpu" if name == "auto" else name)
     return chosen(bundle, bundle.choose_precision(precision), threads)

@@ -55,7 +55,7 @@ class File:
                             limits.check_limit("the file's size", total, limits.UNPACKED_BYTES)
                     yield number, line
             except UnicodeDecodeError:
-                raise InputError(f"{self} is not UTF-8 text; save it as UTF-8") from None
+                raise InputError(f"{self} is not UTF-8 text; if it is the right file, save it as UTF-8") from None
 
 
 def files_in(path: Path) -> list[File]:

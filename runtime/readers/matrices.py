@@ -1,13 +1,14 @@
 """Rows of real numbers, from a .npy file or from text."""
 
 from collections.abc import Iterator
+from itertools import dropwhile
 from pathlib import Path
 
 import numpy as np
 
 from graphkiln.runtime.errors import InputError
 from graphkiln.runtime.readers.files import File, files_in
-from graphkiln.runtime.readers.numbers import rows
+from graphkiln.runtime.readers.numbers import Row, rows
 
 
 def read_rows(path: Path) -> Iterator[tuple[str, np.ndarray]]:
@@ -18,12 +19,18 @@ def read_rows(path: Path) -> Iterator[tuple[str, np.ndarray]]:
     if path.suffix.lower() == ".npy":
         found = ((f"{path}, row {index}", row) for index, row in enumerate(_load(path)))
     else:
-        found = ((row.place, np.array(row.reals())) for row in rows(files[0]))
+        lines = dropwhile(_is_pandas_header, rows(files[0]))
+        found = ((row.place, np.array(row.reals())) for row in lines)
     first = next(found, None)
     if first is None:
         raise InputError(f"{path} holds no rows; give a file with at least one")
     yield first
     yield from found
+
+
+def _is_pandas_header(row: Row) -> bool:
+    """pandas names the columns of a plain array 0, 1, 2 and so on."""
+    return len(row.fields) > 2 and row.fields == list(map(str, range(len(row.fields))))
 
 
 def _load(path: Path) -> np.ndarray:

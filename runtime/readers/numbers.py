@@ -4,7 +4,9 @@ Blank lines and lines that start with # are skipped, and so is a title or header
 Fields are separated by semicolons, tabs, commas or spaces; with the first two, a comma is a decimal mark.
 """
 
+import csv
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -14,6 +16,9 @@ from graphkiln.runtime.errors import InputError
 from graphkiln.runtime.readers.files import File
 
 _MOST_TITLE_LINES = 5
+# How spreadsheets, R and Python write a value that is missing. These are bad data, never a comment or a title.
+_MISSING = re.compile(r"#(n/a|div/0!|value!|num!|ref!|name\?|null!|#+)|n/?a|null|none", re.IGNORECASE)
+_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
 
 
 @dataclass(slots=True)
@@ -58,7 +63,7 @@ def rows(file: File) -> Iterator[Row]:
     titles = 0
     for number, line in file.lines():
         fields = _split(line)
-        if not fields or fields[0].startswith("#"):
+        if not fields or _is_comment(fields):
             continue
         if titles < _MOST_TITLE_LINES and _is_title(fields):
             titles += 1
@@ -80,8 +85,11 @@ def read_table(file: File, *, whole: bool, width: int | None = None) -> tuple[np
 
 
 def _split(line: str) -> list[str]:
-    line = line.replace('"', "").strip()
-    if ";" in line or ("\t" in line and "," in line and ",\t" not in line):
+    line = line.strip()
+    if '"' in line and ";" not in line and "\t" not in line and "," in line:
+        # A comma inside quotes is a decimal mark, unless it could separate thousands: then it is reported.
+        cells = [c if _THOUSANDS.fullmatch(c) else c.replace(",", ".") for c in _quoted_cells(line)]
+    elif ";" in (line := line.replace('"', "")) or ("\t" in line and "," in line and ",\t" not in line):
         cells = line.replace(",", ".").split(";" if ";" in line else "\t")
     elif "," in line:
         cells = line.split(",")
@@ -90,6 +98,18 @@ def _split(line: str) -> list[str]:
     while cells and not cells[-1].strip():  # Spreadsheets pad short rows.
         cells.pop()
     return [field for cell in cells for field in cell.split() or [""]]
+
+
+def _quoted_cells(line: str) -> list[str]:
+    try:
+        return next(csv.reader([line], skipinitialspace=True))
+    except csv.Error:
+        return [line]
+
+
+def _is_comment(fields: list[str]) -> bool:
+    ruler = not "".join(fields).strip("#") or (fields[0].startswith("##") and not any(map(_number, fields)))
+    return fields[0].startswith("#") and (ruler or not _MISSING.fullmatch(fields[0]))
 
 
 def _number(field: str) -> float | None:
@@ -101,5 +121,5 @@ def _number(field: str) -> float | None:
 
 def _is_title(fields: list[str]) -> bool:
     """Mostly words. A row of numbers with one bad field is no title, and is reported."""
-    words = [field[:1].isalpha() and _number(field) is None for field in fields]
-    return words[0] and 2 * sum(_number(field) is not None for field in fields) < len(fields)
+    data = [_number(field) is not None or bool(_MISSING.fullmatch(field)) for field in fields]
+    return not data[0] and not fields[0][:1].isdigit() and 2 * sum(data) < len(fields)

@@ -179,3 +179,17 @@ def test_a_pickled_array_is_never_loaded(tmp_path):
 def test_real_sets_have_their_published_sizes(name, graphs, mean_nodes):
     sizes = [graph[0] for graph in read(real_data(f"graphs/{name}.zip"))]
     assert (len(sizes), round(np.mean(sizes), 2)) == (graphs, mean_nodes)
+
+
+@pytest.mark.parametrize(
+    "row", ["#N/A,1,2", "#DIV/0!;1;2", "NA,NA,NA", "null,null,1", "####,1,2", '"1,234.5",1,2', "1,,2"]
+)
+def test_a_row_with_a_missing_or_ambiguous_value_is_never_skipped(tmp_path, row):
+    for line, text in ((1, f"{row}\n4,5,6\n"), (2, f"4,5,6\n{row}\n")):
+        with pytest.raises(InputError, match=f"line {line}: expected a finite number"):
+            list(read_rows(write(tmp_path / "words.csv", text)))
+
+
+@pytest.mark.parametrize("text", ["0,1,2\n1.5,2,3\n", "y0,y1,y2\n1.5,2,3\n", '####\n"1,5","2","3"\n'])
+def test_a_header_is_no_word(tmp_path, text):
+    assert [row.tolist() for _, row in read_rows(write(tmp_path / "words.csv", text))] == [[1.5, 2, 3]]

@@ -146,3 +146,17 @@ def test_users_text_stays_text_in_a_spreadsheet_and_a_terminal():
     rows = list(csv.reader(io.StringIO(stream.getvalue().decode())))
     assert [row[:2] for row in rows[1:]] == [['\'@a,"b"', "'=cmd()"], ["0", "-1"]]
     assert plain("\x1b[2J[bold]") == "\\x1b[2J[bold]"
+
+
+def test_force_never_destroys_an_input_that_lies_inside_the_output(cli, graph_checkpoint, graph_file, copy):
+    out = copy(graph_checkpoint)
+    (out / "data.txt").write_bytes(graph_file.read_bytes())
+    for command in (["train", "csl", "--data"], ["export", graph_checkpoint, "--data"], ["import"]):
+        assert "would destroy the input" in cli(*command, out / "data.txt", "--out", out, "--force").err
+    assert (out / "data.txt").exists()
+
+
+@pytest.mark.parametrize("setting", ["snr_db=9999", "burst=-5", "words=1000000000000", f"seed={10**30}"])
+def test_a_setting_out_of_range_is_refused(cli, decoder_checkpoint, setting):
+    result = cli("evaluate", decoder_checkpoint, "--set", setting)
+    assert (result.status, result.err.split()[1]) == (2, setting.partition("=")[0])

@@ -55,7 +55,7 @@ def import_(
 def export(
     checkpoint: Annotated[Path, Argument(metavar="CKPT")],
     out: Annotated[Path, Option(metavar="BUNDLE", help="The bundle folder to write.")],
-    data: flags.Data = None,
+    data: Annotated[Path, Option(help="Items like those to be served; for a decoder, the code's alist file.")],
     precision: Annotated[str, Option(help="The precision of the ONNX files.")] = "fp32",
     max_nodes: Annotated[
         int | None,

@@ -12,7 +12,6 @@ from typer import Argument, Option
 from graphkiln.runtime.atomic import check_target, publish
 from graphkiln.runtime.backends import open_backend
 from graphkiln.runtime.bundle import open_bundle
-from graphkiln.runtime.errors import InputError
 from graphkiln.runtime.model import Model, stream
 from graphkiln.tools import doubts
 from graphkiln.tools import options as flags
@@ -28,7 +27,7 @@ def predict(
     precision: flags.Precision = None,
     threads: flags.Threads = None,
     snr_db: Annotated[float | None, Option(help="Decoder: the rows are channel values at this SNR.")] = None,
-    llr: Annotated[bool, Option("--llr", help="Decoder: the rows are log p(1)/p(0).")] = False,
+    llr: Annotated[bool, Option("--llr", help="Decoder: the rows are log p(1)/p(0), so no SNR is needed.")] = False,
     label_map: flags.LabelMap = None,
     ignore: flags.Ignore = None,
     force: flags.Force = False,
@@ -37,9 +36,7 @@ def predict(
     """Answer every item of INPUT, in order. After an error nothing is written."""
     write = write_jsonl if json and not out else writer_for(out)
     if out:
-        if out.resolve() == file.resolve():
-            raise InputError(f"{out} is the input; choose another path")
-        check_target(out, force=force, folder=False)
+        check_target(out, force=force, folder=False, inputs=[file])
     opened = open_bundle(bundle)
     with Model(open_backend(opened, backend, precision, threads)) as model:
         records = opened.codec.read(file, flags.read_options(label_map, ignore, snr_db=snr_db, llr=llr))

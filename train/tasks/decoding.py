@@ -37,6 +37,11 @@ from graphkiln.train.tasks.base import Experiment, Predict, Score, Task
 _VALIDATION, _TEST, _EXAMPLES, _EVALUATION = 1, 2, 3, 4
 
 
+def _require_levels(snr_db: tuple[float, ...], burst: tuple[float, ...]) -> None:
+    require(all(-100 <= level <= 100 for level in snr_db), "snr_db", list(snr_db), "from -100 to 100")
+    require(all(0 <= level <= 1000 for level in burst), "burst", list(burst), "from 0 to 1000")
+
+
 @dataclass(frozen=True)
 class ChannelData:
     snr_db: tuple[float, ...] = (0.0, 4.0)  # Each word's level is uniform between the two.
@@ -47,6 +52,7 @@ class ChannelData:
     held_out_words: int = 1000  # For validation, and as many for the test.
 
     def __post_init__(self) -> None:
+        _require_levels(self.snr_db, self.burst)
         for name in ("snr_db", "burst"):
             value = getattr(self, name)
             require(len(value) in (1, 2), f"data.{name}", value, "one level, or a range [low, high]")
@@ -70,7 +76,8 @@ class Sweep:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        require(self.words >= 1, "words", self.words, "at least 1")
+        _require_levels(self.snr_db, self.burst)
+        require(1 <= self.words <= 10**7, "words", self.words, "from 1 to 10 million")
         require(self.seed >= 0, "seed", self.seed, "at least 0")
         require(self.snr_db and self.burst, "the sweep", (self.snr_db, self.burst), "at least one pair of levels")
 
@@ -160,6 +167,7 @@ class DecodingTask(Task):
         splits: Splits | None,
     ) -> Iterator[Score]:
         code = self._own_code(path, options)
+        name = path.name if path else "the bundle's" if self.code else "seeded (3, 6)"
         for snr_db, burst in itertools.product(settings.snr_db, settings.burst):
             rng = np.random.default_rng([settings.seed, 0, _EVALUATION])
             sent, llr = transmit(code, settings.words, snr_db, burst, rng, self.channel.burst_probability)
@@ -170,7 +178,7 @@ class DecodingTask(Task):
             }
             for method, posterior in decoded.items():
                 errors = self.codec.errors(list(posterior), list(sent))
-                yield Score(method, settings.words, errors, {"snr_db": snr_db, "burst": burst})
+                yield Score(method, settings.words, errors, {"code": name, "snr_db": snr_db, "burst": burst})
 
     def examples(self, path: Path | None, options: ReadOptions, count: int) -> list[Record]:
         rng = np.random.default_rng([0, 0, _EXAMPLES])
