@@ -1,7 +1,7 @@
 """Run and verify exported bundles. Nothing here needs PyTorch."""
 
 from graphkiln.runtime.decoding.word import Word
-from graphkiln.runtime.errors import BackendUnavailable, CheckFailed, GraphkilnError, InputError
+from graphkiln.runtime.errors import BackendUnavailable, CheckFailed, GraphkilnError, GraphkilnWarning, InputError
 from graphkiln.runtime.graphs.graph import Graph
 from graphkiln.runtime.model import Model, load
 from graphkiln.runtime.parity import ParityReport, verify
@@ -11,6 +11,7 @@ __all__ = [
     "CheckFailed",
     "Graph",
     "GraphkilnError",
+    "GraphkilnWarning",
     "InputError",
     "Model",
     "ParityReport",

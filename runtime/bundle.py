@@ -16,6 +16,7 @@ CHECKPOINT = "checkpoint"
 GOLDEN = "golden.jsonl.gz"
 TAPS = "onnx/taps.pb"
 OUTPUT = "output"
+PRECISIONS = ("fp32", "fp16", "bf16", "int8")
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class BundleManifest:
     precisions: tuple[str, ...]  # The first is the default.
     buckets: tuple[Bucket, ...]
     blocks: tuple[str, ...]  # The names of the blocks' outputs in every ONNX file, in order.
+    budget: float  # The share by which a lower precision may raise the task's error.
     spread: tuple[float, ...]  # Of each output column on real items; errors are measured against it.
 
 

@@ -74,6 +74,10 @@ class Codec(ABC):
         """The task's own measures on labelled items; lower is better."""
 
     @abstractmethod
+    def trivial_outputs(self, items: Sequence[Any], targets: Sequence[Any]) -> list[np.ndarray]:
+        """The answers that take no learning, such as the commonest class."""
+
+    @abstractmethod
     def answer(self, outputs: np.ndarray) -> dict[str, Any]:
         """One item's row in CSV or JSON Lines."""
 

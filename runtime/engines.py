@@ -1,13 +1,21 @@
 """Where built engines live, and what makes one stale."""
 
 import dataclasses
+import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from graphkiln.runtime.bundle import Bundle
+from graphkiln.runtime.errors import BackendUnavailable, InputError
+from graphkiln.runtime.manifest import NAME, read_manifest
 
 ENGINES = "engines"
+
+
+class StaleEngines(BackendUnavailable):
+    """There are engines, but for another library, device or bundle."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +37,35 @@ class EngineKey:
 class EnginesManifest:
     key: EngineKey
     layers: dict[str, int]  # For each bucket, the fused layers that the builder reported, if it does.
+    speed: float | None  # Measured by `build`, as a multiple of onnxruntime-cpu's.
 
 
-def engine_root(bundle: Bundle, engine_dir: Path | None) -> Path:
-    return engine_dir or bundle.path / ENGINES
+def engine_root(bundle: Bundle, engine_dir: str | os.PathLike[str] | None) -> Path:
+    return bundle.path / ENGINES if engine_dir is None else Path(engine_dir)
+
+
+def built_engines(root: Path) -> list[EnginesManifest]:
+    """What has been built, without the cost of checking its files."""
+    found = []
+    for file in sorted(root.glob(f"[!.]*/{NAME}")):
+        with suppress(InputError):
+            found.append(read_manifest(file.parent, "engines", EnginesManifest, check=False)[0])
+    return found
+
+
+def find_engines(bundle: Bundle, key: EngineKey, root: Path) -> Path:
+    """The folder of the engines that have exactly this key, with every file checked."""
+    folder = key.folder(root)
+    if folder.exists() and read_manifest(folder, "engines", EnginesManifest)[0].key == key:
+        return folder
+    elsewhere = "" if root == engine_root(bundle, None) else f" --engine-dir {root}"
+    remedy = f"run `graphkiln build {bundle.path} --backend {key.backend} --precision {key.precision}{elsewhere}`"
+    for other in (built.key for built in built_engines(root)):
+        if (other.backend, other.precision) == (key.backend, key.precision):
+            changes = [
+                f"{name} {getattr(other, name)[:24]}, not {value[:24]}"
+                for name, value in dataclasses.asdict(key).items()
+                if getattr(other, name) != value
+            ]
+            raise StaleEngines(f"its engines are stale: they were built for {'; '.join(changes)}; {remedy}")
+    raise BackendUnavailable(f"it has no {key.precision} engines in {root}; {remedy}")

@@ -26,6 +26,10 @@ class BackendUnavailable(GraphkilnError):
     exit_status = 3
 
 
+class GraphkilnWarning(UserWarning):
+    """Something works, but not as the user may expect."""
+
+
 @contextmanager
 def located(place: object) -> Iterator[None]:
     """Prefix any InputError raised inside with where it happened."""

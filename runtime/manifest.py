@@ -59,7 +59,7 @@ def write_manifest(folder: Path, kind: str, body: Any) -> None:
     (folder / NAME).write_text(text + "\n", encoding="utf-8", newline="\n")
 
 
-def read_manifest(folder: Path, kind: str, body: type[T]) -> tuple[T, dict[str, str]]:
+def read_manifest(folder: Path, kind: str, body: type[T], *, check: bool = True) -> tuple[T, dict[str, str]]:
     """The manifest's body and file hashes, once its kind, version and every hash are found right."""
     found, content = _open(folder)
     if found != kind:
@@ -73,7 +73,7 @@ def read_manifest(folder: Path, kind: str, body: type[T]) -> tuple[T, dict[str, 
             )
         files = parse(dict[str, str], content.pop("files", None), "files")
         parsed = parse(body, content)
-    for name, digest in files.items():
+    for name, digest in files.items() if check else ():
         file = folder / name
         if not file.resolve().is_relative_to(folder.resolve()):
             raise InputError(f"{folder / NAME}: the path {name!r} leaves the {kind}; {_REMEDY}")

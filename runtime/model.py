@@ -25,7 +25,7 @@ class Model:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._codec = backend.bundle.codec
-        self._router = Router(self._codec, backend.buckets, backend.call_cost)
+        self._router = Router(self._codec, backend.serving, backend.call_cost)
 
     @property
     def backend(self) -> str:
@@ -44,6 +44,12 @@ class Model:
         outputs = [output for _, output in stream(self, records)]
         return np.array(outputs) if outputs else np.empty((0, *self._codec.output.shape({})))
 
+    def warmup(self) -> None:
+        """Pay all first-call costs now: open and run every bucket that items can be routed to."""
+        for bucket in self._backend.serving:
+            for _ in range(3):  # A CUDA graph is captured only after a plain run or two.
+                self._backend.run_blank(bucket)
+
     def close(self) -> None:
         """Free the backend's memory. The model cannot be used afterwards."""
         self._backend.close()
@@ -61,9 +67,14 @@ def load(
     *,
     threads: int | None = None,
     precision: str | None = None,
+    engine_dir: str | os.PathLike[str] | None = None,
 ) -> Model:
-    """Open a bundle. A named backend never falls back to another; `threads` limits one on the CPU."""
-    return Model(open_backend(open_bundle(path), backend, precision, threads))
+    """Open a bundle.
+
+    "auto" takes the fastest backend that works here and has its engines; a named one never falls back to
+    another. `threads` limits a backend on the CPU. `engine_dir` is where `build` was told to put the engines.
+    """
+    return Model(open_backend(open_bundle(path), backend, precision, threads, engine_dir))
 
 
 def stream(model: Model, records: Iterable[Record]) -> Iterator[tuple[Record, np.ndarray]]:

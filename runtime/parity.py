@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Literal, Self
 
@@ -11,11 +12,13 @@ import numpy as np
 from graphkiln.runtime.backends import open_backend
 from graphkiln.runtime.backends.base import Backend
 from graphkiln.runtime.bundle import Bucket, open_bundle
-from graphkiln.runtime.comparison import FP32_TOLERANCE, Deviation, compare
+from graphkiln.runtime.comparison import compare
+from graphkiln.runtime.criteria import TaskError, agreement, judge, mean_error, wrong_cases
 from graphkiln.runtime.errors import CheckFailed, located
 from graphkiln.runtime.golden import Case
 from graphkiln.runtime.model import run_bucket, run_routed
 from graphkiln.runtime.routing import Encoded, Router
+from graphkiln.runtime.schema import require
 from graphkiln.runtime.tensors import dims_of, pad
 
 _MOST_FAILURES = 20
@@ -43,6 +46,7 @@ class ParityReport:
     max_error: float  # Errors are in units of each output's spread.
     mean_error: float
     agreement: float | None  # The share of decisions that are the original's, or too close to call.
+    task_errors: dict[str, TaskError]  # Where they are the criterion.
     failures: tuple[Failure, ...]
 
     @property
@@ -57,67 +61,91 @@ class ParityReport:
         return self
 
 
+@dataclass(frozen=True)
+class NotRun:
+    """Stands in a report where a ParityReport would, had the backend been able to run."""
+
+    backend: str
+    precision: str
+    reason: str
+    status: Literal["not run"] = "not run"
+
+
 def verify(
     path: str | os.PathLike[str],
     backend: str = "auto",
     *,
     threads: int | None = None,
     precision: str | None = None,
+    engine_dir: str | os.PathLike[str] | None = None,
+    budget: float | None = None,
 ) -> ParityReport:
-    """Check a bundle against its golden cases."""
+    """Check a bundle against its golden cases. `budget` replaces the one that it was exported with."""
     bundle = open_bundle(path)
-    opened = open_backend(bundle, backend, precision, threads)
-    return check_parity(opened, bundle.cases())
+    with closing(open_backend(bundle, backend, precision, threads, engine_dir)) as opened:
+        return check_parity(opened, bundle.cases(), budget=budget)
 
 
-def check_parity(backend: Backend, cases: Sequence[Case], spread: np.ndarray | None = None) -> ParityReport:
+def check_parity(
+    backend: Backend, cases: Sequence[Case], spread: np.ndarray | None = None, budget: float | None = None
+) -> ParityReport:
     """Run the cases as `predict` would, and then every bucket on the cases that fill it best."""
-    codec = backend.bundle.codec
-    spread = np.array(backend.bundle.manifest.spread) if spread is None else spread
-    router = Router(codec, backend.buckets, backend.call_cost)
-    items = [_encode_all_forms(router, case) for case in cases]
-    failures = [] if cases else [Failure("there are no cases, so nothing was compared")]
+    codec, manifest, precision = backend.bundle.codec, backend.bundle.manifest, backend.precision
+    spread = np.array(manifest.spread) if spread is None else spread
+    budget = manifest.budget if budget is None else budget
+    require(0 <= budget < math.inf, "the budget", budget, "a share, such as 0.02")
+    router = Router(codec, backend.serving, backend.call_cost)
+    items = [_encode_all_forms(router, case, {bucket.form for bucket in backend.buckets}) for case in cases]
 
     outputs = run_routed(backend, router, items)
     routed = [compare(codec, spread, case, output) for case, output in zip(cases, outputs, strict=True)]
-    failures += [failure for d, e in zip(routed, items, strict=True) for failure in _judge(d, e.bucket)]
-    deviations = list(routed)
+    real = [k for k, case in enumerate(cases) if not case.edge]
+    verdict = judge(codec, precision, [routed[k] for k in real], [items[k].bucket.cost for k in real], budget)
+    failures = [] if real else [Failure("there are no real cases, so nothing was compared")]
+    failures += map(Failure, verdict.complaints)
+    in_buckets, worst = [], [deviation.worst for deviation in routed]
 
     for bucket in backend.buckets:
-        backend.release()  # Or all buckets' memory would be held at once.
+        backend.forget()  # Or all buckets' memory would be held at once.
         batches = list(_batches(bucket, items))
         if not batches:
-            failures.append(Failure("no case fits it, so it was not checked", bucket=bucket.name))
+            in_buckets.append(Failure("no case fits it, so it was not checked", bucket=bucket.name))
             continue
-        for batch in batches:
-            outputs = run_bucket(backend, bucket, [items[k] for k in batch])
-            found = [compare(codec, spread, cases[k], out) for k, out in zip(batch, outputs, strict=True)]
-            failures += [failure for deviation in found for failure in _judge(deviation, bucket)]
-            deviations += found
-        failures += _inspect_blocks(backend, bucket, [items[k] for k in batches[0]], cases[batches[0][0]])
-    backend.release()
+        found = [
+            compare(codec, spread, cases[k], output)
+            for batch in batches
+            for k, output in zip(batch, run_bucket(backend, bucket, [items[k] for k in batch]), strict=True)
+        ]
+        worst += [deviation.worst for deviation in found]
+        in_buckets += _inspect_blocks(backend, bucket, [items[k] for k in batches[0]], cases[batches[0][0]])
+        in_buckets += [
+            Failure(d.describe(), d.case.name, bucket.name) for d in wrong_cases(precision, found, one_bucket=True)
+        ]
+    backend.forget()
+    failures += in_buckets
+    failures += [Failure(d.describe(), d.case.name) for d in wrong_cases(precision, routed, one_bucket=False)]
 
-    decisions = sum(deviation.decisions for deviation in routed)
     return ParityReport(
         backend=backend.name,
-        precision=backend.precision,
+        precision=precision,
         status="failed" if failures else "passed",
-        criterion=f"every error within {FP32_TOLERANCE:g} of the spread, and equal decisions",
+        criterion=verdict.criterion,
         cases=len(cases),
         buckets=len(backend.buckets),
-        max_error=max((deviation.worst for deviation in deviations), default=math.nan),
-        mean_error=float(np.mean([d.errors.mean() for d in routed])) if routed else math.nan,
-        agreement=1 - sum(d.flipped for d in routed) / decisions if decisions else None,
-        failures=tuple(dict.fromkeys(failures))[:_MOST_FAILURES],
+        max_error=max(worst, default=math.nan),
+        mean_error=mean_error([routed[k] for k in real]),
+        agreement=agreement([routed[k] for k in real]),
+        task_errors=verdict.task_errors,
+        failures=tuple(failures[:_MOST_FAILURES]),
     )
 
 
-def _encode_all_forms(router: Router, case: Case) -> Encoded:
+def _encode_all_forms(router: Router, case: Case, forms: set[str]) -> Encoded:
     with located(case.name):
         encoded = router.encode(case.item)
     base = next(iter(encoded.tensors.values()))
     for form, layout in router.codec.forms.items():
-        if form not in encoded.tensors and router.singles[form]:
+        if form not in encoded.tensors and form in forms:
             encoded.tensors[form] = router.codec.convert(base, form)
             encoded.dims[form] = dims_of(layout, encoded.tensors[form])
     return encoded
@@ -133,11 +161,6 @@ def _batches(bucket: Bucket, items: Sequence[Encoded]) -> Iterator[list[int]]:
     chosen = list(dict.fromkeys([fullest[0], *by_axis, fullest[-1], *fullest[: bucket.batch + 1]]))
     for start in range(0, len(chosen), bucket.batch):
         yield chosen[start : start + bucket.batch]
-
-
-def _judge(deviation: Deviation, bucket: Bucket) -> Iterator[Failure]:
-    if deviation.worst > FP32_TOLERANCE or deviation.flipped:
-        yield Failure(deviation.describe(), deviation.case.name, bucket.name)
 
 
 def _inspect_blocks(backend: Backend, bucket: Bucket, items: list[Encoded], case: Case) -> list[Failure]:

@@ -1,10 +1,11 @@
 """The `graphkiln` command. Exit status: 0 fine, 1 a check failed, 2 bad input or usage, 3 not available."""
 
+import warnings
 from collections.abc import Sequence
 
 import typer
 
-from graphkiln.runtime.errors import BackendUnavailable, GraphkilnError, InputError
+from graphkiln.runtime.errors import BackendUnavailable, GraphkilnError, GraphkilnWarning, InputError
 from graphkiln.tools.commands import checking, demo, inspecting, making, serving
 from graphkiln.tools.console import complain
 
@@ -34,6 +35,7 @@ for command in (
     checking.evaluate,
     checking.bench,
     inspecting.inspect,
+    inspecting.doctor,
 ):
     app.command(command.__name__.rstrip("_"))(command)
 
@@ -42,7 +44,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command. A user's mistake ends in one message, and no traceback."""
     error: GraphkilnError
     try:
-        app(arguments, prog_name="graphkiln")
+        with warnings.catch_warnings():
+            warnings.simplefilter("always", GraphkilnWarning)
+            warnings.showwarning = lambda message, *_, **__: complain("warning", str(message))
+            app(arguments, prog_name="graphkiln")
     except SystemExit as stop:
         return int(stop.code or 0)
     except GraphkilnError as caught:

@@ -1,8 +1,6 @@
 """Results go to stdout, as text or JSON; progress and warnings go to stderr."""
 
-import dataclasses
 import json
-import math
 import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -15,20 +13,9 @@ from rich.table import Table
 from rich.text import Text
 
 from graphkiln.runtime.progress import Report
+from graphkiln.tools.plain import plain, to_json
 
 _LOG_EVERY_SECONDS = 10
-
-
-def plain(value: object) -> str:
-    """A value as text. Control characters in users' text are shown, so that the terminal does not obey them."""
-    if isinstance(value, float):
-        return f"{value:,.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:.4g}"
-    if isinstance(value, list | tuple):
-        return ", ".join(map(plain, value)) or "none"
-    if isinstance(value, Mapping):
-        return ", ".join(f"{plain(key)} {plain(entry)}" for key, entry in value.items())
-    text = "" if value is None else str(value)
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 
 def say(text: str = "") -> None:
@@ -37,17 +24,6 @@ def say(text: str = "") -> None:
 
 def complain(kind: str, message: str) -> None:
     print(f"{kind}: {plain(message)}", file=sys.stderr)
-
-
-def to_json(value: Any) -> Any:
-    """Plain values for strict JSON, in which NaN and infinity are null."""
-    if dataclasses.is_dataclass(value):
-        return {field.name: to_json(getattr(value, field.name)) for field in dataclasses.fields(value)}
-    if isinstance(value, Mapping):
-        return {key: to_json(entry) for key, entry in value.items()}
-    if isinstance(value, list | tuple):
-        return [to_json(entry) for entry in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def print_json(value: Any) -> None:

@@ -15,6 +15,7 @@ StoredPath = Annotated[Path, Argument(metavar="PATH", help="A checkpoint or a bu
 Data = Annotated[Path | None, Option(help="A data set (zip, folder or file); for a decoder, the code's alist file.")]
 Backend = Annotated[str, Option(help="Where to run. A named backend never falls back to another.")]
 Precision = Annotated[str | None, Option(help="One that the bundle holds; by default its first.")]
+EngineDir = Annotated[Path | None, Option(help="Keep engines here, not in the bundle, which may then be read-only.")]
 Threads = Annotated[int | None, Option(min=1, help="CPU threads; by default all cores.")]
 Force = Annotated[bool, Option("--force", help="Replace the output if it exists.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
@@ -36,13 +37,13 @@ def parse_settings(pairs: list[str] | None) -> dict[str, Any]:
 
 def read_options(label_map: list[str] | None, ignore: list[str] | None, **others: Any) -> ReadOptions:
     mapping: dict[str, str] = {}
-    for theirs, ours in _pairs("--label-map", _split(label_map)):
+    for theirs, ours in _pairs("--label-map", split(label_map)):
         if mapping.setdefault(theirs, ours) != ours:
             raise InputError(f"--label-map sends {theirs} to both {mapping[theirs]} and {ours}; choose one")
-    return ReadOptions(mapping, tuple(part.lower().replace("_", "-") for part in _split(ignore)), **others)
+    return ReadOptions(mapping, tuple(part.lower().replace("_", "-") for part in split(ignore)), **others)
 
 
-def _split(values: list[str] | None) -> list[str]:
+def split(values: list[str] | None) -> list[str]:
     return [part.strip() for value in values or () for part in value.split(",") if part.strip()]
 
 
@@ -58,5 +59,5 @@ def _value(text: str) -> Any:
     try:
         return tomllib.loads(f"value = {text.lower() if text in ('True', 'False') else text}")["value"]
     except tomllib.TOMLDecodeError:
-        parts = _split([text.strip("[]")])
+        parts = split([text.strip("[]")])
         return [_value(part) for part in parts] if parts != [text] else text

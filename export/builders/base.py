@@ -1,6 +1,7 @@
 """The builder interface."""
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from pathlib import Path
 
 from graphkiln.runtime.bundle import Bundle
@@ -8,12 +9,10 @@ from graphkiln.runtime.engines import EngineKey
 from graphkiln.runtime.progress import Report
 
 
+@dataclass(frozen=True)
 class Builder(ABC):
+    bundle: Bundle
     key: EngineKey
-
-    def __init__(self, backend: str, bundle: Bundle, precision: str) -> None:
-        """Sets `key`, or raises BackendUnavailable if engines cannot be built here."""
-        self.backend, self.bundle, self.precision = backend, bundle, precision
 
     @abstractmethod
     def build(self, folder: Path, root: Path, report: Report) -> dict[str, int]:

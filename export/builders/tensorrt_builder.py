@@ -1,48 +1,61 @@
 """Engines for TensorRT 10 and 11 and for TensorRT-RTX, from the bundle's ONNX files."""
 
+import dataclasses
+import re
 from pathlib import Path
 from typing import Any
 
 from graphkiln.export.builders.base import Builder
-from graphkiln.runtime.bundle import Bucket, Bundle
-from graphkiln.runtime.cuda.tensorrt_library import engine_device, import_tensorrt, shared_logger
-from graphkiln.runtime.engines import EngineKey
+from graphkiln.runtime.atomic import publish
+from graphkiln.runtime.bundle import Bucket
+from graphkiln.runtime.cuda.tensorrt_library import import_tensorrt, shared_logger
 from graphkiln.runtime.errors import CheckFailed
 from graphkiln.runtime.progress import Report
 
+_FUSED_LAYER = re.compile(r"^(?:Name: .*?, LayerType: |Layer\()", re.MULTILINE)
+
 
 class TensorRtBuilder(Builder):
-    def __init__(self, backend: str, bundle: Bundle, precision: str) -> None:
-        super().__init__(backend, bundle, precision)
-        self.trt = import_tensorrt(backend)
-        self.key = EngineKey(backend, self.trt.__version__, engine_device(backend), precision, bundle.digest)
-        self.logger = shared_logger(self.trt)
-
     def build(self, folder: Path, root: Path, report: Report) -> dict[str, int]:
-        builder = self.trt.Builder(self.logger)
+        trt = import_tensorrt(self.key.backend)
+        logger = shared_logger(trt)
+        builder = trt.Builder(logger)
         config = builder.create_builder_config()
-        config.clear_flag(self.trt.BuilderFlag.TF32)  # On by default, and too coarse for fp32 parity.
+        config.clear_flag(trt.BuilderFlag.TF32)  # On by default, and too coarse for fp32 parity.
+        config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED  # Or the log shows one opaque layer.
+        # TensorRT-RTX times nothing ahead of time, so only TensorRT has use for a cache.
+        cache_file = dataclasses.replace(self.key, precision="timing", bundle="cache").folder(root)
+        cache = _attach_timing_cache(config, cache_file) if self.key.backend == "tensorrt" else None
+
         buckets, layers = self.bundle.manifest.buckets, {}
         for k, bucket in enumerate(buckets):
-            report(f"building {self.backend} engines", k, len(buckets))
-            transcript: list[str] = []
-            self.logger.transcript = transcript
-            try:
-                (folder / f"{bucket.name}.engine").write_bytes(self._engine(builder, config, bucket))
-            finally:
-                self.logger.transcript = None
-            layers[bucket.name] = sum(line.startswith("Layer(") for text in transcript for line in text.splitlines())
+            report(f"building {self.key.backend} engines", k, len(buckets))
+            with logger.listen() as messages:
+                (folder / f"{bucket.name}.engine").write_bytes(self._engine(trt, builder, config, bucket))
+            layers[bucket.name] = len(_FUSED_LAYER.findall("\n".join(messages)))
+        if cache is not None:
+            with publish(cache_file, force=True, folder=False) as draft:
+                draft.write_bytes(bytes(config.get_timing_cache().serialize()))
         return layers
 
-    def _engine(self, builder: Any, config: Any, bucket: Bucket) -> bytes:
+    def _engine(self, trt: Any, builder: Any, config: Any, bucket: Bucket) -> bytes:
         # Strong typing takes each tensor's precision from the ONNX file. TensorRT 10 has to be told.
-        network = builder.create_network(1 << int(self.trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
-        parser = self.trt.OnnxParser(network, self.logger)
-        file = self.bundle.onnx_file(bucket, self.precision)
+        network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+        parser = trt.OnnxParser(network, shared_logger(trt))
+        file = self.bundle.onnx_file(bucket, self.key.precision)
         if not parser.parse_from_file(str(file)):
             causes = "; ".join(str(parser.get_error(k)) for k in range(parser.num_errors))
-            raise CheckFailed(f"{self.backend} cannot parse {file}: {causes}")
+            raise CheckFailed(f"{self.key.backend} cannot parse {file}: {causes}")
         engine = builder.build_serialized_network(network, config)
         if engine is None:
-            raise CheckFailed(f"{self.backend} cannot build {file}: {self.logger.cause()}")
+            raise CheckFailed(f"{self.key.backend} cannot build {file}: {shared_logger(trt).cause()}")
         return bytes(engine)
+
+
+def _attach_timing_cache(config: Any, file: Path) -> Any:
+    """The saved cache, or a new one if that is missing or refused. It must outlive the builds."""
+    for saved in (file.read_bytes() if file.exists() else b"", b""):
+        cache = config.create_timing_cache(saved)
+        if cache is not None and config.set_timing_cache(cache, ignore_mismatch=False):
+            return cache
+    raise CheckFailed("TensorRT refuses even an empty timing cache")

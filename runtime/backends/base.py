@@ -3,27 +3,58 @@
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from pathlib import Path
 from typing import ClassVar, TypeAlias
 
 import numpy as np
 
 from graphkiln.runtime.bundle import Bucket, Bundle
+from graphkiln.runtime.cuda.presence import require_gpu
+from graphkiln.runtime.engines import EngineKey
 from graphkiln.runtime.errors import InputError
-from graphkiln.runtime.tensors import Tensors
+from graphkiln.runtime.tensors import Tensors, pad
 
 Runner: TypeAlias = Callable[[Tensors], np.ndarray]
 
 
 class Backend(ABC):
     name: ClassVar[str]
-    call_cost: ClassVar[float] = 1e7  # About 100 µs of a CPU core.
+    call_cost: ClassVar[float] = 1e7  # The fixed cost of one run, in the buckets' unit: 100 µs of a CPU core.
 
-    def __init__(self, bundle: Bundle, precision: str, threads: int | None) -> None:
+    def __init__(self, bundle: Bundle, precision: str, threads: int | None, engines: Path | None = None) -> None:
         self.bundle, self.precision, self.threads = bundle, precision, threads
+        self.engines = engines or Path()  # The folder that `build` wrote, for a backend that needs one.
         self.buckets = bundle.manifest.buckets
         self._runners: dict[Bucket, Runner] = {}
         self._lock = threading.Lock()
         self._closed = False
+
+    # Whether it can run here. Each raises BackendUnavailable with the cause and the remedy.
+
+    @classmethod
+    @abstractmethod
+    def identify(cls) -> tuple[str, str]:
+        """The library's version and the device: what engines are tied to. It need not be able to run."""
+
+    @classmethod
+    def check(cls) -> None:
+        cls.identify()
+
+    @classmethod
+    def caveat(cls, precision: str) -> str | None:
+        """Raises if the precision cannot run; returns a warning if it is only emulated."""
+        return None
+
+    @classmethod
+    def engine_key(cls, bundle: Bundle, precision: str) -> EngineKey:
+        return EngineKey(cls.name, *cls.identify(), precision, bundle.digest)
+
+    # Running.
+
+    @property
+    def serving(self) -> tuple[Bucket, ...]:
+        """The buckets that items are routed to."""
+        return self.buckets
 
     @abstractmethod
     def open(self, bucket: Bucket) -> Runner:
@@ -34,20 +65,41 @@ class Backend(ABC):
         runner = self._runners.get(bucket)
         if runner is None:
             with self._lock:
-                if self._closed:
-                    raise InputError("the model is closed; load it again")
+                self.require_open()
                 runner = self._runners.get(bucket) or self._runners.setdefault(bucket, self.open(bucket))
         return runner(feeds)
+
+    def run_blank(self, bucket: Bucket) -> None:
+        self.run(bucket, pad(self.bundle.codec.forms[bucket.form], [], bucket.dims, bucket.batch))
 
     def probe(self, bucket: Bucket, feeds: Tensors) -> Tensors:
         """Each block's output by name, if this backend can show them."""
         return {}
 
-    def release(self) -> None:
-        """Free every opened bucket."""
+    def forget(self) -> None:
+        """Drop the opened buckets. They are opened again on demand."""
         with self._lock:
             self._runners.clear()
 
     def close(self) -> None:
         self._closed = True
-        self.release()
+        self.forget()
+
+    def require_open(self) -> None:
+        if self._closed:
+            raise InputError("the model is closed; load it again")
+
+
+class GpuBackend(Backend):
+    call_cost = 2e9  # A launch and a synchronisation take as long as this much of a GPU's arithmetic.
+
+    @classmethod
+    def check(cls) -> None:
+        require_gpu()
+        super().check()
+
+    @property
+    def serving(self) -> tuple[Bucket, ...]:
+        """Only the first form: the others save arithmetic by work on the host, which takes a GPU longer."""
+        first = next(iter(self.bundle.codec.forms))
+        return tuple(bucket for bucket in self.buckets if bucket.form == first)

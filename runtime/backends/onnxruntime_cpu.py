@@ -1,15 +1,13 @@
 """ONNX Runtime on the CPU."""
 
-import os
 from typing import Any
 
 from graphkiln.runtime.backends.base import Backend, Runner
+from graphkiln.runtime.backends.onnxruntime_library import ort
 from graphkiln.runtime.bundle import OUTPUT, TAPS, Bucket
+from graphkiln.runtime.cpu import cpu_name, usable_cores
+from graphkiln.runtime.errors import BackendUnavailable
 from graphkiln.runtime.tensors import Tensors
-
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Read once, at import.
-
-import onnxruntime as ort
 
 # Below this cost a run's operators take microseconds each, and handing them to other threads loses time.
 _WORTH_SHARING = 1e8
@@ -18,6 +16,20 @@ _SLOWER_WHEN_FUSED = ["SkipLayerNormFusion"]
 
 class OnnxRuntimeCpu(Backend):
     name = "onnxruntime-cpu"
+
+    @classmethod
+    def identify(cls) -> tuple[str, str]:
+        return ort.__version__, cpu_name()
+
+    @classmethod
+    def caveat(cls, precision: str) -> str | None:
+        if precision == "bf16":
+            raise BackendUnavailable(
+                "it has no CPU kernels for bf16; run `graphkiln build` with --backend inductor-cpu"
+            )
+        if precision == "fp16":
+            return "onnxruntime-cpu only emulates fp16: it is slower than fp32, and rounds less often than a GPU"
+        return None
 
     def open(self, bucket: Bucket) -> Runner:
         session = self._session(bucket)
@@ -28,6 +40,9 @@ class OnnxRuntimeCpu(Backend):
         session = self._session(bucket, (self.bundle.path / TAPS).read_bytes())
         blocks = list(self.bundle.manifest.blocks)
         return dict(zip(blocks, session.run(blocks, feeds), strict=True))
+
+    def model_bytes(self, bucket: Bucket) -> bytes:
+        return self.bundle.onnx_file(bucket, self.precision).read_bytes()
 
     def _session(self, bucket: Bucket, patch: bytes = b"") -> Any:
         file = self.bundle.onnx_file(bucket, self.precision)
@@ -42,12 +57,8 @@ class OnnxRuntimeCpu(Backend):
             "session.model_external_initializers_file_folder_path", str(file.parent.resolve())
         )
         return ort.InferenceSession(
-            file.read_bytes() + patch,
+            self.model_bytes(bucket) + patch,
             options,
             providers=["CPUExecutionProvider"],
             disabled_optimizers=_SLOWER_WHEN_FUSED,
         )
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

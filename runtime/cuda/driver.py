@@ -3,6 +3,7 @@
 import importlib
 from typing import Any
 
+from graphkiln.runtime.cuda.presence import require_gpu
 from graphkiln.runtime.errors import BackendUnavailable
 
 
@@ -14,14 +15,8 @@ class Driver:
             self.api = importlib.import_module("cuda.bindings.driver")
         except ImportError as error:
             raise BackendUnavailable(f"cuda-bindings is not installed ({error}); pip install cuda-bindings") from None
-        try:
-            [status] = self.api.cuInit(0)
-        except RuntimeError:
-            raise BackendUnavailable(
-                "no NVIDIA GPU driver was found; use a machine with a GPU and its driver (in a container, --gpus all)"
-            ) from None
-        if status != self.api.CUresult.CUDA_SUCCESS:
-            raise BackendUnavailable(f"no usable GPU ({status.name}); check nvidia-smi and CUDA_VISIBLE_DEVICES")
+        require_gpu()
+        self.call(self.api.cuInit, 0)
         self.device = self.call(self.api.cuDeviceGet, 0)
 
     def call(self, function: Any, *arguments: Any) -> Any:
@@ -30,6 +25,20 @@ class Driver:
         if status != self.api.CUresult.CUDA_SUCCESS:
             raise BackendUnavailable(f"CUDA's {function.__name__} failed with {status.name}")
         return results[0] if results else None
+
+    def retain(self) -> None:
+        """Take a share of the device's primary context, which TensorRT and PyTorch use too."""
+        self._context = self.call(self.api.cuDevicePrimaryCtxRetain, self.device)
+
+    def release(self) -> None:
+        self.call(self.api.cuDevicePrimaryCtxRelease, self.device)
+
+    def __enter__(self) -> None:
+        """Make the retained context current in this thread, until the block ends."""
+        self.call(self.api.cuCtxPushCurrent, self._context)
+
+    def __exit__(self, *exception: object) -> None:
+        self.call(self.api.cuCtxPopCurrent)
 
     def capability(self) -> tuple[int, int]:
         names = self.api.CUdevice_attribute

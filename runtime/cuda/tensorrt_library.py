@@ -2,10 +2,11 @@
 
 import importlib
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
-from graphkiln.runtime.cuda.driver import Driver
 from graphkiln.runtime.errors import BackendUnavailable
 
 
@@ -21,11 +22,6 @@ def import_tensorrt(backend: str) -> Any:
     return trt
 
 
-def engine_device(backend: str) -> str:
-    """What an engine is tied to. TensorRT-RTX builds without a GPU, for Ampere and all later ones."""
-    return "portable" if backend == "tensorrt-rtx" else Driver().describe()
-
-
 @cache
 def shared_logger(trt: Any) -> Any:
     """TensorRT keeps the first logger that it is given for the whole process, so there is only one."""
@@ -34,13 +30,22 @@ def shared_logger(trt: Any) -> Any:
         def __init__(self) -> None:
             trt.ILogger.__init__(self)
             self.errors: deque[str] = deque(maxlen=5)
-            self.transcript: list[str] | None = None  # Set by a builder that wants every message.
+            self.transcript: list[str] | None = None
 
         def log(self, severity: Any, message: str) -> None:
             if int(severity) <= int(trt.ILogger.Severity.ERROR):
                 self.errors.append(message)
             if self.transcript is not None:
                 self.transcript.append(message)
+
+        @contextmanager
+        def listen(self) -> Iterator[list[str]]:
+            """Collect every message, the verbose ones too."""
+            self.transcript = []
+            try:
+                yield self.transcript
+            finally:
+                self.transcript = None
 
         def cause(self) -> str:
             """The errors since the last call."""

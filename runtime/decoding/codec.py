@@ -54,6 +54,9 @@ class DecoderCodec(Codec):
         wrong = (np.asarray(outputs) > 0) != np.asarray(targets)
         return {"bit_error_rate": float(wrong.mean()), "frame_error_rate": float(wrong.any(axis=1).mean())}
 
+    def trivial_outputs(self, items: Sequence[Word], targets: Sequence[Any]) -> list[np.ndarray]:
+        return [word.llr for word in items]
+
     def answer(self, outputs: np.ndarray) -> dict[str, Any]:
         return {"bit": self.answer_array(outputs).tolist()}
 

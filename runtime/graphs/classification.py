@@ -34,6 +34,9 @@ class ClassificationCodec(GraphCodec):
         truth = [self.class_index(target) for target in targets]
         return {"error_rate": float(np.mean(np.argmax(outputs, axis=1) != truth))}
 
+    def trivial_outputs(self, items: Sequence[Any], targets: Sequence[Any]) -> list[np.ndarray]:
+        return [np.bincount([self.class_index(target) for target in targets], minlength=len(self.classes))] * len(items)
+
     def answer(self, outputs: np.ndarray) -> dict[str, Any]:
         return {
             "class": self.classes[int(outputs.argmax())],

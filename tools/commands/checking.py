@@ -1,20 +1,28 @@
 """verify, evaluate and bench: the commands that measure."""
 
+from contextlib import closing
 from typing import Annotated
 
 import typer
 from typer import Option
 
-from graphkiln.runtime import parity
-from graphkiln.runtime.parity import ParityReport
+from graphkiln.runtime.backends import open_backend
+from graphkiln.runtime.bundle import open_bundle
+from graphkiln.runtime.parity import NotRun, ParityReport, check_parity
 from graphkiln.tools import options as flags
-from graphkiln.tools.console import print_fields, print_json, print_table, progress, say, to_json
+from graphkiln.tools.console import print_fields, print_json, print_table, progress, say
 from graphkiln.tools.doubts import warn_of_doubts
+from graphkiln.tools.plain import counted, to_json
 
 
-def show_parity(report: ParityReport) -> None:
-    say(f"parity {report.status}: {report.backend}, {report.precision}, {report.cases} cases, {report.buckets} buckets")
+def show_parity(report: ParityReport | NotRun) -> None:
+    if isinstance(report, NotRun):
+        return say(f"parity not run: {report.backend}, {report.precision}: {report.reason}")
+    size = f"{report.cases} cases, {counted(report.buckets, 'bucket')}"
+    say(f"parity {report.status}: {report.backend}, {report.precision}, {size}")
     say(f"  largest error {report.max_error:.2g} of the spread; required: {report.criterion}")
+    for name, pair in report.task_errors.items():
+        say(f"  {name}: {pair.bundle:.5g}; the original's: {pair.original:.5g}")
     for failure in report.failures:
         say(f"  {failure}")
 
@@ -24,6 +32,8 @@ def verify(
     backend: flags.Backend = "auto",
     data: flags.Data = None,
     precision: flags.Precision = None,
+    budget: Annotated[float | None, Option(help="For a lower precision: replaces the bundle's own budget.")] = None,
+    engine_dir: flags.EngineDir = None,
     threads: flags.Threads = None,
     label_map: flags.LabelMap = None,
     ignore: flags.Ignore = None,
@@ -31,17 +41,16 @@ def verify(
 ) -> None:
     """Check that a bundle answers as the PyTorch original does: on its golden cases, or (with PyTorch) on --data."""
     options = flags.read_options(label_map, ignore)
-    if data is None:
-        options.allow("the golden cases")
-        result = parity.verify(bundle, backend, threads=threads, precision=precision)
-    else:
-        from graphkiln.export.exporter import verify_on_data
+    with closing(open_backend(open_bundle(bundle), backend, precision, threads, engine_dir)) as opened:
+        if data is None:
+            options.allow("the golden cases")
+            result = check_parity(opened, opened.bundle.cases(), budget=budget)
+        else:
+            from graphkiln.export.exporter import verify_on_data
 
-        warn_of_doubts(bundle, data, options)
-        with progress() as report:
-            result = verify_on_data(
-                bundle, data, options, backend=backend, precision=precision, threads=threads, report=report
-            )
+            warn_of_doubts(bundle, data, options)
+            with progress() as report:
+                result = verify_on_data(opened, data, options, budget, report)
     (print_json if json else show_parity)(result)
     raise typer.Exit(0 if result.passed else 1)
 
@@ -52,6 +61,7 @@ def evaluate(
     settings: flags.Settings = None,
     backend: flags.Backend = "auto",
     precision: flags.Precision = None,
+    engine_dir: flags.EngineDir = None,
     label_map: flags.LabelMap = None,
     ignore: flags.Ignore = None,
     json: flags.Json = False,
@@ -65,7 +75,9 @@ def evaluate(
 
     options = flags.read_options(label_map, ignore)
     warn_of_doubts(path, data, options)
-    result = run(path, data, flags.parse_settings(settings), options, backend=backend, precision=precision)
+    result = run(
+        path, data, flags.parse_settings(settings), options, backend=backend, precision=precision, engine_dir=engine_dir
+    )
     if json:
         return print_json(result)
     print_table([s.condition | {"method": s.method, "items": s.items} | s.metrics for s in result.scores])
@@ -75,6 +87,8 @@ def bench(
     bundle: flags.BundlePath,
     data: flags.Data = None,
     backend: flags.Backend = "auto",
+    precision: flags.Precision = None,
+    engine_dir: flags.EngineDir = None,
     threads: flags.Threads = None,
     items: Annotated[int, Option(min=1, help="The size of the seeded random sample.")] = 200,
     repeats: Annotated[int, Option(min=1, help="Passes over the sample.")] = 3,
@@ -87,17 +101,11 @@ def bench(
 
     options = flags.read_options(label_map, ignore)
     warn_of_doubts(bundle, data, options)
-    with progress() as report:
-        result = benchmark(
-            bundle,
-            data,
-            options,
-            backend=backend,
-            threads=threads,
-            items=items,
-            repeats=repeats,
-            report=report,
-        )
+    with (
+        closing(open_backend(open_bundle(bundle), backend, precision, threads, engine_dir)) as opened,
+        progress() as report,
+    ):
+        result = benchmark([opened], data, options, items=items, repeats=repeats, report=report)
     if json:
         return print_json(result)
     print_table(to_json(result.results))

@@ -1,15 +1,19 @@
 """demo: the whole pipeline for both networks, in a scratch folder."""
 
 import tempfile
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
+from graphkiln.runtime.backends import open_backend
+from graphkiln.runtime.bundle import open_bundle
 from graphkiln.runtime.records import ReadOptions
 from graphkiln.tools import options as flags
 from graphkiln.tools.commands.checking import show_parity
-from graphkiln.tools.console import print_json, print_table, progress, say, to_json
+from graphkiln.tools.console import print_json, print_table, progress, say
+from graphkiln.tools.plain import to_json
 
 _SHORT_RUNS: dict[str, dict[str, Any]] = {
     "csl": {},
@@ -57,13 +61,11 @@ def _run(recipe: str, data: Path | None, folder: Path) -> dict[str, Any]:
     checkpoint, bundle = folder / "checkpoint", folder / "bundle"
     with progress() as report:
         train(recipe, data, out=checkpoint, settings=_SHORT_RUNS[recipe] | {"threads": 1}, report=report)
-        return {
-            "parity": export(checkpoint, data, out=bundle, buckets=4, report=report),
-            "quality": evaluate(bundle, data, _EVALUATIONS.get(recipe, {}), ReadOptions()),
-            "speed": benchmark(
-                bundle, data, ReadOptions(), backend="auto", threads=None, items=100, repeats=2, report=report
-            ),
-        }
+        [parity] = export(checkpoint, data, out=bundle, buckets=4, report=report)
+        quality = evaluate(bundle, data, _EVALUATIONS.get(recipe, {}), ReadOptions())
+        with closing(open_backend(open_bundle(bundle), "auto", None, None)) as backend:
+            speed = benchmark([backend], data, ReadOptions(), items=100, repeats=1, report=report)
+    return {"quality": quality, "parity": parity, "speed": speed}
 
 
 def _show(result: dict[str, Any]) -> None:

@@ -1,14 +1,16 @@
-"""inspect: what a checkpoint or a bundle holds."""
+"""inspect and doctor: what a file holds, and what this machine can run."""
 
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from graphkiln.runtime.bundle import CHECKPOINT, open_bundle
-from graphkiln.runtime.engines import EnginesManifest, engine_root
+from graphkiln.runtime.engines import built_engines, engine_root
 from graphkiln.runtime.manifest import CheckpointManifest, format_of, read_manifest
 from graphkiln.tools import options as flags
-from graphkiln.tools.console import print_fields, print_json, print_table, say, to_json
+from graphkiln.tools.console import print_fields, print_json, print_table, say
+from graphkiln.tools.diagnosis import diagnose
+from graphkiln.tools.plain import to_json
 
 
 def describe(path: Path) -> dict[str, Any]:
@@ -20,9 +22,7 @@ def describe(path: Path) -> dict[str, Any]:
         return {"kind": kind, "format_version": version, "bytes": size} | to_json(manifest)
     bundle = open_bundle(path)
     root = engine_root(bundle, None)
-    engines = [
-        read_manifest(file.parent, "engines", EnginesManifest)[0] for file in sorted(root.glob("[!.]*/manifest.json"))
-    ]
+
     return describe(path / CHECKPOINT) | {
         "kind": kind,
         "format_version": version,
@@ -30,7 +30,7 @@ def describe(path: Path) -> dict[str, Any]:
         "precisions": list(bundle.manifest.precisions),
         "buckets": [{"name": bucket.name} | to_json(bucket) for bucket in bundle.manifest.buckets],
         "golden_cases": len(bundle.cases()),
-        "engines": to_json(engines),
+        "engines": to_json(built_engines(root)),
     }
 
 
@@ -47,6 +47,23 @@ def inspect(path: flags.StoredPath, json: flags.Json = False) -> None:
         print_fields(("engines", {**entry["key"], "bundle": entry["key"]["bundle"][:12]}) for entry in found["engines"])
         say()
         print_table([{"form": b["form"], "batch": b["batch"]} | b["dims"] for b in found["buckets"]])
+
+
+def doctor(json: flags.Json = False) -> None:
+    """List each backend as ready or not, with its versions, or the cause and the remedy."""
+    found = diagnose()
+    if json:
+        return print_json(found)
+    print_fields(found.versions.items())
+    say()
+    for backend in found.backends:
+        detail = f"{backend.library}, {backend.device}" if backend.ready else backend.problem
+        say(f"{backend.name:<17} {'ready' if backend.ready else 'not ready':<10} {detail}")
+        for precision, note in backend.precisions.items():
+            if note:
+                say(f"{'':<29}{precision}: {note}")
+    for warning in found.warnings:
+        say(f"\nwarning: {warning}")
 
 
 def _flatten(values: dict[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -5,11 +5,13 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from graphkiln.runtime.criteria import DEFAULT_BUDGET
 from graphkiln.tools import options as flags
 from graphkiln.tools.commands.checking import show_parity
 from graphkiln.tools.commands.inspecting import describe
-from graphkiln.tools.console import print_fields, print_json, print_table, progress, say, to_json
+from graphkiln.tools.console import print_fields, print_json, print_table, progress, say
 from graphkiln.tools.doubts import warn_of_doubts
+from graphkiln.tools.plain import counted, to_json
 
 CheckpointOut = Annotated[Path, Option(metavar="CKPT", help="The checkpoint folder to write.")]
 
@@ -56,7 +58,12 @@ def export(
     checkpoint: Annotated[Path, Argument(metavar="CKPT")],
     out: Annotated[Path, Option(metavar="BUNDLE", help="The bundle folder to write.")],
     data: Annotated[Path, Option(help="Items like those to be served; for a decoder, the code's alist file.")],
-    precision: Annotated[str, Option(help="The precision of the ONNX files.")] = "fp32",
+    precision: Annotated[
+        str, Option(help="fp32, fp16, bf16 or int8; several with commas, the default first.")
+    ] = "fp32",
+    budget: Annotated[
+        float, Option(help="The share by which a lower precision may raise the task's error.")
+    ] = DEFAULT_BUDGET,
     max_nodes: Annotated[
         int | None,
         Option(min=1, help="The largest graph to hold; by default a quarter above the largest in --data."),
@@ -78,7 +85,8 @@ def export(
             checkpoint,
             data,
             out=out,
-            precision=precision,
+            precision=flags.split([precision.lower()]),
+            budget=budget,
             max_nodes=max_nodes,
             buckets=buckets,
             batch=batch,
@@ -89,21 +97,26 @@ def export(
     described = describe(out)
     if json:
         return print_json(described | {"parity": parity})
-    say(f"wrote {out}: {len(described['buckets'])} buckets, {described['bytes'] / 1e6:.1f} MB")
-    show_parity(parity)
+    say(f"wrote {out}: {counted(len(described['buckets']), 'bucket')}, {described['bytes'] / 1e6:.1f} MB")
+    for each in parity:
+        show_parity(each)
 
 
 def build(
     bundle: flags.BundlePath,
     backend: Annotated[str, Option(help="The backend to build engines for.")],
     precision: flags.Precision = None,
+    engine_dir: flags.EngineDir = None,
     json: flags.Json = False,
 ) -> None:
-    """Build engines for this machine."""
+    """Build engines for this machine, and verify them if it can run them."""
     from graphkiln.export.building import build as run
 
     with progress() as report:
-        built = run(bundle, backend, precision=precision, report=report)
+        built = run(bundle, backend, precision=precision, engine_dir=engine_dir, report=report)
     if json:
         return print_json(to_json(built))
-    say(f"built {built.engines} engines in {built.folder}; they were not run")
+    say(f"built {counted(built.engines, 'engine')} in {built.folder}")
+    show_parity(built.parity)
+    if built.speed:
+        say(f"speed: {built.speed:.2g} times that of onnxruntime-cpu")

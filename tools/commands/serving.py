@@ -25,6 +25,7 @@ def predict(
     out: Annotated[Path | None, Option(help="CSV, or .jsonl or .npy by suffix; by default CSV on stdout.")] = None,
     backend: flags.Backend = "auto",
     precision: flags.Precision = None,
+    engine_dir: flags.EngineDir = None,
     threads: flags.Threads = None,
     snr_db: Annotated[float | None, Option(help="Decoder: the rows are channel values at this SNR.")] = None,
     llr: Annotated[bool, Option("--llr", help="Decoder: the rows are log p(1)/p(0), so no SNR is needed.")] = False,
@@ -38,18 +39,20 @@ def predict(
     if out:
         check_target(out, force=force, folder=False, inputs=[file])
     opened = open_bundle(bundle)
-    with Model(open_backend(opened, backend, precision, threads)) as model:
+    with Model(open_backend(opened, backend, precision, threads, engine_dir)) as model:
         records = opened.codec.read(file, flags.read_options(label_map, ignore, snr_db=snr_db, llr=llr))
         first = list(islice(records, doubts.SAMPLE))
         doubts.warn(opened.codec, file, first)
         answers = stream(model, chain(first, records))
         if out is None:
             with tempfile.TemporaryFile() as spool:
-                write(spool, opened.codec, answers)
+                count = write(spool, opened.codec, answers)
                 spool.seek(0)
-                return shutil.copyfileobj(spool, sys.stdout.buffer)
-        with publish(out, force=force, folder=False) as draft, draft.open("wb") as target:
-            count = write(target, opened.codec, answers)
-    if json:
+                shutil.copyfileobj(spool, sys.stdout.buffer)
+                sys.stdout.flush()
+        else:
+            with publish(out, force=force, folder=False) as draft, draft.open("wb") as target:
+                count = write(target, opened.codec, answers)
+    if json and out:
         return print_json({"items": count, "out": str(out), "backend": model.backend, "precision": model.precision})
-    complain("done", f"{count} answers in {out}, from {model.backend} in {model.precision}")
+    complain("done", f"{count} answers from {model.backend} in {model.precision}")

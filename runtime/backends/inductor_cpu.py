@@ -1,0 +1,68 @@
+"""PyTorch's Inductor on the CPU, from packages compiled ahead of time. One package serves a whole form."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from graphkiln.runtime.backends.base import Backend, Runner
+from graphkiln.runtime.bundle import Bucket, Bundle
+from graphkiln.runtime.cpu import has_bf16, instruction_set, usable_cores
+from graphkiln.runtime.errors import BackendUnavailable
+
+
+class Packages(dict[str, Any]):
+    """Each form's package, loaded when it is first needed."""
+
+    def __init__(self, folder: Path, *, single_threaded: bool) -> None:
+        self.folder, self.single_threaded = folder, single_threaded
+
+    def __missing__(self, form: str) -> Any:
+        # Some versions' loader uses codecache without importing it.
+        from torch._inductor import aoti_load_package, codecache  # noqa: F401
+
+        file = str(self.folder / f"{form}.pt2")
+        return self.setdefault(form, aoti_load_package(file, run_single_threaded=self.single_threaded))
+
+
+def refuse_int8(precision: str) -> None:
+    if precision == "int8":
+        raise BackendUnavailable("Inductor does not read int8's Q/DQ form; use onnxruntime-cpu or TensorRT")
+
+
+class InductorCpu(Backend):
+    name = "inductor-cpu"
+    device = "cpu"
+
+    def __init__(self, bundle: Bundle, precision: str, threads: int | None, engines: Path | None = None) -> None:
+        super().__init__(bundle, precision, threads, engines)
+        self._packages = Packages(self.engines, single_threaded=False)
+
+    @classmethod
+    def identify(cls) -> tuple[str, str]:
+        return str(torch.__version__), instruction_set()
+
+    @classmethod
+    def caveat(cls, precision: str) -> str | None:
+        refuse_int8(precision)
+        if precision == "fp16" or (precision == "bf16" and not has_bf16()):
+            return f"this CPU may only emulate {precision}, which can be a hundred times slower than fp32"
+        return None
+
+    def open(self, bucket: Bucket) -> Runner:
+        package, names = self._packages[bucket.form], list(self.bundle.codec.forms[bucket.form])
+        threads = self.threads or usable_cores()
+
+        def run(feeds: dict[str, Any]) -> Any:
+            before = torch.get_num_threads()  # The setting is PyTorch's, so the caller gets it back.
+            torch.set_num_threads(threads)
+            try:
+                return package.loader.run([torch.from_numpy(feeds[name]) for name in names])[0].numpy()
+            finally:
+                torch.set_num_threads(before)
+
+        return run
+
+    def close(self) -> None:
+        super().close()
+        self._packages.clear()

@@ -1,0 +1,110 @@
+"""ONNX Runtime's CUDA provider: IOBinding on fixed addresses, and one CUDA graph a bucket."""
+
+import contextlib
+import io
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from graphkiln.runtime.backends.base import GpuBackend, Runner
+from graphkiln.runtime.backends.onnxruntime_library import installed_packages, ort
+from graphkiln.runtime.bundle import OUTPUT, Bucket, Bundle
+from graphkiln.runtime.cuda.staging import Staging
+from graphkiln.runtime.errors import BackendUnavailable
+from graphkiln.runtime.tensors import Tensors
+
+PROVIDER = "CUDAExecutionProvider"
+_NEEDS = "it needs the CUDA and cuDNN libraries, which pip install 'onnxruntime-gpu[cuda,cudnn]' brings"
+# An ONNX file with one Relu on one float, to see whether the provider loads.
+_TRIAL = bytes.fromhex(
+    "0808" "3a33" "0a0c0a0178120179220452656c75" "120174"
+    "5a0f0a0178120a0a08080112040a020801" "620f0a0179120a0a08080112040a020801" "42021012"
+)  # fmt: skip
+
+
+class OnnxRuntimeCuda(GpuBackend):
+    name = "onnxruntime-cuda"
+
+    def __init__(self, bundle: Bundle, precision: str, threads: int | None, engines: Path | None = None) -> None:
+        super().__init__(bundle, precision, threads, engines)
+        # With CUDA graphs a session may not be run from several threads, so one thread makes every call.
+        self._thread = ThreadPoolExecutor(1, self.name)
+
+    @classmethod
+    def identify(cls) -> tuple[str, str]:
+        if problem := package_problem():
+            raise BackendUnavailable(problem)
+        return ort.__version__, "GPU 0"
+
+    @classmethod
+    def check(cls) -> None:
+        super().check()
+        with contextlib.redirect_stdout(io.StringIO()):  # It prints each library that it does not find.
+            ort.preload_dlls()
+        _session(_TRIAL, "the CUDA provider does not load", _NEEDS)
+
+    @classmethod
+    def caveat(cls, precision: str) -> str | None:
+        if precision in ("bf16", "int8"):
+            raise BackendUnavailable(f"its CUDA provider lacks kernels for {precision}; use fp16, or TensorRT")
+        return None
+
+    def open(self, bucket: Bucket) -> Runner:
+        bound = self._thread.submit(_Bound, self.bundle, bucket, self.precision).result()
+        return lambda feeds: self._thread.submit(bound.run, feeds).result()
+
+    def close(self) -> None:
+        super().close()
+        self._thread.shutdown()
+
+
+class _Bound:
+    """A session and its buffers. A replayed graph reads the addresses that it was captured with."""
+
+    def __init__(self, bundle: Bundle, bucket: Bucket, precision: str) -> None:
+        file = bundle.onnx_file(bucket, precision)
+        self.session = _session(str(file), f"the CUDA provider cannot run all of {file}", "use another backend")
+        self.binding = self.session.io_binding()
+        self.values = {}
+        for name, slot in Staging(bundle.codec, bucket).slots.items():
+            self.values[name] = ort.OrtValue.ortvalue_from_numpy(np.zeros(slot.shape, slot.dtype), "cuda", 0)
+            bind = self.binding.bind_ortvalue_output if name == OUTPUT else self.binding.bind_ortvalue_input
+            bind(name, self.values[name])
+
+    def run(self, feeds: Tensors) -> np.ndarray:
+        for name, array in feeds.items():
+            self.values[name].update_inplace(array)
+        self.binding.synchronize_inputs()
+        self.session.run_with_iobinding(self.binding)  # It returns when its stream has finished.
+        output: np.ndarray = self.values[OUTPUT].numpy()
+        return output
+
+
+def package_problem() -> str | None:
+    if PROVIDER in ort.get_available_providers():
+        return None
+    if len(installed_packages()) == 2:
+        return (
+            "onnxruntime was installed over onnxruntime-gpu, which removed its GPU providers; "
+            "run pip uninstall -y onnxruntime onnxruntime-gpu, then pip install onnxruntime-gpu"
+        )
+    return "this onnxruntime has no CUDA provider; run pip uninstall -y onnxruntime, then pip install onnxruntime-gpu"
+
+
+def _session(model: str | bytes, failure: str, remedy: str) -> Any:
+    """Left to itself, ONNX Runtime answers a failure with a working CPU session. All three ways are closed."""
+    options = ort.SessionOptions()
+    options.log_severity_level = 4
+    options.intra_op_num_threads = 1
+    options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+    provider = PROVIDER, {"device_id": "0", "use_tf32": "0", "enable_cuda_graph": "1"}
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):
+            session = ort.InferenceSession(model, options, providers=[provider], enable_fallback=0)
+    except Exception as error:  # Its exceptions share no base class.
+        raise BackendUnavailable(f"{failure} ({error}); {remedy}") from None
+    if session.get_providers()[0] != PROVIDER:
+        raise BackendUnavailable(f"{failure}; {remedy}")
+    return session

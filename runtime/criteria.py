@@ -1,0 +1,95 @@
+"""What a precision has to meet. docs/parity.md gives the reasons."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from graphkiln.runtime.codec import Codec
+from graphkiln.runtime.comparison import FP32_TOLERANCE, Deviation
+
+DEFAULT_BUDGET = 0.02
+_LEAST_AGREEMENT = 0.99
+_LARGEST_MEAN_ERROR = 0.02
+# Rounding cannot explain an error of this share of the spread on an edge case, or on most cases of a bucket.
+_GROSS_ERROR = 0.25
+# A model counts as trained if one of its errors is under this share of the trivial answer's.
+_TRAINED = 0.9
+
+
+@dataclass(frozen=True)
+class TaskError:
+    original: float
+    bundle: float
+
+
+@dataclass(frozen=True)
+class Verdict:
+    criterion: str
+    complaints: list[str] = field(default_factory=list)
+    task_errors: dict[str, TaskError] = field(default_factory=dict)
+
+
+def agreement(deviations: Sequence[Deviation]) -> float | None:
+    decisions = sum(deviation.decisions for deviation in deviations)
+    return 1 - sum(deviation.flipped for deviation in deviations) / decisions if decisions else None
+
+
+def mean_error(deviations: Sequence[Deviation]) -> float:
+    return float(np.mean([deviation.errors.mean() for deviation in deviations])) if deviations else np.nan
+
+
+def wrong_cases(precision: str, deviations: Sequence[Deviation], *, one_bucket: bool) -> Iterator[Deviation]:
+    """The cases that fail by themselves."""
+    if precision == "fp32":
+        yield from (d for d in deviations if d.worst > FP32_TOLERANCE or d.flipped)
+        return
+    gross = [d for d in deviations if d.errors.mean() > _GROSS_ERROR]
+    most = one_bucket and 2 * len(gross) > len(deviations)
+    yield from (d for d in gross if most or d.case.edge or d.worst == np.inf)
+
+
+def judge(codec: Codec, precision: str, real: Sequence[Deviation], costs: Sequence[float], budget: float) -> Verdict:
+    """The real cases as a whole. A lower precision must hold on all of them, and on the largest tenth alone."""
+    if precision == "fp32" or not real:
+        return Verdict(f"every error within {FP32_TOLERANCE:g} of the spread, and equal decisions")
+    groups = {"": real}
+    if min(costs) < (cut := np.quantile(costs, 0.9)):
+        groups["on the largest items, "] = [d for d, cost in zip(real, costs, strict=True) if cost >= cut]
+
+    complaints = []
+    if excuse := _why_not_task_error(codec, real):
+        for where, group in groups.items():
+            if (agreed := agreement(group)) is not None and agreed < _LEAST_AGREEMENT:
+                complaints.append(f"{where}{agreed:.2%} of the decisions agree, and {_LEAST_AGREEMENT:.0%} must")
+            if not (error := mean_error(group)) < _LARGEST_MEAN_ERROR:
+                complaints.append(f"{where}the mean error is {error:.2%} of the spread, over {_LARGEST_MEAN_ERROR:.0%}")
+        rule = f"{_LEAST_AGREEMENT:.0%} of decisions, and a mean error under {_LARGEST_MEAN_ERROR:.0%} of the spread"
+        return Verdict(f"agreement, since {excuse}: {rule}", complaints)
+
+    for where, group in groups.items():
+        for name, pair in _task_errors(codec, group).items():
+            if not pair.bundle <= pair.original * (1 + budget):
+                complaints.append(
+                    f"{where}{name} is {pair.bundle:.5g} and the original's {pair.original:.5g}, "
+                    f"on {len(group)} items; that is over the budget of {100 * budget:g}%"
+                )
+    criterion = f"task error: each within {100 * budget:g}% of the original's"
+    return Verdict(criterion, complaints, _task_errors(codec, real))
+
+
+def _task_errors(codec: Codec, group: Sequence[Deviation]) -> dict[str, TaskError]:
+    targets = [d.case.target for d in group]
+    original = codec.errors([d.case.expected for d in group], targets)
+    ours = codec.errors([d.outputs for d in group], targets)
+    return {name: TaskError(original[name], ours[name]) for name in original}
+
+
+def _why_not_task_error(codec: Codec, real: Sequence[Deviation]) -> str | None:
+    """An untrained model's error is as bad whatever the bundle computes, so it would prove nothing."""
+    targets = [d.case.target for d in real]
+    if any(target is None for target in targets):
+        return "the items have no labels"
+    trivial = codec.errors(codec.trivial_outputs([d.case.item for d in real], targets), targets)
+    trained = any(pair.original < _TRAINED * trivial[name] for name, pair in _task_errors(codec, real).items())
+    return None if trained else "the model is hardly better than a trivial answer"

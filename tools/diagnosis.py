@@ -1,0 +1,80 @@
+"""Which backends work on this machine, and why the others do not."""
+
+import platform
+from contextlib import suppress
+from dataclasses import dataclass, field
+from importlib import metadata
+
+from graphkiln.runtime.backends import BACKENDS, backend_class, ready_class
+from graphkiln.runtime.backends.base import Backend
+from graphkiln.runtime.backends.onnxruntime_cuda import package_problem
+from graphkiln.runtime.backends.onnxruntime_library import installed_packages
+from graphkiln.runtime.bundle import PRECISIONS
+from graphkiln.runtime.cpu import cpu_name
+from graphkiln.runtime.errors import BackendUnavailable
+
+_PACKAGES = (
+    "graphkiln",
+    "numpy",
+    "onnxruntime",
+    "onnxruntime-gpu",
+    "torch",
+    "tensorrt",
+    "tensorrt-rtx",
+    "cuda-bindings",
+)
+
+
+@dataclass(frozen=True)
+class BackendState:
+    name: str
+    ready: bool
+    library: str | None = None
+    device: str | None = None
+    problem: str | None = None  # The cause and the remedy.
+    precisions: dict[str, str | None] = field(default_factory=dict)  # What is wrong with each, if anything.
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    versions: dict[str, str]
+    backends: tuple[BackendState, ...]
+    warnings: tuple[str, ...]
+
+
+def versions() -> dict[str, str]:
+    found = {"cpu": cpu_name(), "python": platform.python_version()}
+    for name in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            found[name] = metadata.version(name)
+    return found
+
+
+def diagnose() -> Diagnosis:
+    both = "onnxruntime and onnxruntime-gpu are both installed, and overwrite each other; keep only onnxruntime-gpu"
+    warnings = (package_problem() or both,) if len(installed_packages()) == 2 else ()
+    return Diagnosis(versions(), tuple(map(_state, BACKENDS)), warnings)
+
+
+def _state(name: str) -> BackendState:
+    try:
+        backend = ready_class(name)
+    except BackendUnavailable as error:
+        return BackendState(name, False, problem=". Also, ".join(dict.fromkeys([str(error), *_other_problem(name)])))
+    return BackendState(name, True, *backend.identify(), precisions={p: _caveat(backend, p) for p in PRECISIONS})
+
+
+def _other_problem(name: str) -> list[str]:
+    """What would be missing even with a GPU."""
+    try:
+        backend_class(name).identify()
+    except BackendUnavailable as error:
+        return [str(error)]
+    return []
+
+
+def _caveat(backend: type[Backend], precision: str) -> str | None:
+    try:
+        return backend.caveat(precision)
+    except BackendUnavailable as error:
+        return f"cannot run: {error}"
