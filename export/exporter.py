@@ -1,6 +1,8 @@
 """From a checkpoint and sample data to a verified bundle."""
 
 import dataclasses
+import itertools
+import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,19 +10,32 @@ from pathlib import Path
 import numpy as np
 
 from graphkiln.export.cases import edge_records, make_cases, sample
+from graphkiln.export.emulation import Emulation
 from graphkiln.export.onnx_graphs import block_names, convert, specialise, taps
 from graphkiln.export.planning import plan_buckets
+from graphkiln.export.precision import calibrate
 from graphkiln.export.static import StaticNetwork
 from graphkiln.export.weights import SharedWeights
 from graphkiln.runtime.atomic import check_target, publish
-from graphkiln.runtime.backends import open_backend
-from graphkiln.runtime.bundle import CHECKPOINT, GOLDEN, TAPS, Bucket, BundleManifest, onnx_name, open_bundle
+from graphkiln.runtime.backends.base import Backend
+from graphkiln.runtime.backends.onnxruntime_cpu import OnnxRuntimeCpu
+from graphkiln.runtime.bundle import (
+    CHECKPOINT,
+    GOLDEN,
+    PRECISIONS,
+    TAPS,
+    Bucket,
+    BundleManifest,
+    onnx_name,
+    open_bundle,
+)
 from graphkiln.runtime.codec import dump_codec
 from graphkiln.runtime.comparison import measure_spread
+from graphkiln.runtime.criteria import DEFAULT_BUDGET
 from graphkiln.runtime.errors import InputError, located
 from graphkiln.runtime.golden import write_cases
 from graphkiln.runtime.manifest import write_manifest
-from graphkiln.runtime.parity import ParityReport, check_parity, verify
+from graphkiln.runtime.parity import ParityReport, check_parity
 from graphkiln.runtime.progress import Report, silent
 from graphkiln.runtime.records import ReadOptions, Record
 from graphkiln.runtime.schema import require, unknown
@@ -28,8 +43,8 @@ from graphkiln.runtime.tensors import Dims, cover, dims_of
 from graphkiln.train.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from graphkiln.train.tasks.base import Task
 
-PRECISIONS = ("fp32",)
 _REAL_CASES = 128
+_CASES_FOR_A_BUDGET = 1024  # An error rate needs more items than a tolerance does.
 _PLANNED_ITEMS = 5000
 
 
@@ -38,68 +53,75 @@ def export(
     data: str | os.PathLike[str] | Sequence[object] | None = None,
     *,
     out: str | os.PathLike[str],
-    precision: str = "fp32",
+    precision: str | Sequence[str] = "fp32",
+    budget: float = DEFAULT_BUDGET,
     max_nodes: int | None = None,
     buckets: int = 16,
     batch: int = 16,
     force: bool = False,
     options: ReadOptions | None = None,
     report: Report = silent,
-) -> ParityReport:
+) -> tuple[ParityReport, ...]:
     """Plan buckets from `data` (a path, or a list of items), write the bundle and verify it.
 
-    If parity fails, this raises CheckFailed and writes nothing.
+    The bundle holds each `precision`, and the result has a report for each. A lower one may raise the
+    task's error by the share `budget`. If parity fails, this raises CheckFailed and writes nothing.
     """
     out = Path(out)
     check_target(out, force=force, folder=True, inputs=[checkpoint, data])
     require(buckets >= 1, "--buckets", buckets, "at least 1")
     require(batch >= 1, "--batch", batch, "at least 1")
-    if precision not in PRECISIONS:
-        raise unknown("precision", precision, PRECISIONS)
+    require(0 <= budget < math.inf, "--budget", budget, "a share, such as 0.02")
+    precisions = tuple(dict.fromkeys([precision] if isinstance(precision, str) else precision))
+    for name in precisions or [""]:
+        if name not in PRECISIONS:
+            raise unknown("precision", name, PRECISIONS)
+    count = _REAL_CASES if precisions == ("fp32",) else _CASES_FOR_A_BUDGET
 
-    loaded, records = _open(read_checkpoint(checkpoint), data, options or ReadOptions())
+    loaded, records = _open(read_checkpoint(checkpoint), data, options or ReadOptions(), count)
     task = loaded.task
     largest, records, sizes = _measure(task, records, max_nodes, report)
     planned = plan_buckets(sizes, largest, task.cost, buckets, batch)
-    cases = make_cases(loaded, sample(records, _REAL_CASES), edge_records(loaded, records, sizes, planned), report)
+    cases = make_cases(loaded, sample(records, count), edge_records(loaded, records, sizes, planned), report)
     spread = tuple(measure_spread(task.codec, cases).tolist())
 
     with publish(out, force=force, folder=True) as folder:
         write_checkpoint(loaded, folder / CHECKPOINT, force=False)
         write_cases(folder / GOLDEN, task.codec, cases)
-        blocks = _write_onnx(folder, loaded, planned, precision, report)
-        manifest = BundleManifest(dump_codec(task.codec), (precision,), tuple(planned), blocks, spread)
+        ranges = calibrate(loaded, [case.item for case in cases if not case.edge]) if "int8" in precisions else {}
+        blocks = _write_onnx(folder, loaded, planned, precisions, ranges, report)
+        manifest = BundleManifest(dump_codec(task.codec), precisions, tuple(planned), blocks, budget, spread)
         write_manifest(folder, "bundle", manifest)
-        report("verifying", 0, 1)
-        return verify(folder, "onnxruntime-cpu").require("so no bundle was written")
+        bundle, reports = open_bundle(folder), []
+        for k, name in enumerate(precisions):
+            report(f"verifying {name}", k, len(precisions))
+            backend = (Emulation if name in ("fp16", "bf16") else OnnxRuntimeCpu)(bundle, name, None)
+            reports.append(check_parity(backend, bundle.cases()).require("so no bundle was written"))
+    return tuple(reports)
 
 
 def verify_on_data(
-    path: Path,
+    backend: Backend,
     data: Path,
     options: ReadOptions,
-    *,
-    backend: str,
-    precision: str | None,
-    threads: int | None,
+    budget: float | None,
     report: Report,
 ) -> ParityReport:
     """Check a bundle against the original on every item of `data`, and on the golden edge cases."""
-    bundle = open_bundle(path)
-    opened = open_backend(bundle, backend, precision, threads)
-    checkpoint = read_checkpoint(path)
-    cases = make_cases(checkpoint, checkpoint.task.examples(data, options, 8 * _REAL_CASES), [], report)
+    bundle = backend.bundle
+    checkpoint = read_checkpoint(bundle.path)
+    cases = make_cases(checkpoint, checkpoint.task.examples(data, options, _CASES_FOR_A_BUDGET), [], report)
     spread = np.maximum(bundle.manifest.spread, measure_spread(bundle.codec, cases))
-    return check_parity(opened, cases + [case for case in bundle.cases() if case.edge], spread)
+    return check_parity(backend, cases + [case for case in bundle.cases() if case.edge], spread, budget)
 
 
 def _open(
-    checkpoint: Checkpoint, data: str | os.PathLike[str] | Sequence[object] | None, options: ReadOptions
+    checkpoint: Checkpoint, data: str | os.PathLike[str] | Sequence[object] | None, options: ReadOptions, count: int
 ) -> tuple[Checkpoint, list[Record]]:
     if data is None or isinstance(data, str | os.PathLike):
         path = None if data is None else Path(data)
         task = checkpoint.task.bind(path)
-        return dataclasses.replace(checkpoint, task=task), task.examples(path, options, _REAL_CASES)
+        return dataclasses.replace(checkpoint, task=task), task.examples(path, options, count)
     records = []
     for index, item in enumerate(data):
         with located(place := f"item {index}"):
@@ -134,16 +156,21 @@ def _measure(
 
 
 def _write_onnx(
-    folder: Path, checkpoint: Checkpoint, buckets: list[Bucket], precision: str, report: Report
+    folder: Path,
+    checkpoint: Checkpoint,
+    buckets: list[Bucket],
+    precisions: tuple[str, ...],
+    ranges: dict[str, float],
+    report: Report,
 ) -> tuple[str, ...]:
     weights = SharedWeights((folder / TAPS).parent)
-    symbolic = {}
-    for k, bucket in enumerate(buckets):
-        report("writing ONNX", k, len(buckets))
-        if bucket.form not in symbolic:
-            symbolic[bucket.form] = convert(StaticNetwork(checkpoint, bucket.form))
-        model = specialise(symbolic[bucket.form], checkpoint.task.codec.forms[bucket.form], bucket)
-        weights.save(model, folder / onnx_name(bucket, precision))
-    blocks = block_names(symbolic[buckets[0].form])
-    (folder / TAPS).write_bytes(taps(blocks))
-    return blocks
+    jobs = list(itertools.product(precisions, dict.fromkeys(bucket.form for bucket in buckets)))
+    for k, (precision, form) in enumerate(jobs):
+        report(f"writing the {form} form in {precision}", k, len(jobs))
+        network = StaticNetwork(checkpoint, form, precision, ranges)
+        symbolic = convert(network)
+        for bucket in buckets:
+            if bucket.form == form:
+                weights.save(specialise(symbolic, network.layout, bucket), folder / onnx_name(bucket, precision))
+    (folder / TAPS).write_bytes(taps(block_names(symbolic)))
+    return block_names(symbolic)

@@ -11,7 +11,7 @@ from graphkiln.runtime.bundle import OUTPUT, Bucket
 from graphkiln.runtime.errors import CheckFailed
 from graphkiln.runtime.tensors import Layout
 
-OPSET = 20
+OPSET = 18  # The oldest that has all that is needed, and so the one with most CUDA kernels in ONNX Runtime.
 
 
 def convert(network: StaticNetwork) -> ir.Model:
@@ -51,7 +51,8 @@ def specialise(symbolic: ir.Model, layout: Layout, bucket: Bucket) -> ir.Model:
     optimizer.fold_constants(model, onnx_shape_inference=True, output_size_limit=4096)
     common.RemoveUnusedNodesPass()(model)
     common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
-    del model.graph.outputs[1:]
+    while len(model.graph.outputs) > 1:
+        model.graph.outputs.pop()
     for node in model.graph:
         for value in node.outputs:
             value.metadata_props.clear()

@@ -3,12 +3,14 @@
 import copy
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from itertools import count
 
 import torch
 from torch import Tensor, nn
 
+from graphkiln.export.precision import lower
 from graphkiln.runtime.tensors import Dims, Layout, pad
 from graphkiln.train.checkpoint import Checkpoint
 
@@ -16,30 +18,41 @@ from graphkiln.train.checkpoint import Checkpoint
 class StaticNetwork(nn.Module):
     """One form's inputs, in its layout's order -> (output, *blocks). The task's structure is baked in."""
 
-    def __init__(self, checkpoint: Checkpoint, form: str) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        form: str,
+        precision: str = "fp32",
+        ranges: Mapping[str, float] | None = None,
+        *,
+        blocks: bool = True,
+    ) -> None:
         super().__init__()
         self.layout = checkpoint.task.codec.forms[form]
-        self.network = copy.deepcopy(checkpoint.network)
+        self.network = copy.deepcopy(checkpoint.network).requires_grad_(False)
+        lower(self.network, precision, ranges or {})
+        self.blocks = blocks
         self.structure = nn.Module()
         for name, tensor in checkpoint.task.structure.items():
             self.structure.register_buffer(name, tensor)
-        self.eval().requires_grad_(False)
+        self.eval()
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         inputs = dict(zip(self.layout, tensors, strict=True)) | dict(self.structure.named_buffers())
         output, blocks = self.network.trace(inputs)
-        return output, *blocks
+        return (output, *blocks) if self.blocks else (output,)
 
 
-def blank_inputs(layout: Layout, dims: Dims, batch: int) -> tuple[Tensor, ...]:
-    return tuple(map(torch.from_numpy, pad(layout, [], dims, batch).values()))
-
-
-def capture(module: nn.Module, layout: Layout) -> torch.export.ExportedProgram:
+def capture(
+    module: nn.Module, layout: Layout, typical: Dims | None = None, device: str = "cpu"
+) -> torch.export.ExportedProgram:
     """The module's graph, with the batch and every named dimension symbolic. One capture serves all buckets."""
     axes = dict.fromkeys(axis for spec in layout.values() for axis in spec.axes if isinstance(axis, str))
     # Distinct sizes above 1, so that the tracer takes none as a constant or as equal to another.
-    example = blank_inputs(layout, {axis: 5 + 2 * k for k, axis in enumerate(axes)}, batch=3)
+    dims: Dims = {}
+    for axis in axes:
+        dims[axis] = next(size for size in count(max(5, (typical or {}).get(axis, 0))) if size not in dims.values())
+    example = tuple(torch.from_numpy(array).to(device) for array in pad(layout, [], dims, batch=2).values())
     free = torch.export.Dim.DYNAMIC
     dynamic = tuple(
         {k: free for k, axis in enumerate(("batch", *spec.axes)) if isinstance(axis, str)} for spec in layout.values()

@@ -32,13 +32,14 @@ def evaluate(
     *,
     backend: str = "auto",
     precision: str | None = None,
+    engine_dir: Path | None = None,
 ) -> Evaluation:
     checkpoint = read_checkpoint(path)
     chosen = parse(checkpoint.task.EvaluationSettings, dict(settings))
     with ExitStack() as stack:
         predict: Predict
         if kind_of(path) == "bundle":
-            model = stack.enter_context(load(path, backend, precision=precision))
+            model = stack.enter_context(load(path, backend, precision=precision, engine_dir=engine_dir))
             backend, predict = model.backend, lambda records: [output for _, output in stream(model, records)]
         elif backend != "auto" or precision:
             raise InputError(f"{path} is a checkpoint, which runs in PyTorch; export it to choose a backend")

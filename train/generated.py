@@ -21,6 +21,16 @@ def skip_link_graphs(copies: int, seed: int = 0, nodes: int = 41) -> list[Record
     return records
 
 
+def molecule_like_graphs(count: int, seed: int = 0) -> list[Record]:
+    """Sparse labelled graphs of MUTAG's sizes, 10 to 28 nodes, with random classes."""
+    rng, records = np.random.default_rng(seed), []
+    for n in rng.triangular(10, 16, 29, count).astype(int):
+        tree = [(node, node - rng.integers(1, min(node, 3) + 1)) for node in range(1, n)]
+        rings = [(node, node + 5) for node in range(0, n - 5, 6)]
+        records.append(Record(Graph(n, tree + rings, rng.choice(3, n, p=[0.7, 0.2, 0.1])), int(rng.integers(2))))
+    return records
+
+
 def write_graph_text(file: Path, records: Iterable[Record]) -> None:
     """Graphs with whole-number node labels and classes, in the authors' text format."""
     blocks = []

@@ -11,5 +11,14 @@ class Network(nn.Module, ABC):
     def trace(self, inputs: Mapping[str, Tensor]) -> tuple[Tensor, list[Tensor]]:
         """The output and each block's output, from a padded batch in any of its codec's forms."""
 
+    @abstractmethod
+    def bulk_layers(self) -> list[str]:
+        """The names of the linear layers that a lower precision applies to. The rest stay in fp32."""
+
+    def linear_layers(self, prefix: str) -> list[str]:
+        return [
+            name for name, layer in self.named_modules() if name.startswith(prefix) and isinstance(layer, nn.Linear)
+        ]
+
     def forward(self, inputs: Mapping[str, Tensor]) -> Tensor:
         return self.trace(inputs)[0]

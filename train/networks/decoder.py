@@ -41,6 +41,9 @@ class Decoder(Network):
         features = self.fgnn(f, [g], [Structure(inputs)])
         return self.posterior(llr, features[-1]), features
 
+    def bulk_layers(self) -> list[str]:
+        return self.linear_layers("fgnn.")
+
     def posterior(self, llr: Tensor, f: Tensor) -> Tensor:
         flip = self.flip(f)[..., 0]
         return torch.where(llr > 0, -flip, flip)

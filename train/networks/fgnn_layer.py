@@ -56,6 +56,7 @@ class Message(nn.Module):
         if self.kind.q == "shared":
             return self.q(m)
         matrices = self.q.weight.unflatten(0, (self.kind.matrices, -1)).transpose(1, 2)  # (T, hidden, out)
+        m = m.to(matrices.dtype)
         if self.kind.q == "position":
             return m @ matrices[: m.shape[1]]
         assert structure.features is not None

@@ -76,6 +76,10 @@ class PPGN(Network):
         ]
         return self._run(inputs["table"], rounds)
 
+    def bulk_layers(self) -> list[str]:
+        reading_the_input = {"blocks.0.m1.0", "blocks.0.m2.0", "blocks.0.m4_input"}
+        return [name for name in self.linear_layers("blocks.") if name not in reading_the_input]
+
     def _dense(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, list[Tensor]]:
         pairs = DensePairs(x, mask)
         return self._run(pairs.clear(x.flatten(1, 2)), [pairs] * len(self.blocks))

@@ -1,6 +1,5 @@
 """Graph classification with PPGN."""
 
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -69,7 +68,9 @@ class ClassificationTask(GraphTask):
         with located(path):
             errors = {
                 "model": self.codec.errors(outputs, targets)["error_rate"],
-                "commonest class": 1 - max(Counter(targets).values()) / len(targets),
+                "commonest class": self.codec.errors(self.codec.trivial_outputs(records, targets), targets)[
+                    "error_rate"
+                ],
             }
         for method, error in errors.items():
             yield Score(method, len(records), {"accuracy": 1 - error, "error_rate": error}, {"split": split})
