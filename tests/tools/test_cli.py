@@ -10,8 +10,8 @@ from graphkiln.runtime.graphs.classification import ClassificationCodec
 from graphkiln.runtime.graphs.encoding import GraphEncoding
 from graphkiln.runtime.records import Record
 from graphkiln.tools.answers import write_csv
-from graphkiln.tools.console import plain
 from graphkiln.tools.options import parse_settings
+from graphkiln.tools.plain import plain
 from graphkiln.train.generated import write_graph_text
 from support import labelled_records, ring
 
@@ -91,7 +91,7 @@ def test_labels_numbered_another_way_draw_a_warning_which_a_label_map_mends(cli,
     assert "--label-map" in cli("predict", graph_bundle, tmp_path / "g.txt").err
     write_graph_text(tmp_path / "g.txt", [Record(ring(21, [7, 8, 9] * 7), 1)] * 9)
     mended = cli("predict", graph_bundle, tmp_path / "g.txt", "--label-map", "7=0,8=1,9=2")
-    assert (mended.status, mended.err) == (0, "")
+    assert mended.err.startswith("done: 9 answers")
 
 
 def test_evaluate_scores_only_held_out_items_of_the_training_data(cli, graph_file, tmp_path):

@@ -1,0 +1,13 @@
+from graphkiln.export import build
+from graphkiln.runtime import load, verify
+from graphkiln.runtime.bundle import open_bundle
+
+
+def test_inductor_passes_parity_on_every_bucket_from_a_separate_engine_folder(bundle, tmp_path):
+    before = sorted(bundle.rglob("*"))
+    built = build(bundle, "inductor-cpu", engine_dir=tmp_path)
+    assert built.parity.passed
+    assert built.parity.buckets == len(open_bundle(bundle).manifest.buckets) >= 2
+    assert verify(bundle, "inductor-cpu", engine_dir=tmp_path, threads=1).passed
+    assert load(bundle, engine_dir=tmp_path).backend == ("inductor-cpu" if built.speed > 1 else "onnxruntime-cpu")
+    assert sorted(bundle.rglob("*")) == before

@@ -1,0 +1,142 @@
+import dataclasses
+
+import numpy as np
+import onnx
+import pytest
+import torch
+
+from graphkiln.export import build, export
+from graphkiln.runtime import BackendUnavailable, CheckFailed, GraphkilnWarning, load, verify
+from graphkiln.runtime.bundle import open_bundle
+from graphkiln.runtime.comparison import compare
+from graphkiln.runtime.criteria import judge, wrong_cases
+from graphkiln.runtime.golden import Case
+from graphkiln.train.checkpoint import read_checkpoint, write_checkpoint
+from support import ROOT, random_classifier, real_data, ring
+
+LOWER = ("fp16", "bf16", "int8")
+
+
+@pytest.fixture(scope="module", params=["ppgn", "fgnn"])
+def lowered(request, tmp_path_factory, decoder_checkpoint, alist):
+    """A bundle in all three lower precisions. PPGN's has both forms."""
+    folder = tmp_path_factory.mktemp("lowered")
+    if request.param == "fgnn":
+        export(decoder_checkpoint, alist, out=folder / "b", precision=LOWER, batch=1)
+        return folder / "b"
+    graphs = [ring(n, [k] * n) for n in range(14, 24) for k in range(3)]
+    write_checkpoint(random_classifier(graphs, width=96, blocks=1), folder / "c", force=False)
+    export(folder / "c", graphs, out=folder / "b", precision=LOWER, buckets=1, batch=1)
+    assert {bucket.form for bucket in open_bundle(folder / "b").manifest.buckets} == {"dense", "colour"}
+    return folder / "b"
+
+
+def test_the_precision_is_in_the_file_while_the_ends_stay_fp32(lowered):
+    kinds = {"fp16": onnx.TensorProto.FLOAT16, "bf16": onnx.TensorProto.BFLOAT16, "int8": onnx.TensorProto.INT8}
+    for file in lowered.glob("onnx/*.onnx"):
+        onnx.checker.check_model(file, full_check=True)
+        graph, kind = onnx.load(file, load_external_data=False).graph, kinds[file.name[:4]]
+        assert {tensor.data_type for tensor in graph.initializer if len(tensor.dims) == 2} >= {
+            kind,
+            onnx.TensorProto.FLOAT,
+        }
+        types = {value.name: value.type.tensor_type.elem_type for value in (*graph.value_info, *graph.output)}
+        ends = ["output", *(node.output[0] for node in graph.node if node.op_type == "LayerNormalization")]
+        assert {types[name] for name in ends} == {onnx.TensorProto.FLOAT}
+        assert any(node.op_type == "QuantizeLinear" for node in graph.node) == file.name.startswith("int8")
+
+
+@pytest.mark.parametrize("precision", LOWER)
+def test_tensorrt_rtx_builds_every_lower_precision(lowered, precision, tmp_path):
+    pytest.importorskip("tensorrt_rtx")
+    built = build(lowered, "tensorrt-rtx", precision=precision, engine_dir=tmp_path)
+    assert built.engines == len(open_bundle(lowered).manifest.buckets)
+    assert min(built.layers.values()) > 5
+
+
+def test_a_backend_says_which_precision_it_cannot_run_or_only_emulates(lowered):
+    assert verify(lowered, "onnxruntime-cpu", precision="int8").passed
+    with pytest.warns(GraphkilnWarning, match="only emulates fp16"):
+        assert verify(lowered, "onnxruntime-cpu").passed
+    with pytest.raises(BackendUnavailable, match="no CPU kernels for bf16"):
+        load(lowered, "onnxruntime-cpu", precision="bf16")
+    with pytest.raises(BackendUnavailable, match="int8"):
+        build(lowered, "inductor-cpu", precision="int8")
+
+
+def test_a_network_that_overflows_fp16_only_on_the_largest_graph_is_refused(tmp_path):
+    """The product is n times 60 times 60, which passes 65,504 at 19 nodes. The data stops at 16."""
+    graphs = [ring(n) for n in range(4, 17)]
+    checkpoint = random_classifier(graphs, width=2, blocks=1)
+    block = checkpoint.network.blocks[0]
+    with torch.no_grad():
+        for mlp in (block.m1, block.m2):
+            mlp[1].weight.zero_()
+            mlp[1].bias.fill_(60)
+        block.m4_product.weight.fill_(2**-10)
+    write_checkpoint(checkpoint, tmp_path / "c", force=False)
+    assert export(tmp_path / "c", graphs, out=tmp_path / "fits", precision="fp16", max_nodes=18, buckets=1)[0].passed
+    with pytest.raises(CheckFailed, match=r"parity failed in fp16(.|\n)*20 nodes.*block0 holds NaN or infinity"):
+        export(tmp_path / "c", graphs, out=tmp_path / "b", precision="fp16", buckets=1)
+    assert not (tmp_path / "b").exists()
+
+
+def test_an_int8_model_over_its_budget_is_refused_with_the_figures(tmp_path):
+    """One channel is made huge and its reader tiny. That changes nothing in fp32, and drowns the rest in int8."""
+    checkpoint = read_checkpoint(ROOT / "artifacts/ldpc")
+    message = checkpoint.network.fgnn.layers[0].to_variables[0]
+    with torch.no_grad():
+        for weight in (message.from_factor.weight, message.from_factor.bias, message.from_variable.weight):
+            weight[:8] *= 1e4
+        message.q.weight[:, :8] /= 1e4
+    short = dataclasses.replace(checkpoint.task, model=dataclasses.replace(checkpoint.task.model, repeats=4))
+    write_checkpoint(dataclasses.replace(checkpoint, task=short), tmp_path / "c", force=False)
+    with pytest.raises(
+        CheckFailed, match=r"in int8.*\n  bit_error_rate is 0\.\d+ and the original's 0\.\d+.*budget of 2%"
+    ):
+        export(tmp_path / "c", out=tmp_path / "b", precision="int8", batch=1)
+    assert not (tmp_path / "b").exists()
+
+
+def deviations(codec, flipped, *, labelled=True, trained=True):
+    """1,000 items on which the original errs 10 times, and the bundle `flipped` times more."""
+    found = []
+    for k in range(1000):
+        truth = k % 2
+        said = 1 - truth if k < 10 else truth if trained else 0
+        case = Case(str(k), None, np.eye(2)[said], codec.classes[truth] if labelled else None)
+        found.append(compare(codec, np.ones(2), case, np.eye(2)[1 - said] if k >= 1000 - flipped else case.expected))
+    return found
+
+
+def test_the_budget_is_on_the_tasks_error_and_agreement_is_only_the_fallback(graph_bundle):
+    codec, costs = open_bundle(graph_bundle).codec, [1] * 1000
+
+    def verdict(flipped, budget=0.02, **kind):
+        return judge(codec, "int8", deviations(codec, flipped, **kind), costs, budget)
+
+    assert not verdict(0).complaints
+    assert "error_rate is 0.015 and the original's 0.01" in verdict(5).complaints[0]
+    assert not verdict(5, budget=0.6).complaints
+    for kind, excuse in (({"labelled": False}, "no labels"), ({"trained": False}, "trivial answer")):
+        assert excuse in verdict(5, **kind).criterion
+        assert not verdict(5, **kind).complaints
+        assert "98.90% of the decisions agree" in verdict(11, **kind).complaints[0]
+
+
+def test_the_largest_items_must_keep_the_budget_by_themselves(graph_bundle):
+    codec = open_bundle(graph_bundle).codec
+    [complaint] = judge(codec, "int8", deviations(codec, 5), list(range(1000)), 0.6).complaints
+    assert complaint.startswith("on the largest items")
+    [*_, flipped] = deviations(codec, 1)
+    edge = dataclasses.replace(flipped, case=dataclasses.replace(flipped.case, edge=True))
+    assert list(wrong_cases("int8", [flipped, edge], one_bucket=False)) == [edge]
+
+
+@pytest.mark.parametrize(("name", "data"), [("mutag", "graphs/benchmark/MUTAG.zip"), ("ldpc", "ldpc/96.3.963.alist")])
+def test_each_shipped_checkpoint_passes_in_a_lower_precision(name, data, tmp_path):
+    [report] = export(
+        ROOT / "artifacts" / name, real_data(data), out=tmp_path / "b", precision="fp16", buckets=2, batch=1
+    )
+    assert report.passed
+    assert report.criterion.startswith("task error")

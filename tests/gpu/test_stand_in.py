@@ -1,0 +1,181 @@
+"""The GPU runners against the stand-in device."""
+
+import gc
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+pytest.importorskip("cuda.bindings.driver")
+
+from graphkiln.export import build
+from graphkiln.runtime import BackendUnavailable, InputError, Model, load, verify
+from graphkiln.runtime.backends import onnxruntime_cuda
+from graphkiln.runtime.backends.inductor_cuda import InductorCuda
+from graphkiln.runtime.bundle import open_bundle
+from graphkiln.runtime.cuda.lane import Lane
+from graphkiln.runtime.parity import check_parity
+from stand_in.device import Driver, Stream, Violation
+from stand_in.frameworks import IOBinding, install_torch_cuda, make_onnxruntime
+from stand_in.nvinfer import make_tensorrt
+
+
+@pytest.fixture
+def driver(monkeypatch):
+    driver = Driver()
+    monkeypatch.setattr("graphkiln.runtime.cuda.presence.gpu_problem", lambda: None)
+    monkeypatch.setitem(sys.modules, "cuda.bindings.driver", driver)
+    for name in ("tensorrt", "tensorrt_rtx"):
+        monkeypatch.setitem(sys.modules, name, make_tensorrt(driver))
+    monkeypatch.setattr(onnxruntime_cuda, "ort", make_onnxruntime())
+    return driver
+
+
+@pytest.fixture
+def engines(driver, decoder_bundle, tmp_path):
+    build(decoder_bundle, "tensorrt", engine_dir=tmp_path)
+    return {"path": decoder_bundle, "backend": "tensorrt", "engine_dir": tmp_path}
+
+
+@pytest.fixture(params=["tensorrt", "tensorrt-rtx", "onnxruntime-cuda", "inductor-cuda"])
+def model(request, driver, graph_bundle, tmp_path, monkeypatch):
+    if request.param == "inductor-cuda":
+        package, bundle = install_torch_cuda(monkeypatch), open_bundle(graph_bundle)
+        monkeypatch.setattr(InductorCuda, "device", "cpu")
+        backend = InductorCuda(bundle, "fp32", None)
+        backend._packages.update({form: package(bundle, form) for form in bundle.codec.forms})
+        opened = Model(backend)
+    else:
+        if request.param.startswith("tensorrt"):
+            assert build(graph_bundle, request.param, engine_dir=tmp_path).parity.passed
+        opened = load(graph_bundle, request.param, engine_dir=tmp_path)
+    with opened:
+        yield opened
+    assert not driver.leaks()
+
+
+def passes(model):
+    return check_parity(model._backend, model._backend.bundle.cases()).passed
+
+
+def test_every_bucket_passes_and_threads_get_their_own_answers_to_keep(model):
+    assert passes(model)
+    cases = [case for case in model._backend.bundle.cases() if not case.edge] * 2
+    with ThreadPoolExecutor(4) as pool:
+        answers = list(pool.map(lambda case: model.predict([case.item])[0], cases))
+    model.close()
+    np.testing.assert_allclose(answers, [case.expected for case in cases], rtol=1e-3, atol=1e-5)
+    with pytest.raises(InputError, match="closed"):
+        model.predict([cases[0].item])
+
+
+def test_a_missing_synchronisation_is_caught(model, monkeypatch):
+    model.warmup()
+    monkeypatch.setattr(Stream, "synchronize", lambda self: None)
+    assert not passes(model)
+
+
+def test_after_warmup_a_call_is_one_launch_and_one_wait(driver, engines):
+    [case, *_] = open_bundle(engines["path"]).cases()
+    with load(**engines) as model:
+        model.warmup()
+        assert (len(driver.device), len(driver.pinned), len(driver.executables)) == (2, 1, 2)
+        assert [len(graph) for graph in driver.executables.values()] == [3, 3], "copy in, compute, copy out"
+        driver.calls.clear()
+        model.predict([case.item])
+        assert driver.calls == ["cuCtxPushCurrent", "cuGraphLaunch", "cuStreamSynchronize", "cuCtxPopCurrent"]
+
+
+def test_stale_input_under_graph_replay_is_caught(driver, engines, monkeypatch):
+    honest = Driver.cuMemcpyHtoDAsync
+
+    def left_out_of_the_graph(self, target, source, size, stream):
+        if self.stream(stream).recording is None:
+            honest(self, target, source, size, stream)
+
+    assert verify(**engines).passed
+    monkeypatch.setattr(Driver, "cuMemcpyHtoDAsync", left_out_of_the_graph)
+    assert not verify(**engines).passed
+
+
+def test_an_onnxruntime_buffer_that_moves_is_caught(driver, decoder_bundle, monkeypatch):
+    def rebind(self, array):
+        self.inputs["llr"] = type(self.inputs["llr"]).ortvalue_from_numpy(self.inputs["llr"].array, "cuda", 0)
+
+    monkeypatch.setattr(IOBinding, "synchronize_inputs", lambda self: rebind(self, None))
+    with pytest.raises(Violation, match="moved"):
+        verify(decoder_bundle, "onnxruntime-cuda")
+
+
+def test_a_leak_is_caught_and_a_dropped_model_leaves_none(driver, engines, monkeypatch):
+    load(**engines).warmup()
+    gc.collect()
+    assert not driver.leaks()
+    monkeypatch.setattr(Lane, "close", lambda self: None)
+    verify(**engines)
+    assert driver.leaks() == ["device", "pinned", "streams", "executables"]
+
+
+def test_freed_and_misaligned_buffers_are_caught(driver, engines, monkeypatch):
+    with load(**engines) as model:
+        model.warmup()
+        kept = driver.device.popitem()
+        with pytest.raises(Violation, match="freed"):
+            model.warmup()
+        driver.device.update([kept])
+    monkeypatch.setattr("graphkiln.runtime.cuda.staging.ALIGNMENT", 4)
+    with pytest.raises(Violation, match="misaligned"):
+        verify(**engines)
+
+
+def test_every_driver_status_is_checked(driver, engines):
+    [case, *_] = open_bundle(engines["path"]).cases()
+    driver.calls.clear()
+    with load(**engines) as model:
+        model.predict([case.item])
+        calls = list(driver.calls)
+    for index, name in enumerate(calls):
+        driver.calls.clear()
+        driver.fail_at = index + 1
+        with pytest.raises(BackendUnavailable, match=f"{name} failed with CUDA_ERROR_OUT_OF_MEMORY"):  # noqa: SIM117
+            with load(**engines) as model:
+                model.predict([case.item])
+        if name in ("cuMemAlloc", "cuMemHostAlloc", "cuGraphInstantiate", "cuMemcpyDtoHAsync"):
+            assert not driver.leaks(), name
+        driver.__init__()
+
+
+@pytest.mark.parametrize("change", ["library", "device", "bundle"])
+def test_stale_engines_are_never_loaded(driver, engines, graph_bundle, change):
+    if change == "library":
+        sys.modules["tensorrt"].__version__ = "11.1.0"
+    elif change == "device":
+        driver.name = b"Another"
+    else:
+        engines["path"] = graph_bundle
+    with pytest.raises(
+        BackendUnavailable, match=f"stale: they were built for {change} .* `graphkiln build .*--engine-dir"
+    ):
+        load(**engines)
+
+
+def test_the_timing_cache_outlives_a_build(engines):
+    build(engines["path"], "tensorrt", engine_dir=engines["engine_dir"])
+    assert sys.modules["tensorrt"].caches_read == [b"", b"timings"]
+
+
+def test_auto_goes_by_what_is_built_and_how_fast_it_was(driver, decoder_bundle, tmp_path, monkeypatch):
+    assert load(decoder_bundle, engine_dir=tmp_path).backend == "onnxruntime-cuda"
+    for ours, chosen in ((0.1, "tensorrt"), (10, "onnxruntime-cuda")):
+        seconds = {"tensorrt": ours, "onnxruntime-cpu": 1}
+        monkeypatch.setattr("graphkiln.export.building._seconds", lambda model, _, s=seconds: s[model.backend])
+        build(decoder_bundle, "tensorrt", engine_dir=tmp_path)
+        with load(decoder_bundle, engine_dir=tmp_path) as model:
+            assert model.backend == chosen
+
+
+def test_a_session_that_fell_to_the_cpu_is_refused(driver, decoder_bundle, monkeypatch):
+    monkeypatch.setattr(onnxruntime_cuda.ort.InferenceSession, "get_providers", lambda self: ["CPUExecutionProvider"])
+    with pytest.raises(BackendUnavailable, match="does not load"):
+        load(decoder_bundle, "onnxruntime-cuda")

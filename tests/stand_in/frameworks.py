@@ -1,0 +1,128 @@
+"""ONNX Runtime's CUDA provider, and PyTorch's streams and graphs."""
+
+import contextlib
+import threading
+import types
+
+import numpy as np
+import onnxruntime
+import torch
+
+from stand_in.device import Stream, Violation, compute
+
+
+class OrtValue:
+    """Copies to it land only when the inputs are synchronised."""
+
+    @classmethod
+    def ortvalue_from_numpy(cls, array, device, index):
+        assert (device, index) == ("cuda", 0)
+        value = cls()
+        value.array, value.copies = array.copy(), Stream()
+        return value
+
+    def update_inplace(self, array):
+        assert (array.shape, array.dtype) == (self.array.shape, self.array.dtype)
+        assert array.flags.c_contiguous
+        self.copies.submit(lambda: np.copyto(self.array, array))
+
+    def numpy(self):
+        return self.array.copy()
+
+
+class IOBinding:
+    def __init__(self):
+        self.inputs, self.outputs = {}, {}
+
+    def bind_ortvalue_input(self, name, value):
+        self.inputs[name] = value
+
+    def bind_ortvalue_output(self, name, value):
+        self.outputs[name] = value
+
+    def synchronize_inputs(self):
+        for value in self.inputs.values():
+            value.copies.synchronize()
+
+
+class InferenceSession:
+    def __init__(self, file, options, providers, enable_fallback):
+        [(self.provider, settings)] = providers
+        assert (settings["use_tf32"], settings["enable_cuda_graph"], enable_fallback) == ("0", "1", 0)
+        assert options.get_session_config_entry("session.disable_cpu_ep_fallback") == "1"
+        self.file, self.captured = file, None
+
+    def get_providers(self):
+        return [self.provider, "CPUExecutionProvider"]
+
+    def io_binding(self):
+        return IOBinding()
+
+    def run_with_iobinding(self, binding):
+        now = threading.get_ident(), dict(binding.inputs), dict(binding.outputs)
+        self.captured = self.captured or now
+        if now != self.captured:
+            raise Violation("a buffer moved, or the thread changed, after the capture")
+        feeds = {name: value.array for name, value in binding.inputs.items()}
+        binding.outputs["output"].array[...] = compute(self.file, feeds)
+
+
+def make_onnxruntime():
+    return types.SimpleNamespace(
+        __version__=onnxruntime.__version__,
+        SessionOptions=onnxruntime.SessionOptions,
+        InferenceSession=InferenceSession,
+        OrtValue=OrtValue,
+        preload_dlls=lambda: None,
+        get_available_providers=lambda: ["CUDAExecutionProvider"],
+    )
+
+
+def install_torch_cuda(monkeypatch):
+    """Returns what makes a package's stand-in from its ONNX files. Work must go to a stream of its own."""
+    current, copy = threading.local(), torch.Tensor.copy_
+
+    @contextlib.contextmanager
+    def on(stream):
+        current.stream = stream
+        yield
+        del current.stream
+
+    @contextlib.contextmanager
+    def capture(graph, pool, stream, capture_error_mode):
+        stream.recording = graph.work = []
+        with on(stream):
+            yield
+        stream.recording = None
+
+    class CUDAGraph:
+        def replay(self):
+            current.stream.submit(*self.work)
+
+    def queued_copy(target, source, non_blocking=False):
+        return current.stream.submit(lambda: copy(target, source)) if non_blocking else copy(target, source)
+
+    def package(bundle, form):
+        layout = bundle.codec.forms[form]
+
+        def run(inputs):
+            [bucket] = [
+                bucket
+                for bucket in bundle.manifest.buckets
+                if bucket.form == form
+                and [x.shape for x in inputs] == [(bucket.batch, *s.shape(bucket.dims)) for s in layout.values()]
+            ]
+            output = torch.full((bucket.batch, *bundle.codec.output.shape(bucket.dims)), torch.nan)
+            feeds = {name: x.numpy() for name, x in zip(layout, inputs, strict=True)}
+            file = str(bundle.onnx_file(bucket, "fp32"))
+            current.stream.submit(lambda: np.copyto(output.numpy(), compute(file, feeds)))
+            return [output]
+
+        return types.SimpleNamespace(loader=types.SimpleNamespace(run=run))
+
+    for name, value in {"Stream": Stream, "stream": on, "graph": capture, "CUDAGraph": CUDAGraph}.items():
+        monkeypatch.setattr(torch.cuda, name, value)
+    monkeypatch.setattr(torch.cuda, "graph_pool_handle", object)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
+    monkeypatch.setattr(torch.Tensor, "copy_", queued_copy)
+    return package

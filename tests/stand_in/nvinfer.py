@@ -1,0 +1,137 @@
+"""TensorRT. An engine is the path of its ONNX file, and computes from the bytes at its bound addresses."""
+
+import enum
+import threading
+import types
+
+import numpy as np
+import onnx
+
+from stand_in.device import Violation, compute
+
+ACTIVATIONS = 4096
+
+
+def make_tensorrt(driver, version="11.0.0"):
+    trt = types.ModuleType("tensorrt")
+    trt.__version__, trt.caches_read = version, []
+    trt.ProfilingVerbosity = enum.Enum("ProfilingVerbosity", "DETAILED")
+    trt.BuilderFlag = enum.Enum("BuilderFlag", "TF32")
+    trt.NetworkDefinitionCreationFlag = enum.IntEnum("NetworkDefinitionCreationFlag", "STRONGLY_TYPED")
+    trt.ExecutionContextAllocationStrategy = enum.Enum("ExecutionContextAllocationStrategy", "USER_MANAGED")
+
+    class ILogger:
+        Severity = enum.IntEnum("Severity", "ERROR")
+
+    class Config:
+        tf32, cache = True, None
+
+        def clear_flag(self, flag):
+            self.tf32 = False
+
+        def create_timing_cache(self, saved):
+            trt.caches_read.append(saved)
+            return types.SimpleNamespace(serialize=lambda: b"timings")
+
+        def set_timing_cache(self, cache, ignore_mismatch):
+            self.cache = cache
+            return True
+
+        def get_timing_cache(self):
+            return self.cache
+
+    class Builder:
+        def __init__(self, logger):
+            pass
+
+        def create_builder_config(self):
+            return Config()
+
+        def create_network(self, flags):
+            assert flags == 1 << trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED
+            return types.SimpleNamespace(file=None)
+
+        def build_serialized_network(self, network, config):
+            assert not config.tf32
+            return network.file.encode()
+
+    class OnnxParser:
+        def __init__(self, network, logger):
+            self.network = network
+
+        def parse_from_file(self, file):
+            self.network.file = file
+            return True
+
+    class Runtime:
+        def __init__(self, logger):
+            pass
+
+        def deserialize_cuda_engine(self, data):
+            driver.require_context()
+            return Engine(driver, data.decode())
+
+    trt.ILogger, trt.Builder, trt.OnnxParser, trt.Runtime = ILogger, Builder, OnnxParser, Runtime
+    return trt
+
+
+class Engine:
+    device_memory_size_v2 = ACTIVATIONS
+
+    def __init__(self, driver, file):
+        graph = onnx.load(file, load_external_data=False).graph
+        self.driver, self.file = driver, file
+        self.tensors = {value.name: value.type.tensor_type for value in (*graph.input, *graph.output)}
+        self.num_io_tensors = len(self.tensors)
+
+    def get_tensor_name(self, index):
+        return list(self.tensors)[index]
+
+    def create_execution_context(self, strategy):
+        self.driver.require_context()
+        return Context(self)
+
+
+class Context:
+    def __init__(self, engine):
+        self.engine, self.driver = engine, engine.driver
+        self.addresses, self.memory, self.enqueued, self.captured = {}, None, False, False
+        self.in_use = threading.Lock()
+
+    def set_device_memory(self, address, size):
+        assert size >= ACTIVATIONS
+        self.memory = address, size
+
+    def set_tensor_address(self, name, address):
+        if self.captured and self.addresses[name] != address:
+            raise Violation(f"{name} moved after the capture")
+        self.addresses[name] = address
+        return name in self.engine.tensors
+
+    def execute_async_v3(self, handle):
+        self.driver.require_context()
+        stream = self.driver.stream(handle)
+        if stream.recording is not None and not self.enqueued:
+            raise Violation("captured before a first enqueue")
+        if self.memory is None or set(self.addresses) != set(self.engine.tensors):
+            return False
+        self.enqueued, self.captured = True, stream.recording is not None
+        stream.submit(self._run)
+        return True
+
+    def _run(self):
+        if not self.in_use.acquire(blocking=False):
+            raise Violation("two threads are in one execution context")
+        try:
+            self.driver.memory(self.driver.device, *self.memory)[:] = 0xFF
+            arrays = {name: self._array(name) for name in self.addresses}
+            output = arrays.pop("output")
+            output[...] = compute(self.engine.file, arrays)
+        finally:
+            self.in_use.release()
+
+    def _array(self, name):
+        tensor = self.engine.tensors[name]
+        shape = [dim.dim_value for dim in tensor.shape.dim]
+        block = self.driver.memory(self.driver.device, self.addresses[name], 4 * int(np.prod(shape)))
+        return block.view(onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)).reshape(shape)
