@@ -16,6 +16,7 @@ from graphkiln.runtime.tensors import Dims, Layout, Tensors, TensorSpec, corner
 
 CODECS = {
     "graph-classification": "graphkiln.runtime.graphs.classification:ClassificationCodec",
+    "graph-regression": "graphkiln.runtime.graphs.regression:RegressionCodec",
     "ldpc": "graphkiln.runtime.decoding.codec:DecoderCodec",
 }
 

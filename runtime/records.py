@@ -1,33 +1,79 @@
 """What readers take and give."""
 
 import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from graphkiln.runtime.errors import InputError
+from graphkiln.runtime.schema import unknown
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Record:
     """One item of a file, with its label if the file has one."""
 
-    item: Any
+    item: Any  # Or the InputError that says why it could not be read, if `keep_bad` was asked for.
     target: Any = None
     id: str | int = 0  # The file's own id, or the item's position from 0.
     place: str = "item"  # Where it stands, for messages.
+    fields: Mapping[str, Any] = field(default_factory=dict)  # Its other columns, where a task finds its targets.
+    scaffold: str | None = None
 
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """How to read a file. Each field is the command-line flag of the same name."""
+    """How to read a file. The first fields are the command-line flags of the same names."""
 
     label_map: dict[str, str] = field(default_factory=dict)
     ignore: tuple[str, ...] = ()
+    smiles_column: str = ""
+    id_column: str = ""
     snr_db: float | None = None
     llr: bool = False
+    scaffolds: bool = False  # Work out each molecule's scaffold.
+    keep_bad: bool = False  # Yield an item that cannot be read as its error, rather than raise it.
 
     def allow(self, what: str, *names: str) -> None:
         """Refuse any option that is set and is not among `names`, rather than pass over it."""
         for name, default in dataclasses.asdict(ReadOptions()).items():
             if name not in names and getattr(self, name) != default:
                 raise InputError(f"--{name.replace('_', '-')} does not apply to {what}; leave it out")
+
+
+def attempt(make: Callable[..., T], *arguments: Any) -> T | InputError:
+    """The result, or the error: one bad item need not end the reading of a file."""
+    try:
+        return make(*arguments)
+    except InputError as error:
+        return error
+
+
+def checked(records: Iterable[Record], path: object, options: ReadOptions) -> Iterator[Record]:
+    """Raises at the first bad item, unless those are to be kept; and if there is no item at all."""
+    record = None
+    for record in records:
+        if isinstance(record.item, InputError) and not options.keep_bad:
+            raise InputError(f"{record.place}: {record.item}")
+        yield record
+    if record is None:
+        raise InputError(f"{path} holds no items; give a file with at least one")
+
+
+def normal(name: str) -> str:
+    """Column names match whatever their letter case, and the spaces around and in them."""
+    return "_".join(name.replace("_", " ").split()).casefold()
+
+
+def field_name(fields: Iterable[str], name: str) -> str | None:
+    return name if name in fields else next((key for key in fields if normal(key) == normal(name)), None)
+
+
+def find_field(fields: Mapping[str, Any], name: str) -> str:
+    """The file's own spelling of a column's name."""
+    found = field_name(fields, name)
+    if found is None:
+        raise unknown("column", name, fields)
+    return found

@@ -8,44 +8,125 @@ They hold weights but no configuration, so the architecture is read off the shap
 """
 
 import os
+from collections.abc import Sequence
 from itertools import count, takewhile
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from graphkiln.runtime import arrays
 from graphkiln.runtime.atomic import check_target
-from graphkiln.runtime.errors import InputError, located
-from graphkiln.runtime.graphs.encoding import GraphEncoding
+from graphkiln.runtime.comparison import FP32_TOLERANCE, compare, measure_spread
+from graphkiln.runtime.errors import CheckFailed, InputError, located
+from graphkiln.runtime.golden import Case
+from graphkiln.runtime.graphs.codec import Source
+from graphkiln.runtime.graphs.encoding import GraphEncoding, Scaling
+from graphkiln.runtime.graphs.molecules import MoleculeStyle
+from graphkiln.runtime.graphs.regression import Target
+from graphkiln.runtime.readers.matrices import read_rows
+from graphkiln.runtime.records import ReadOptions
 from graphkiln.train.checkpoint import Checkpoint, write_checkpoint
-from graphkiln.train.networks.ppgn import PPGNConfig
+from graphkiln.train.networks.ppgn_config import PPGNConfig
+from graphkiln.train.original import Original
+from graphkiln.train.recipe import load_recipe
 from graphkiln.train.tasks.classification import ClassificationTask
+from graphkiln.train.tasks.graphs import GraphTask
+from graphkiln.train.tasks.regression import RegressionTask
 
 _NOT_THEIRS = "is it a checkpoint of the PPGN authors' PyTorch code?"
 
 
-def import_checkpoint(file: str | os.PathLike[str], *, out: str | os.PathLike[str], force: bool = False) -> Checkpoint:
-    """Convert a checkpoint of the authors' code, and write it to `out`."""
+# Their QM9 input is 13 atom features, distance, adjacency and 4 bond types. Ours has adjacency first, distance last.
+_QM9_CHANNELS = [14, *range(13), 15, 16, 17, 18, 13]
+_QM9_ENCODING = GraphEncoding(
+    node_labels=("H", "C", "N", "O", "F"),
+    node_features=Scaling((0.0,) * 8, (1.0,) * 8),
+    edge_labels=("single", "double", "triple", "aromatic"),
+    distances=True,
+)
+
+
+def import_checkpoint(
+    file: str | os.PathLike[str],
+    *,
+    out: str | os.PathLike[str],
+    mean: Sequence[float] = (),
+    std: Sequence[float] = (),
+    target_names: Sequence[str] = (),
+    expect: str | os.PathLike[str] | None = None,
+    data: str | os.PathLike[str] | None = None,
+    force: bool = False,
+) -> Checkpoint:
+    """Convert a checkpoint of the authors' code, and write it to `out`.
+
+    One for QM9 needs the `mean` and `std` by which its targets were standardised. `expect` is a file of
+    their code's outputs on `data`, a row an item; if the import does not give them, nothing is written.
+    """
     file, out = Path(file), Path(out)
-    check_target(out, force=force, folder=True, inputs=[file])
+    check_target(out, force=force, folder=True, inputs=[file, expect, data])
+    if (expect is None) != (data is None):
+        raise InputError("--expect and --data go together: your code's outputs, and the items that gave them")
     weights = _load(file)
     with located(file):
         try:
             config, channels, outputs = _architecture(weights)
-            # Their labels index the channels after the first, and their classes count from 0.
-            encoding = GraphEncoding("authors", node_labels=tuple(range(channels - 1)))
-            task = ClassificationTask(config, encoding, tuple(range(outputs)))
+            ours = _renamed(weights, config)
+            task: GraphTask
+            if channels == len(_QM9_CHANNELS) and (outputs in (1, 12) or len(mean)):
+                source = Source(MoleculeStyle("authors", hydrogens=True, coordinates=True), skip_invalid=True)
+                task = RegressionTask(config, _QM9_ENCODING, _targets(outputs, mean, std, target_names), source=source)
+                for layer in ("m1.0", "m2.0", "m4_input"):
+                    ours[f"blocks.0.{layer}.weight"] = ours[f"blocks.0.{layer}.weight"][:, _QM9_CHANNELS]
+            elif outputs < 2 or len(mean) or len(std) or len(target_names):
+                raise InputError(f"only a QM9 network, which has 19 input channels, has targets; this has {channels}")
+            else:  # Their labels index the channels after the first, and their classes count from 0.
+                encoding = GraphEncoding("authors", node_labels=tuple(range(channels - 1)))
+                task = ClassificationTask(config, encoding, tuple(range(outputs)))
             network = task.network().eval()
-            network.load_state_dict(_renamed(weights, config))
+            network.load_state_dict(ours)
         except KeyError as error:
             raise InputError(f"it has no weight {error.args[0]}; {_NOT_THEIRS}") from None
         except (RuntimeError, IndexError) as error:
             raise InputError(f"its weights do not fit together ({error}); {_NOT_THEIRS}") from None
-        if outputs < 2:
-            raise InputError("it has one output, so it is no classifier")
-        checkpoint = Checkpoint(task, network, {"imported_from": file.name})
-        write_checkpoint(checkpoint, out, force=force)
+    checkpoint = Checkpoint(task, network, {"imported_from": file.name})
+    if expect is not None and data is not None:
+        checkpoint.training["expected_outputs"] = _check_outputs(checkpoint, Path(data), Path(expect))
+    write_checkpoint(checkpoint, out, force=force)
     return checkpoint
+
+
+def _targets(outputs: int, mean: Sequence[float], std: Sequence[float], names: Sequence[str]) -> tuple[Target, ...]:
+    if len(mean) != outputs or len(std) != outputs or len(names) not in (0, outputs):
+        raise InputError(
+            f"it is a QM9 network, and does not hold the scaling of its targets. Pass --mean and --std, each with "
+            f"{outputs} values from your training set (0 and 1 keep the raw outputs), and if you like as many --target"
+        )
+    units = load_recipe("qm9", {}).data.units
+    names = list(names) or (list(units) if outputs == len(units) else [f"target_{k}" for k in range(outputs)])
+    return tuple(Target(name, m, s, units.get(name, "")) for name, m, s in zip(names, mean, std, strict=True))
+
+
+def _check_outputs(checkpoint: Checkpoint, data: Path, expect: Path) -> dict[str, float]:
+    codec, original = checkpoint.task.codec, Original(checkpoint)
+    records, rows = list(codec.read(data, ReadOptions())), list(read_rows(expect))
+    [outputs] = codec.output.shape({})
+    if len(rows) == 1 and outputs == 1:  # A flat array.
+        rows = [(f"{expect}, value {k}", value[None]) for k, value in enumerate(rows[0][1])]
+    if len(rows) != len(records) or any(len(row) != outputs for _, row in rows):
+        raise InputError(f"{expect} must have {len(records)} rows of {outputs} outputs, one for each item of {data}")
+    cases = []
+    for record, (place, row) in zip(records, rows, strict=True):
+        with located(record.place):
+            cases.append((Case(place, record.item, arrays.reals(place, row)), original(record.item)))
+    spread = measure_spread(codec, [case for case, _ in cases])
+    worst = max((compare(codec, spread, *pair) for pair in cases), key=lambda deviation: deviation.worst)
+    if worst.worst > FP32_TOLERANCE:
+        raise CheckFailed(
+            f"the import does not give the expected outputs, so nothing was written. {worst.case.name}: "
+            f"{worst.describe()}. Check the items' order, their labels or features, and any target scaling"
+        )
+    return {"items": len(cases), "max_error": worst.worst}
 
 
 def _load(file: Path) -> dict[str, Tensor]:

@@ -49,6 +49,8 @@ def fit(
 
             scores = score(task, network, experiment.held_out["validation"])
             entry = {"train_loss": float(np.mean(losses))} | {f"validation_{k}": v for k, v in scores.items()}
+            if experiment.watch_test:
+                entry |= {f"test_{k}": v for k, v in score(task, network, experiment.held_out["test"]).items()}
             _require_finite(sum(entry.values()))
             progress.history += (entry,)
             ranks = [[past[f"validation_{name}"] for name in task.selection] for past in progress.history]

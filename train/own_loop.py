@@ -10,10 +10,13 @@ from torch import Tensor
 from graphkiln.runtime.errors import InputError, located
 from graphkiln.runtime.graphs.convert import as_graph
 from graphkiln.runtime.graphs.encoding import GraphEncoding
+from graphkiln.runtime.graphs.regression import Target
 from graphkiln.train.batches import to_torch
 from graphkiln.train.checkpoint import Checkpoint, write_checkpoint
 from graphkiln.train.networks.ppgn import PPGN
 from graphkiln.train.tasks.classification import ClassificationTask
+from graphkiln.train.tasks.graphs import GraphTask
+from graphkiln.train.tasks.regression import RegressionTask
 
 
 def collate(graphs: Sequence[Any], encoding: GraphEncoding) -> dict[str, Tensor]:
@@ -30,20 +33,28 @@ def save_checkpoint(
     out: str | os.PathLike[str],
     *,
     encoding: GraphEncoding,
-    classes: Sequence[int | str],
+    classes: Sequence[int | str] | None = None,
+    targets: Sequence[Target] | None = None,
     force: bool = False,
 ) -> None:
-    """Write a checkpoint that `export` takes. `classes` names the network's outputs, in order."""
-    names = tuple(name if isinstance(name, str) else int(name) for name in classes)
-    if len(set(map(str, names))) != len(names) or len(names) < 2:
-        raise InputError(f"classes is {list(names)}, but must be two or more different names")
-    task = ClassificationTask(network.config, encoding, names)
+    """Write a checkpoint that `export` takes. Either `classes` or `targets` names the outputs, in order."""
+    task: GraphTask
+    if targets is not None and classes is None:
+        task = RegressionTask(network.config, encoding, tuple(targets))
+    elif classes is not None and targets is None:
+        names = tuple(str(name) if isinstance(name, str) else int(name) for name in classes)
+        if len(set(map(str, names))) != len(names) or len(names) < 2:
+            raise InputError(f"classes is {list(names)}, but must be two or more different names")
+        task = ClassificationTask(network.config, encoding, names)
+    else:
+        raise InputError("give either classes, for a classifier, or targets, for a regression")
     rebuilt = task.network()
     try:
         rebuilt.load_state_dict(network.state_dict())
     except RuntimeError:
         raise InputError(
-            f"the network does not take this encoding's {encoding.channels} channels to {len(names)} outputs; "
-            "build it as PPGN(config, encoding.channels, len(classes))"
+            f"the network does not take this encoding's {encoding.channels} channels to "
+            f"{task.codec.output.axes[0]} outputs; "
+            "build it as PPGN(config, encoding.channels, outputs)"
         ) from None
     write_checkpoint(Checkpoint(task, rebuilt), Path(out), force=force)

@@ -35,7 +35,7 @@ class _RecipeFile:
 
 
 def built_in_recipes() -> dict[str, Path]:
-    return {file.stem: file for file in sorted(_BUILT_IN.glob("*.toml"))}
+    return {file.stem: file for file in sorted(_BUILT_IN.rglob("*.toml"))}
 
 
 def load_recipe(name: str | Path, changes: Mapping[str, Any]) -> Recipe:
@@ -46,6 +46,8 @@ def load_recipe(name: str | Path, changes: Mapping[str, Any]) -> Recipe:
     kinds = dict(zip(_SECTIONS, (task.ModelSettings, task.DataSettings, TrainSettings), strict=True))
     values = {section: dict(getattr(found, section)) for section in _SECTIONS}
     keys = [f"{section}.{field.name}" for section, kind in kinds.items() for field in dataclasses.fields(kind)]
+    presets = getattr(task.ModelSettings, "preset", None)
+    keys += ["model.preset"] if presets else []
     for key, value in changes.items():
         matches = [full for full in keys if key in (full, full.partition(".")[2])]
         if len(matches) != 1:
@@ -53,6 +55,8 @@ def load_recipe(name: str | Path, changes: Mapping[str, Any]) -> Recipe:
         section, _, field = matches[0].partition(".")
         values[section][field] = value
     with located(name):
+        if presets and "preset" in values["model"]:  # The recipe's other values change the preset's.
+            values["model"] = dataclasses.asdict(presets(str(values["model"].pop("preset")))) | values["model"]
         return Recipe(found.task, **{s: parse(kinds[s], values[s], s) for s in _SECTIONS})
 
 

@@ -1,5 +1,6 @@
 """Graph classification: one logit for each class."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,17 +10,36 @@ import numpy as np
 
 from graphkiln.runtime.errors import InputError
 from graphkiln.runtime.graphs.codec import GraphCodec
+from graphkiln.runtime.records import Record, field_name
 from graphkiln.runtime.tensors import TensorSpec
+
+
+def class_of(record: Record, column: str) -> int | str | None:
+    """The class in `column`, or else the file's own label. "1", 1 and 1.0 are one class."""
+    key = field_name(record.fields, column)
+    value = record.fields[key] if key else record.target
+    if value is None or str(value).strip().lower() in ("", "nan", "na", "n/a", "#n/a", "null"):
+        return None
+    text = str(value).strip()
+    if re.fullmatch(r"[+-]?\d{1,15}([.,]0*)?", text):
+        return int(re.split("[.,]", text)[0])
+    if isinstance(value, list | float) or re.fullmatch(r"[+-]?\d*[.,]\d+(e[+-]?\d+)?", text):
+        raise InputError(f"the class {text[:40]} is no whole number or name; for real values, use graph-regression")
+    return text
 
 
 @dataclass(frozen=True)
 class ClassificationCodec(GraphCodec):
     name: ClassVar[str] = "graph-classification"
     classes: tuple[int | str, ...]
+    column: str = "target"
 
     @cached_property
     def output(self) -> TensorSpec:
         return TensorSpec("float32", (len(self.classes),))
+
+    def label(self, record: Record) -> int | str | None:
+        return class_of(record, self.column)
 
     def class_index(self, target: int | str) -> int:
         names = [str(name) for name in self.classes]

@@ -1,8 +1,9 @@
 """What all tasks on graphs share: the inputs."""
 
+from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from graphkiln.runtime.graphs.colours import colour, colour_layout
 from graphkiln.runtime.graphs.convert import as_graph
 from graphkiln.runtime.graphs.encoding import GraphEncoding
 from graphkiln.runtime.graphs.graph import Graph, parts_of
+from graphkiln.runtime.graphs.molecules import MoleculeStyle
 from graphkiln.runtime.readers.graphs import read_graphs
 from graphkiln.runtime.records import ReadOptions, Record
 from graphkiln.runtime.tensors import Layout, Tensors
@@ -22,16 +24,28 @@ _GROSS_DIFFERENCE = 0.5
 
 
 @dataclass(frozen=True)
+class Source:
+    """How the training data was read, and so how other files are."""
+
+    molecules: MoleculeStyle | None = None
+    smiles_column: str = ""  # Preferred, if a table has it.
+    skip_invalid: bool = False  # When scoring or planning; never when predicting.
+
+
+@dataclass(frozen=True)
 class GraphCodec(Codec):
     encoding: GraphEncoding
-    rounds: int  # Of colouring: one for each block of the network.
+    rounds: int  # Of colouring: one for each block of the network, or 0 if it has no colour form.
+    source: Source = field(default=Source(), kw_only=True)
 
     @cached_property
     def forms(self) -> dict[str, Layout]:
         dense = self.encoding.layout
-        return {"dense": dense, "colour": colour_layout(dense, self.rounds)}
+        return {"dense": dense} | ({"colour": colour_layout(dense, self.rounds)} if self.rounds else {})
 
     def accept(self, item: Any) -> Graph:
+        if (style := self.source.molecules) and (isinstance(item, str) or hasattr(item, "GetAtoms")):
+            return style.from_smiles(item) if isinstance(item, str) else style.from_rdkit(item)
         return as_graph(item, self.encoding)
 
     def encode(self, item: Graph) -> Tensors:
@@ -41,14 +55,18 @@ class GraphCodec(Codec):
         return colour(tensors, self.rounds) if form == "colour" else tensors
 
     def read(self, path: Path, options: ReadOptions) -> Iterator[Record]:
-        return read_graphs(path, options)
+        return read_graphs(path, options, self.source.molecules, self.source.smiles_column)
+
+    @abstractmethod
+    def label(self, record: Record) -> Any:
+        """The record's target for this task, or None if it has none."""
 
     def doubts(self, items: Sequence[Graph]) -> list[str]:
         labelled = (graph.node_labels.tolist() for graph in items if graph.node_labels is not None)
         here = Counter(str(label) for labels in labelled for label in labels)
         known = zip(self.encoding.node_labels, self.encoding.node_label_counts, strict=False)
         trained = Counter({str(label): count for label, count in known})
-        if not trained or here.total() < _ENOUGH_NODES:
+        if not trained or self.source.molecules or here.total() < _ENOUGH_NODES:
             return []
         shared = sum(min(here[k] / here.total(), trained[k] / trained.total()) for k in trained)
         if 1 - shared < _GROSS_DIFFERENCE:

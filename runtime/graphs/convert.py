@@ -9,7 +9,7 @@ from graphkiln.runtime.errors import InputError
 from graphkiln.runtime.graphs.encoding import GraphEncoding
 from graphkiln.runtime.graphs.graph import Graph
 
-_NODE_ATTRIBUTES = {"label": "node_labels", "features": "node_features"}
+_NODE_ATTRIBUTES = {"label": "node_labels", "features": "node_features", "position": "positions"}
 _EDGE_ATTRIBUTES = {"label": "edge_labels", "features": "edge_features", "weight": "edge_features"}
 
 
@@ -59,8 +59,6 @@ def _attributes(what: str, owners: dict[Any, dict[str, Any]], known: dict[str, s
 def _from_geometric(data: Any, encoding: GraphEncoding) -> Graph:
     if getattr(data, "num_graphs", 1) != 1:
         raise InputError("got a PyG Batch; pass batch.to_data_list()")
-    if getattr(data, "pos", None) is not None:
-        raise InputError("data.pos would be dropped, since the model reads no coordinates; remove it")
     edge_attr, weight = getattr(data, "edge_attr", None), getattr(data, "edge_weight", None)
     if edge_attr is not None and weight is not None:
         raise InputError("the graph has both edge_attr and edge_weight; join them in edge_attr")
@@ -75,6 +73,7 @@ def _from_geometric(data: Any, encoding: GraphEncoding) -> Graph:
             encoding.edge_labels,
             encoding.edge_features.width,
         ),
+        getattr(data, "pos", None),
     )
 
 

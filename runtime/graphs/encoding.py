@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -48,10 +48,14 @@ class GraphEncoding:
     node_features: Scaling = field(default_factory=Scaling)
     edge_features: Scaling = field(default_factory=Scaling)
     node_label_counts: tuple[int, ...] = ()  # In the training data; empty if unknown.
+    distances: bool = False  # Whether there is a last channel with the distance between the two nodes.
 
     @classmethod
-    def fit(cls, graphs: Sequence[Graph], style: Style = "paper") -> "GraphEncoding":
-        """The vocabularies and the feature scaling of a data set."""
+    def fit(cls, graphs: Sequence[Any], style: Style = "paper") -> "GraphEncoding":
+        """The vocabularies and the feature scaling of a data set. All columns of a PyG graph count as features."""
+        from graphkiln.runtime.graphs.convert import as_graph  # It imports this module.
+
+        graphs = [as_graph(graph, cls()) for graph in graphs]
 
         def joined(name: str) -> np.ndarray:
             parts = [part for graph in graphs if (part := getattr(graph, name)) is not None and len(part)]
@@ -68,7 +72,14 @@ class GraphEncoding:
 
         nodes, edges = vocabulary("node_labels"), vocabulary("edge_labels")
         scalings = scaling("node_features"), scaling("edge_features")
-        return cls(style, tuple(nodes), tuple(edges), *scalings, tuple(nodes.values()))
+        return cls(
+            style,
+            tuple(nodes),
+            tuple(edges),
+            *scalings,
+            tuple(nodes.values()),
+            any(g.positions is not None for g in graphs),
+        )
 
     @cached_property
     def _starts(self) -> list[int]:
@@ -86,15 +97,15 @@ class GraphEncoding:
 
     @property
     def channels(self) -> int:
-        return self._starts[-1]
+        return self._starts[-1] + self.distances
 
     @property
     def layout(self) -> Layout:
         return {
-            "table": TensorSpec("float32", ("rows0", self.channels)),
+            "table": TensorSpec("float32", ("rows0", self._starts[-1])),
             "index0": TensorSpec("int32", ("nodes", "nodes")),
             "node_mask": TensorSpec("float32", ("nodes",)),
-        }
+        } | ({"distance": TensorSpec("float32", ("nodes", "nodes"))} if self.distances else {})
 
     def most_rows(self, nodes: int) -> int:
         """The most table rows that any graph of this many nodes can need."""
@@ -139,7 +150,22 @@ class GraphEncoding:
         index = np.full((n, n), row_of[0], np.int32)
         index[u, v] = index[v, u] = row_of[1 + n :]
         index.flat[:: n + 1] = row_of[1 : 1 + n]
-        return {"table": rows[first, :end], "index0": index, "node_mask": np.ones(n)}
+        return {"table": rows[first, :end], "index0": index, "node_mask": np.ones(n)} | self._distance(graph)
+
+    def count_labels(self, graph: Graph) -> np.ndarray:
+        """How many nodes have each label; for an unlabelled model, the number of nodes."""
+        slots = self._label_slots("node_labels", graph.node_labels, graph.num_nodes)
+        return np.bincount(slots, minlength=len(self.node_labels))
+
+    def _distance(self, graph: Graph) -> Tensors:
+        if graph.positions is None:
+            if self.distances:
+                raise InputError("the model needs the nodes' coordinates, and the graph has no positions; add them")
+            return {}
+        if not self.distances:
+            raise _never_seen("positions")
+        offsets = graph.positions[:, None] - graph.positions
+        return {"distance": np.sqrt(np.einsum("ijk,ijk->ij", offsets, offsets))}
 
     def _label_slots(self, name: str, labels: np.ndarray | None, count: int) -> np.ndarray:
         slots = self._slots[name]

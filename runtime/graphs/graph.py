@@ -8,7 +8,7 @@ import numpy as np
 from graphkiln.runtime import arrays, limits
 from graphkiln.runtime.errors import InputError
 
-NODE_PARTS = ("node_labels", "node_features")
+NODE_PARTS = ("node_labels", "node_features", "positions")
 EDGE_PARTS = ("edge_labels", "edge_features")
 
 
@@ -27,6 +27,7 @@ class Graph:
     node_features: Any = None
     edge_labels: Any = None
     edge_features: Any = None
+    positions: Any = None  # Each node's coordinates. A model reads only the distances between them.
 
     def __post_init__(self) -> None:
         n = self.num_nodes

@@ -7,28 +7,50 @@ from typing import Any
 
 from graphkiln.runtime.errors import InputError
 from graphkiln.runtime.graphs.graph import EDGE_PARTS, NODE_PARTS, Graph
+from graphkiln.runtime.graphs.molecules import MoleculeStyle
+from graphkiln.runtime.readers import molecules
+from graphkiln.runtime.readers.downloads import locate
 from graphkiln.runtime.readers.files import File, files_in
+from graphkiln.runtime.readers.graph6 import read_graph6
 from graphkiln.runtime.readers.graph_text import is_graph_text, read_graph_text
+from graphkiln.runtime.readers.json_lines import read_json_lines
 from graphkiln.runtime.readers.tudataset import read_tudataset, set_name
-from graphkiln.runtime.records import ReadOptions, Record
+from graphkiln.runtime.records import ReadOptions, Record, checked
 from graphkiln.runtime.schema import unknown
 
+_SUFFIXES = {
+    **dict.fromkeys([".csv", ".tsv"], "table"),
+    **dict.fromkeys([".smi", ".smiles"], "smi"),
+    **dict.fromkeys([".sdf", ".sd", ".mol"], "sdf"),
+    **dict.fromkeys([".jsonl", ".ndjson", ".json"], "json"),
+    **dict.fromkeys([".g6", ".graph6"], "graph6"),
+    ".npz": "arrays",
+}
+_MOLECULES = ("table", "smi", "sdf", "arrays")
 
-def read_graphs(path: Path, options: ReadOptions) -> Iterator[Record]:
-    options.allow("graphs", "label_map", "ignore")
+
+def holds_molecules(path: Path) -> bool:
+    return _find(locate(path))[0] in _MOLECULES
+
+
+def read_graphs(
+    path: Path, options: ReadOptions, style: MoleculeStyle | None = None, usual_column: str = ""
+) -> Iterator[Record]:
+    """`style` says how molecules become graphs; without it they are refused.
+
+    `usual_column` is taken for the SMILES if a table has it and `options` name none.
+    """
+    options.allow("graphs", "label_map", "ignore", "smiles_column", "id_column", "scaffolds", "keep_bad")
     parts = {part.replace("_", "-"): part for part in NODE_PARTS + EDGE_PARTS}
     for name in options.ignore:
         if name not in parts:
             raise unknown("--ignore value", name, parts)
     dropped = dict.fromkeys(parts[name] for name in options.ignore)
 
-    record = None
-    for record in _records(path):
-        graph: Graph = record.item
-        changes = _mapped_labels(graph, options.label_map) | dropped
+    for record in checked(_records(locate(path), options, style, usual_column), path, options):
+        graph = record.item
+        changes = _mapped_labels(graph, options.label_map) | dropped if isinstance(graph, Graph) else {}
         yield dataclasses.replace(record, item=dataclasses.replace(graph, **changes)) if changes else record
-    if record is None:
-        raise InputError(f"{path} holds no graphs; give a file with at least one")
 
 
 def _mapped_labels(graph: Graph, label_map: dict[str, str]) -> dict[str, Any]:
@@ -39,32 +61,52 @@ def _mapped_labels(graph: Graph, label_map: dict[str, str]) -> dict[str, Any]:
     return {"node_labels": list(map(int, labels)) if whole else labels}
 
 
-def _records(path: Path) -> Iterator[Record]:
+def _records(path: Path, options: ReadOptions, style: MoleculeStyle | None, usual_column: str) -> Iterator[Record]:
+    kind, file, beside = _find(path)
+    if (options.smiles_column and kind != "table") or (options.id_column and kind not in ("table", "sdf", "json")):
+        raise InputError(f"{file} has no such columns to choose from; leave out --smiles-column and --id-column")
+    match kind:
+        case "text":
+            return read_graph_text(file)
+        case "tu":
+            return read_tudataset(file, beside)
+        case "graph6":
+            return read_graph6(file)
+        case "json":
+            return read_json_lines(file, Graph, options.id_column)
+    if style is None:
+        raise InputError(f"{file} would hold molecules, and the model was not trained on any; give graphs")
+    if kind == "sdf":
+        table = next((other for other in beside if str(other.key) == f"{file.key}.csv"), None)
+        return molecules.read_sdf(file, table, style, options)
+    if kind == "table":
+        return molecules.read_smiles_table(file, style, options, usual_column)
+    return (molecules.read_smi if kind == "smi" else molecules.read_qm9_arrays)(file, style, options)
+
+
+def _find(path: Path) -> tuple[str, File, list[File]]:
+    """The format, the main file, and the files beside it."""
     files = files_in(path)
     if files == [File(path)]:
-        name = set_name(files[0])
-        beside = [File(file) for file in path.parent.iterdir() if name and set_name(File(file)) == name]
-        if len(beside) < 2 and (name is None or is_graph_text(files[0])):
-            return read_graph_text(files[0])
-        files = beside
+        [file], beside = files, [File(other) for other in path.parent.iterdir()]
+        own = [other for other in beside if set_name(file) and set_name(other) == set_name(file)]
+        if len(own) < 2 and (not own or is_graph_text(file)):
+            return _SUFFIXES.get(file.key.suffix, "text"), file, beside
+        files = own
 
-    found = [file for file in files if file.key.name.endswith("_a.txt") and not _alone(file, files)]
-    if found:
-        return read_tudataset(_only(path, found), files)
-    return read_graph_text(_only(path, [f for f in files if f.key.suffix == ".txt" and is_graph_text(f)]))
+    tu = [file for file in files if file.key.name.endswith("_a.txt") and not _alone(file, files)]
+    others = [f for f in files if f.key.suffix in _SUFFIXES and not f.key.name.endswith((".sdf.csv", ".json"))]
+    found = tu or [file for file in files if file.key.suffix == ".txt" and is_graph_text(file)] + others
+    if not found:
+        raise InputError(
+            f"{path} holds no graph data set; expected a TUDataset's NAME_A.txt and NAME_graph_indicator.txt, "
+            "a .txt file that starts with the number of graphs, or a .csv, .sdf, .jsonl or .g6 file"
+        )
+    if len(found) > 1:
+        raise InputError(f"{path} holds several data sets ({found[0]}, {found[1]}); give one of them")
+    return "tu" if tu else _SUFFIXES.get(found[0].key.suffix, "text"), found[0], files
 
 
 def _alone(file: File, files: list[File]) -> bool:
     """A text-format file may happen to be called NAME_a.txt."""
     return sum(set_name(other) == set_name(file) for other in files) == 1 and is_graph_text(file)
-
-
-def _only(path: Path, found: list[File]) -> File:
-    if not found:
-        raise InputError(
-            f"{path} holds no graph data set; expected a TUDataset's NAME_A.txt and NAME_graph_indicator.txt, "
-            "or a .txt file that starts with the number of graphs"
-        )
-    if len(found) > 1:
-        raise InputError(f"{path} holds several data sets ({found[0]}, {found[1]}); give one of them")
-    return found[0]

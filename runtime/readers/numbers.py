@@ -84,6 +84,25 @@ def read_table(file: File, *, whole: bool, width: int | None = None) -> tuple[np
     return np.array(values, np.int64 if whole else np.float64).reshape(len(values), width or 0), numbers
 
 
+def is_missing(cell: object) -> bool:
+    return cell is None or str(cell).strip().lower() in ("", "nan", "-", "?") or bool(_MISSING.fullmatch(str(cell)))
+
+
+def real_cell(cell: object, column: str) -> float:
+    """One cell of a table; NaN if its value is missing."""
+    if type(cell) is float and not math.isinf(cell):
+        return cell
+    if is_missing(cell):
+        return math.nan
+    text = str(cell).strip()
+    if _THOUSANDS.fullmatch(text) and text.count(",") == 1 and "." not in text:
+        raise InputError(f"{column} is {text!r}, where the comma may be a decimal mark or not; write it with a point")
+    value = _number(text.replace(",", "" if _THOUSANDS.fullmatch(text) else "."))
+    if value is None or not math.isfinite(value):
+        raise InputError(f"{column} is {text[:40]!r}, not a finite number; correct it, or leave it empty")
+    return value
+
+
 def _split(line: str) -> list[str]:
     line = line.strip()
     if '"' in line and ";" not in line and "\t" not in line and "," in line:

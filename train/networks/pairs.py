@@ -4,6 +4,7 @@ Either way features are rows, (B, rows, C), so the same block runs on both.
 """
 
 from abc import ABC, abstractmethod
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -11,23 +12,45 @@ from torch.nn import functional
 
 from graphkiln.train.networks.gather import masked_max, take
 
+Pooling = Literal["max", "sum", "mean"]
+
 
 class Pairs(ABC):
-    """`size` (B, rows, 2) counts the real pairs behind each output row, on the diagonal and off it."""
+    """`size` (B, rows, 2) counts the real pairs behind each output row, on the diagonal and off it.
+
+    It is float32, so sums over rows are taken in float32 or wider, whatever the features' type.
+    """
 
     size: Tensor
 
     @abstractmethod
-    def product(self, left: Tensor, right: Tensor) -> Tensor:
+    def product(self, *factors: Tensor) -> Tensor:
         """The matrix product of each channel, from the block's input rows to its output rows."""
 
     @abstractmethod
     def carry(self, x: Tensor) -> Tensor:
         """Input rows as output rows."""
 
-    def pool(self, x: Tensor) -> Tensor:
-        """The invariant layer h: (B, 2C), the maximum over the diagonal and over the rest."""
-        return torch.cat([masked_max(x, self.size[..., part] > 0) for part in (0, 1)], dim=-1)
+    def pool(self, x: Tensor, how: Pooling, sum_scale: float) -> Tensor:
+        """The invariant layer h: (B, 2C), over the diagonal and over the rest. An empty part gives 0."""
+        if how == "max":
+            return torch.cat([masked_max(x, self.size[..., part] > 0) for part in (0, 1)], dim=-1)
+        x = x.to(torch.promote_types(x.dtype, self.size.dtype))
+        size = self.size.to(x.dtype).transpose(1, 2)
+        with torch.autocast(x.device.type, enabled=False):
+            sums = size @ x
+        if how == "mean":
+            return (sums / size.sum(2, keepdim=True).clamp(min=1)).flatten(1)
+        return torch.cat([sums[:, 0] * sum_scale, sums[:, 1] * sum_scale**2], dim=-1)
+
+    def standardise(self, x: Tensor) -> Tensor:
+        """Each channel to mean 0 and variance 1 over each graph's own real pairs."""
+        x = x.to(torch.promote_types(x.dtype, self.size.dtype))
+        weight = self.size.sum(2, keepdim=True).to(x.dtype)
+        weight = weight / weight.sum(1, keepdim=True).clamp(min=1)
+        centred = x - (weight * x).sum(1, keepdim=True)
+        scaled = centred / ((weight * centred.square()).sum(1, keepdim=True) + 1e-5).sqrt()
+        return torch.where(weight > 0, scaled, 0.0)  # Padding is far from the mean, and would grow without bound.
 
 
 class DensePairs(Pairs):
@@ -35,19 +58,19 @@ class DensePairs(Pairs):
 
     def __init__(self, x: Tensor, mask: Tensor | None) -> None:
         batch, self.n = x.shape[:2]
-        real = x.new_ones(batch, self.n, dtype=torch.bool) if mask is None else mask > 0
-        both = real[:, :, None] & real[:, None, :]
-        nodes = torch.arange(self.n, device=x.device)
-        diagonal = nodes[:, None] == nodes[None, :]
+        self.nodes = x.new_ones(batch, self.n, dtype=torch.bool) if mask is None else mask > 0
+        both = self.nodes[:, :, None] & self.nodes[:, None, :]
+        positions = torch.arange(self.n, device=x.device)
+        self.diagonal = positions[:, None] == positions[None, :]
         self.real = None if mask is None else both.flatten(1)[..., None]
-        self.size = torch.stack([both & diagonal, both & ~diagonal], dim=-1).flatten(1, 2).float()
+        self.size = torch.stack([both & self.diagonal, both & ~self.diagonal], dim=-1).flatten(1, 2).float()
 
     def clear(self, x: Tensor) -> Tensor:
         return x if self.real is None else torch.where(self.real, x, 0.0)
 
-    def product(self, left: Tensor, right: Tensor) -> Tensor:
+    def product(self, *factors: Tensor) -> Tensor:
         # A bias has made the padding non-zero, and the product would sum it.
-        shape = (self.n, self.n)
+        left, right, shape = *factors, (self.n, self.n)
         return _channel_product(self.clear(left).unflatten(1, shape), right.unflatten(1, shape))
 
     def carry(self, x: Tensor) -> Tensor:
@@ -64,10 +87,10 @@ class ColourPairs(Pairs):
         i, j, self.parent = torch.where(size.sum(-1, keepdim=True) > 0, pick, 0).unbind(-1)
         self.pair = i * index.shape[1] + j
 
-    def product(self, left: Tensor, right: Tensor) -> Tensor:
+    def product(self, *factors: Tensor) -> Tensor:
         # Padded pairs look up a row of zeros, which is cheaper than masking n x n x C values.
         index = torch.where(self.real, self.index + 1, 0)
-        left, right = (take(functional.pad(rows, (0, 0, 1, 0)), index) for rows in (left, right))
+        left, right = (take(functional.pad(rows, (0, 0, 1, 0)), index) for rows in factors)
         return take(_channel_product(left, right), self.pair)
 
     def carry(self, x: Tensor) -> Tensor:
@@ -76,4 +99,19 @@ class ColourPairs(Pairs):
 
 def _channel_product(left: Tensor, right: Tensor) -> Tensor:
     """(B, n, n, C) twice -> (B, n n, C)"""
-    return (left.permute(0, 3, 1, 2) @ right.permute(0, 3, 1, 2)).flatten(2).transpose(1, 2)
+    if not left.requires_grad:
+        return (left.permute(0, 3, 1, 2) @ right.permute(0, 3, 1, 2)).flatten(2).transpose(1, 2)
+    left, right = (_Transpose.apply(x.flatten(1, 2)).unflatten(2, x.shape[1:3]) for x in (left, right))
+    return _Transpose.apply((left @ right).flatten(2))
+
+
+class _Transpose(torch.autograd.Function):
+    """Copies both ways. A mere view would hand strided gradients to the products and ReLUs, which are slow on them."""
+
+    @staticmethod
+    def forward(context: object, x: Tensor) -> Tensor:
+        return x.transpose(1, 2).contiguous()
+
+    @staticmethod
+    def backward(context: object, *gradients: Tensor) -> Tensor:
+        return gradients[0].transpose(1, 2).contiguous()

@@ -1,37 +1,25 @@
-"""PPGN: Maron, Ben-Hamu, Serviansky and Lipman, "Provably Powerful Graph Networks", sections 6 and 7."""
+"""PPGN: Maron, Ben-Hamu, Serviansky and Lipman, "Provably Powerful Graph Networks", sections 5 to 7."""
 
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from itertools import pairwise
-from typing import Literal
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
-from graphkiln.runtime.schema import require
 from graphkiln.train.networks.base import Network
+from graphkiln.train.networks.equivariant import Equivariant
 from graphkiln.train.networks.gather import take
 from graphkiln.train.networks.mlp import MLP
 from graphkiln.train.networks.pairs import ColourPairs, DensePairs, Pairs
+from graphkiln.train.networks.ppgn_config import PPGNConfig
+from graphkiln.train.networks.triples import Triples
 
-
-@dataclass(frozen=True)
-class PPGNConfig:
-    width: int | tuple[int, ...] = 64  # b: one for all blocks, or a list with one for each.
-    blocks: int = 3  # Not read if `width` is a list.
-    depth: int = 2  # d: the layers in m1 and m2.
-    head: Literal["per-block", "mlp"] = "per-block"  # The paper's suffix (ii) or (i).
-    head_widths: tuple[int, ...] = (512, 256)  # The hidden layers of the "mlp" head.
-
-    def __post_init__(self) -> None:
-        require(self.blocks >= 1, "blocks", self.blocks, "at least 1")
-        require(self.widths and min(self.widths) >= 1, "width", self.width, "at least 1 for each block")
-        require(self.depth >= 1, "depth", self.depth, "at least 1")
-        require(min(self.head_widths, default=1) >= 1, "head_widths", self.head_widths, "positive")
-
-    @property
-    def widths(self) -> tuple[int, ...]:
-        return (self.width,) * self.blocks if isinstance(self.width, int) else tuple(self.width)
+# Above this many values in a block's output, training recomputes the block rather than keep its insides.
+_TOO_MANY_TO_KEEP = 2e7
+# The radial basis covers these distances, evenly in their logarithm. In angstrom, that is any small molecule.
+_RADIAL_RANGE = 0.9, 8.0
 
 
 class Block(nn.Module):
@@ -39,22 +27,41 @@ class Block(nn.Module):
 
     def __init__(self, a: int, b: int, config: PPGNConfig) -> None:
         super().__init__()
-        self.m1 = MLP([a] + [b] * config.depth, activate=True)
-        self.m2 = MLP([a] + [b] * config.depth, activate=True)
+        self.config = config
+        factors = config.order if config.product or config.order == 3 else 1
+        self.m1, self.m2, self.m3 = (
+            MLP([a] + [b] * config.depth, activate=True) if k < factors else None for k in range(3)
+        )
         self.m4_input = nn.Linear(a, b)
-        self.m4_product = nn.Linear(b, b, bias=False)
+        self.m4_product = nn.Linear(b if config.product else factors * b, b, bias=False)
+        self.equivariant = Equivariant(a, b) if config.linear else None
 
     def forward(self, x: Tensor, pairs: Pairs) -> Tensor:
-        w = pairs.product(self.m1(x), self.m2(x))
-        return pairs.carry(self.m4_input(x)) + self.m4_product(w)
+        w = self._combine([m(x) for m in (self.m1, self.m2, self.m3) if m is not None], pairs)
+        w = pairs.standardise(w) if self.config.normalise else w
+        y = pairs.carry(self.m4_input(x)) + self.m4_product(w)
+        y = y if self.equivariant is None else y + self.equivariant(x, pairs)
+        y = pairs.standardise(y) if self.config.normalise else y
+        return y.relu() if self.config.relu_after_m4 else y
+
+    def _combine(self, factors: list[Tensor], pairs: Pairs) -> Tensor:
+        if self.config.product:
+            w = pairs.product(*factors)
+        elif isinstance(pairs, Triples):
+            w = pairs.neighbourhood_sums(*factors)
+        else:
+            return factors[0]
+        return w if self.config.sum_scale == 1 else w * self.config.sum_scale
 
 
 class PPGN(Network):
-    """Equation 6: blocks, the invariant layer h, and a head."""
+    """Equation 6: blocks, the invariant layer h, and a head. With coordinates, the last channel is the distance."""
 
     def __init__(self, config: PPGNConfig, channels: int, outputs: int) -> None:
         super().__init__()
         self.config = config
+        channels += config.radial_basis
+        channels = Triples.channels(channels) if config.order == 3 else channels
         self.blocks = nn.ModuleList(Block(a, b, config) for a, b in pairwise((channels, *config.widths)))
         hidden = config.head_widths if config.head == "mlp" else ()
         read = config.widths[-1:] if config.head == "mlp" else config.widths
@@ -66,33 +73,43 @@ class PPGN(Network):
         return (self.trace(x) if isinstance(x, Mapping) else self._dense(x, mask))[0]
 
     def trace(self, inputs: Mapping[str, Tensor]) -> tuple[Tensor, list[Tensor]]:
-        """The output and each block's rows, from an encoded batch in either form."""
-        mask = inputs.get("node_mask")
-        if "pick1" not in inputs:
-            return self._dense(take(inputs["table"], inputs["index0"]), mask)
-        rounds = [
-            ColourPairs(inputs[f"index{t}"], inputs[f"pick{t + 1}"], inputs[f"size{t + 1}"], inputs["node_mask"])
-            for t in range(len(self.blocks))
-        ]
-        return self._run(inputs["table"], rounds)
+        if "pick1" in inputs:
+            mask = inputs["node_mask"]
+            rounds = [
+                ColourPairs(inputs[f"index{t}"], inputs[f"pick{t + 1}"], inputs[f"size{t + 1}"], mask)
+                for t in range(len(self.blocks))
+            ]
+            return self._run(inputs["table"], rounds)
+        x = take(inputs["table"], inputs["index0"])
+        x = torch.cat([x, inputs["distance"][..., None]], dim=-1) if "distance" in inputs else x
+        return self._dense(x, inputs.get("node_mask"))
 
     def bulk_layers(self) -> list[str]:
-        reading_the_input = {"blocks.0.m1.0", "blocks.0.m2.0", "blocks.0.m4_input"}
-        return [name for name in self.linear_layers("blocks.") if name not in reading_the_input]
+        reading_the_input = tuple(f"blocks.0.{name}" for name in ("m1.0", "m2.0", "m3.0", "m4_input", "equivariant"))
+        return [name for name in self.linear_layers("blocks.") if not name.startswith(reading_the_input)]
 
     def _dense(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, list[Tensor]]:
         pairs = DensePairs(x, mask)
-        return self._run(pairs.clear(x.flatten(1, 2)), [pairs] * len(self.blocks))
+        x = pairs.clear(x.flatten(1, 2))
+        if self.config.radial_basis:
+            x = torch.cat([x, _radial(x[..., -1:], self.config.radial_basis)], dim=-1)
+        if self.config.order == 2:
+            return self._run(x, [pairs] * len(self.blocks))
+        triples = Triples(pairs)
+        return self._run(triples.lift(x), [triples] * len(self.blocks))
 
     def _run(self, x: Tensor, rounds: Sequence[Pairs]) -> tuple[Tensor, list[Tensor]]:
         features = []
-        for block, pairs in zip(self.blocks, rounds, strict=True):
-            x = block(x, pairs)
+        for block, pairs, width in zip(self.blocks, rounds, self.config.widths, strict=True):
+            recompute = self.training and pairs.size.numel() / 2 * width > _TOO_MANY_TO_KEEP
+            x = checkpoint(block, x, pairs, use_reentrant=False) if recompute else block(x, pairs)
             features.append(x)
         read = -len(self.heads)
-        first, *rest = (
-            head(pairs.pool(x)) for head, pairs, x in zip(self.heads, rounds[read:], features[read:], strict=True)
-        )
+        with torch.autocast(x.device.type, enabled=False):  # bf16 outputs would be too coarse for a regression.
+            first, *rest = (
+                head(_at_least_fp32(pairs.pool(x, self.config.pooling, self.config.sum_scale)))
+                for head, pairs, x in zip(self.heads, rounds[read:], features[read:], strict=True)
+            )
         return sum(rest, first), features
 
     @torch.no_grad()
@@ -103,10 +120,21 @@ class PPGN(Network):
                 nn.init.xavier_uniform_(layer.weight)
                 if layer.bias is not None:
                     layer.bias.zero_()
-
         for block in self.modules():
             if isinstance(block, Block):
-                b, a = block.m4_input.weight.shape
-                m4 = nn.init.xavier_uniform_(torch.empty(b, a + b))
-                block.m4_input.weight.copy_(m4[:, :a])
-                block.m4_product.weight.copy_(m4[:, a:])
+                halves = block.m4_input.weight, block.m4_product.weight
+                m4 = nn.init.xavier_uniform_(torch.cat(halves, dim=1))
+                for half, values in zip(halves, m4.split([half.shape[1] for half in halves], dim=1), strict=True):
+                    half.copy_(values)
+
+
+def _radial(distance: Tensor, count: int) -> Tensor:
+    low, high = map(math.log, _RADIAL_RANGE)
+    position = ((distance + 1e-3).log() - low) * (max(1, count - 1) / (high - low))
+    return (
+        -(position - torch.arange(count, dtype=distance.dtype, device=distance.device)).square().clamp(max=30)
+    ).exp()
+
+
+def _at_least_fp32(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))

@@ -7,6 +7,7 @@ from graphkiln.train.tasks.base import Task
 
 TASKS = {
     "graph-classification": "graphkiln.train.tasks.classification:ClassificationTask",
+    "graph-regression": "graphkiln.train.tasks.regression:RegressionTask",
     "ldpc": "graphkiln.train.tasks.decoding:DecodingTask",
 }
 

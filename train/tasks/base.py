@@ -29,6 +29,7 @@ class Experiment:
     held_out: dict[str, list[Batch]]  # "validation" chooses the epoch; "test" is scored once.
     fingerprint: str  # Of the data, so that a resumed run can tell that it is the same.
     splits: Splits | None = None
+    watch_test: bool = False  # Score the test items after every epoch too, for cross-validation.
 
 
 @dataclass(frozen=True)

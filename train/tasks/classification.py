@@ -1,25 +1,27 @@
 """Graph classification with PPGN."""
 
+import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import ClassVar
 
+import numpy as np
 from torch import Tensor
 from torch.nn import functional
 
 from graphkiln.runtime.errors import InputError, located
-from graphkiln.runtime.graphs.classification import ClassificationCodec
-from graphkiln.runtime.graphs.encoding import GraphEncoding
-from graphkiln.runtime.readers.graphs import read_graphs
-from graphkiln.runtime.records import ReadOptions, Record
+from graphkiln.runtime.graphs.classification import ClassificationCodec, class_of
+from graphkiln.runtime.records import Record, find_field
+from graphkiln.runtime.schema import require
 from graphkiln.train.batches import Batch
-from graphkiln.train.networks.ppgn import PPGN, PPGNConfig
+from graphkiln.train.graph_data import GraphData, data_path, load_records, make_splits
+from graphkiln.train.networks.ppgn import PPGN
+from graphkiln.train.networks.ppgn_config import PPGNConfig
 from graphkiln.train.settings import TrainSettings
-from graphkiln.train.splits import Splits, choose_split, fingerprint, random_split
-from graphkiln.train.tasks.base import Experiment, Predict, Score
-from graphkiln.train.tasks.graphs import GraphData, GraphTask, SplitChoice, data_path, require_labels
+from graphkiln.train.tasks.base import Experiment
+from graphkiln.train.tasks.graphs import GraphTask, fit_encoding, labelled
 
 
 @dataclass(frozen=True)
@@ -28,24 +30,33 @@ class ClassificationTask(GraphTask):
     selection: ClassVar[tuple[str, ...]] = ("error_rate", "loss")
 
     classes: tuple[int | str, ...]
+    column: str = "target"  # Where a table has the class.
 
     @cached_property
     def codec(self) -> ClassificationCodec:
-        return ClassificationCodec(self.encoding, len(self.model.widths), self.classes)
+        return ClassificationCodec(self.encoding, self.rounds, self.classes, self.column, source=self.source)
 
     @classmethod
     def prepare(cls, model: PPGNConfig, data: GraphData, train: TrainSettings, path: Path | None) -> Experiment:
-        records = list(read_graphs(data_path(path), ReadOptions(ignore=data.ignore)))
-        require_labels(records, path)
-        targets = [record.target for record in records]
+        require(len(data.targets) <= 1, "data.targets", list(data.targets), "one column, that of the class")
+        records, source = load_records(path, data)
         with located(path):
-            if isinstance(targets[0], list):
-                raise InputError("its graphs have real-valued attributes, not classes")
-            if len(set(targets)) < 2:
-                raise InputError(f"every graph has the class {targets[0]}; training needs two classes or more")
-            splits = Splits(fingerprint(records), *random_split(targets, data.validation, data.test, train.seed))
-            encoding = GraphEncoding.fit([record.item for record in records], data.encoding)
-        return cls(model, encoding, tuple(sorted(set(targets)))).experiment(records, splits, data, train)
+            column = find_field(records[0].fields, data.targets[0]) if data.targets else "target"
+        for k, record in enumerate(records):
+            with located(record.place):
+                records[k] = dataclasses.replace(record, target=class_of(record, column))
+        records = labelled(records, path)
+        names = [str(record.target) for record in records]
+        classes = tuple(sorted({record.target for record in records}, key=lambda c: (isinstance(c, str), c)))
+        with located(path):
+            if len(classes) < 2:
+                raise InputError(f"every graph has the class {classes[0]}; training needs two classes or more")
+            if len({str(name).casefold() for name in classes}) < len(classes):
+                raise InputError(f"some of the classes {list(classes)} differ only in letter case; spell each one way")
+            strata = [classes.index(record.target) for record in records] if len(classes) < 100 else names
+            splits = make_splits(records, strata, data, data_path(path), train.seed)
+            encoding = fit_encoding(records, model, data)
+        return cls(model, encoding, classes, column, source=source).experiment(records, splits, data, train)
 
     def target(self, record: Record) -> int:
         return self.codec.class_index(record.target)
@@ -54,23 +65,20 @@ class ClassificationTask(GraphTask):
         logits = network(batch.inputs)
         return functional.cross_entropy(logits, batch.targets), logits
 
-    def evaluate(
-        self,
-        predict: Predict,
-        settings: SplitChoice,
-        path: Path | None,
-        options: ReadOptions,
-        splits: Splits | None,
-    ) -> Iterator[Score]:
-        split, records = choose_split(self.examples(path, options, 0), splits, settings.split)
-        require_labels(records, path)
-        outputs, targets = predict(records), [record.target for record in records]
-        with located(path):
-            errors = {
-                "model": self.codec.errors(outputs, targets)["error_rate"],
-                "commonest class": self.codec.errors(self.codec.trivial_outputs(records, targets), targets)[
-                    "error_rate"
-                ],
-            }
-        for method, error in errors.items():
-            yield Score(method, len(records), {"accuracy": 1 - error, "error_rate": error}, {"split": split})
+    def scores(self, outputs: list[np.ndarray], records: list[Record]) -> Iterator[tuple[str, dict[str, float]]]:
+        targets = [record.target for record in records]
+        truth = np.array([self.target(record) for record in records])
+        for method, logits in (("model", outputs), ("commonest class", self.codec.trivial_outputs(records, targets))):
+            error = self.codec.errors(logits, targets)["error_rate"]
+            yield method, {"accuracy": 1 - error, "error_rate": error, "roc_auc": roc_auc(np.array(logits), truth)}
+
+
+def roc_auc(logits: np.ndarray, truth: np.ndarray) -> float:
+    """The chance that an item of a class outranks one of another, ties counting half; the mean over classes."""
+    areas = []
+    for k in np.unique(truth) if len(set(truth)) > 1 else ():
+        odds = logits[:, k] - np.logaddexp.reduce(np.delete(logits, k, axis=1), axis=1)
+        others = np.sort(odds[truth != k])
+        below = sum(np.searchsorted(others, odds[truth == k], side).mean() for side in ("left", "right"))
+        areas.append(below / 2 / len(others))
+    return float(np.mean(areas)) if areas else np.nan

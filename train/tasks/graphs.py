@@ -1,6 +1,8 @@
 """What all PPGN tasks share."""
 
+import dataclasses
 import math
+import warnings
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,28 +14,21 @@ import numpy as np
 from torch import Tensor
 
 from graphkiln.runtime import limits
-from graphkiln.runtime.errors import InputError
-from graphkiln.runtime.graphs.codec import GraphCodec
-from graphkiln.runtime.graphs.encoding import GraphEncoding, Style
+from graphkiln.runtime.errors import GraphkilnWarning, InputError, located
+from graphkiln.runtime.graphs.codec import GraphCodec, Source
+from graphkiln.runtime.graphs.encoding import GraphEncoding
 from graphkiln.runtime.graphs.graph import Graph
 from graphkiln.runtime.records import ReadOptions, Record
 from graphkiln.runtime.schema import require
 from graphkiln.runtime.tensors import Dims
 from graphkiln.train.batches import Collator, Shuffled
 from graphkiln.train.graph_cases import graph_edge_cases
-from graphkiln.train.networks.ppgn import PPGN, PPGNConfig
+from graphkiln.train.graph_data import GraphData, data_path, without_bad
+from graphkiln.train.networks.ppgn import PPGN
+from graphkiln.train.networks.ppgn_config import PPGNConfig
 from graphkiln.train.settings import TrainSettings
-from graphkiln.train.splits import Splits
-from graphkiln.train.tasks.base import Experiment, Task
-
-
-@dataclass(frozen=True)
-class GraphData:
-    encoding: Style = "paper"
-    ignore: tuple[str, ...] = ()  # Parts of the file to leave out, as for --ignore.
-    validation: float = 0.1
-    test: float = 0.1
-    form: Literal["auto", "dense", "colour"] = "auto"  # To train in. All give the same gradients.
+from graphkiln.train.splits import Splits, choose_split
+from graphkiln.train.tasks.base import Experiment, Predict, Score, Task
 
 
 @dataclass(frozen=True)
@@ -49,6 +44,12 @@ class GraphTask(Task):
 
     model: PPGNConfig
     encoding: GraphEncoding
+    source: Source = dataclasses.field(default=Source(), kw_only=True)
+
+    @property
+    def rounds(self) -> int:
+        """With distances hardly any two pairs are alike, so colour classes would save nothing."""
+        return len(self.model.widths) if self.model.on_colours and not self.encoding.distances else 0
 
     @property
     @abstractmethod
@@ -57,6 +58,10 @@ class GraphTask(Task):
     @abstractmethod
     def target(self, record: Record) -> Any:
         """A record's label as the loss reads it."""
+
+    @abstractmethod
+    def scores(self, outputs: list[np.ndarray], records: list[Record]) -> Iterator[tuple[str, dict[str, float]]]:
+        """The model's metrics and its baselines', each by name."""
 
     def network(self) -> PPGN:
         return PPGN(self.model, self.encoding.channels, *self.codec.output.shape({}))
@@ -79,13 +84,30 @@ class GraphTask(Task):
         }
         batches = Shuffled(collator, parts.pop("train"), train.batch_size)
         held_out = {name: collator.passes(examples) for name, examples in parts.items()}
-        return Experiment(self, batches, held_out, splits.fingerprint, splits)
+        return Experiment(self, batches, held_out, splits.fingerprint, splits, watch_test=bool(data.fold))
 
     def examples(self, path: Path | None, options: ReadOptions, count: int) -> list[Record]:
-        return list(self.codec.read(data_path(path), options))
+        options = dataclasses.replace(options, keep_bad=self.source.skip_invalid)
+        records = without_bad(list(self.codec.read(data_path(path), options)))
+        for k, record in enumerate(records):
+            with located(record.place):
+                records[k] = dataclasses.replace(record, target=self.codec.label(record))
+        return records
+
+    def evaluate(
+        self, predict: Predict, settings: SplitChoice, path: Path | None, options: ReadOptions, splits: Splits | None
+    ) -> Iterator[Score]:
+        split, records = choose_split(labelled(self.examples(path, options, 0), path), splits, settings.split)
+        outputs = predict(records)
+        with located(path):
+            yield from (
+                Score(name, len(records), found, {"split": split}) for name, found in self.scores(outputs, records)
+            )
 
     def cost(self, form: str, dims: Dims) -> float:
         n, total = dims["nodes"], 0.0
+        if self.model.order == 3:
+            return float(sum(n**3 * b * (14 * b * self.model.depth + 100 * n) for b in self.model.widths))
         for t, (a, b) in enumerate(pairwise((self.encoding.channels, *self.model.widths))):
             rows_in, rows_out = (dims[f"rows{t}"], dims[f"rows{t + 1}"]) if form == "colour" else (n * n, n * n)
             total += rows_in * b * (6 * a + 4 * b * (self.model.depth - 1) + 60)  # m1, m2, half of m4.
@@ -105,12 +127,21 @@ class GraphTask(Task):
         return graph_edge_cases(items, node_limits, np.random.default_rng(0))
 
 
-def data_path(path: Path | None) -> Path:
-    if path is None:
-        raise InputError("this task needs a data set of graphs; pass --data")
-    return path
+def fit_encoding(records: Sequence[Record], model: PPGNConfig, data: GraphData) -> GraphEncoding:
+    encoding = GraphEncoding.fit([record.item for record in records], data.encoding)
+    require(
+        encoding.distances or not model.radial_basis, "model.radial_basis", model.radial_basis, "0 without coordinates"
+    )
+    return encoding
 
 
-def require_labels(records: Sequence[Record], path: Path | None) -> None:
-    if any(record.target is None for record in records):
-        raise InputError(f"{path} has no labels for its graphs; give a data set that has them")
+def labelled(records: list[Record], path: Path | None) -> list[Record]:
+    """Those that have a target. It is an error if none has, and worth a warning if only some do."""
+    kept = [record for record in records if record.target is not None]
+    if not kept:
+        columns = f"; its columns are {', '.join(records[0].fields)}: choose with --target" if records[0].fields else ""
+        raise InputError(f"{path} has no labels for this task{columns or '; give a data set that has them'}")
+    if len(kept) < len(records):
+        note = f"{path}: leaving out {len(records) - len(kept)} of {len(records)} items, which have no label"
+        warnings.warn(note, GraphkilnWarning, stacklevel=2)
+    return kept

@@ -1,0 +1,51 @@
+"""JSON Lines: one item a line. Its keys are the input type's fields, `id`, `target`, and any other columns."""
+
+import dataclasses
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from graphkiln.runtime.errors import InputError
+from graphkiln.runtime.readers.files import File
+from graphkiln.runtime.records import Record, attempt, find_field, normal
+from graphkiln.runtime.schema import unknown
+
+
+def read_json_lines(file: File, kind: Any, id_column: str = "") -> Iterator[Record]:
+    """`kind` is the input type: a dataclass that checks its own fields."""
+    lines = ((number, line) for number, line in file.lines() if line.strip())
+    for index, (number, line) in enumerate(lines):
+        place = f"{file}, line {number}"
+        found = attempt(_read_line, line, kind, id_column)
+        if isinstance(found, InputError):
+            yield Record(found, None, index, place)
+            continue
+        values, fields, name = found
+        yield Record(attempt(lambda v: kind(**v), values), None, index if name is None else name, place, fields)
+
+
+def _read_line(line: str, kind: Any, id_column: str) -> tuple[dict[str, Any], dict[str, Any], Any]:
+    try:
+        value = json.loads(line, object_pairs_hook=_without_repeats)
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise InputError(f"not valid JSON ({error}); write one whole object on each line") from None
+    if not isinstance(value, dict):
+        raise InputError(f"found a {type(value).__name__}; write one JSON object on each line")
+    own = {field.name: field for field in dataclasses.fields(kind)}
+    values = {normal(key): entry for key, entry in value.items() if normal(key) in own}
+    fields = {key: entry for key, entry in value.items() if normal(key) not in own}
+    for key, entry in fields.items():
+        if isinstance(entry, list | dict) and normal(key) != "target":  # Perhaps a misspelt part of the item.
+            raise unknown("key", key, [*own, "id", "target"])
+    for name, field in own.items():
+        if name not in values and field.default is dataclasses.MISSING:
+            raise InputError(f"the key {name!r} is missing; add it")
+    has_id = id_column or any(normal(key) == "id" for key in fields)
+    return values, fields, fields[find_field(fields, id_column or "id")] if has_id else None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    keys = [normal(key) for key, _ in pairs]
+    if len(set(keys)) < len(keys):
+        raise InputError(f"the key {next(key for key in keys if keys.count(key) > 1)!r} stands twice; remove one")
+    return dict(pairs)

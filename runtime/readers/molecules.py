@@ -1,0 +1,136 @@
+"""Molecules: SMILES in a table or a .smi file, SDF, and QM9 as arrays."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from graphkiln.runtime.errors import InputError, located
+from graphkiln.runtime.graphs.graph import Graph, select_nodes
+from graphkiln.runtime.graphs.molecules import Atoms, MoleculeStyle, rdkit, scaffold
+from graphkiln.runtime.readers.files import File
+from graphkiln.runtime.readers.tables import read_columns
+from graphkiln.runtime.records import ReadOptions, Record, attempt, field_name, find_field, normal
+
+_ID_COLUMNS = ("id", "mol_id", "molecule_id", "compound_id", "name", "title")
+_ELEMENTS = np.array(["*", "H", "He", "Li", "Be", "B", "C", "N", "O", "F"])
+_BONDS = np.array(["", "single", "double", "triple", "aromatic"])
+
+
+def read_smiles_table(file: File, style: MoleculeStyle, options: ReadOptions, usual: str) -> Iterator[Record]:
+    def smiles_columns(names: Sequence[str]) -> list[str]:
+        for choice in [options.smiles_column] if options.smiles_column else filter(None, [usual, "smiles"]):
+            if found := field_name(names, choice):
+                return [found]
+        return [] if options.smiles_column else [name for name in names if normal(name).endswith("smiles")]
+
+    wanted = (
+        f"the column {options.smiles_column!r}" if options.smiles_column else "a SMILES column (see --smiles-column)"
+    )
+    for index, (place, fields) in enumerate(read_columns(file, lambda names: bool(smiles_columns(names)), wanted)):
+        column, *others = smiles_columns(list(fields))
+        if others:
+            raise InputError(f"{file} has the columns {column!r} and {others[0]!r}; choose with --smiles-column")
+        with located(file):
+            name = _id(fields, options, index)
+        yield _record(style.from_smiles, fields.pop(column), name, place, fields, options)
+
+
+def read_smi(file: File, style: MoleculeStyle, options: ReadOptions) -> Iterator[Record]:
+    """A line is a SMILES, and perhaps a name."""
+    rows = ((number, line.split(maxsplit=1)) for number, line in file.lines())
+    kept = ((number, row) for number, row in rows if row and row[0][0] != "#" and normal(row[0]) != "smiles")
+    for index, (number, (smiles, *name)) in enumerate(kept):
+        yield _record(
+            style.from_smiles, smiles, name[0].strip() if name else index, f"{file}, line {number}", {}, options
+        )
+
+
+def read_sdf(file: File, table: File | None, style: MoleculeStyle, options: ReadOptions) -> Iterator[Record]:
+    """A molecule's fields are its properties, and its row of `table`, which is in the same order."""
+    rows = (
+        read_columns(table, lambda names: any(normal(n) in _ID_COLUMNS for n in names), "an id column")
+        if table
+        else None
+    )
+    supplier = rdkit("Chem").SDMolSupplier()
+    for index, (number, block) in enumerate(_sdf_blocks(file)):
+        title, place = block.partition("\n")[0].strip(), f"{file}, line {number} (molecule {index})"
+        with rdkit("rdBase").BlockLogs():
+            supplier.SetData(block, removeHs=False)
+            molecule = next(iter(supplier), None)
+        fields = {name: molecule.GetProp(name) for name in molecule.GetPropNames()} if molecule else {}
+        if rows:
+            row_place, row = next(rows, (f"the end of {table}", {}))
+            if not row or _id(row, ReadOptions(), index) != title:
+                raise InputError(f"{place} is {title!r}, and {row_place} is not; the two files must be in one order")
+            fields |= row
+        with located(place):
+            name = _id(fields, options, index) if options.id_column and molecule else title or index
+        yield _record(lambda m: style.from_rdkit(_parsed(m)), molecule, name, place, fields, options)
+
+
+def read_qm9_arrays(file: File, style: MoleculeStyle, options: ReadOptions) -> Iterator[Record]:
+    """QM9 as concatenated per-atom and per-bond arrays; docs/molecules.md lists them. It needs no RDKit."""
+    try:
+        with file.open() as stream, np.load(stream) as archive:
+            a = {name: archive[name] for name in _QM9_ARRAYS}
+    except (KeyError, ValueError, TypeError) as error:
+        raise InputError(f"{file} is not QM9 as arrays ({error}); give SMILES, SDF or JSON Lines") from None
+    atom_ends, bond_ends = (np.cumsum([0, *a[name].tolist()]) for name in ("num_atoms", "num_bonds"))
+    names = a["target_names"].astype(str).tolist()
+    for k in range(len(a["mol_id"])):
+        own, bonds = slice(*atom_ends[k : k + 2]), slice(*bond_ends[k : k + 2])
+        z, ends = a["z"][own], a["bond_atoms"][bonds].astype(np.int64)
+        hydrogens = np.bincount(ends.ravel(), z[ends[:, ::-1].ravel()] == 1, len(z))
+        columns = (a[name][own] for name in ("hybridization", "acceptor", "donor"))
+        atoms = Atoms(_ELEMENTS[z].tolist(), z, a["charge"][own], a["aromatic"][own], hydrogens, *columns)
+        graph = style.graph(atoms, ends, _BONDS[a["bond_type"][bonds]].tolist(), a["pos_e4"][own] / 1e4)
+        graph = graph if style.hydrogens else select_nodes(graph, np.flatnonzero(z > 1))
+        fields = dict(zip(names, a["targets"][k].tolist(), strict=True))
+        group = scaffold(a["smiles"][k].decode()) if options.scaffolds else None
+        yield Record(graph, None, f"gdb_{a['mol_id'][k]}", f"{file}, molecule {k}", fields, group)
+
+
+_QM9_ARRAYS = (
+    *("mol_id", "smiles", "num_atoms", "num_bonds", "targets", "target_names", "bond_atoms", "bond_type"),
+    *("z", "pos_e4", "charge", "aromatic", "hybridization", "acceptor", "donor"),
+)
+
+
+def _record(
+    convert: Callable[[Any], Graph],
+    molecule: Any,
+    name: str | int,
+    place: str,
+    fields: dict[str, str],
+    options: ReadOptions,
+) -> Record:
+    graph = attempt(convert, molecule)
+    group = scaffold(molecule) if options.scaffolds and isinstance(graph, Graph) else None
+    return Record(graph, None, name, place, fields, group)
+
+
+def _id(fields: dict[str, str], options: ReadOptions, index: int) -> str | int:
+    if options.id_column:
+        return fields[find_field(fields, options.id_column)]
+    by_name = {normal(name): value for name, value in fields.items()}
+    return next((by_name[name] for name in _ID_COLUMNS if name in by_name), index)
+
+
+def _parsed(molecule: Any) -> Any:
+    if molecule is None or not molecule.GetNumAtoms():
+        raise InputError("RDKit cannot read the molecule, or finds an impossible valence; correct or remove it")
+    return molecule
+
+
+def _sdf_blocks(file: File) -> Iterator[tuple[int, str]]:
+    """Each record's first line number and text. Split here, so that a broken one cannot swallow the next."""
+    lines: list[str] = []
+    for number, line in file.lines():
+        lines.append(line)
+        if line.startswith("$$$$"):
+            yield number - len(lines) + 1, "".join(lines)
+            lines = []
+    if "".join(lines).strip():
+        yield number - len(lines) + 1, "".join(lines)

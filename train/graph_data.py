@@ -1,0 +1,154 @@
+"""A recipe's [data] table for graphs: reading a data set, and splitting it."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from graphkiln.runtime.errors import GraphkilnWarning, InputError, located
+from graphkiln.runtime.graphs.codec import Source
+from graphkiln.runtime.graphs.encoding import Style
+from graphkiln.runtime.graphs.molecules import MoleculeStyle
+from graphkiln.runtime.readers.downloads import locate
+from graphkiln.runtime.readers.files import files_in
+from graphkiln.runtime.readers.graphs import holds_molecules, read_graphs
+from graphkiln.runtime.readers.numbers import read_table
+from graphkiln.runtime.records import ReadOptions, Record, find_field
+from graphkiln.runtime.schema import require, unknown
+from graphkiln.train.splits import Splits, fingerprint, random_split
+
+FOLDS = 10
+_PARTS = {"train": 0, "training": 0, "validation": 1, "valid": 1, "val": 1, "dev": 1, "test": 2, "testing": 2}
+
+
+@dataclass(frozen=True)
+class GraphData:
+    encoding: Style = "paper"
+    ignore: tuple[str, ...] = ()  # Parts of the file to leave out, as for --ignore.
+    form: Literal["auto", "dense", "colour"] = "auto"  # To train in. All give the same gradients.
+    # Columns.
+    targets: tuple[str, ...] = ()
+    smiles_column: str = ""
+    id_column: str = ""
+    skip_invalid: bool = False  # Leave out, with a warning, items that cannot be read.
+    # Molecules.
+    hydrogens: bool = False
+    coordinates: bool = False
+    # Splits.
+    split: Literal["random", "scaffold", "ordered"] = "random"
+    split_column: str = ""
+    fold: int = 0  # 1 to 10: that fold is the test set.
+    validation: float = 0.1
+    test: float = 0.1
+    limit: int = 0  # For a brief run: at most this many training items, and a fifth as many held out.
+
+    def __post_init__(self) -> None:
+        require(0 <= self.fold <= FOLDS, "data.fold", self.fold, f"from 1 to {FOLDS}, or 0 for none")
+        require(self.limit >= 0, "data.limit", self.limit, "at least 0")
+        ways = (self.split != "random") + bool(self.split_column) + bool(self.fold)
+        require(ways <= 1, "the number of splits chosen", ways, "one: data.split, data.split_column or data.fold")
+
+
+def data_path(path: Path | None) -> Path:
+    if path is None:
+        raise InputError("this task needs a data set of graphs; pass --data")
+    return path
+
+
+def load_records(path: Path | None, data: GraphData) -> tuple[list[Record], Source]:
+    path = data_path(path)
+    style = MoleculeStyle("basic", data.hydrogens, data.coordinates) if holds_molecules(path) else None
+    options = ReadOptions(
+        {},
+        data.ignore,
+        data.smiles_column,
+        data.id_column,
+        scaffolds=data.split == "scaffold",
+        keep_bad=data.skip_invalid,
+    )
+    return without_bad(list(read_graphs(path, options, style))), Source(style, data.smiles_column, data.skip_invalid)
+
+
+def without_bad(records: list[Record]) -> list[Record]:
+    bad = [record for record in records if isinstance(record.item, InputError)]
+    if bad:
+        note = f"{len(bad)} of {len(records)} items cannot be read. The first is {bad[0].place}: {bad[0].item}"
+        if len(bad) == len(records):
+            raise InputError(note)
+        warnings.warn(f"leaving out what is invalid: {note}", GraphkilnWarning, stacklevel=2)
+    return [record for record in records if not isinstance(record.item, InputError)]
+
+
+def make_splits(records: list[Record], strata: Sequence[Any], data: GraphData, path: Path, seed: int) -> Splits:
+    """Whatever way is chosen, a missing validation part is taken from the training items."""
+    if data.split_column:
+        parts = _by_column(records, data.split_column)
+    elif data.fold:
+        test = _fold(path, strata, data.fold, seed)
+        parts = [sorted(set(range(len(records))) - set(test)), [], test]
+    else:
+        parts = [list(part) for part in random_split(strata, data.validation, data.test, seed)]
+        if data.split == "scaffold":
+            parts = _by_scaffold(records, [len(part) for part in parts], seed)
+        elif data.split == "ordered":
+            validation, test, train = np.split(np.arange(len(records)), np.cumsum([len(parts[1]), len(parts[2])]))
+            parts = [train.tolist(), validation.tolist(), test.tolist()]
+    if not parts[0]:
+        raise InputError("the split leaves no training items; mark some as train")
+    if not parts[1]:
+        train, validation, _ = random_split([strata[k] for k in parts[0]], data.validation, 0, seed)
+        parts[:2] = [parts[0][k] for k in train], [parts[0][k] for k in validation]
+    if data.limit:
+        rng, sizes = np.random.default_rng(seed), (data.limit, *[max(1, data.limit // 5)] * 2)
+        parts = [sorted(rng.permutation(part)[:size].tolist()) for part, size in zip(parts, sizes, strict=True)]
+    return Splits(fingerprint(records), *map(tuple, parts))
+
+
+def _by_column(records: list[Record], column: str) -> list[list[int]]:
+    parts: list[list[int]] = [[], [], []]
+    for k, record in enumerate(records):
+        with located(record.place):
+            value = str(record.fields[find_field(record.fields, column)]).strip().lower()
+            if value not in _PARTS:
+                raise unknown("split", value, ["train", "validation", "test"])
+        parts[_PARTS[value]].append(k)
+    return parts
+
+
+def _by_scaffold(records: list[Record], sizes: list[int], seed: int) -> list[list[int]]:
+    """Whole scaffolds, in random order, go to the held-out parts while they fit; the rest are for training."""
+    groups = defaultdict(list)
+    for k, record in enumerate(records):
+        if record.scaffold is None:
+            raise InputError("a scaffold split needs molecules; use data.split = random")
+        groups[record.scaffold].append(k)
+    members = list(groups.values())
+    parts: list[list[int]] = [[], [], []]
+    for k in np.random.default_rng(seed).permutation(len(members)):
+        home = next((p for p in (2, 1) if len(parts[p]) + len(members[k]) <= sizes[p]), 0)
+        parts[home] += members[k]
+    if sizes[2] and not parts[2]:
+        raise InputError(
+            f"no scaffold is small enough for a test set of {sizes[2]}; raise data.test, or split at random"
+        )
+    return [sorted(part) for part in parts]
+
+
+def _fold(path: Path, strata: Sequence[Any], fold: int, seed: int) -> list[int]:
+    """The data set's own fold, from 10fold_idx/test_idx-K.txt, or else a seeded, stratified one."""
+    path = locate(path)
+    folder = path.parent / "10fold_idx"
+    files = files_in(folder if path.suffix.lower() == ".txt" and folder.is_dir() else path)
+    for file in files:
+        if file.key.name == f"test_idx-{fold}.txt":
+            test = read_table(file, whole=True, width=1)[0].ravel()
+            if not len(test) or not 0 <= test.min() <= test.max() < len(strata):
+                raise InputError(f"{file} must list graphs from 0 to {len(strata) - 1}; is it this data set's fold?")
+            return sorted(set(test.tolist()))
+    require(len(strata) >= 2 * FOLDS, "the number of items", len(strata), f"at least {2 * FOLDS} for {FOLDS} folds")
+    shuffled = np.random.default_rng(seed).permutation(len(strata))
+    return sorted(shuffled[np.argsort(np.asarray(strata)[shuffled], kind="stable")][fold - 1 :: FOLDS].tolist())

@@ -1,0 +1,62 @@
+"""PPGN's architecture, and the paper's named ones."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from graphkiln.runtime.schema import require, unknown
+from graphkiln.train.networks.pairs import Pooling
+
+
+@dataclass(frozen=True)
+class PPGNConfig:
+    width: int | tuple[int, ...] = 64  # b: one for all blocks, or a list with one for each.
+    blocks: int = 3  # Not read if `width` is a list.
+    depth: int = 2  # d: the layers in m1 and m2.
+    head: Literal["per-block", "mlp"] = "per-block"  # The paper's suffix (ii) or (i).
+    head_widths: tuple[int, ...] = (512, 256)  # The hidden layers of the "mlp" head.
+    pooling: Pooling = "max"
+    relu_after_m4: bool = False  # As in the authors' TensorFlow code, which gave the paper's figures.
+    normalise: bool = False  # Standardise each channel per graph, after the product and after m4.
+    product: bool = True  # Without it, m4 reads m1(X) alone; at order 3, section 5's sums.
+    linear: bool = False  # m4 reads X through all 15 linear equivariant operations.
+    order: Literal[2, 3] = 2  # Features on pairs, or on triples.
+    sum_scale: float = 1.0  # A factor on every sum over nodes; about 1 / n keeps activations near 1.
+    radial_basis: int = 0  # Gaussians of the distance, added to the input of a model with coordinates.
+
+    def __post_init__(self) -> None:
+        require(1 <= self.blocks <= 1000, "blocks", self.blocks, "from 1 to 1000")
+        require(self.widths and min(self.widths) >= 1, "width", self.width, "at least 1 for each block")
+        require(self.depth >= 1, "depth", self.depth, "at least 1")
+        require(min(self.head_widths, default=1) >= 1, "head_widths", self.head_widths, "positive")
+        require(self.order == 2 or not self.linear, "linear", self.linear, "false at order 3")
+        require(self.sum_scale > 0, "sum_scale", self.sum_scale, "positive")
+        require(self.radial_basis >= 0, "radial_basis", self.radial_basis, "at least 0")
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        return (self.width,) * self.blocks if isinstance(self.width, int) else tuple(self.width)
+
+    @property
+    def on_colours(self) -> bool:
+        """Whether the network has a colour form. Linear equivariant layers refine faster than 2-FWL's rounds."""
+        return self.order == 2 and self.product and not self.linear
+
+    @staticmethod
+    def preset(name: str) -> "PPGNConfig":
+        if name not in PRESETS:
+            raise unknown("preset", name, PRESETS)
+        return PRESETS[name]
+
+
+_ABLATION = (32, 64, 256)
+PRESETS = {
+    # Section 7's three architectures.
+    "network-1": PPGNConfig(400, relu_after_m4=True),
+    "network-2": PPGNConfig(400, head="mlp", relu_after_m4=True),
+    "network-3": PPGNConfig(256, depth=3, relu_after_m4=True),
+    # Its evaluation of equivariant layers.
+    "mp": PPGNConfig(_ABLATION, relu_after_m4=True),
+    "mp+lin": PPGNConfig(_ABLATION, relu_after_m4=True, linear=True),
+    "lin": PPGNConfig(_ABLATION, relu_after_m4=True, linear=True, product=False),
+    "mlp": PPGNConfig(_ABLATION, relu_after_m4=True, product=False),
+}

@@ -1,0 +1,96 @@
+"""Graph regression with PPGN: many targets, some of them missing."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+from torch import Tensor
+
+from graphkiln.runtime.errors import InputError, located
+from graphkiln.runtime.graphs.regression import RegressionCodec, Target, named_values, real_targets
+from graphkiln.runtime.records import Record, find_field
+from graphkiln.train.batches import Batch
+from graphkiln.train.graph_data import GraphData, data_path, load_records, make_splits
+from graphkiln.train.networks.ppgn import PPGN
+from graphkiln.train.networks.ppgn_config import PPGNConfig
+from graphkiln.train.settings import TrainSettings
+from graphkiln.train.tasks.base import Experiment
+from graphkiln.train.tasks.graphs import GraphTask, fit_encoding
+
+
+@dataclass(frozen=True)
+class RegressionData(GraphData):
+    units: dict[str, str] = field(default_factory=dict)  # By target.
+    # Targets that are nearly a sum over the nodes' labels, such as a total energy. That sum is fitted by
+    # least squares and added on the host in float64, and the network learns only the rest.
+    additive: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class RegressionTask(GraphTask):
+    name: ClassVar[str] = RegressionCodec.name
+    DataSettings: ClassVar[type[Any]] = RegressionData
+
+    targets: tuple[Target, ...]
+
+    @cached_property
+    def codec(self) -> RegressionCodec:
+        return RegressionCodec(self.encoding, self.rounds, self.targets, source=self.source)
+
+    @classmethod
+    def prepare(cls, model: PPGNConfig, data: RegressionData, train: TrainSettings, path: Path | None) -> Experiment:
+        records, source = load_records(path, data)
+        with located(path):
+            names = _target_names(records, data.targets)
+        values = []
+        for record in records:
+            with located(record.place):
+                values.append(real_targets(record, names) or [np.nan] * len(names))
+        records = [dataclasses.replace(record, target=row) for record, row in zip(records, values, strict=True)]
+        with located(path):
+            splits = make_splits(records, [0] * len(records), data, data_path(path), train.seed)
+            encoding = fit_encoding(records, model, data)
+            fitted = [records[k] for k in splits.train]
+            counts = np.array([encoding.count_labels(record.item) for record in fitted])
+            columns = np.array([record.target for record in fitted]).T
+            targets = tuple(_fit(name, column, counts, data) for name, column in zip(names, columns, strict=True))
+        return cls(model, encoding, targets, source=source).experiment(records, splits, data, train)
+
+    def target(self, record: Record) -> np.ndarray:
+        return ((record.target - self.codec.offset(record.item)) / self.codec.scale).astype(np.float32)
+
+    def loss(self, network: PPGN, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The paper's: the absolute error on standardised targets. A missing one adds nothing."""
+        outputs = network(batch.inputs)
+        return ((outputs - batch.targets.nan_to_num()).abs() * ~batch.targets.isnan()).mean(), outputs
+
+    def scores(self, outputs: list[np.ndarray], records: list[Record]) -> Iterator[tuple[str, dict[str, float]]]:
+        items, targets = [record.item for record in records], [record.target for record in records]
+        yield "model", self.codec.errors(outputs, targets)
+        trivial = "sum over node labels" if any(target.per_label for target in self.targets) else "training mean"
+        yield trivial, self.codec.errors(self.codec.trivial_outputs(items, targets), targets)
+
+
+def _target_names(records: list[Record], chosen: Sequence[str]) -> list[str]:
+    columns = {key: None for record in records[:1000] for key in named_values(record)}
+    if chosen:
+        return [find_field(columns, name) for name in chosen]
+    if names := [name for name in columns if name == "target" or name.startswith("target_")]:
+        return names
+    raise InputError(f"choose what to learn with --target; the columns are: {', '.join(columns) or 'none'}")
+
+
+def _fit(name: str, values: np.ndarray, counts: np.ndarray, data: RegressionData) -> Target:
+    known = ~np.isnan(values)
+    if not known.any():
+        raise InputError(f"no training item has a value for {name}; leave that target out")
+    values, per_label = values[known], np.zeros(0)
+    if name.casefold() in map(str.casefold, data.additive):
+        per_label = np.linalg.lstsq(counts[known] - counts[known].mean(axis=0), values - values.mean())[0]
+        values = values - counts[known] @ per_label
+    unit = next((unit for key, unit in data.units.items() if key.casefold() == name.casefold()), "")
+    return Target(name, float(values.mean()), float(values.std()) or 1.0, unit, tuple(per_label.tolist()))
