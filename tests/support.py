@@ -13,7 +13,7 @@ from graphkiln.runtime.graphs.encoding import GraphEncoding
 from graphkiln.runtime.manifest import sha256
 from graphkiln.runtime.records import Record
 from graphkiln.train.checkpoint import Checkpoint
-from graphkiln.train.networks.ppgn import PPGNConfig
+from graphkiln.train.networks.ppgn_config import PPGNConfig
 from graphkiln.train.tasks.classification import ClassificationTask
 
 ROOT = Path(__file__).parent.parent
@@ -94,3 +94,16 @@ def edit_manifest(folder, change=lambda manifest: None):
     manifest["files"] = {name: sha256(folder / name) for name in manifest["files"]}
     change(manifest)
     file.write_text(json.dumps(manifest))
+
+
+def authors_weights(channels, widths, depth, head):
+    shapes = {}
+    for i, (a, b) in enumerate(zip((channels, *widths), widths, strict=False)):
+        shapes |= {f"reg_blocks.{i}.mlp{m}.convs.{j}": (b, b if j else a, 1, 1) for m in (1, 2) for j in range(depth)}
+        shapes[f"reg_blocks.{i}.skip.conv"] = (b, a + b, 1, 1)
+    shapes |= {f"fc_layers.{k}.fc": shape for k, shape in enumerate(head)}
+    return {
+        f"{name}.{part}": torch.ones(s if part == "weight" else s[0])
+        for name, s in shapes.items()
+        for part in ("weight", "bias")
+    }

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import typer
 
 from graphkiln.runtime.errors import BackendUnavailable, GraphkilnError, GraphkilnWarning, InputError
-from graphkiln.tools.commands import checking, demo, inspecting, making, serving
+from graphkiln.tools.commands import checking, demo, inspecting, making, reasoning, serving
 from graphkiln.tools.console import complain
 
 _EXTRAS = {
@@ -15,6 +15,11 @@ _EXTRAS = {
     "onnxscript": "train",
     "onnx_ir": "train",
     "safetensors": "train",
+    "matplotlib": "train",
+    "networkx": "train",
+    "pooch": "train",
+    "scipy": "train",
+    "rdkit": "chem",
 }
 
 app = typer.Typer(
@@ -36,6 +41,7 @@ for command in (
     checking.bench,
     inspecting.inspect,
     inspecting.doctor,
+    reasoning.distinguish,
 ):
     app.command(command.__name__.rstrip("_"))(command)
 

@@ -33,7 +33,8 @@ from graphkiln.tools.benchmark import benchmark
 from graphkiln.tools.diagnosis import BackendState, diagnose
 from graphkiln.tools.plain import to_json
 from graphkiln.train.generated import molecule_like_graphs, write_graph_text
-from graphkiln.train.networks.ppgn import PPGN, PPGNConfig
+from graphkiln.train.networks.ppgn import PPGN
+from graphkiln.train.networks.ppgn_config import PPGNConfig
 from graphkiln.train.own_loop import save_checkpoint
 
 _STARTED = time.monotonic()

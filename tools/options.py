@@ -26,8 +26,11 @@ LabelMap = Annotated[
 ]
 Ignore = Annotated[
     list[str] | None,
-    Option(metavar="PART,...", help="Leave out node-labels, node-features, edge-labels or edge-features."),
+    Option(metavar="PART,...", help="Leave out node-labels, node-features, edge-labels, edge-features or positions."),
 ]
+SmilesColumn = Annotated[str, Option(help="The column of a table that holds the SMILES.", show_default=False)]
+IdColumn = Annotated[str, Option(help="The column, SDF property or JSON key that names each item.", show_default=False)]
+Plot = Annotated[Path | None, Option(metavar="PICTURE", help="Draw the result: a .png, .svg or .pdf file.")]
 
 
 def parse_settings(pairs: list[str] | None) -> dict[str, Any]:
@@ -45,6 +48,13 @@ def read_options(label_map: list[str] | None, ignore: list[str] | None, **others
 
 def split(values: list[str] | None) -> list[str]:
     return [part.strip() for value in values or () for part in value.split(",") if part.strip()]
+
+
+def numbers(flag: str, text: str) -> list[float]:
+    try:
+        return [float(part) for part in split([text])]
+    except ValueError:
+        raise InputError(f"{flag} got {text!r}; write numbers with commas between them") from None
 
 
 def _pairs(flag: str, pairs: Iterable[str]) -> Iterable[tuple[str, str]]:

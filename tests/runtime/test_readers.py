@@ -109,7 +109,7 @@ def test_labels_can_be_swapped_and_parts_left_out(tmp_path):
     ("text", "message"),
     [
         ("", "is empty"),
-        ("0\n", "holds no graphs"),
+        ("0\n", "holds no items"),
         (TEXT.replace("2\n3 1", "3\n3 1"), "line 1: announces 3 graphs, but the file ends after 2"),
         (TEXT.replace("2\n3 1", "1\n3 1"), "line 6: more lines follow"),
         (TEXT.replace("6 2 0 2", "6 2 0 3"), "line 4: the neighbour 3 is out of range"),

@@ -9,7 +9,7 @@ from graphkiln.train.loop import score
 from graphkiln.train.original import Original
 from graphkiln.train.recipe import built_in_recipes, load_recipe
 from graphkiln.train.splits import random_split
-from support import labelled_records
+from support import authors_weights, labelled_records
 
 SMALL = {
     "graph-classification": {"width": 8, "blocks": 2, "epochs": 4},
@@ -102,19 +102,6 @@ def test_a_network_from_someones_own_loop_is_stored_whole(tmp_path):
     save_checkpoint(network, tmp_path / "c", encoding=encoding, classes=["no", "yes"])
     original = Original(read_checkpoint(tmp_path / "c"))
     np.testing.assert_allclose(network(collate(graphs, encoding)).detach(), [original(g) for g in graphs], rtol=1e-4)
-
-
-def authors_weights(channels, widths, depth, head):
-    shapes = {}
-    for i, (a, b) in enumerate(zip((channels, *widths), widths, strict=False)):
-        shapes |= {f"reg_blocks.{i}.mlp{m}.convs.{j}": (b, b if j else a, 1, 1) for m in (1, 2) for j in range(depth)}
-        shapes[f"reg_blocks.{i}.skip.conv"] = (b, a + b, 1, 1)
-    shapes |= {f"fc_layers.{k}.fc": shape for k, shape in enumerate(head)}
-    return {
-        f"{name}.{part}": torch.ones(s if part == "weight" else s[0])
-        for name, s in shapes.items()
-        for part in ("weight", "bias")
-    }
 
 
 @pytest.mark.parametrize(

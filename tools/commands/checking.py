@@ -37,10 +37,11 @@ def verify(
     threads: flags.Threads = None,
     label_map: flags.LabelMap = None,
     ignore: flags.Ignore = None,
+    smiles_column: flags.SmilesColumn = "",
     json: flags.Json = False,
 ) -> None:
     """Check that a bundle answers as the PyTorch original does: on its golden cases, or (with PyTorch) on --data."""
-    options = flags.read_options(label_map, ignore)
+    options = flags.read_options(label_map, ignore, smiles_column=smiles_column)
     with closing(open_backend(open_bundle(bundle), backend, precision, threads, engine_dir)) as opened:
         if data is None:
             options.allow("the golden cases")
@@ -64,6 +65,7 @@ def evaluate(
     engine_dir: flags.EngineDir = None,
     label_map: flags.LabelMap = None,
     ignore: flags.Ignore = None,
+    smiles_column: flags.SmilesColumn = "",
     json: flags.Json = False,
 ) -> None:
     """The task's own metrics, beside its baselines.
@@ -73,7 +75,7 @@ def evaluate(
     """
     from graphkiln.train.evaluation import evaluate as run
 
-    options = flags.read_options(label_map, ignore)
+    options = flags.read_options(label_map, ignore, smiles_column=smiles_column)
     warn_of_doubts(path, data, options)
     result = run(
         path, data, flags.parse_settings(settings), options, backend=backend, precision=precision, engine_dir=engine_dir
@@ -94,12 +96,13 @@ def bench(
     repeats: Annotated[int, Option(min=1, help="Passes over the sample.")] = 3,
     label_map: flags.LabelMap = None,
     ignore: flags.Ignore = None,
+    smiles_column: flags.SmilesColumn = "",
     json: flags.Json = False,
 ) -> None:
     """Latency and throughput beside eager PyTorch, one item a call, encoding included."""
     from graphkiln.tools.benchmark import benchmark
 
-    options = flags.read_options(label_map, ignore)
+    options = flags.read_options(label_map, ignore, smiles_column=smiles_column)
     warn_of_doubts(bundle, data, options)
     with (
         closing(open_backend(open_bundle(bundle), backend, precision, threads, engine_dir)) as opened,

@@ -21,16 +21,39 @@ def train(
     out: CheckpointOut,
     data: flags.Data = None,
     settings: flags.Settings = None,
+    target: Annotated[list[str] | None, Option(help="The column to learn. Repeatable, for a regression.")] = None,
+    smiles_column: flags.SmilesColumn = "",
+    id_column: flags.IdColumn = "",
+    split_column: Annotated[str, Option(help="The column that says train, validation or test.")] = "",
+    cross_validate: Annotated[
+        bool, Option("--cross-validate", help="Train ten folds, into folders under --out.")
+    ] = False,
+    plot: flags.Plot = None,
     resume: Annotated[bool, Option("--resume", help="Go on from the last finished epoch, if there is one.")] = False,
     force: flags.Force = False,
     json: flags.Json = False,
 ) -> None:
     """Train a network, and keep the epoch that is best on the validation data."""
+    from graphkiln.tools.plots import check_picture, plot_curves
+    from graphkiln.train.cross_validation import cross_validate as run_folds
     from graphkiln.train.training import train as run
 
+    columns = {"targets": target, "smiles_column": smiles_column, "id_column": id_column, "split_column": split_column}
+    changes = flags.parse_settings(settings) | {f"data.{name}": value for name, value in columns.items() if value}
+    check_picture(plot, force=force or resume)
+    if cross_validate:
+        with progress() as report:
+            folds = run_folds(recipe, data, out, changes, resume=resume, force=force, report=report)
+        plot_curves(folds.histories, plot)
+        if json:
+            return print_json(folds)
+        measures = {"the paper's (epoch chosen on test)": folds.papers_measure, "honest (on validation)": folds.honest}
+        print_table([{"measure": name} | to_json(measure) for name, measure in measures.items()])
+        return say(f"{folds.seconds:.0f} s of training")
+
     with progress() as report:
-        changes = flags.parse_settings(settings)
         training = run(recipe, data, out=out, settings=changes, resume=resume, force=force, report=report).training
+    plot_curves([training["history"]], plot)
     if json:
         return print_json(describe(out))
     say(f"wrote {out}: epoch {training['best_epoch']} of {len(training['history'])}, {training['seconds']} s")
@@ -40,18 +63,30 @@ def train(
 def import_(
     file: Annotated[Path, Argument(help="A checkpoint saved by the PPGN authors' PyTorch code.")],
     out: CheckpointOut,
+    mean: Annotated[str, Option(metavar="A,B,...", help="QM9: each target's mean in the training set.")] = "",
+    std: Annotated[str, Option(metavar="A,B,...", help="QM9: each target's standard deviation there.")] = "",
+    target: Annotated[list[str] | None, Option(help="QM9: the targets' names, if not the usual twelve.")] = None,
+    expect: Annotated[
+        Path | None, Option(help="Your code's outputs on --data (.npy or CSV), to check against.")
+    ] = None,
+    data: flags.Data = None,
     force: flags.Force = False,
     json: flags.Json = False,
 ) -> None:
     """Read a checkpoint of the PPGN authors' code; the architecture is worked out from the weights."""
     from graphkiln.train.authors import import_checkpoint
 
-    import_checkpoint(file, out=out, force=force)
+    means, stds = flags.numbers("--mean", mean), flags.numbers("--std", std)
+    import_checkpoint(
+        file, out=out, mean=means, std=stds, target_names=flags.split(target), expect=expect, data=data, force=force
+    )
     described = describe(out)
     if json:
         return print_json(described)
     say(f"wrote {out}")
-    print_fields([("parameters", described["parameters"]), *described["task"]["model"].items()])
+    print_fields(
+        [("parameters", described["parameters"]), *described["task"]["model"].items(), *described["training"].items()]
+    )
 
 
 def export(
@@ -72,13 +107,14 @@ def export(
     batch: Annotated[int, Option(min=1, help="The larger batch size; 1 for none.")] = 16,
     label_map: flags.LabelMap = None,
     ignore: flags.Ignore = None,
+    smiles_column: flags.SmilesColumn = "",
     force: flags.Force = False,
     json: flags.Json = False,
 ) -> None:
     """Plan buckets from the data, write static-shape ONNX, and verify it. If that fails, nothing is written."""
     from graphkiln.export.exporter import export as run
 
-    options = flags.read_options(label_map, ignore)
+    options = flags.read_options(label_map, ignore, smiles_column=smiles_column)
     warn_of_doubts(checkpoint, data, options)
     with progress() as report:
         parity = run(

@@ -31,6 +31,8 @@ def predict(
     llr: Annotated[bool, Option("--llr", help="Decoder: the rows are log p(1)/p(0), so no SNR is needed.")] = False,
     label_map: flags.LabelMap = None,
     ignore: flags.Ignore = None,
+    smiles_column: flags.SmilesColumn = "",
+    id_column: flags.IdColumn = "",
     force: flags.Force = False,
     json: Annotated[bool, Option("--json", help="Print JSON Lines; with --out, a summary.")] = False,
 ) -> None:
@@ -40,7 +42,12 @@ def predict(
         check_target(out, force=force, folder=False, inputs=[file])
     opened = open_bundle(bundle)
     with Model(open_backend(opened, backend, precision, threads, engine_dir)) as model:
-        records = opened.codec.read(file, flags.read_options(label_map, ignore, snr_db=snr_db, llr=llr))
+        records = opened.codec.read(
+            file,
+            flags.read_options(
+                label_map, ignore, smiles_column=smiles_column, id_column=id_column, snr_db=snr_db, llr=llr
+            ),
+        )
         first = list(islice(records, doubts.SAMPLE))
         doubts.warn(opened.codec, file, first)
         answers = stream(model, chain(first, records))

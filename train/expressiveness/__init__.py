@@ -1,0 +1,1 @@
+"""What the Weisfeiler-Lehman tests and the networks can tell apart."""
