@@ -88,7 +88,7 @@ def make_splits(records: list[Record], strata: Sequence[Any], data: GraphData, p
     if data.split_column:
         parts = _by_column(records, data.split_column)
     elif data.fold:
-        test = _fold(path, strata, data.fold, seed)
+        test = _fold(path, records, strata, data.fold, seed)
         parts = [sorted(set(range(len(records))) - set(test)), [], test]
     else:
         parts = [list(part) for part in random_split(strata, data.validation, data.test, seed)]
@@ -138,7 +138,7 @@ def _by_scaffold(records: list[Record], sizes: list[int], seed: int) -> list[lis
     return [sorted(part) for part in parts]
 
 
-def _fold(path: Path, strata: Sequence[Any], fold: int, seed: int) -> list[int]:
+def _fold(path: Path, records: list[Record], strata: Sequence[Any], fold: int, seed: int) -> list[int]:
     """The data set's own fold, from 10fold_idx/test_idx-K.txt, or else a seeded, stratified one."""
     path = locate(path)
     folder = path.parent / "10fold_idx"
@@ -146,6 +146,8 @@ def _fold(path: Path, strata: Sequence[Any], fold: int, seed: int) -> list[int]:
     for file in files:
         if file.key.name == f"test_idx-{fold}.txt":
             test = read_table(file, whole=True, width=1)[0].ravel()
+            if any(record.id != k for k, record in enumerate(records) if isinstance(record.id, int)):
+                raise InputError(f"{file} lists graphs by position, and some have been left out; label them all")
             if not len(test) or not 0 <= test.min() <= test.max() < len(strata):
                 raise InputError(f"{file} must list graphs from 0 to {len(strata) - 1}; is it this data set's fold?")
             return sorted(set(test.tolist()))

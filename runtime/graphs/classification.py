@@ -17,13 +17,13 @@ from graphkiln.runtime.tensors import TensorSpec
 def class_of(record: Record, column: str) -> int | str | None:
     """The class in `column`, or else the file's own label. "1", 1 and 1.0 are one class."""
     key = field_name(record.fields, column)
-    value = record.fields[key] if key else record.target
-    if value is None or str(value).strip().lower() in ("", "nan", "na", "n/a", "#n/a", "null"):
+    value = record.fields[key] if key else record.target if column == "target" else None
+    if value is None or str(value).strip().lower() in ("", "nan", "na", "n/a", "null") or str(value).startswith("#"):
         return None
     text = str(value).strip()
-    if re.fullmatch(r"[+-]?\d{1,15}([.,]0*)?", text):
+    if re.fullmatch(r"[+-]?\d{1,15}(\.0*|,0{0,2})?", text):
         return int(re.split("[.,]", text)[0])
-    if isinstance(value, list | float) or re.fullmatch(r"[+-]?\d*[.,]\d+(e[+-]?\d+)?", text):
+    if isinstance(value, list | float) or re.fullmatch(r"[+-]?(\d*[.,]\d+|\d+(?=[eE]))([eE][+-]?\d+)?", text):
         raise InputError(f"the class {text[:40]} is no whole number or name; for real values, use graph-regression")
     return text
 

@@ -45,12 +45,11 @@ def named_values(record: Record) -> dict[str, Any]:
 
 
 def real_targets(record: Record, names: Sequence[str]) -> list[float] | None:
-    """NaN where a value is missing; None if the record has none of the columns."""
+    """NaN where a value is missing; None if all are."""
     values = named_values(record)
     keys = [field_name(values, name) for name in names]
-    if not any(keys):
-        return None
-    return [real_cell(values[key], key) if key else math.nan for key in keys]
+    row = [real_cell(values[key], key) if key else math.nan for key in keys]
+    return None if all(map(math.isnan, row)) else row
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -91,7 +92,9 @@ def _find(path: Path) -> tuple[str, File, list[File]]:
         [file], beside = files, [File(other) for other in path.parent.iterdir()]
         own = [other for other in beside if set_name(file) and set_name(other) == set_name(file)]
         if len(own) < 2 and (not own or is_graph_text(file)):
-            return _SUFFIXES.get(file.key.suffix, "text"), file, beside
+            if file.key.suffix in (".xlsx", ".xls", ".ods", ".parquet", ".npy", ".pt", ".pkl"):
+                raise InputError(f"{path} is in no format for graphs; save it as CSV, SDF, JSON Lines or graph6")
+            return _SUFFIXES.get(file.key.suffix) or ("table" if _names_smiles(file) else "text"), file, beside
         files = own
 
     tu = [file for file in files if file.key.name.endswith("_a.txt") and not _alone(file, files)]
@@ -105,6 +108,11 @@ def _find(path: Path) -> tuple[str, File, list[File]]:
     if len(found) > 1:
         raise InputError(f"{path} holds several data sets ({found[0]}, {found[1]}); give one of them")
     return "tu" if tu else _SUFFIXES.get(found[0].key.suffix, "text"), found[0], files
+
+
+def _names_smiles(file: File) -> bool:
+    """Spreadsheets save a tab-separated table as .txt."""
+    return any("smiles" in line.lower() for _, line in islice(file.lines(), 5)) and not is_graph_text(file)
 
 
 def _alone(file: File, files: list[File]) -> bool:

@@ -39,10 +39,15 @@ def read_smiles_table(file: File, style: MoleculeStyle, options: ReadOptions, us
 def read_smi(file: File, style: MoleculeStyle, options: ReadOptions) -> Iterator[Record]:
     """A line is a SMILES, and perhaps a name."""
     rows = ((number, line.split(maxsplit=1)) for number, line in file.lines())
-    kept = ((number, row) for number, row in rows if row and row[0][0] != "#" and normal(row[0]) != "smiles")
+    kept = ((number, row) for number, row in rows if row and row[0][0] != "#" and not normal(row[0]).endswith("smiles"))
     for index, (number, (smiles, *name)) in enumerate(kept):
         yield _record(
-            style.from_smiles, smiles, name[0].strip() if name else index, f"{file}, line {number}", {}, options
+            style.from_smiles,
+            smiles,
+            name[0].strip().partition("\t")[0] if name else index,
+            f"{file}, line {number}",
+            {},
+            options,
         )
 
 
@@ -66,7 +71,7 @@ def read_sdf(file: File, table: File | None, style: MoleculeStyle, options: Read
                 raise InputError(f"{place} is {title!r}, and {row_place} is not; the two files must be in one order")
             fields |= row
         with located(place):
-            name = _id(fields, options, index) if options.id_column and molecule else title or index
+            name = _id(fields, options, index) if (options.id_column or not title) and molecule else title or index
         yield _record(lambda m: style.from_rdkit(_parsed(m)), molecule, name, place, fields, options)
 
 
@@ -115,7 +120,7 @@ def _id(fields: dict[str, str], options: ReadOptions, index: int) -> str | int:
     if options.id_column:
         return fields[find_field(fields, options.id_column)]
     by_name = {normal(name): value for name, value in fields.items()}
-    return next((by_name[name] for name in _ID_COLUMNS if name in by_name), index)
+    return next((by_name[name] for name in _ID_COLUMNS if by_name.get(name)), index)
 
 
 def _parsed(molecule: Any) -> Any:
@@ -129,6 +134,8 @@ def _sdf_blocks(file: File) -> Iterator[tuple[int, str]]:
     lines: list[str] = []
     for number, line in file.lines():
         lines.append(line)
+        if line.startswith("M  END") and any(earlier.startswith("M  END") for earlier in lines[:-1]):
+            raise InputError(f"{file}, line {number}: a second molecule in one record; put a line $$$$ between them")
         if line.startswith("$$$$"):
             yield number - len(lines) + 1, "".join(lines)
             lines = []

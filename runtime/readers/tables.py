@@ -22,13 +22,15 @@ def read_columns(
     reader = csv.reader(rest, delimiter=separator, skipinitialspace=True, strict=True)
     try:
         header = [name.strip() for name in next(reader)]
+        while not header[-1]:
+            header.pop()
         named = [normal(name) for name in header if name]
         if len(set(named)) < len(named):
             twice = next(name for name in named if named.count(name) > 1)
             raise InputError(f"{file}, line {start + 1}: two columns are called {twice!r}; rename one")
         for cells in ([cell.strip() for cell in row] for row in reader):
             place = f"{file}, line {start + reader.line_num}"
-            if not any(cells) or cells == header:
+            if not any(cells) or (cells[: len(header)] == header and not any(cells[len(header) :])):
                 continue
             if any(cells[len(header) :]):
                 raise InputError(
@@ -43,14 +45,22 @@ def read_columns(
 def _find_header(
     file: File, lines: list[str], is_header: Callable[[Sequence[str]], bool], wanted: str
 ) -> tuple[int, str]:
-    found = []
+    """The first line that passes. A title may pass too, but then the header follows it at once."""
+    found: list[tuple[int, int, bool, str]] = []
     for number, line in enumerate(lines):
-        for separator in ",;\t|":
-            cells = [cell.strip().strip('"') for cell in line.split(separator)]
-            if is_header(cells):
-                found.append((sum(map(bool, cells)), -number, separator == ",", separator))
+        passing = [(cells, separator) for separator in ",;\t|" if is_header(cells := _cells(line, separator))]
+        if found and not passing and line.strip(",;\t| \n"):
+            break
+        found += [(sum(map(bool, cells)), -number, separator == ",", separator) for cells, separator in passing]
     if not found:
         shown = f"it starts {lines[0].strip()[:80]!r}" if lines else "it is empty"
         raise InputError(f"{file} has no header with {wanted}; {shown}")
-    _, number, _, separator = max(found)  # A title may pass too, but has fewer cells.
+    _, number, _, separator = max(found)
     return -number, separator
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    try:
+        return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
+    except csv.Error:
+        return []

@@ -126,6 +126,8 @@ def test_a_table_as_people_save_it_reads_as_the_clean_one(served, table, tmp_pat
         ("smiles,x\nCC,1,5\n", "3 cells under 2 columns"),
         ("smiles,Smiles\nC,C\n", "two columns are called"),
         ("formula\nCC\n", "--smiles-column"),
+        ("smiles,x,\nCC,1,5\n", "3 cells under 2 columns"),
+        ("smiles,x\nCC,1\nsmiles,x,y\nCO,1,2\n", "line 3: 3 cells under 2 columns"),
     ],
 )
 def test_a_bad_table_is_refused_by_line(cli, served, tmp_path, text, message):
@@ -327,3 +329,24 @@ def test_named_data_sets_are_downloaded_once(tmp_path, monkeypatch, graph_file):
         server.shutdown()
     assert count("tu:TOY") == 40
     assert sorted(file.name for file in (tmp_path / "cache").iterdir()) == ["TOY.zip", "qm9.zip"]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "cells", "settings", "message"),
+    [
+        ("graph-classification", "0 1 -", {}, "mix numbers and text"),
+        ("graph-classification", "0 1 1e-05", {}, "use graph-regression"),
+        ("graph-regression", "0 1 2", {"additive": "targte"}, "did you mean 'target'"),
+        ("graph-regression", "NA ? -", {}, "has no labels"),
+    ],
+)
+def test_doubtful_labels_and_misspelt_targets_are_refused(tmp_path, recipe, cells, settings, message):
+    (tmp_path / "t.txt").write_text("smiles\ttarget\n" + "".join(f"CC\t{cell}\n" for cell in cells.split() * 5))
+    with pytest.raises(InputError, match=message):
+        train(recipe, tmp_path / "t.txt", out=tmp_path / "c", settings=settings)
+
+
+def test_molecules_joined_without_a_separator_are_not_lost(tmp_path):
+    (tmp_path / "m.sdf").write_text(Chem.MolToMolBlock(Chem.MolFromSmiles("CC")) * 2)
+    with pytest.raises(InputError, match="a second molecule in one record"):
+        list(read_graphs(tmp_path / "m.sdf", ReadOptions(), MoleculeStyle()))

@@ -26,14 +26,18 @@ def train(
     id_column: flags.IdColumn = "",
     split_column: Annotated[str, Option(help="The column that says train, validation or test.")] = "",
     cross_validate: Annotated[
-        bool, Option("--cross-validate", help="Train ten folds, into folders under --out.")
+        bool, Option("--cross-validate", help="Graph classes: train ten folds, into folders under --out.")
     ] = False,
     plot: flags.Plot = None,
     resume: Annotated[bool, Option("--resume", help="Go on from the last finished epoch, if there is one.")] = False,
     force: flags.Force = False,
     json: flags.Json = False,
 ) -> None:
-    """Train a network, and keep the epoch that is best on the validation data."""
+    """Train a network, and keep the epoch that is best on the validation data.
+
+    --data may be graphs, SMILES in CSV, SDF, JSON Lines, or tu:NAME or qm9 to download. For a scaffold split,
+    pass --set split=scaffold. docs/training.md lists all settings.
+    """
     from graphkiln.tools.plots import check_picture, plot_curves
     from graphkiln.train.cross_validation import cross_validate as run_folds
     from graphkiln.train.training import train as run

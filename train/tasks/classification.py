@@ -46,14 +46,15 @@ class ClassificationTask(GraphTask):
             with located(record.place):
                 records[k] = dataclasses.replace(record, target=class_of(record, column))
         records = labelled(records, path)
-        names = [str(record.target) for record in records]
         classes = tuple(sorted({record.target for record in records}, key=lambda c: (isinstance(c, str), c)))
         with located(path):
             if len(classes) < 2:
                 raise InputError(f"every graph has the class {classes[0]}; training needs two classes or more")
+            if len({type(name) for name in classes}) > 1:
+                raise InputError(f"the classes {list(classes)} mix numbers and text; leave a missing one empty")
             if len({str(name).casefold() for name in classes}) < len(classes):
                 raise InputError(f"some of the classes {list(classes)} differ only in letter case; spell each one way")
-            strata = [classes.index(record.target) for record in records] if len(classes) < 100 else names
+            strata = [classes.index(record.target) for record in records]
             splits = make_splits(records, strata, data, data_path(path), train.seed)
             encoding = fit_encoding(records, model, data)
         return cls(model, encoding, classes, column, source=source).experiment(records, splits, data, train)

@@ -19,7 +19,7 @@ from graphkiln.train.networks.ppgn import PPGN
 from graphkiln.train.networks.ppgn_config import PPGNConfig
 from graphkiln.train.settings import TrainSettings
 from graphkiln.train.tasks.base import Experiment
-from graphkiln.train.tasks.graphs import GraphTask, fit_encoding
+from graphkiln.train.tasks.graphs import GraphTask, fit_encoding, labelled
 
 
 @dataclass(frozen=True)
@@ -46,18 +46,21 @@ class RegressionTask(GraphTask):
         records, source = load_records(path, data)
         with located(path):
             names = _target_names(records, data.targets)
+            columns = {key: None for record in records[:1000] for key in named_values(record)}
+            for name in (*data.additive, *data.units):
+                find_field(columns, name)  # A misspelt one would be passed over.
         values = []
         for record in records:
             with located(record.place):
-                values.append(real_targets(record, names) or [np.nan] * len(names))
-        records = [dataclasses.replace(record, target=row) for record, row in zip(records, values, strict=True)]
+                values.append(real_targets(record, names))
+        records = labelled([dataclasses.replace(r, target=row) for r, row in zip(records, values, strict=True)], path)
         with located(path):
             splits = make_splits(records, [0] * len(records), data, data_path(path), train.seed)
             encoding = fit_encoding(records, model, data)
             fitted = [records[k] for k in splits.train]
             counts = np.array([encoding.count_labels(record.item) for record in fitted])
-            columns = np.array([record.target for record in fitted]).T
-            targets = tuple(_fit(name, column, counts, data) for name, column in zip(names, columns, strict=True))
+            by_target = np.array([record.target for record in fitted]).T
+            targets = tuple(_fit(name, column, counts, data) for name, column in zip(names, by_target, strict=True))
         return cls(model, encoding, targets, source=source).experiment(records, splits, data, train)
 
     def target(self, record: Record) -> np.ndarray:
