@@ -9,7 +9,7 @@ from graphkiln.runtime.errors import CheckFailed, located
 from graphkiln.runtime.golden import Case
 from graphkiln.runtime.progress import Report
 from graphkiln.runtime.records import Record
-from graphkiln.runtime.tensors import Dims
+from graphkiln.runtime.tensors import Dims, dims_of
 from graphkiln.train.checkpoint import Checkpoint
 from graphkiln.train.original import Original
 
@@ -25,7 +25,10 @@ def edge_records(
     """The task's corner cases, and the real items nearest to each limit of each bucket, on either side."""
     made = checkpoint.task.edge_cases([record.item for record in records], [bucket.dims for bucket in buckets])
     nearest = {k for bucket in buckets for k in _nearest(bucket, sizes[bucket.form])}
-    return [Record(item, id=name, place=name) for name, item in made] + [records[k] for k in sorted(nearest)]
+    codec, (form, layout) = checkpoint.task.codec, next(iter(checkpoint.task.codec.forms.items()))
+    sized = ((name, item, dims_of(layout, codec.encode(item))) for name, item in made)
+    held = [(name, item) for name, item, dims in sized if any(b.form == form and b.holds(dims) for b in buckets)]
+    return [Record(item, id=name, place=name) for name, item in held] + [records[k] for k in sorted(nearest)]
 
 
 def _nearest(bucket: Bucket, sizes: list[Dims]) -> Iterator[int]:

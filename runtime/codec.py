@@ -6,10 +6,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import IO, Any, ClassVar
 
 import numpy as np
 
+from graphkiln.runtime.errors import InputError
 from graphkiln.runtime.records import ReadOptions, Record
 from graphkiln.runtime.schema import parse, unknown
 from graphkiln.runtime.tensors import Dims, Layout, Tensors, TensorSpec, corner
@@ -17,6 +18,9 @@ from graphkiln.runtime.tensors import Dims, Layout, Tensors, TensorSpec, corner
 CODECS = {
     "graph-classification": "graphkiln.runtime.graphs.classification:ClassificationCodec",
     "graph-regression": "graphkiln.runtime.graphs.regression:RegressionCodec",
+    "factor-graph": "graphkiln.runtime.factors.codec:FactorCodec",
+    "max-product": "graphkiln.runtime.factors.potentials:PotentialCodec",
+    "motion": "graphkiln.runtime.motion.codec:MotionCodec",
     "ldpc": "graphkiln.runtime.decoding.codec:DecoderCodec",
 }
 
@@ -26,6 +30,7 @@ class Codec(ABC):
     """A frozen dataclass, stored as JSON in the bundle. Training uses the same one."""
 
     name: ClassVar[str]
+    suffix: ClassVar[str] = ""  # Of a file format of the task's own, which `write` writes.
 
     # Items to tensors.
 
@@ -86,7 +91,17 @@ class Codec(ABC):
         """One item's row in a .npy file."""
         return outputs
 
+    def presenting(self, *, soft: bool, info_bits: bool) -> "Codec":
+        """The codec whose answers are as `predict`'s flags ask."""
+        if soft or info_bits:
+            raise InputError("--soft and --info-bits are for a decoder; leave them out")
+        return self
+
     # Files.
+
+    def write(self, stream: IO[bytes], record: Record, outputs: np.ndarray) -> None:
+        """One item's answer, as a file that ends in `suffix`."""
+        raise NotImplementedError
 
     @abstractmethod
     def read(self, path: Path, options: ReadOptions) -> Iterator[Record]:

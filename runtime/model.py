@@ -36,12 +36,17 @@ class Model:
     def precision(self) -> str:
         return self._backend.precision
 
-    def predict(self, items: Iterable[Any]) -> np.ndarray:
-        """The outputs, (items, outputs) in float64: logits for a classifier, LLRs for a decoder."""
+    def predict(self, items: Iterable[Any]) -> Any:
+        """The outputs in float64, as an array (items, outputs): logits, targets, or for a decoder LLRs.
+
+        Factor graphs differ in size, so they get a list with an array (variables, classes) for each.
+        """
         if not isinstance(items, Iterable) or hasattr(items, "is_multigraph") or hasattr(items, "edge_index"):
             raise InputError(f"predict takes a list of items, not one {type(items).__name__}; pass [item]")
         records = (Record(item, place=f"item {index}") for index, item in enumerate(items))
         outputs = [output for _, output in stream(self, records)]
+        if self._codec.output.varies:
+            return outputs
         return np.array(outputs) if outputs else np.empty((0, *self._codec.output.shape({})))
 
     def warmup(self) -> None:

@@ -75,7 +75,7 @@ class Router:
     @staticmethod
     def _too_large(dims: Dims, buckets: list[Bucket]) -> InputError:
         largest = buckets[-1].dims
-        axis = min(axis for axis, size in dims.items() if size > largest[axis])
+        axis = next(axis for axis in sorted(dims, key=lambda a: a[-1].isdigit()) if dims[axis] > largest[axis])
         return InputError(
             f"the item has {dims[axis]} {axis}, and the bundle holds at most {largest[axis]}; "
             "export it again with a larger --max-nodes"

@@ -21,6 +21,10 @@ class TensorSpec:
     dtype: Literal["float32", "int32"]
     axes: tuple[str | int, ...]
 
+    @property
+    def varies(self) -> bool:
+        return any(isinstance(axis, str) for axis in self.axes)
+
     def shape(self, dims: Mapping[str, int]) -> tuple[int, ...]:
         return tuple(dims[axis] if isinstance(axis, str) else axis for axis in self.axes)
 

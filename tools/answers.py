@@ -21,12 +21,20 @@ Writer: TypeAlias = Callable[[IO[bytes], Codec, Answers], int]
 _FORMULA = re.compile(r"(?![+-]?\d+(\.\d*)?\Z)\s*[=+\-@]|[\t\r]")
 
 
-def writer_for(out: Path | None) -> Writer:
+def writer_for(out: Path | None, codec: Codec) -> Writer:
     writers = {".csv": write_csv, ".jsonl": write_jsonl, ".npy": write_npy}
+    writers |= {codec.suffix: write_own} if codec.suffix else {}
     suffix = out.suffix.lower() if out else ""
-    if suffix in (".json", ".npz", ".tsv", ".xlsx", ".parquet", ".gz"):
+    if suffix not in writers and suffix in (".bvh", ".json", ".npz", ".tsv", ".xlsx", ".parquet", ".gz"):
         raise InputError(f"{out}: answers cannot be written as {suffix}; use {', '.join(writers)}")
     return writers.get(suffix, write_csv)
+
+
+def write_own(stream: IO[bytes], codec: Codec, answers: Answers) -> int:
+    codec.write(stream, *next(answers))
+    if next(answers, None):
+        raise InputError(f"a {codec.suffix} file holds one answer, and the input has more; give one item")
+    return 1
 
 
 def write_jsonl(stream: IO[bytes], codec: Codec, answers: Answers) -> int:
@@ -42,7 +50,7 @@ def write_csv(stream: IO[bytes], codec: Codec, answers: Answers) -> int:
     writer, count = csv.writer(text, lineterminator="\n"), 0
     try:
         for record, outputs in answers:
-            row = dict(_columns({"id": record.id} | codec.answer(outputs)))
+            row = dict(_columns({"id": record.id} | codec.answer(outputs), spread=not codec.output.varies))
             if not count:
                 writer.writerow(map(_cell, row))
             writer.writerow(map(_cell, row.values()))
@@ -55,11 +63,13 @@ def write_csv(stream: IO[bytes], codec: Codec, answers: Answers) -> int:
 def write_npy(stream: IO[bytes], codec: Codec, answers: Answers) -> int:
     """The header has room for any number of rows, and is written again when that is known."""
     count, header = 0, {}
-    for _, outputs in answers:
+    for record, outputs in answers:
         row = np.ascontiguousarray(codec.answer_array(outputs))
         if not count:
             header = np.lib.format.header_data_from_array_1_0(row[None])
             np.lib.format.write_array_header_1_0(stream, header)
+        if row.shape != header["shape"][1:]:
+            raise InputError(f"{record.place}: the answers differ in size, so they form no array; use CSV or .jsonl")
         stream.write(row.tobytes())
         count += 1
     stream.seek(0)
@@ -67,13 +77,14 @@ def write_npy(stream: IO[bytes], codec: Codec, answers: Answers) -> int:
     return count
 
 
-def _columns(answer: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+def _columns(answer: dict[str, Any], *, spread: bool) -> Iterator[tuple[str, Any]]:
+    """A column for each entry of a list; or, where lists differ in length, the whole list in one cell."""
     for name, value in answer.items():
-        if isinstance(value, dict | list):
+        if isinstance(value, dict | list) and spread:
             parts = value.items() if isinstance(value, dict) else enumerate(value)
-            yield from ((f"{name}_{key}", entry) for key, entry in parts)
+            yield from _columns({f"{name}_{key}": entry for key, entry in parts}, spread=True)
         else:
-            yield name, value
+            yield name, json.dumps(value, ensure_ascii=False) if isinstance(value, list) else value
 
 
 def _cell(value: Any) -> Any:

@@ -80,7 +80,7 @@ def benchmark(
     baseline = times[len(backends)][:, 0].mean()
     results = []
     for contender, error, (total, network) in zip(contenders, errors, (ms.T for ms in times), strict=True):
-        p50, p99, mean = *np.percentile(total, [50, 99]).tolist(), float(total.mean())
+        p50, p99, mean = float(np.median(total)), float(np.percentile(total, 99)), float(total.mean())
         speeds = float(np.median(network)), 1000 / mean, float(baseline / mean)
         results.append(Timing(contender.name, contender.precision, p50, p99, mean, *speeds, error))
     return Benchmark(len(cases), repeats, threads, peers[0].name, versions(), tuple(results))

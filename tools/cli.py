@@ -19,6 +19,7 @@ _EXTRAS = {
     "networkx": "train",
     "pooch": "train",
     "scipy": "train",
+    "pybvh": "motion",
     "rdkit": "chem",
 }
 
@@ -42,6 +43,7 @@ for command in (
     inspecting.inspect,
     inspecting.doctor,
     reasoning.distinguish,
+    reasoning.solve,
 ):
     app.command(command.__name__.rstrip("_"))(command)
 

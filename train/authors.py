@@ -21,11 +21,12 @@ from graphkiln.runtime.comparison import FP32_TOLERANCE, compare, measure_spread
 from graphkiln.runtime.errors import CheckFailed, InputError, located
 from graphkiln.runtime.golden import Case
 from graphkiln.runtime.graphs.codec import Source
-from graphkiln.runtime.graphs.encoding import GraphEncoding, Scaling
+from graphkiln.runtime.graphs.encoding import GraphEncoding
 from graphkiln.runtime.graphs.molecules import MoleculeStyle
 from graphkiln.runtime.graphs.regression import Target
 from graphkiln.runtime.readers.matrices import read_rows
 from graphkiln.runtime.records import ReadOptions
+from graphkiln.runtime.scaling import Scaling
 from graphkiln.train.checkpoint import Checkpoint, write_checkpoint
 from graphkiln.train.networks.ppgn_config import PPGNConfig
 from graphkiln.train.original import Original
@@ -41,7 +42,7 @@ _NOT_THEIRS = "is it a checkpoint of the PPGN authors' PyTorch code?"
 _QM9_CHANNELS = [14, *range(13), 15, 16, 17, 18, 13]
 _QM9_ENCODING = GraphEncoding(
     node_labels=("H", "C", "N", "O", "F"),
-    node_features=Scaling((0.0,) * 8, (1.0,) * 8),
+    node_features=Scaling.identity(8),
     edge_labels=("single", "double", "triple", "aromatic"),
     distances=True,
 )

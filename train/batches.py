@@ -80,9 +80,9 @@ class Collator:
                 groups.append([])
                 padded, waste = costs[k], 0
             groups[-1].append(examples[k])
-        return [self._batch(group) for group in groups]
+        return [self.pad(group) for group in groups]
 
-    def _batch(self, examples: list[Example]) -> Batch:
+    def pad(self, examples: list[Example]) -> Batch:
         targets = [example.target for example in examples]
         stacked = np.zeros((len(targets), *np.max([t.shape for t in targets], axis=0)), targets[0].dtype)
         for slot, target in enumerate(targets):
@@ -106,3 +106,12 @@ class Shuffled:
     def epoch(self, rng: np.random.Generator) -> Iterator[list[Batch]]:
         for positions in np.array_split(rng.permutation(len(self.examples)), self.steps):
             yield self.collator.passes([self.examples[k] for k in positions])
+
+
+def structure_inputs(tables: Tensors) -> dict[str, Tensor]:
+    """One structure for all items: a batch dimension of 1, and no mask that hides nothing."""
+    return {
+        name: torch.from_numpy(table if table.dtype.kind == "i" else table.astype(np.float32))[None]
+        for name, table in tables.items()
+        if not (name.endswith("mask") and table.all())
+    }

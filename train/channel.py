@@ -4,9 +4,14 @@ With g = 10^(snr_db / 20), bit t is received as g (2t - 1) + N(0, 1); with the b
 gets N(0, (g burst)^2). The receiver knows g but not the bursts, so its LLR is 2 g y.
 """
 
+from pathlib import Path
+
 import numpy as np
 
 from graphkiln.runtime.decoding.code import Code
+from graphkiln.runtime.decoding.codec import DecoderCodec
+from graphkiln.runtime.errors import InputError, located
+from graphkiln.runtime.records import ReadOptions
 
 BURST_PROBABILITY = 0.05
 
@@ -25,3 +30,36 @@ def transmit(
     bursts = (rng.random(sent.shape) < probability) * g * burst * rng.standard_normal(sent.shape)
     received = g * (2.0 * sent - 1) + rng.standard_normal(sent.shape) + bursts
     return sent, 2 * g * received
+
+
+def mixture_llr(llr: np.ndarray, snr_db: float, burst: float, probability: float) -> np.ndarray:
+    """The true LLRs, for a receiver that knows how likely and how strong the bursts are."""
+    g = 10 ** (snr_db / 20)
+    received, variances = llr / (2 * g), np.array([1, 1 + (g * burst) ** 2])[:, None, None]
+    with np.errstate(divide="ignore"):
+        weights = np.log([1 - probability, probability])[:, None, None] - np.log(variances) / 2
+    one, zero = (np.logaddexp(*(weights - (received - mean) ** 2 / (2 * variances))) for mean in (g, -g))
+    return np.asarray(one - zero)
+
+
+def read_recorded(code: Code, llrs: str, sent: str) -> tuple[np.ndarray, np.ndarray]:
+    """A user's own channel: the words sent, which are all zeros if no file is given, and the LLRs received."""
+    codec = DecoderCodec(code)
+
+    def read(path: str) -> np.ndarray:
+        rows = []
+        for record in codec.read(Path(path), ReadOptions(llr=True)):
+            with located(record.place):
+                rows.append(codec.accept(record.item).llr)
+        return np.array(rows)
+
+    llr = read(llrs)
+    words = read(sent) if sent else np.zeros(llr.shape)
+    if words.shape != llr.shape or not np.isin(words, (0, 1)).all() or code.syndrome(words > 0).any():
+        raise InputError(f"{sent} must hold one codeword, in 0 and 1, for each of the {len(llr)} rows of {llrs}")
+    if (wrong := np.mean((llr > 0) != words)) > 0.4:
+        raise InputError(
+            f"{llrs}: {wrong:.0%} of the signs are wrong. LLRs are log p(1)/p(0); and unless the all-zero word "
+            "was sent, give the words with --set sent=FILE"
+        )
+    return words.astype(np.uint8), llr

@@ -1,11 +1,11 @@
 """Random codes, and a code's tables as the decoder takes them."""
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from graphkiln.runtime.decoding.code import Code
-from graphkiln.runtime.factor_tables import factor_tables
+from graphkiln.runtime.factors.tables import factor_tables
+from graphkiln.train.batches import structure_inputs
 
 
 def random_code(rng: np.random.Generator, bit_degrees: np.ndarray, checks: int) -> Code:
@@ -39,12 +39,8 @@ def varied_code(rng: np.random.Generator) -> Code:
 
 
 def code_inputs(code: Code) -> dict[str, Tensor]:
-    """The tables with a batch dimension of 1, less any mask that hides nothing, and log-scaled degrees."""
+    """The tables, and the degrees on a log scale."""
     tables = factor_tables(code.checks, code.bits)
     tables["bit_degree"] = 2 * np.log((tables["incidence_mask"].sum(axis=1) + 1) / 4)
     tables["check_degree"] = np.log(tables["member_mask"].sum(axis=1) / 6)
-    return {
-        name: torch.from_numpy(table if table.dtype.kind == "i" else table.astype(np.float32))[None]
-        for name, table in tables.items()
-        if not (name.endswith("mask") and table.all())
-    }
+    return structure_inputs(tables)

@@ -1,7 +1,7 @@
 """A checkpoint's or a bundle's scores, beside its task's baselines."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -33,6 +33,7 @@ def evaluate(
     backend: str = "auto",
     precision: str | None = None,
     engine_dir: Path | None = None,
+    beside: Sequence[Path] = (),
 ) -> Evaluation:
     checkpoint = read_checkpoint(path)
     chosen = parse(checkpoint.task.EvaluationSettings, dict(settings))
@@ -47,4 +48,12 @@ def evaluate(
             checkpoint = dataclasses.replace(checkpoint, task=checkpoint.task.bind(data))
             backend, predict = "pytorch", partial(predict_batched, checkpoint)
         scores = tuple(checkpoint.task.evaluate(predict, chosen, data, options, checkpoint.splits))
+    for other in beside:
+        alone = {**settings, "baselines": False} if hasattr(chosen, "baselines") else settings
+        theirs = [score for score in evaluate(other, data, alone, options).scores if score.method == "model"]
+        if [(s.condition, s.items) for s in theirs] != [(s.condition, s.items) for s in scores if s.method == "model"]:
+            raise InputError(f"{other} is not scored on the same items as {path}; choose them with --set")
+        scores += tuple(dataclasses.replace(score, method=other.resolve().name) for score in theirs)
+    conditions = [score.condition for score in scores]
+    scores = tuple(sorted(scores, key=lambda score: conditions.index(score.condition)))
     return Evaluation(checkpoint.task.name, backend, scores)

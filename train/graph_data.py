@@ -95,8 +95,8 @@ def make_splits(records: list[Record], strata: Sequence[Any], data: GraphData, p
         if data.split == "scaffold":
             parts = _by_scaffold(records, [len(part) for part in parts], seed)
         elif data.split == "ordered":
-            validation, test, train = np.split(np.arange(len(records)), np.cumsum([len(parts[1]), len(parts[2])]))
-            parts = [train.tolist(), validation.tolist(), test.tolist()]
+            runs = np.split(np.arange(len(records)), np.cumsum([len(parts[1]), len(parts[2])]))
+            parts = [runs[k].tolist() for k in (2, 0, 1)]
     if not parts[0]:
         raise InputError("the split leaves no training items; mark some as train")
     if not parts[1]:

@@ -11,9 +11,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from graphkiln.runtime.errors import BackendUnavailable, CheckFailed
+from graphkiln.runtime.errors import BackendUnavailable, CheckFailed, InputError
 from graphkiln.runtime.progress import Report
 from graphkiln.train.batches import Batch
+from graphkiln.train.checkpoint import read_checkpoint
 from graphkiln.train.networks.base import Network
 from graphkiln.train.optimisers import make_optimisers
 from graphkiln.train.settings import TrainSettings
@@ -34,6 +35,8 @@ def fit(
         state = State(network, make_optimisers(network, settings), Progress(identity))
         if folder.exists():
             state.restore(folder)
+        elif settings.start_from:
+            _start_from(network, settings.start_from)
         progress, note = state.progress, "training"
 
         for epoch in range(len(progress.history), settings.epochs):
@@ -95,6 +98,13 @@ def _step(task: Task, state: State, passes: list[Batch], settings: TrainSettings
     for optimiser in state.optimisers:
         optimiser.step()
     return total
+
+
+def _start_from(network: nn.Module, path: str) -> None:
+    try:
+        network.load_state_dict(read_checkpoint(path).network.state_dict())
+    except RuntimeError:
+        raise InputError(f"train.start_from: {path} has another architecture; match its [model] settings") from None
 
 
 def _require_finite(loss: float) -> None:

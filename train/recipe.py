@@ -43,7 +43,7 @@ def load_recipe(name: str | Path, changes: Mapping[str, Any]) -> Recipe:
     found = _read(name)
     with located(name):
         task = task_class(found.task)
-    kinds = dict(zip(_SECTIONS, (task.ModelSettings, task.DataSettings, TrainSettings), strict=True))
+    kinds: dict[str, Any] = dict(zip(_SECTIONS, (task.ModelSettings, task.DataSettings, TrainSettings), strict=True))
     values = {section: dict(getattr(found, section)) for section in _SECTIONS}
     keys = [f"{section}.{field.name}" for section, kind in kinds.items() for field in dataclasses.fields(kind)]
     presets = getattr(task.ModelSettings, "preset", None)

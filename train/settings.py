@@ -21,6 +21,7 @@ class TrainSettings:
     weight_decay: float = 0.0  # Decoupled, as in AdamW.
     clip: float = 0.0  # The largest gradient norm; 0 for no limit.
     bf16: bool = False  # Autocast. Slow on a CPU without bf16 instructions.
+    start_from: str = ""  # A checkpoint of the same architecture, whose weights are the first ones.
     seed: int = 0
     device: Literal["auto", "cpu", "cuda"] = "auto"
     threads: int = 0  # 0 leaves it to PyTorch.

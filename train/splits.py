@@ -2,13 +2,15 @@
 
 import dataclasses
 import hashlib
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
 import numpy as np
 
-from graphkiln.runtime.errors import InputError
+from graphkiln.runtime.errors import GraphkilnWarning, InputError
 from graphkiln.runtime.records import Record
 from graphkiln.runtime.schema import require
 
@@ -31,8 +33,8 @@ def fingerprint(records: Sequence[Record]) -> str:
         if dataclasses.is_dataclass(value):
             for field in dataclasses.fields(value):
                 add(getattr(value, field.name))
-        elif isinstance(value, tuple):
-            for entry in value:
+        elif isinstance(value, tuple | dict):
+            for entry in value.items() if isinstance(value, dict) else value:
                 add(entry)
         elif value is not None:
             digest.update(np.asarray(value).tobytes())
@@ -70,3 +72,20 @@ def choose_split(records: list[Record], splits: Splits | None, name: str) -> tup
     if not known or not getattr(splits, name):
         raise InputError(f"the model has no {name} split of this data; use --set split=all")
     return name, [records[k] for k in getattr(splits, name)]
+
+
+@dataclass(frozen=True)
+class SplitChoice:
+    split: Literal["auto", "all", "train", "validation", "test"] = "auto"
+
+
+def labelled(records: list[Record], path: Path | None) -> list[Record]:
+    """Those that have a target. It is an error if none has, and worth a warning if only some do."""
+    kept = [record for record in records if record.target is not None]
+    if not kept:
+        columns = f"; its columns are {', '.join(records[0].fields)}: choose with --target" if records[0].fields else ""
+        raise InputError(f"{path} has no labels for this task{columns or '; give a data set that has them'}")
+    if len(kept) < len(records):
+        note = f"{path}: leaving out {len(records) - len(kept)} of {len(records)} items, which have no label"
+        warnings.warn(note, GraphkilnWarning, stacklevel=2)
+    return kept

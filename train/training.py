@@ -88,4 +88,5 @@ def _identity(recipe: Recipe, experiment: Experiment) -> dict[str, Any]:
     identity = {"task": sections.pop("task"), "data.fingerprint": experiment.fingerprint}
     identity |= {f"{name}.{key}": value for name, values in sections.items() for key, value in values.items()}
     del identity["train.device"], identity["train.threads"]
-    return identity
+    files = {"train.start_from", "data.llrs", "data.sent"}  # A checkpoint holds no path of its maker's machine.
+    return {key: Path(value).name if key in files else value for key, value in identity.items()}

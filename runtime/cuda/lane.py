@@ -27,7 +27,7 @@ class Lane:
             self.activations = int(call(api.cuMemAlloc, max(1, activation_size)))
             owned.callback(call, api.cuMemFree, self.activations)
             self.owned = owned.pop_all()
-        self.host = np.frombuffer((ctypes.c_uint8 * buffer_size).from_address(self._pinned), np.uint8)
+        self.host = np.ctypeslib.as_array((ctypes.c_uint8 * buffer_size).from_address(self._pinned))
 
     def enqueue(self, staging: Staging, compute: Callable[[], None]) -> None:
         """One copy in, the network, one copy out."""

@@ -63,6 +63,9 @@ class DecoderCodec(Codec):
     def answer_array(self, outputs: np.ndarray) -> np.ndarray:
         return (outputs > 0).astype(np.uint8)
 
+    def presenting(self, *, soft: bool, info_bits: bool) -> Codec:
+        return _Presented(self.code, soft, info_bits)
+
     def read(self, path: Path, options: ReadOptions) -> Iterator[Record]:
         options.allow("a decoder", "snr_db", "llr")
         if options.snr_db is None and not options.llr:
@@ -77,3 +80,16 @@ class DecoderCodec(Codec):
 
     def load_item(self, value: dict[str, Any]) -> Word:
         return Word(**value)
+
+
+@dataclass(frozen=True)
+class _Presented(DecoderCodec):
+    soft: bool  # Posterior LLRs in place of bits.
+    info_bits: bool  # Only the positions of the message.
+
+    def answer(self, outputs: np.ndarray) -> dict[str, Any]:
+        return {"llr" if self.soft else "bit": self.answer_array(outputs).tolist()}
+
+    def answer_array(self, outputs: np.ndarray) -> np.ndarray:
+        outputs = outputs[self.code.message_bits] if self.info_bits else outputs
+        return outputs if self.soft else super().answer_array(outputs)

@@ -10,26 +10,10 @@ import numpy as np
 
 from graphkiln.runtime.errors import InputError
 from graphkiln.runtime.graphs.graph import Graph
+from graphkiln.runtime.scaling import Scaling
 from graphkiln.runtime.tensors import Layout, Tensors, TensorSpec
 
 Style = Literal["paper", "authors"]
-
-
-@dataclass(frozen=True)
-class Scaling:
-    """Real columns are read as (value - mean) / deviation."""
-
-    mean: tuple[float, ...] = ()
-    deviation: tuple[float, ...] = ()
-
-    @property
-    def width(self) -> int:
-        return len(self.mean)
-
-    @classmethod
-    def fit(cls, rows: np.ndarray) -> "Scaling":
-        deviation = np.where(np.ptp(rows, axis=0) > 0, rows.std(axis=0), 1.0)
-        return cls(tuple(rows.mean(axis=0).tolist()), tuple(deviation.tolist()))
 
 
 @dataclass(frozen=True)
@@ -150,7 +134,7 @@ class GraphEncoding:
         index = np.full((n, n), row_of[0], np.int32)
         index[u, v] = index[v, u] = row_of[1 + n :]
         index.flat[:: n + 1] = row_of[1 : 1 + n]
-        return {"table": rows[first, :end], "index0": index, "node_mask": np.ones(n)} | self._distance(graph)
+        return {"table": rows[first, :end], "index0": index, "node_mask": np.ones(n), **self._distance(graph)}
 
     def count_labels(self, graph: Graph) -> np.ndarray:
         """How many nodes have each label; for an unlabelled model, the number of nodes."""
@@ -191,9 +175,7 @@ class GraphEncoding:
             return 0.0
         if not scaling.width:
             raise _never_seen(name)
-        if values is None or width != scaling.width:
-            raise InputError(f"the model needs {name} of width {scaling.width}, and the graph's have {width}")
-        return (values - scaling.mean) / scaling.deviation + 0.0  # Adding 0 turns -0 into 0.
+        return scaling.apply(name, np.zeros((count, 0)) if values is None else values)
 
 
 def _never_seen(name: str) -> InputError:

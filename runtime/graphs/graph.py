@@ -30,7 +30,8 @@ class Graph:
     positions: Any = None  # Each node's coordinates. A model reads only the distances between them.
 
     def __post_init__(self) -> None:
-        n = int(n) if isinstance(n := self.num_nodes, float) and n.is_integer() else n
+        n: Any = self.num_nodes
+        n = int(n) if isinstance(n, float) and n.is_integer() else n
         if isinstance(n, bool) or not isinstance(n, int | np.integer) or n < 1:
             raise InputError(f"num_nodes is {n!r}, but a graph needs a whole number of nodes, at least 1")
         limits.check_limit("the number of nodes", n, limits.NODES)

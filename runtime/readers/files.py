@@ -77,5 +77,15 @@ def files_in(path: Path) -> list[File]:
     return [File(path, m.filename) for m in members if _visible(PurePosixPath(m.filename).parts)]
 
 
+def only_file(path: Path, suffixes: tuple[str, ...]) -> File:
+    """The file itself, whatever its name; or the one in a folder or zip that has one of these suffixes."""
+    files = files_in(path)
+    if files != [File(path)]:
+        files = [file for file in files if file.key.suffix in suffixes]
+    if len(files) != 1:
+        raise InputError(f"{path} holds {len(files)} {suffixes[0]} files; give exactly one")
+    return files[0]
+
+
 def _visible(parts: tuple[str, ...]) -> bool:
     return not any(part.startswith(".") or part == "__MACOSX" for part in parts)

@@ -7,7 +7,7 @@ Fields are separated by semicolons, tabs, commas or spaces; with the first two, 
 import csv
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -70,6 +70,50 @@ def rows(file: File) -> Iterator[Row]:
             continue
         titles = _MOST_TITLE_LINES
         yield Row(file, number, fields)
+
+
+class Numbers:
+    """Rows as one stream of numbers, for formats in which line breaks mean nothing. Errors still name the line."""
+
+    def __init__(self, file: File, *sources: Iterable[Row]) -> None:
+        self.file = file
+        self._stream = ((row, value) for source in sources for row in source for value in row.reals())
+
+    def reals(self, count: int, what: str, low: float, high: float = math.inf) -> list[float]:
+        return [value for _, value in self._take(count, what, low, high, padded=False)]
+
+    def integers(
+        self, count: int, what: str, low: int, high: int, *, distinct: bool = False, padded: bool = False
+    ) -> list[int]:
+        """`padded` passes over zeros."""
+        values: dict[int, None] = {}
+        found = []
+        for row, value in self._take(count, what, low, high, padded=padded):
+            if not value.is_integer():
+                raise row.error(f"found {value:g} in {what}, where a whole number should be; correct it")
+            if distinct and value in values:
+                raise row.error(f"{what} lists {value:.0f} twice; correct it, or its length")
+            values[int(value)] = None
+            found.append(int(value))
+        return found
+
+    def finish(self, last: str, *, padded: bool = False) -> None:
+        for row, value in self._stream:
+            if value or not padded:
+                raise row.error(f"{value:g} follows {last}; remove it, or correct the counts before it")
+
+    def _take(self, count: int, what: str, low: float, high: float, *, padded: bool) -> Iterator[tuple[Row, float]]:
+        while count:
+            row, value = next(self._stream, (None, 0.0))
+            if row is None:
+                raise InputError(f"{self.file} ends before {what}; is it cut off?")
+            if padded and not value:
+                continue
+            if not low <= value <= high:
+                allowed = f"{low:.0f}" if low == high else f"{low:.0f} to {high:.0f}"
+                raise row.error(f"found {value:g} in {what}, where {allowed} is allowed; correct it")
+            count -= 1
+            yield row, value
 
 
 def read_table(file: File, *, whole: bool, width: int | None = None) -> tuple[np.ndarray, list[int]]:

@@ -1,6 +1,7 @@
 """verify, evaluate and bench: the commands that measure."""
 
 from contextlib import closing
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -13,6 +14,7 @@ from graphkiln.tools import options as flags
 from graphkiln.tools.console import print_fields, print_json, print_table, progress, say
 from graphkiln.tools.doubts import warn_of_doubts
 from graphkiln.tools.plain import counted, to_json
+from graphkiln.tools.plots import check_picture, plot_scores
 
 
 def show_parity(report: ParityReport | NotRun) -> None:
@@ -60,6 +62,11 @@ def evaluate(
     path: flags.StoredPath,
     data: flags.Data = None,
     settings: flags.Settings = None,
+    beside: Annotated[
+        list[Path] | None, Option(metavar="CKPT", help="Score this model too, on the same items.")
+    ] = None,
+    plot: flags.Plot = None,
+    force: flags.Force = False,
     backend: flags.Backend = "auto",
     precision: flags.Precision = None,
     engine_dir: flags.EngineDir = None,
@@ -71,15 +78,24 @@ def evaluate(
     """The task's own metrics, beside its baselines.
 
     Graphs: on the data that the model was trained on, only the held-out items count; --set split=all changes that.
-    Decoders: --set snr_db=0,2,4 --set burst=0,5 --set words=2000.
+    Decoders: --set snr_db=0,2,4 --set burst=0,5 --set words=2000. MAP: --set sets=d3 --set instances=10000.
     """
     from graphkiln.train.evaluation import evaluate as run
 
     options = flags.read_options(label_map, ignore, smiles_column=smiles_column)
+    check_picture(plot, force=force)
     warn_of_doubts(path, data, options)
     result = run(
-        path, data, flags.parse_settings(settings), options, backend=backend, precision=precision, engine_dir=engine_dir
+        path,
+        data,
+        flags.parse_settings(settings),
+        options,
+        backend=backend,
+        precision=precision,
+        engine_dir=engine_dir,
+        beside=beside or (),
     )
+    plot_scores(result.scores, plot)
     if json:
         return print_json(result)
     print_table([s.condition | {"method": s.method, "items": s.items} | s.metrics for s in result.scores])

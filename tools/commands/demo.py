@@ -1,6 +1,7 @@
 """demo: the whole pipeline for both networks, in a scratch folder."""
 
 import tempfile
+import warnings
 from contextlib import closing
 from pathlib import Path
 from typing import Annotated, Any
@@ -59,7 +60,8 @@ def _run(recipe: str, data: Path | None, folder: Path) -> dict[str, Any]:
     from graphkiln.train.training import train
 
     checkpoint, bundle = folder / "checkpoint", folder / "bundle"
-    with progress() as report:
+    with progress() as report, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "no code was given")
         train(recipe, data, out=checkpoint, settings=_SHORT_RUNS[recipe] | {"threads": 1}, report=report)
         [parity] = export(checkpoint, data, out=bundle, buckets=4, report=report)
         quality = evaluate(bundle, data, _EVALUATIONS.get(recipe, {}), ReadOptions())
@@ -70,7 +72,8 @@ def _run(recipe: str, data: Path | None, folder: Path) -> dict[str, Any]:
 
 def _show(result: dict[str, Any]) -> None:
     say("\nquality")
-    print_table([s.condition | {"method": s.method, "items": s.items} | s.metrics for s in result["quality"].scores])
+    rows = [s.condition | {"method": s.method, "items": s.items} | s.metrics for s in result["quality"].scores]
+    print_table([{key: value for key, value in row.items() if not key.endswith(("_low", "_high"))} for row in rows])
     say()
     show_parity(result["parity"])
     say("\nspeed, one item a call")

@@ -96,7 +96,9 @@ def import_(
 def export(
     checkpoint: Annotated[Path, Argument(metavar="CKPT")],
     out: Annotated[Path, Option(metavar="BUNDLE", help="The bundle folder to write.")],
-    data: Annotated[Path, Option(help="Items like those to be served; for a decoder, the code's alist file.")],
+    data: Annotated[
+        Path | None, Option(help="Items like those to be served; for a decoder, the code's alist file.")
+    ] = None,
     precision: Annotated[
         str, Option(help="fp32, fp16, bf16 or int8; several with commas, the default first.")
     ] = "fp32",

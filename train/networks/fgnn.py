@@ -14,6 +14,7 @@ from graphkiln.train.networks.fgnn_layer import (
     VariableToFactor,
 )
 from graphkiln.train.networks.mlp import MLP
+from graphkiln.train.networks.mpnn import PairwiseLayer
 from graphkiln.train.networks.structure import Structure
 
 
@@ -26,6 +27,12 @@ class FGNNConfig:
     aggregate: Aggregate = "max"  # At a variable. "sum" departs from the paper, towards belief propagation.
     node_mlp: bool = False  # A residual MLP on each node after its messages.
     reinject: bool = False  # Add each node's input features again in every layer.
+    simultaneous: bool = False  # Variables read the factors' features from before the layer (section 3.1).
+    pairwise: bool = False  # The paper's MPNN baseline in place of Algorithm 1.
+
+    @property
+    def rounds(self) -> int:
+        return self.layers * self.repeats
 
     def __post_init__(self) -> None:
         for name in ("width", "layers", "repeats", "depth"):
@@ -49,6 +56,7 @@ class Update(nn.Module):
 class Layer(nn.Module):
     def __init__(self, config: FGNNConfig, kinds: Sequence[EdgeKind]) -> None:
         super().__init__()
+        self.simultaneous = config.simultaneous
         w, hidden = config.width, [config.width] * config.depth
         self.to_factors = VariableToFactor(Message(w, w, hidden, w, kind) for kind in kinds)
         self.to_variables = FactorToVariable([Message(w, w, hidden, w, kind) for kind in kinds], config.aggregate)
@@ -65,7 +73,7 @@ class Layer(nn.Module):
     ) -> tuple[Tensor, list[Tensor]]:
         messages = self.to_factors(g, f, structures)
         new = [update(*parts) for update, *parts in zip(self.factor_updates, g, messages, g0, strict=True)]
-        return self.variable_update(f, self.to_variables(new, f, structures), f0), new
+        return self.variable_update(f, self.to_variables(g if self.simultaneous else new, f, structures), f0), new
 
 
 class FGNN(nn.Module):
@@ -74,7 +82,10 @@ class FGNN(nn.Module):
     def __init__(self, config: FGNNConfig, kinds: Sequence[EdgeKind]) -> None:
         super().__init__()
         self.repeats = config.repeats
-        self.layers = nn.ModuleList(Layer(config, kinds) for _ in range(config.layers))
+        self.layers = nn.ModuleList(
+            PairwiseLayer(config.width, len(kinds), Update(config)) if config.pairwise else Layer(config, kinds)
+            for _ in range(config.layers)
+        )
 
     def forward(self, f0: Tensor, g0: Sequence[Tensor], structures: Sequence[Structure]) -> list[Tensor]:
         """f0 (B, V, width) and each type's g0 (B, F, width) -> the variables' features after each layer."""
@@ -93,4 +104,4 @@ def fgnn_cost(config: FGNNConfig, variables: int, types: Sequence[tuple[int, int
     edges = sum(
         count * 2 * w * (2 * w * products + 60) for (_, count, _), products in zip(types, per_edge, strict=True)
     )
-    return float(config.layers * config.repeats * (edges + nodes * w * ((4 + 4 * config.node_mlp) * w + 150)))
+    return float(config.rounds * (edges + nodes * w * ((4 + 4 * config.node_mlp) * w + 150)))

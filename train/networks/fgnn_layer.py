@@ -58,13 +58,15 @@ class Message(nn.Module):
         matrices = self.q.weight.unflatten(0, (self.kind.matrices, -1)).transpose(1, 2)  # (T, hidden, out)
         m = m.to(matrices.dtype)
         if self.kind.q == "position":
-            return m @ matrices[: m.shape[1]]
+            # As one product for each position. Broadcasting would copy the matrices for every item.
+            by_position = m.transpose(0, 1).flatten(1, 2) @ matrices[: m.shape[1]]
+            return by_position.unflatten(1, (m.shape[0], m.shape[2])).transpose(0, 1)
         assert structure.features is not None
         weights = structure.features.to(m.dtype)
         weights = weights if self.mixture is None else self.mixture(weights)  # (B, A, F, T)
-        if weights.shape[0] == 1 and (self.mixture is None or m.shape[0] != 1):
+        if weights.shape[0] == 1 and m.shape[0] != 1:
             # One structure for all items: form Q(t) once for each edge. An export folds it to a constant.
-            q = torch.tensordot(weights[0], matrices, dims=1)
+            q = (weights[0].to(m.dtype) @ matrices.flatten(1)).unflatten(-1, matrices.shape[1:])
             return (m.permute(1, 2, 0, 3) @ q).permute(2, 0, 1, 3)
         return (self.q(m).unflatten(-1, (self.kind.matrices, -1)) * weights[..., None]).sum(-2)
 
@@ -99,12 +101,15 @@ class FactorToVariable(nn.ModuleList):
             message.at_variables(own, f, structure, self.aggregate)  # type: ignore[operator]
             for message, own, structure in zip(self, g, structures, strict=True)
         )
-        if self.aggregate == "sum":
-            return sum(rest, first)
-        if not rest:
-            return masked_max(first, structures[0].factor_real)
-        real = [torch.ones_like(s.factors) > 0 if s.factor_real is None else s.factor_real for s in structures]
-        return masked_max(torch.cat([first, *rest], dim=1), torch.cat(real, dim=1))
+        return sum(rest, first) if self.aggregate == "sum" else max_at_variables([first, *rest], structures)
+
+
+def max_at_variables(messages: Sequence[Tensor], structures: Sequence[Structure]) -> Tensor:
+    """Each type's messages (B, D, V, out) -> their maximum over all types."""
+    if len(messages) == 1:
+        return masked_max(messages[0], structures[0].factor_real)
+    real = [torch.ones_like(s.factors) > 0 if s.factor_real is None else s.factor_real for s in structures]
+    return masked_max(torch.cat(list(messages), dim=1), torch.cat(real, dim=1))
 
 
 def _masked_sum(x: Tensor, real: Tensor | None) -> Tensor:

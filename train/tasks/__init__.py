@@ -8,6 +8,10 @@ from graphkiln.train.tasks.base import Task
 TASKS = {
     "graph-classification": "graphkiln.train.tasks.classification:ClassificationTask",
     "graph-regression": "graphkiln.train.tasks.regression:RegressionTask",
+    "factor-graph": "graphkiln.train.tasks.factors:FactorTask",
+    "map": "graphkiln.train.tasks.map_inference:MapTask",
+    "max-product": "graphkiln.train.tasks.max_product:MaxProductTask",
+    "motion": "graphkiln.train.tasks.motion:MotionTask",
     "ldpc": "graphkiln.train.tasks.decoding:DecodingTask",
 }
 

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from enum import IntEnum
 from pathlib import Path
 from typing import Any, ClassVar, Self, TypeAlias
 
@@ -12,12 +13,18 @@ from torch import Tensor
 from graphkiln.runtime.codec import Codec
 from graphkiln.runtime.records import ReadOptions, Record
 from graphkiln.runtime.tensors import Dims
-from graphkiln.train.batches import Batch, Batches
+from graphkiln.train.batches import Batch, Batches, Collator, Shuffled
 from graphkiln.train.networks.base import Network
 from graphkiln.train.settings import TrainSettings
 from graphkiln.train.splits import Splits
 
 Predict: TypeAlias = Callable[[Sequence[Record]], list[np.ndarray]]
+
+
+class Stream(IntEnum):
+    """Training draws from the seeds (seed, epoch). This third entry keeps every other draw apart from those."""
+
+    VALIDATION, TEST, EXAMPLES, EVALUATION = 1, 2, 3, 4
 
 
 @dataclass(frozen=True)
@@ -120,3 +127,15 @@ class Task(ABC):
     @abstractmethod
     def edge_cases(self, items: Sequence[Any], shapes: Sequence[Dims]) -> Iterator[tuple[str, Any]]:
         """Named items that probe the encoder's corners and the limits of `shapes`."""
+
+
+def finite_experiment(
+    task: Task, collator: Collator, records: Sequence[Record], splits: Splits, train: TrainSettings
+) -> Experiment:
+    """For a data set that is encoded once, and shuffled in each epoch."""
+    parts = {
+        name: [collator.encode(records[k]) for k in getattr(splits, name)] for name in ("train", "validation", "test")
+    }
+    batches = Shuffled(collator, parts.pop("train"), train.batch_size)
+    held_out = {name: collator.passes(examples) for name, examples in parts.items()}
+    return Experiment(task, batches, held_out, splits.fingerprint, splits)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,24 +18,22 @@ from graphkiln.runtime.codec import Codec
 from graphkiln.runtime.decoding.code import Code
 from graphkiln.runtime.decoding.codec import DecoderCodec
 from graphkiln.runtime.decoding.word import Word
-from graphkiln.runtime.errors import InputError
+from graphkiln.runtime.errors import GraphkilnWarning, InputError
 from graphkiln.runtime.readers.alist import read_alist
 from graphkiln.runtime.records import ReadOptions, Record
 from graphkiln.runtime.schema import require
 from graphkiln.runtime.tensors import Dims
-from graphkiln.train.baselines.decoders import sum_product
+from graphkiln.train.baselines.decoders import min_sum, sum_product
 from graphkiln.train.batches import Batch, Collator
-from graphkiln.train.channel import BURST_PROBABILITY, transmit
+from graphkiln.train.channel import BURST_PROBABILITY, mixture_llr, read_recorded, transmit
 from graphkiln.train.codes import code_inputs, seeded_code, varied_code
+from graphkiln.train.error_rates import error_rates
 from graphkiln.train.networks.decoder import Decoder
 from graphkiln.train.networks.fgnn import FGNNConfig, fgnn_cost
 from graphkiln.train.networks.fgnn_layer import EdgeKind
 from graphkiln.train.settings import TrainSettings
 from graphkiln.train.splits import Splits, fingerprint
-from graphkiln.train.tasks.base import Experiment, Predict, Score, Task
-
-# Training draws from the seeds (seed, epoch). These third entries keep every other draw apart from those.
-_VALIDATION, _TEST, _EXAMPLES, _EVALUATION = 1, 2, 3, 4
+from graphkiln.train.tasks.base import Experiment, Predict, Score, Stream, Task
 
 
 def _require_levels(snr_db: tuple[float, ...], burst: tuple[float, ...]) -> None:
@@ -50,6 +49,8 @@ class ChannelData:
     other_codes: float = 0.0  # The share of steps on random codes of other degrees and rates.
     words_per_epoch: int = 3200
     held_out_words: int = 1000  # For validation, and as many for the test.
+    llrs: str = ""  # A file of LLRs from a channel of your own, in place of the simulated one.
+    sent: str = ""  # Its codewords, unless they were all zeros.
 
     def __post_init__(self) -> None:
         _require_levels(self.snr_db, self.burst)
@@ -70,9 +71,14 @@ class ChannelData:
 
 @dataclass(frozen=True)
 class Sweep:
-    snr_db: tuple[float, ...] = (0.0, 2.0, 4.0)
-    burst: tuple[float, ...] = (0.0, 5.0)
-    words: int = 2000  # At each pair of levels.
+    snr_db: tuple[float, ...] = (0.0, 1.0, 2.0, 3.0, 4.0)
+    burst: tuple[float, ...] = (0.0, 2.0, 5.0)
+    words: int = 1000  # At each pair of levels.
+    info_bits: bool = False  # Count errors on the message alone.
+    baselines: bool = True
+    iterations: int = 50  # The baselines' most.
+    llrs: str = ""  # As in training: a channel of your own, in place of the sweep.
+    sent: str = ""
     seed: int = 0
 
     def __post_init__(self) -> None:
@@ -89,6 +95,7 @@ class _Transmissions:
     code: Code
     data: ChannelData
     batch_size: int
+    recorded: tuple[np.ndarray, np.ndarray] | None = None  # If so, words are drawn from these.
 
     @property
     def steps(self) -> int:
@@ -101,8 +108,12 @@ class _Transmissions:
             if rng.random() < self.data.other_codes:
                 code = varied_code(rng)
                 tables, gain_db = code_inputs(code), rng.uniform(-1, 6)  # Higher rates need more signal.
-            sent, llr = self.data.draw(code, self.batch_size, rng, gain_db)
-            words = {"llr": llr, "syndrome": code.syndrome(llr > 0)}
+            if self.recorded and code is self.code:
+                chosen = rng.integers(len(self.recorded[0]), size=self.batch_size)
+                sent, llr = (part[chosen] for part in self.recorded)
+            else:
+                sent, llr = self.data.draw(code, self.batch_size, rng, gain_db)
+            words = {"llr": llr, "syndrome": code.syndrome(llr.astype(np.float32) > 0)}
             inputs = {name: torch.from_numpy(value).float() for name, value in words.items()}
             yield [Batch(inputs | tables, torch.from_numpy(sent))]
 
@@ -137,18 +148,24 @@ class DecodingTask(Task):
         return dataclasses.replace(self, code=codec.code)
 
     def storable(self) -> Self:
-        return dataclasses.replace(self, code=None)
+        return dataclasses.replace(self, code=None, channel=dataclasses.replace(self.channel, llrs="", sent=""))
 
     @classmethod
     def prepare(cls, model: FGNNConfig, data: ChannelData, train: TrainSettings, path: Path | None) -> Experiment:
         task = cls(model, data).bind(path)
         code = task.codec.code
         collator = Collator(task.codec, "word", task.cost, lambda record: record.target)
-        held_out = {}
-        for name, stream in (("validation", _VALIDATION), ("test", _TEST)):
-            drawn = data.draw(code, data.held_out_words, np.random.default_rng([train.seed, 0, stream]))
+        held_out, recorded = {}, read_recorded(code, data.llrs, data.sent) if data.llrs else None
+        identity = fingerprint([Record(code), Record(recorded)])
+        for name, stream in (("validation", Stream.VALIDATION), ("test", Stream.TEST)):
+            if recorded:
+                require(len(recorded[0]) >= 3, "the number of recorded words", len(recorded[0]), "larger")
+                (sent, llr), count = recorded, max(1, min(data.held_out_words, len(recorded[0]) // 10))
+                drawn, recorded = (sent[:count], llr[:count]), (sent[count:], llr[count:])
+            else:
+                drawn = data.draw(code, data.held_out_words, np.random.default_rng([train.seed, 0, stream]))
             held_out[name] = collator.passes([collator.encode(record) for record in _records(*drawn)])
-        return Experiment(task, _Transmissions(code, data, train.batch_size), held_out, fingerprint([Record(code)]))
+        return Experiment(task, _Transmissions(code, data, train.batch_size, recorded), held_out, identity)
 
     def loss(self, network: Decoder, batch: Batch) -> tuple[Tensor, Tensor]:
         """In training, each layer of the later half is asked for the answer, which keeps a deep stack stable."""
@@ -168,20 +185,36 @@ class DecodingTask(Task):
     ) -> Iterator[Score]:
         code = self._own_code(path, options)
         name = path.name if path else "the bundle's" if self.code else "seeded (3, 6)"
-        for snr_db, burst in itertools.product(settings.snr_db, settings.burst):
-            rng = np.random.default_rng([settings.seed, 0, _EVALUATION])
-            sent, llr = transmit(code, settings.words, snr_db, burst, rng, self.channel.burst_probability)
-            decoded = {
-                "model": np.array(predict(_records(sent, llr))),
-                "sum-product": sum_product(code, llr),
-                "hard decisions": llr,
-            }
+        counted = code.message_bits if settings.info_bits else slice(None)
+        for condition, sent, llr, true_llr in self._channels(code, settings):
+            decoded = {"model": np.array(predict(_records(sent, llr))), "hard decisions": llr}
+            if settings.baselines:
+                decoded["sum-product"] = sum_product(code, llr, settings.iterations)
+                decoded["min-sum"] = min_sum(code, llr, settings.iterations)
+                if true_llr is not None:
+                    decoded["mixture sum-product"] = sum_product(code, true_llr, settings.iterations)
             for method, posterior in decoded.items():
-                errors = self.codec.errors(list(posterior), list(sent))
-                yield Score(method, settings.words, errors, {"code": name, "snr_db": snr_db, "burst": burst})
+                wrong = ((posterior > 0) != sent)[:, counted]
+                yield Score(method, len(sent), error_rates(wrong), {"code": name} | condition)
+
+    def _channels(
+        self, code: Code, sweep: Sweep
+    ) -> Iterator[tuple[dict[str, Any], np.ndarray, np.ndarray, np.ndarray | None]]:
+        """Each condition, with the words sent, the LLRs received, and the true LLRs if they are known."""
+        if sweep.llrs:
+            yield {"channel": Path(sweep.llrs).name}, *read_recorded(code, sweep.llrs, sweep.sent), None
+            return
+        probability = self.channel.burst_probability
+        for burst, snr_db in itertools.product(sweep.burst, sweep.snr_db):
+            rng = np.random.default_rng([sweep.seed, 0, Stream.EVALUATION])
+            sent, llr = transmit(code, sweep.words, snr_db, burst, rng, probability)
+            yield {"burst": burst, "snr_db": snr_db}, sent, llr, mixture_llr(llr, snr_db, burst, probability)
 
     def examples(self, path: Path | None, options: ReadOptions, count: int) -> list[Record]:
-        rng = np.random.default_rng([0, 0, _EXAMPLES])
+        if self.code is None:
+            note = "no code was given, so this is for a seeded (3, 6) one; for your own, pass its alist file as --data"
+            warnings.warn(note, GraphkilnWarning, stacklevel=2)
+        rng = np.random.default_rng([0, 0, Stream.EXAMPLES])
         return _records(*self.channel.draw(self._own_code(path, options), count, rng))
 
     def cost(self, form: str, dims: Dims) -> float:

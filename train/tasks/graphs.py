@@ -2,38 +2,32 @@
 
 import dataclasses
 import math
-import warnings
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 import numpy as np
 from torch import Tensor
 
 from graphkiln.runtime import limits
-from graphkiln.runtime.errors import GraphkilnWarning, InputError, located
+from graphkiln.runtime.errors import located
 from graphkiln.runtime.graphs.codec import GraphCodec, Source
 from graphkiln.runtime.graphs.encoding import GraphEncoding
 from graphkiln.runtime.graphs.graph import Graph
 from graphkiln.runtime.records import ReadOptions, Record
 from graphkiln.runtime.schema import require
 from graphkiln.runtime.tensors import Dims
-from graphkiln.train.batches import Collator, Shuffled
+from graphkiln.train.batches import Collator
 from graphkiln.train.graph_cases import graph_edge_cases
 from graphkiln.train.graph_data import GraphData, data_path, without_bad
 from graphkiln.train.networks.ppgn import PPGN
 from graphkiln.train.networks.ppgn_config import PPGNConfig
 from graphkiln.train.settings import TrainSettings
-from graphkiln.train.splits import Splits, choose_split
-from graphkiln.train.tasks.base import Experiment, Predict, Score, Task
-
-
-@dataclass(frozen=True)
-class SplitChoice:
-    split: Literal["auto", "all", "train", "validation", "test"] = "auto"
+from graphkiln.train.splits import SplitChoice, Splits, choose_split, labelled
+from graphkiln.train.tasks.base import Experiment, Predict, Score, Task, finite_experiment
 
 
 @dataclass(frozen=True)
@@ -77,14 +71,8 @@ class GraphTask(Task):
         forms = list(self.codec.forms)
         require(data.form in ("auto", *forms), "data.form", data.form, f"auto or {forms[0]} for this network")
         collators = [Collator(self.codec, f, self.cost, self.target) for f in forms if data.form in ("auto", f)]
-        collator = min(collators, key=cost_of_sample)
-        parts = {
-            name: [collator.encode(records[k]) for k in getattr(splits, name)]
-            for name in ("train", "validation", "test")
-        }
-        batches = Shuffled(collator, parts.pop("train"), train.batch_size)
-        held_out = {name: collator.passes(examples) for name, examples in parts.items()}
-        return Experiment(self, batches, held_out, splits.fingerprint, splits, watch_test=bool(data.fold))
+        experiment = finite_experiment(self, min(collators, key=cost_of_sample), records, splits, train)
+        return dataclasses.replace(experiment, watch_test=bool(data.fold))
 
     def examples(self, path: Path | None, options: ReadOptions, count: int) -> list[Record]:
         options = dataclasses.replace(options, keep_bad=self.source.skip_invalid)
@@ -133,15 +121,3 @@ def fit_encoding(records: Sequence[Record], model: PPGNConfig, data: GraphData) 
         encoding.distances or not model.radial_basis, "model.radial_basis", model.radial_basis, "0 without coordinates"
     )
     return encoding
-
-
-def labelled(records: list[Record], path: Path | None) -> list[Record]:
-    """Those that have a target. It is an error if none has, and worth a warning if only some do."""
-    kept = [record for record in records if record.target is not None]
-    if not kept:
-        columns = f"; its columns are {', '.join(records[0].fields)}: choose with --target" if records[0].fields else ""
-        raise InputError(f"{path} has no labels for this task{columns or '; give a data set that has them'}")
-    if len(kept) < len(records):
-        note = f"{path}: leaving out {len(records) - len(kept)} of {len(records)} items, which have no label"
-        warnings.warn(note, GraphkilnWarning, stacklevel=2)
-    return kept

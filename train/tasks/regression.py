@@ -18,8 +18,9 @@ from graphkiln.train.graph_data import GraphData, data_path, load_records, make_
 from graphkiln.train.networks.ppgn import PPGN
 from graphkiln.train.networks.ppgn_config import PPGNConfig
 from graphkiln.train.settings import TrainSettings
+from graphkiln.train.splits import labelled
 from graphkiln.train.tasks.base import Experiment
-from graphkiln.train.tasks.graphs import GraphTask, fit_encoding, labelled
+from graphkiln.train.tasks.graphs import GraphTask, fit_encoding
 
 
 @dataclass(frozen=True)

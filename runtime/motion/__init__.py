@@ -1,0 +1,1 @@
+"""Skeletal motion as input."""

@@ -1,0 +1,122 @@
+"""Motion prediction: a clip's last frames in, and its next ones out."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import IO, Any, ClassVar
+
+import numpy as np
+
+from graphkiln.runtime.codec import Codec
+from graphkiln.runtime.errors import InputError, located
+from graphkiln.runtime.motion.skeleton import Clip, Skeleton, euler_angles
+from graphkiln.runtime.readers.files import files_in
+from graphkiln.runtime.readers.motion import read_bvh, read_exponential_map
+from graphkiln.runtime.records import ReadOptions, Record, checked
+from graphkiln.runtime.tensors import Layout, Tensors, TensorSpec
+
+REPORTED_FRAMES = (2, 4, 8, 10, 14, 25)  # Mao et al.'s, which they call 80 to 1000 ms.
+
+
+@dataclass(frozen=True)
+class MotionCodec(Codec):
+    """A pose is (joints, 6): each joint's rotation vector, then its position. The root's own motion is left out."""
+
+    name: ClassVar[str] = "motion"
+    suffix: ClassVar[str] = ".bvh"
+    skeleton: Skeleton
+    frame_seconds: float
+    past: int
+    future: int
+
+    @cached_property
+    def forms(self) -> dict[str, Layout]:
+        return {"clip": {"poses": TensorSpec("float32", (self.past, len(self.skeleton.parents), 6))}}
+
+    @cached_property
+    def output(self) -> TensorSpec:
+        return TensorSpec("float32", (self.future, len(self.skeleton.parents), 6))
+
+    def poses(self, rotations: np.ndarray) -> np.ndarray:
+        poses = np.concatenate([rotations, self.skeleton.positions(rotations)], axis=-1)
+        poses[..., 0, :] = 0
+        return poses
+
+    def accept(self, item: Any) -> Clip:
+        if not isinstance(item, Clip):
+            raise InputError(f"got a {type(item).__name__}; give a Clip")
+        frames, joints, _ = item.rotations.shape
+        if frames < self.past or joints != len(self.skeleton.parents):
+            raise InputError(
+                f"the clip has {frames} frames of {joints} joints at the model's rate; "
+                f"it needs at least {self.past} frames of {len(self.skeleton.parents)}, end sites included"
+            )
+        return item
+
+    def encode(self, item: Clip) -> Tensors:
+        return {"poses": self.poses(item.rotations[-self.past :])}
+
+    def offset(self, item: Clip) -> np.ndarray:
+        """The network predicts the change from the last frame."""
+        return self.poses(item.rotations[-1])
+
+    def decide(self, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return np.zeros(0), np.zeros(0)
+
+    def errors(self, outputs: Sequence[np.ndarray], targets: Sequence[Any]) -> dict[str, float]:
+        """The targets are the true rotations. The mean distance over the joints, and the norm of all Euler angles."""
+        frames = [frame for frame in REPORTED_FRAMES if frame <= self.future] or [self.future]
+        ours, truth = (
+            np.asarray(outputs)[:, np.subtract(frames, 1)],
+            self.poses(np.asarray(targets)[:, np.subtract(frames, 1)]),
+        )
+        position = np.linalg.norm(ours[..., 3:] - truth[..., 3:], axis=-1).mean(axis=(0, 2))
+        angle = np.linalg.norm(euler_angles(ours[..., :3]) - euler_angles(truth[..., :3]), axis=(2, 3)).mean(axis=0)
+        errors = {"position": position.tolist(), "angle": angle.tolist()}
+        return {f"{name}_{frame}": e for name, own in errors.items() for frame, e in zip(frames, own, strict=True)}
+
+    def trivial_outputs(self, items: Sequence[Clip], targets: Sequence[Any]) -> list[np.ndarray]:
+        return [np.tile(self.offset(item), (self.future, 1, 1)) for item in items]
+
+    def answer(self, outputs: np.ndarray) -> dict[str, Any]:
+        return {"rotation": outputs[..., :3].tolist(), "position": outputs[..., 3:].tolist()}
+
+    def write(self, stream: IO[bytes], record: Record, outputs: np.ndarray) -> None:
+        if "bvh" not in record.fields:
+            raise InputError(f"{record.place} is no BVH file, so none can be written from it; use .npy or .jsonl")
+        bvh = record.fields["bvh"]
+        bvh.write_continued(stream, outputs[..., :3], bvh.stride(self.frame_seconds))
+
+    def read(self, path: Path, options: ReadOptions) -> Iterator[Record]:
+        """Each file is a clip, to be continued from its last frame."""
+        options.allow("motion", "keep_bad")
+        return checked(self._clips(path), path, options)
+
+    def _clips(self, path: Path) -> Iterator[Record]:
+        for file in files_in(path):
+            if file.key.suffix == ".bvh":
+                bvh = read_bvh(file)
+                with located(file):
+                    self.require_own(bvh.skeleton)
+                    clip = Clip(bvh.clip.rotations[:: -bvh.stride(self.frame_seconds)][::-1])
+                yield Record(clip, None, file.key.name, str(file), {"bvh": bvh})
+            elif file.key.suffix in (".txt", ".csv"):  # The benchmarks use every second row.
+                yield Record(Clip(read_exponential_map(file).rotations[::-2][::-1]), None, file.key.name, str(file))
+
+    def require_own(self, other: Skeleton) -> None:
+        """Bones may differ in length. If they point elsewhere at rest, the same rotations mean another pose."""
+        if other.parents != self.skeleton.parents:
+            raise InputError(
+                f"its skeleton of {len(other.parents)} joints is not the model's, of {len(self.skeleton.parents)}; "
+                "train a model on clips of this skeleton"
+            )
+        ours, theirs = np.array(self.skeleton.offsets)[1:].ravel(), np.array(other.offsets)[1:].ravel()
+        if ours @ theirs < 0.95 * np.linalg.norm(ours) * np.linalg.norm(theirs):
+            raise InputError("its skeleton has another rest pose than the model's; train a model on clips of this one")
+
+    def dump_item(self, item: Clip) -> dict[str, Any]:
+        return {"rotations": item.rotations[-self.past :].tolist()}
+
+    def load_item(self, value: dict[str, Any]) -> Clip:
+        return Clip(**value)

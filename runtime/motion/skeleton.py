@@ -1,0 +1,58 @@
+"""A skeleton, its kinematics, and a clip of its motion."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from graphkiln.runtime import arrays
+from graphkiln.runtime.errors import InputError
+
+
+@dataclass(frozen=True)
+class Skeleton:
+    """Joint 0 is the root, and a parent comes before its children. An end site counts as a joint."""
+
+    parents: tuple[int, ...]
+    offsets: tuple[tuple[float, ...], ...]  # From the parent, at rest.
+
+    def __post_init__(self) -> None:
+        ordered = self.parents[:1] == (-1,) and all(0 <= p < j for j, p in enumerate(self.parents) if j)
+        if not ordered or len(self.parents) < 2 or [len(offset) for offset in self.offsets] != [3] * len(self.parents):
+            raise InputError("a skeleton needs a root first, each parent before its children, and an offset for each")
+
+    def positions(self, rotations: np.ndarray) -> np.ndarray:
+        """(..., joints, 3) rotation vectors -> positions, leaving out the root's own rotation and position."""
+        turn, positions = matrices(rotations), np.zeros(rotations.shape)
+        turn[..., 0, :, :] = np.eye(3)
+        for joint, parent in list(enumerate(self.parents))[1:]:
+            positions[..., joint, :] = positions[..., parent, :] + turn[..., parent, :, :] @ self.offsets[joint]
+            turn[..., joint, :, :] = turn[..., parent, :, :] @ turn[..., joint, :, :]
+        return positions
+
+
+@dataclass(frozen=True, eq=False)
+class Clip:
+    """`rotations` (frames, joints, 3): each joint's rotation from its parent, as axis times angle in radians."""
+
+    rotations: Any
+
+    def __post_init__(self) -> None:
+        rotations = arrays.reals("rotations", self.rotations)
+        if rotations.ndim != 3 or rotations.shape[2] != 3:
+            raise InputError(f"rotations has shape {rotations.shape}, but must be (frames, joints, 3)")
+        object.__setattr__(self, "rotations", rotations)
+
+
+def matrices(vectors: np.ndarray) -> np.ndarray:
+    """Rodrigues' formula, for column vectors: (..., 3) -> (..., 3, 3)."""
+    angle = np.linalg.norm(vectors, axis=-1)[..., None, None]
+    cross = np.cross(np.eye(3), vectors[..., None, :])
+    return np.eye(3) + np.sinc(angle / np.pi) * cross + np.sinc(angle / (2 * np.pi)) ** 2 / 2 * (cross @ cross)
+
+
+def euler_angles(vectors: np.ndarray) -> np.ndarray:
+    """The angles in which the benchmarks measure their angle error."""
+    r = matrices(vectors)
+    y = -np.arcsin(r[..., 2, 0].clip(-1, 1))
+    return np.stack([np.arctan2(r[..., 2, 1], r[..., 2, 2]), y, np.arctan2(r[..., 1, 0], r[..., 0, 0])], axis=-1)

@@ -1,0 +1,56 @@
+"""An FGNN that continues a skeleton's motion. Joints are the variables."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from graphkiln.train.networks.base import Network
+from graphkiln.train.networks.fgnn import FGNN, FGNNConfig
+from graphkiln.train.networks.fgnn_layer import EdgeKind
+from graphkiln.train.networks.structure import Structure
+
+_MIXTURE, _EDGE_FEATURES = 4, 8
+
+
+class Forecaster(Network):
+    """poses (B, past, joints, 6) -> each future pose's difference from the last one, (B, future, joints, 6).
+
+    Joints are not interchangeable, so each has its own input and output layer, and each edge a learned t.
+    """
+
+    def __init__(
+        self,
+        config: FGNNConfig,
+        table: tuple[int, int],
+        mean: Tensor,
+        deviation: Tensor,
+        past: int,
+        future: int,
+        dropout: float,
+    ) -> None:
+        """`table` is the shape of the factors' table: (factors, arity)."""
+        super().__init__()
+        joints = len(mean)
+        self.mean, self.deviation = nn.Buffer(mean, persistent=False), nn.Buffer(deviation, persistent=False)
+        self.read = nn.Parameter(torch.randn(joints, 6 * past, config.width) / (6 * past) ** 0.5 / 4)
+        self.read_shared = nn.Linear(6 * past, config.width)
+        self.joint = nn.Parameter(torch.randn(joints, config.width) / 2)
+        self.factor = nn.Parameter(torch.randn(1, table[0], config.width) / 2)
+        self.edge = nn.Parameter(torch.randn(1, *table, _EDGE_FEATURES))
+        self.fgnn = FGNN(config, [EdgeKind("features", _MIXTURE, _EDGE_FEATURES)])
+        self.write = nn.Parameter(torch.zeros(joints, config.width + 6 * past, 6 * future))
+        self.dropout = nn.Dropout(dropout)
+
+    def trace(self, inputs: Mapping[str, Tensor]) -> tuple[Tensor, list[Tensor]]:
+        x = (inputs["poses"] - self.mean) * torch.where(self.deviation > 0, 1 / self.deviation.clamp(min=0.05), 0.0)
+        x = torch.cat([4 * (x[:, 1:] - x[:, :-1]), x[:, -1:]], dim=1).permute(2, 0, 1, 3).flatten(2)  # (J, B, 6 past)
+        f = self.dropout((x @ self.read + self.read_shared(x)).transpose(0, 1) + self.joint)
+        structure = Structure({**inputs, "edge_features": self.edge})
+        features = self.fgnn(f, [self.factor.expand(f.shape[0], -1, -1)], [structure])
+        y = torch.cat([self.dropout(features[-1]).transpose(0, 1), x], dim=-1) @ self.write
+        # A channel that never moved in training has a deviation of 0, and stays where it is.
+        return y.unflatten(2, (-1, 6)).permute(1, 2, 0, 3) * (self.deviation / 4), features
+
+    def bulk_layers(self) -> list[str]:
+        return [name for name in self.linear_layers("fgnn.") if ".mixture." not in name]

@@ -1,0 +1,43 @@
+"""The FGNN paper's baseline, equation 5: messages between variables, with no state on the factors.
+
+Two variables are neighbours if they share a factor, and that factor's input features go with their message.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from graphkiln.train.networks.fgnn_layer import max_at_variables
+from graphkiln.train.networks.gather import masked_max, take
+from graphkiln.train.networks.structure import Structure
+
+
+class PairwiseMessages(nn.Module):
+    """f_i = max over neighbours j of Q M([f_i, f_j, g_c]), for the factors c of one type."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.from_factor = nn.Linear(width, width)
+        self.from_receiver, self.from_sender, self.q = (nn.Linear(width, width, bias=False) for _ in range(3))
+
+    def forward(self, g: Tensor, f: Tensor, structure: Structure) -> Tensor:
+        """The largest message through each of a variable's factors: (B, D, V, width)."""
+        receivers = take(self.from_receiver(f), structure.members) + self.from_factor(g)[:, None]  # (B, A, F, width)
+        messages = self.q((take(self.from_sender(f), structure.members)[:, :, None] + receivers[:, None]).relu())
+        positions = torch.arange(structure.members.shape[1], device=f.device)
+        real = (positions[:, None] != positions)[None, :, :, None]
+        real = real if structure.member_real is None else real & structure.member_real[:, :, None]
+        return take(masked_max(messages, real).flatten(1, 2), structure.edges)
+
+
+class PairwiseLayer(nn.Module):
+    def __init__(self, width: int, types: int, update: nn.Module) -> None:
+        super().__init__()
+        self.messages, self.update = nn.ModuleList(PairwiseMessages(width) for _ in range(types)), update
+
+    def forward(
+        self, f: Tensor, g: Sequence[Tensor], structures: Sequence[Structure], f0: Tensor, g0: Sequence[Tensor]
+    ) -> tuple[Tensor, Sequence[Tensor]]:
+        arriving = [each(own, f, structure) for each, own, structure in zip(self.messages, g0, structures, strict=True)]
+        return self.update(f, max_at_variables(arriving, structures), f0), g

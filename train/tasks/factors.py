@@ -1,0 +1,163 @@
+"""A class for each variable of any factor graph, learned from the user's labels."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from graphkiln.runtime import limits
+from graphkiln.runtime.errors import InputError, located
+from graphkiln.runtime.factors.codec import FactorCodec, FactorType, read_factor_graphs, variable_labels
+from graphkiln.runtime.factors.graph import FactorGraph, plain_factors
+from graphkiln.runtime.records import ReadOptions, Record
+from graphkiln.runtime.scaling import Scaling
+from graphkiln.runtime.schema import require, unknown
+from graphkiln.runtime.tensors import Dims
+from graphkiln.train.batches import Batch, Collator
+from graphkiln.train.networks.base import Network
+from graphkiln.train.networks.factor_network import FactorNetwork, edge_kind
+from graphkiln.train.networks.fgnn import FGNNConfig, fgnn_cost
+from graphkiln.train.settings import TrainSettings
+from graphkiln.train.splits import SplitChoice, Splits, choose_split, fingerprint, labelled, random_split
+from graphkiln.train.tasks.base import Experiment, Predict, Score, Task, finite_experiment
+
+
+@dataclass(frozen=True)
+class FactorData:
+    symmetric: tuple[str, ...] = ()  # Types whose variables' order means nothing. They may then have any arity.
+    validation: float = 0.1
+    test: float = 0.1
+
+
+@dataclass(frozen=True)
+class FactorTask(Task):
+    name: ClassVar[str] = FactorCodec.name
+    ModelSettings: ClassVar[type[Any]] = FGNNConfig
+    DataSettings: ClassVar[type[Any]] = FactorData
+    EvaluationSettings: ClassVar[type[Any]] = SplitChoice
+    selection: ClassVar[tuple[str, ...]] = ("error_rate", "loss")
+
+    model: FGNNConfig
+    encoding: FactorCodec
+
+    @cached_property
+    def codec(self) -> FactorCodec:
+        return self.encoding
+
+    def network(self) -> Network:
+        return FactorNetwork(self.model, self.codec)
+
+    @classmethod
+    def prepare(cls, model: FGNNConfig, data: Any, train: TrainSettings, path: Path | None) -> Experiment:
+        records = labelled(_read(path, ReadOptions()), path)
+        with located(path):
+            task = cls(model, _fit(records, data.symmetric))
+            parts = random_split([0] * len(records), data.validation, data.test, train.seed)
+        return finite_experiment(task, task.collator(), records, Splits(fingerprint(records), *parts), train)
+
+    def collator(self) -> Collator:
+        # One above the class's index, so that the padding's 0 means "no label".
+        return Collator(self.codec, "tables", self.cost, lambda record: self.codec.class_indices(record.target) + 1)
+
+    def loss(self, network: FactorNetwork, batch: Batch) -> tuple[Tensor, Tensor]:
+        """In training, each layer of the later half is asked for the answer, which keeps a deep stack stable."""
+        output, features = network.trace(batch.inputs)
+        logits = network.head(torch.stack(features[len(features) // 2 :] if network.training else features[-1:]))
+        targets = (batch.targets - 1).expand(logits.shape[:-1])
+        return functional.cross_entropy(logits.flatten(0, 2), targets.flatten(), ignore_index=-1), output
+
+    def evaluate(
+        self, predict: Predict, settings: Any, path: Path | None, options: ReadOptions, splits: Splits | None
+    ) -> Iterator[Score]:
+        split, records = choose_split(labelled(_read(path, options), path), splits, settings.split)
+        items, targets = [record.item for record in records], [record.target for record in records]
+        found = {"model": predict(records), "commonest class": self.codec.trivial_outputs(items, targets)}
+        for method, outputs in found.items():
+            error = self.codec.errors(outputs, targets)["error_rate"]
+            yield Score(method, len(records), {"accuracy": 1 - error, "error_rate": error}, {"split": split})
+
+    def examples(self, path: Path | None, options: ReadOptions, count: int) -> list[Record]:
+        return _read(path, options)
+
+    def cost(self, form: str, dims: Dims) -> float:
+        types = [
+            (dims[f"factors{k}"], dims[f"factors{k}"] * (kind.positions or dims[f"arity{k}"]), edge_kind(kind))
+            for k, kind in enumerate(self.codec.types)
+        ]
+        gathered = dims["variables"] * sum(dims[f"degree{k}"] for k in range(len(types)))
+        return fgnn_cost(self.model, dims["variables"], types) + 50 * gathered * self.model.width * self.model.rounds
+
+    def largest(self, seen: Dims, max_nodes: int | None) -> Dims:
+        """Factors grow in step with the variables. Arity and degree get a quarter more at least."""
+        variables = math.ceil(1.25 * seen["variables"]) if max_nodes is None else max_nodes
+        require(1 <= variables <= limits.VARIABLES, "--max-nodes", variables, f"from 1 to {limits.VARIABLES}")
+        growth = max(1.25, variables / seen["variables"])
+        return {axis: math.ceil(size * growth) for axis, size in seen.items()} | {"variables": variables}
+
+    def edge_cases(self, items: Sequence[FactorGraph], shapes: Sequence[Dims]) -> Iterator[tuple[str, FactorGraph]]:
+        sizes = sorted({dims["variables"] for dims in shapes})
+        typical = sorted(items, key=lambda item: item.num_variables)[len(items) // 2]
+        n = typical.num_variables
+        yield "one variable", _on_variables(typical, [0])
+        yield "no factors", dataclasses.replace(typical, factors={})
+        yield "relabelled", _on_variables(typical, np.random.default_rng(0).permutation(n).tolist())
+        for size in sorted({size for limit in sizes for size in (limit, limit + 1) if size <= sizes[-1]}):
+            nearest = min(items, key=lambda item: abs(item.num_variables - size))
+            yield f"{size} variables", _on_variables(nearest, [k % nearest.num_variables for k in range(size)])
+
+
+def _on_variables(graph: FactorGraph, variables: list[int]) -> FactorGraph:
+    """The factors that lie within `variables`, renumbered. A repeated variable is an isolated copy."""
+    position, factors = {i: k for k, i in reversed(list(enumerate(variables)))}, {}
+    for name, own in graph.factors.items():
+        kept = [c for c, scope in enumerate(own.scopes) if position.keys() >= set(scope)]
+        factors[name] = {key: [rows[c] for c in kept] for key, rows in plain_factors(own).items()}
+        factors[name]["scopes"] = [[position[i] for i in scope] for scope in factors[name]["scopes"]]
+    return FactorGraph(len(variables), factors, graph.variable_features[variables])
+
+
+def _read(path: Path | None, options: ReadOptions) -> list[Record]:
+    if path is None:
+        raise InputError("this task needs factor graphs in JSON Lines; pass --data")
+    records = []
+    for record in read_factor_graphs(path, options):
+        with located(record.place):
+            records.append(dataclasses.replace(record, target=variable_labels(record)))
+    return records
+
+
+def _fit(records: Sequence[Record], symmetric: Sequence[str]) -> FactorCodec:
+    def scaling(name: str, parts: list[np.ndarray]) -> Scaling:
+        if len({part.shape[1] for part in parts}) > 1:
+            raise InputError(f"the graphs' {name} differ in width; give all the same columns")
+        return Scaling.fit(np.concatenate(parts))
+
+    graphs: list[FactorGraph] = [record.item for record in records]
+    names, types = sorted({name for graph in graphs for name in graph.factors}), []
+    for name in set(symmetric) - set(names):
+        raise unknown("factor type", name, names)
+    for name in names:
+        own = [graph.factors[name] for graph in graphs if name in graph.factors]
+        edges = scaling(f"edge_features of {name!r}", [each.edge_features for each in own])
+        positions = 0 if edges.width or name in symmetric else max(len(s) for each in own for s in each.scopes)
+        types.append(
+            FactorType(name, scaling(f"features of {name!r}", [each.features for each in own]), edges, positions)
+        )
+    classes = sorted(
+        {label for record in records for label in record.target} - {None}, key=lambda c: (isinstance(c, str), c)
+    )
+    if not types or len(set(map(str, classes))) < max(2, len(classes)):
+        raise InputError(
+            f"training needs some factors and two or more distinct classes; there are {names} and {classes}"
+        )
+    return FactorCodec(
+        scaling("variable_features", [g.variable_features for g in graphs]), tuple(types), tuple(classes)
+    )

@@ -1,0 +1,81 @@
+"""The constructed max-product FGNN as a task, so that it is exported and verified like a trained one."""
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from graphkiln.runtime.errors import InputError, located
+from graphkiln.runtime.factors.max_product import solve
+from graphkiln.runtime.factors.model import GraphicalModel
+from graphkiln.runtime.factors.potentials import Capacity, PotentialCodec
+from graphkiln.runtime.readers.uai import read_uai
+from graphkiln.runtime.records import ReadOptions, Record
+from graphkiln.runtime.tensors import Dims
+from graphkiln.train.networks.constructed import MaxProductNetwork
+from graphkiln.train.networks.fgnn import FGNNConfig
+from graphkiln.train.settings import TrainSettings
+from graphkiln.train.splits import Splits
+from graphkiln.train.tasks.base import Experiment, Predict, Score
+from graphkiln.train.tasks.factors import FactorTask
+
+
+@dataclass(frozen=True)
+class MaxProductTask(FactorTask):
+    """Of `model` only `repeats` is read: the number of iterations."""
+
+    name: ClassVar[str] = PotentialCodec.name
+    encoding: PotentialCodec
+
+    @classmethod
+    def for_model(cls, model: GraphicalModel, iterations: int) -> "MaxProductTask":
+        capacity = Capacity.of(model)
+        MaxProductNetwork.require_small(capacity)
+        return cls(FGNNConfig(layers=1, repeats=iterations), PotentialCodec.of(capacity))
+
+    def network(self) -> MaxProductNetwork:
+        return MaxProductNetwork(self.encoding.capacity, self.model.repeats)
+
+    @classmethod
+    def prepare(cls, model: FGNNConfig, data: Any, train: TrainSettings, path: Path | None) -> Experiment:
+        raise InputError("this network is constructed, not trained; run `graphkiln solve MODEL.uai --fgnn CKPT`")
+
+    def examples(self, path: Path | None, options: ReadOptions, count: int) -> list[Record]:
+        """The model, and copies with each table's entries shuffled. They have its structure and its range."""
+        model, rng = self._read(path, options), np.random.default_rng(0)
+        unary, rest = model.reduced({})
+        scopes, tables = (*((i,) for i in range(len(unary))), *rest.scopes), (*unary, *rest.tables)
+        shuffled = [
+            dataclasses.replace(model, scopes=scopes, tables=tuple(map(rng.permuted, tables))) for _ in range(count - 1)
+        ]
+        with located(path):
+            return [
+                Record(self.codec.accept(each), None, k, f"{path}, copy {k}")
+                for k, each in enumerate([model, *shuffled])
+            ]
+
+    def evaluate(
+        self, predict: Predict, settings: Any, path: Path | None, options: ReadOptions, splits: Splits | None
+    ) -> Iterator[Score]:
+        model = self._read(path, options)
+        [beliefs] = predict([Record(self.codec.accept(model), place=str(path))])
+        ours = [int(row[:states].argmax()) for row, states in zip(beliefs, model.cardinalities, strict=True)]
+        for method, assignment in (("model", ours), ("max-product on the tables", solve(model, {}).assignment)):
+            yield Score(method, 1, {"log_value": model.log_value(assignment)})
+
+    def cost(self, form: str, dims: Dims) -> float:
+        c = self.encoding.capacity
+        per_edge = 4 * (c.arity * c.states**c.arity) ** 2
+        return float(
+            self.model.repeats
+            * (dims["factors0"] * dims["arity0"] * per_edge + 1e3 * dims["variables"] * dims["degree0"])
+        )
+
+    def _read(self, path: Path | None, options: ReadOptions) -> GraphicalModel:
+        options.allow("a graphical model")
+        if path is None:
+            raise InputError("this task needs a model in UAI format; pass --data")
+        return read_uai(path)

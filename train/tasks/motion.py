@@ -1,0 +1,243 @@
+"""Human motion prediction with FGNN (the paper's section 4.3)."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graphkiln.runtime.errors import InputError
+from graphkiln.runtime.factors.tables import factor_tables
+from graphkiln.runtime.motion.codec import MotionCodec
+from graphkiln.runtime.motion.skeleton import Clip
+from graphkiln.runtime.records import ReadOptions, Record
+from graphkiln.runtime.schema import require
+from graphkiln.runtime.tensors import Dims
+from graphkiln.train.batches import Batch, Collator, structure_inputs
+from graphkiln.train.body_parts import body_parts, bones, mirror_partners
+from graphkiln.train.motion_data import Recordings, read_recordings
+from graphkiln.train.networks.fgnn import FGNNConfig, fgnn_cost
+from graphkiln.train.networks.fgnn_layer import EdgeKind
+from graphkiln.train.networks.forecaster import Forecaster
+from graphkiln.train.settings import TrainSettings
+from graphkiln.train.splits import Splits, fingerprint
+from graphkiln.train.tasks.base import Experiment, Predict, Score, Task
+
+_ANGLE_WEIGHT = 0.2  # Of a radian's error in the loss, against a position error of one deviation.
+
+
+@dataclass(frozen=True)
+class MotionConfig(FGNNConfig):
+    factors: Literal["parts", "bones"] = "parts"  # "bones" is the pairwise baseline.
+    dropout: float = 0.1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(0 <= self.dropout < 1, "dropout", self.dropout, "at least 0 and below 1")
+
+
+@dataclass(frozen=True)
+class MotionData:
+    past: int = 10
+    future: int = 25
+    mirror: bool = True  # Train on mirror images too, if the skeleton is symmetric.
+    speeds: tuple[float, ...] = (0.8, 1.0, 1.25)  # Each take is played at these.
+    validation: float = 0.1  # Without validation takes, this share at the end of each long take is held out.
+    windows_per_epoch: int = 6400
+
+    def __post_init__(self) -> None:
+        require(
+            self.past >= 5 and self.future >= 1, "data.past and future", (self.past, self.future), "at least 5 and 1"
+        )
+        require(self.speeds and min(self.speeds) >= 0.1, "data.speeds", self.speeds, "at least 0.1")
+        require(0 < self.validation < 1, "data.validation", self.validation, "a share between 0 and 1")
+
+
+@dataclass(frozen=True)
+class NoSettings:
+    pass
+
+
+@dataclass(frozen=True)
+class _Windows:
+    """Random windows of the poses, which are all takes laid end to end."""
+
+    poses: Tensor
+    starts: np.ndarray
+    data: MotionData
+    batch_size: int
+
+    @property
+    def steps(self) -> int:
+        return max(1, self.data.windows_per_epoch // self.batch_size)
+
+    def epoch(self, rng: np.random.Generator) -> Iterator[list[Batch]]:
+        past = self.data.past
+        for starts in rng.choice(self.starts, (self.steps, self.batch_size)):
+            windows = self.poses[starts[:, None] + np.arange(past + self.data.future)]
+            yield [Batch({"poses": windows[:, :past]}, windows[:, past:] - windows[:, past - 1, None])]
+
+
+@dataclass(frozen=True)
+class MotionTask(Task):
+    name: ClassVar[str] = MotionCodec.name
+    ModelSettings: ClassVar[type[Any]] = MotionConfig
+    DataSettings: ClassVar[type[Any]] = MotionData
+    EvaluationSettings: ClassVar[type[Any]] = NoSettings
+
+    model: MotionConfig
+    encoding: MotionCodec
+    scopes: tuple[tuple[int, ...], ...]
+    mean: tuple[tuple[float, ...], ...]  # Of each joint's six channels in training.
+    deviation: tuple[tuple[float, ...], ...]
+
+    @cached_property
+    def codec(self) -> MotionCodec:
+        return self.encoding
+
+    @cached_property
+    def structure(self) -> dict[str, Tensor]:
+        return structure_inputs(factor_tables(self.scopes, len(self.mean)))
+
+    def network(self) -> Forecaster:
+        _, factors, arity = self.structure["members"].shape
+        scaling = torch.tensor(self.mean), torch.tensor(self.deviation)
+        return Forecaster(
+            self.model, (factors, arity), *scaling, self.codec.past, self.codec.future, self.model.dropout
+        )
+
+    @classmethod
+    def prepare(cls, model: MotionConfig, data: MotionData, train: TrainSettings, path: Path | None) -> Experiment:
+        found = read_recordings(path)
+        codec = MotionCodec(found.skeleton, found.frame_seconds, data.past, data.future)
+        length = data.past + data.future
+        takes, held = _hold_out(found, data.validation, length * found.stride)
+        played = [
+            codec.poses(take).astype(np.float32) for take in _augmented(takes, found, data) if len(take) >= length
+        ]
+        if not played or not held:
+            raise InputError(
+                f"{path} has too little motion: it needs a take of {3 * length * found.stride} frames or more"
+            )
+        ends = np.cumsum([len(poses) for poses in played])
+        starts = np.concatenate(
+            [np.arange(end - len(p), end - length + 1) for p, end in zip(played, ends, strict=True)]
+        )
+        poses = np.concatenate(played)
+        deviation = np.concatenate(
+            [np.tile(np.sqrt(half.var(0).mean(1, keepdims=True)), 3) for half in np.split(poses, 2, 2)], 1
+        )
+        moments = (
+            tuple(map(tuple, moment.round(4).tolist()))
+            for moment in (poses.mean(0, np.float64), deviation.astype(float))
+        )
+        scopes = (body_parts if model.factors == "parts" else bones)(found.skeleton)
+        task = cls(model, codec, tuple(map(tuple, scopes)), *moments)
+
+        collator = Collator(
+            codec, "clip", task.cost, lambda r: (codec.poses(r.target) - codec.offset(r.item)).astype(np.float32)
+        )
+        windows = [
+            ("", t[s : s + length * found.stride : found.stride])
+            for t in held
+            for s in range(0, len(t) - length * found.stride + 1, 5)
+        ]
+        validation = collator.passes([collator.encode(record) for record in task._records(windows)])
+        batches = _Windows(torch.from_numpy(poses), starts, data, train.batch_size)
+        return Experiment(task, batches, {"validation": validation}, fingerprint([Record(take) for take in takes]))
+
+    def loss(self, network: Forecaster, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The mean distance of the joints, which is the measure, and a little of the same for their rotations."""
+        output = network(self.with_structure(batch.inputs))
+        angle, position = (output - batch.targets).unflatten(-1, (2, 3)).norm(dim=-1).mean(dim=(0, 1, 2))
+        return position / network.deviation[:, 3].mean() + _ANGLE_WEIGHT * angle / network.deviation[
+            :, 0
+        ].mean(), output
+
+    def evaluate(
+        self, predict: Predict, settings: NoSettings, path: Path | None, options: ReadOptions, splits: Splits | None
+    ) -> Iterator[Score]:
+        by_action = defaultdict(list)
+        for action, window in self._recordings(path, options).test_windows(self.codec.past, self.codec.future):
+            by_action[action].append((action, window))
+        if not by_action:
+            raise InputError(f"{path} has no test takes; put them in a folder called test")
+        means = defaultdict(list)
+        for action, windows in by_action.items():
+            records = self._records(windows)
+            items, targets = [record.item for record in records], [record.target for record in records]
+            for method, outputs in (
+                ("model", predict(records)),
+                ("last frame", self.codec.trivial_outputs(items, targets)),
+            ):
+                means[method].append(self.codec.errors(outputs, targets))
+                yield Score(method, len(records), means[method][-1], {"action": action})
+        for method, errors in means.items():
+            mean = {name: float(np.mean([each[name] for each in errors])) for name in errors[0]}
+            yield Score(method, sum(map(len, by_action.values())), mean, {"action": "mean"})
+
+    def examples(self, path: Path | None, options: ReadOptions, count: int) -> list[Record]:
+        found, length = self._recordings(path, options), self.codec.past + self.codec.future
+        takes = [(take.action, take.rotations[1 :: found.stride]) for take in found.takes]
+        windows = [(action, r[start : start + length]) for action, r in takes for start in range(len(r) - length + 1)]
+        if not windows:
+            raise InputError(f"{path} has no take of {length * found.stride + 1} frames or more")
+        return self._records(windows[:: -(-len(windows) // min(count, 256))])  # Each is a large golden case.
+
+    def cost(self, form: str, dims: Dims) -> float:
+        return fgnn_cost(
+            self.model, len(self.mean), [(len(self.scopes), self.structure["members"].numel(), EdgeKind())]
+        )
+
+    def edge_cases(self, items: Sequence[Clip], shapes: Sequence[Dims]) -> Iterator[tuple[str, Clip]]:
+        rotations = items[0].rotations
+        yield "the rest pose", Clip(np.zeros_like(rotations))
+        yield "standing still", Clip(np.broadcast_to(rotations[-1], rotations.shape))
+
+    def _records(self, windows: Sequence[tuple[str, np.ndarray]]) -> list[Record]:
+        past = self.codec.past
+        return [Record(Clip(w[:past]), w[past:], k, f"{action} window {k}") for k, (action, w) in enumerate(windows)]
+
+    def _recordings(self, path: Path | None, options: ReadOptions) -> Recordings:
+        options.allow("motion")
+        found = read_recordings(path)
+        self.codec.require_own(found.skeleton)
+        stride = found.stride * self.codec.frame_seconds / found.frame_seconds
+        if abs(stride - round(stride)) > 0.02 * stride:
+            raise InputError(f"{path} has another frame rate than the model's {1 / self.codec.frame_seconds:.4g}")
+        return dataclasses.replace(found, stride=round(stride))
+
+
+def _hold_out(found: Recordings, share: float, window: int) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    """Training and validation takes. The first row of a CMU or converted file is a rest pose, and is left out."""
+    train, held = (
+        [take.rotations[1:] for take in found.takes if take.part == part] for part in ("train", "validation")
+    )
+    if held:
+        return train, held
+    long = sorted(range(len(train)), key=lambda k: -len(train[k]))[: max(1, len(train) // 3)]
+    for k in long:
+        if len(train[k]) >= 3 * window - 1:
+            cut = len(train[k]) - max(window, round(share * len(train[k])))
+            held.append(train[k][cut:])
+            train[k] = train[k][:cut]
+    return train, held
+
+
+def _augmented(takes: list[np.ndarray], found: Recordings, data: MotionData) -> Iterator[np.ndarray]:
+    """Each take at the model's rate: at each speed, from each phase, and mirrored."""
+    partner = mirror_partners(found.skeleton) if data.mirror else None
+    for take in takes:
+        for speed in data.speeds:
+            for phase in range(found.stride):
+                before, share = np.divmod(np.arange(phase, len(take) - 1, speed * found.stride), 1)
+                played = take[before.astype(int)] + share[:, None, None] * np.diff(take, axis=0)[before.astype(int)]
+                yield played
+                if partner:
+                    yield played[:, partner] * [1, -1, -1]
