@@ -1,5 +1,6 @@
 """Seeded inputs and small networks that the tests share."""
 
+import itertools
 import json
 import os
 from pathlib import Path
@@ -9,6 +10,7 @@ import pytest
 import torch
 
 from graphkiln.runtime import Graph
+from graphkiln.runtime.factors.model import GraphicalModel
 from graphkiln.runtime.graphs.encoding import GraphEncoding
 from graphkiln.runtime.manifest import sha256
 from graphkiln.runtime.records import Record
@@ -107,3 +109,48 @@ def authors_weights(channels, widths, depth, head):
         for name, s in shapes.items()
         for part in ("weight", "bias")
     }
+
+
+def random_model(rng, cycles=0, zeros=0.0, ties=False, least_states=1):
+    """A higher-order tree of three factors, an isolated variable and unary factors; then factors that close cycles."""
+    scopes, n = [], 1
+    for arity in rng.permutation([2, 3, 3]):
+        scopes.append(tuple(rng.permutation([rng.integers(n), *range(n, n + arity - 1)]).tolist()))
+        n += arity - 1
+    scopes += [tuple(rng.permutation(n)[: rng.integers(2, 4)].tolist()) for _ in range(cycles)]
+    scopes += [(i,) for i in range(1, n + 1)]
+    cardinalities, tables = tuple(rng.integers(least_states, 4, n + 1).tolist()), []
+    for scope in scopes:
+        shape = [cardinalities[i] for i in scope]
+        table = rng.integers(0, 2, shape) if ties else rng.normal(size=shape)
+        tables.append(np.where(rng.random(shape) < zeros * (len(scope) > 1), -np.inf, table))
+    return GraphicalModel(cardinalities, tuple(scopes), tuple(tables))
+
+
+def best_by_brute_force(model, evidence):
+    choices = [[evidence[i]] if i in evidence else range(k) for i, k in enumerate(model.cardinalities)]
+    return max(
+        (sum(table[tuple(x[i] for i in scope)] for scope, table in zip(model.scopes, model.tables, strict=True)), x)
+        for x in itertools.product(*choices)
+    )
+
+
+def plain_max_product(model, iterations):
+    """Each iteration's beliefs, from loops over every edge and table entry."""
+    unary, model = model.reduced({})
+    sent = {(c, i): np.zeros(len(unary[i])) for c, scope in enumerate(model.scopes) for i in scope}
+    for _ in range(iterations):
+        arriving = {(c, i): unary[i] + sum(m for (d, j), m in sent.items() if j == i and d != c) for c, i in sent}
+        sent = {edge: np.full_like(m, -np.inf) for edge, m in sent.items()}
+        for c, (scope, table) in enumerate(zip(model.scopes, model.tables, strict=True)):
+            for x in np.ndindex(table.shape):
+                for i, state in zip(scope, x, strict=True):
+                    value = table[x] + sum(arriving[c, j][s] for j, s in zip(scope, x, strict=True) if j != i)
+                    sent[c, i][state] = max(sent[c, i][state], value)
+        yield [own + sum(m for (_, j), m in sent.items() if j == i) for i, own in enumerate(unary)]
+
+
+def uai_text(model):
+    parts = ["MARKOV", len(model.cardinalities), *model.cardinalities, len(model.scopes)]
+    parts += [value for scope in model.scopes for value in (len(scope), *scope)]
+    return " ".join(map(str, parts + [v for t in model.tables for v in (t.size, *np.exp(t).ravel().tolist())]))

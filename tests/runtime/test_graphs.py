@@ -7,7 +7,8 @@ from torch_geometric.data import Batch, Data
 from graphkiln.runtime import Graph, InputError
 from graphkiln.runtime.graphs.colours import colour
 from graphkiln.runtime.graphs.convert import as_graph
-from graphkiln.runtime.graphs.encoding import GraphEncoding, Scaling
+from graphkiln.runtime.graphs.encoding import GraphEncoding
+from graphkiln.runtime.scaling import Scaling
 from support import random_graph
 
 LABELLED = GraphEncoding(node_labels=(1, 4, 7))

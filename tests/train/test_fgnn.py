@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from graphkiln.runtime.decoding.code import Code
-from graphkiln.runtime.factor_tables import factor_tables
+from graphkiln.runtime.factors.tables import factor_tables
 from graphkiln.train.baselines.decoders import sum_product
 from graphkiln.train.channel import transmit
 from graphkiln.train.codes import seeded_code

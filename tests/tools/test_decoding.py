@@ -1,0 +1,88 @@
+import numpy as np
+import pytest
+
+from graphkiln.runtime import Word, load
+from graphkiln.runtime.decoding.code import Code
+from graphkiln.runtime.readers.alist import read_alist
+from graphkiln.train.baselines.decoders import min_sum, sum_product
+from graphkiln.train.channel import mixture_llr, transmit
+from graphkiln.train.codes import seeded_code
+from graphkiln.train.error_rates import error_rates
+from support import ROOT, real_data
+
+
+def test_min_sum_sends_the_least_magnitude_of_the_others():
+    llr = np.array([[0.4, -0.8, -2.0]])
+    np.testing.assert_allclose(min_sum(Code(3, ((0, 1, 2),)), llr, 1), llr + 0.75 * np.array([-0.8, 0.4, 0.4]))
+
+
+def test_the_mixtures_llrs_are_calibrated_and_the_plain_ones_are_not():
+    sent, llr = transmit(seeded_code(), 3000, 4, 5, np.random.default_rng(0))
+    for values, calibrated in ((mixture_llr(llr, 4, 5, 0.05), True), (llr, False)):
+        said = np.mean(1 / (1 + np.exp(np.abs(values))))
+        assert (said == pytest.approx(np.mean((values > 0) != sent), rel=0.03)) == calibrated
+
+
+def test_the_intervals_cover_the_truth_although_errors_come_in_bursts():
+    rng, covered = np.random.default_rng(0), []
+    for _ in range(400):
+        found = error_rates((rng.random((200, 1)) < 0.05) & (rng.random((200, 20)) < 0.3))
+        covered.append(
+            [found["bit_low"] <= 0.015 <= found["bit_high"], found["frame_low"] <= 0.05 <= found["frame_high"]]
+        )
+    assert np.all((np.mean(covered, axis=0) > 0.92) & (np.mean(covered, axis=0) < 0.995))
+
+
+def test_soft_outputs_and_the_message_alone(cli, decoder_bundle, alist, tmp_path):
+    np.save(tmp_path / "llr.npy", llr := np.random.default_rng(0).normal(size=(5, 7)))
+    soft = load(decoder_bundle).predict(map(Word, llr))
+    message = soft[:, read_alist(alist).message_bits]
+    for flags, expected in ((["--soft"], soft), (["--info-bits"], message > 0), (["--soft", "--info-bits"], message)):
+        cli("predict", decoder_bundle, tmp_path / "llr.npy", "--llr", *flags, "--out", tmp_path / "o.npy", "--force")
+        np.testing.assert_array_equal(np.load(tmp_path / "o.npy"), expected)
+
+
+def test_a_channel_of_ones_own_needs_only_its_llrs(cli, alist, decoder_checkpoint, tmp_path):
+    np.save(tmp_path / "llr.npy", llr := np.random.default_rng(0).laplace(-2, 1.5, (300, 7)))
+    own = "--data", alist, "--set", f"llrs={tmp_path / 'llr.npy'}"
+    small = "--set", "epochs=1", "--set", "repeats=2", "--set", "words_per_epoch=64"
+    assert cli("train", "ldpc-llr", *own, *small, "--out", tmp_path / "c").status == 0
+    assert str(tmp_path) not in (tmp_path / "c/manifest.json").read_text()
+    scores = cli("evaluate", tmp_path / "c", *own, "--beside", decoder_checkpoint, "--json").json["scores"]
+    assert [score["method"] for score in scores] == ["model", "hard decisions", "sum-product", "min-sum", "fgnn"]
+    assert scores[1]["metrics"]["bit_error_rate"] == pytest.approx(np.mean(llr > 0))
+    np.save(tmp_path / "llr.npy", -llr)
+    assert "log p(1)/p(0)" in cli("evaluate", tmp_path / "c", *own).err
+
+
+def test_a_sweep_is_drawn(cli, decoder_checkpoint, alist, tmp_path):
+    found = cli(
+        "evaluate", decoder_checkpoint, "--data", alist, "--set", "words=20", "--plot", tmp_path / "p.svg", "--json"
+    ).json
+    assert len(found["scores"]) == 15 * 5
+    assert "mixture sum-product" in (tmp_path / "p.svg").read_text()
+
+
+@pytest.mark.parametrize(
+    ("db", "words", "ber", "fer"), [(1, 400, 3.97e-2, 0.477), (1.5, 1500, 8.64e-3, 0.116), (2, 8000, 1.19e-3, 0.0172)]
+)
+def test_sum_product_matches_the_published_wimax_error_rates(db, words, ber, fer):
+    """AFF3CT's reference curve: flooding, 100 iterations. At rate 1/2, our SNR is Eb/N0."""
+    code = read_alist(real_data("ldpc/WIMAX_288_576.alist"))
+    sent, llr = transmit(code, words, db, 0, np.random.default_rng(0))
+    found = error_rates(((sum_product(code, llr, 100) > 0) != sent)[:, code.message_bits])
+    assert (found["bit_error_rate"], found["frame_error_rate"]) == pytest.approx((ber, fer), rel=0.3)
+
+
+def test_the_shipped_decoder_beats_the_authors_on_their_hardest_bursts(cli):
+    flags = (
+        "--data",
+        real_data("ldpc/96.3.963.alist"),
+        "--set",
+        "snr_db=4",
+        "--set",
+        "burst=5",
+        "--set",
+        "baselines=false",
+    )
+    assert cli("evaluate", ROOT / "artifacts/ldpc", *flags, "--json").json["scores"][0]["metrics"]["bit_high"] < 0.0169
