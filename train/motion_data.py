@@ -12,7 +12,7 @@ import numpy as np
 from graphkiln.runtime.errors import InputError, located
 from graphkiln.runtime.motion.skeleton import Skeleton
 from graphkiln.runtime.readers.files import File, files_in
-from graphkiln.runtime.readers.motion import read_bvh, read_exponential_map
+from graphkiln.runtime.readers.motion import RATE_TOLERANCE, read_bvh, read_exponential_map
 
 _SEED = 1234567890
 _BVH_RATE = 60  # BVH takes are thinned to about this many frames a second.
@@ -119,8 +119,10 @@ def _bvh_recordings(files: list[File]) -> Recordings:
     read = {file: read_bvh(file) for file in files}
     first = read[files[0]]
     for file, bvh in read.items():
-        if bvh.skeleton.parents != first.skeleton.parents or abs(bvh.frame_seconds / first.frame_seconds - 1) > 0.02:
-            raise InputError(f"{file} and {files[0]} differ in skeleton or frame rate; give clips of one kind")
+        with located(file):
+            first.skeleton.require_alike(bvh.skeleton)
+        if abs(bvh.frame_seconds / first.frame_seconds - 1) > RATE_TOLERANCE:
+            raise InputError(f"{file} and {files[0]} differ in frame rate; resample them to one")
     stride = max(1, round(1 / (_BVH_RATE * first.frame_seconds)))
     takes = [
         Take("test" if file.key.parent.name == "test" else "train", file.key.stem, file, bvh.clip.rotations)

@@ -46,6 +46,7 @@ def variable_labels(record: Record) -> list[Any] | None:
         raise InputError(
             f"target must be a list with a label or null for each of {record.item.num_variables} variables"
         )
+    labels = [None if label == "" else label for label in labels]
     whole = [int(label) if isinstance(label, float | bool) and label % 1 == 0 else label for label in labels]
     for label in whole:
         if not isinstance(label, int | str | None):

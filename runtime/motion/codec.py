@@ -98,22 +98,11 @@ class MotionCodec(Codec):
             if file.key.suffix == ".bvh":
                 bvh = read_bvh(file)
                 with located(file):
-                    self.require_own(bvh.skeleton)
+                    self.skeleton.require_alike(bvh.skeleton)
                     clip = Clip(bvh.clip.rotations[:: -bvh.stride(self.frame_seconds)][::-1])
                 yield Record(clip, None, file.key.name, str(file), {"bvh": bvh})
             elif file.key.suffix in (".txt", ".csv"):  # The benchmarks use every second row.
                 yield Record(Clip(read_exponential_map(file).rotations[::-2][::-1]), None, file.key.name, str(file))
-
-    def require_own(self, other: Skeleton) -> None:
-        """Bones may differ in length. If they point elsewhere at rest, the same rotations mean another pose."""
-        if other.parents != self.skeleton.parents:
-            raise InputError(
-                f"its skeleton of {len(other.parents)} joints is not the model's, of {len(self.skeleton.parents)}; "
-                "train a model on clips of this skeleton"
-            )
-        ours, theirs = np.array(self.skeleton.offsets)[1:].ravel(), np.array(other.offsets)[1:].ravel()
-        if ours @ theirs < 0.95 * np.linalg.norm(ours) * np.linalg.norm(theirs):
-            raise InputError("its skeleton has another rest pose than the model's; train a model on clips of this one")
 
     def dump_item(self, item: Clip) -> dict[str, Any]:
         return {"rotations": item.rotations[-self.past :].tolist()}

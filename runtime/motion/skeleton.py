@@ -20,6 +20,20 @@ class Skeleton:
         ordered = self.parents[:1] == (-1,) and all(0 <= p < j for j, p in enumerate(self.parents) if j)
         if not ordered or len(self.parents) < 2 or [len(offset) for offset in self.offsets] != [3] * len(self.parents):
             raise InputError("a skeleton needs a root first, each parent before its children, and an offset for each")
+        arrays.reals("the offsets", self.offsets)
+
+    def require_alike(self, other: "Skeleton") -> None:
+        """Bones may differ in length. If they point elsewhere at rest, the same rotations mean another pose."""
+        if other.parents != self.parents:
+            raise InputError(
+                f"its skeleton of {len(other.parents)} joints is not the model's, of {len(self.parents)}; "
+                "a model is for clips of one skeleton"
+            )
+        ours, theirs = np.array(self.offsets)[1:].ravel(), np.array(other.offsets)[1:].ravel()
+        if ours @ theirs < 0.95 * np.linalg.norm(ours) * np.linalg.norm(theirs):
+            raise InputError(
+                "its skeleton has another rest pose than the model's; a model is for clips of one skeleton"
+            )
 
     def positions(self, rotations: np.ndarray) -> np.ndarray:
         """(..., joints, 3) rotation vectors -> positions, leaving out the root's own rotation and position."""

@@ -1,5 +1,6 @@
 """Motion capture: BVH, and the exponential-map files of the CMU and Human3.6M benchmarks."""
 
+import re
 import tempfile
 import warnings
 from dataclasses import dataclass
@@ -8,10 +9,14 @@ from typing import IO, Any
 
 import numpy as np
 
+from graphkiln.runtime import arrays
 from graphkiln.runtime.errors import InputError, located
 from graphkiln.runtime.motion.skeleton import Clip, Skeleton
 from graphkiln.runtime.readers.files import File
 from graphkiln.runtime.readers.numbers import read_table
+
+RATE_TOLERANCE = 0.05  # Exporters round the frame time: 0.008 stands for 1/120.
+_FRAMES = re.compile(r"^\s*Frames\s*:\s*(\d+)", re.IGNORECASE | re.MULTILINE)
 
 
 def read_exponential_map(file: File) -> Clip:
@@ -28,11 +33,12 @@ class Bvh:
     clip: Clip
     frame_seconds: float
     parsed: Any  # pybvh's own object.
+    text: str
 
     def stride(self, frame_seconds: float) -> int:
         """How many of the file's frames make one of a model's."""
         ratio = frame_seconds / self.frame_seconds
-        if abs(ratio - round(ratio)) > 0.02 * ratio:
+        if abs(ratio - round(ratio)) > RATE_TOLERANCE * ratio:
             own, wanted = 1 / self.frame_seconds, 1 / frame_seconds
             raise InputError(f"it has {own:.4g} frames a second; resample it to a multiple of {wanted:.4g}")
         return round(ratio)
@@ -47,39 +53,40 @@ class Bvh:
         times = np.arange(1, len(future) * stride + 1)
         before, share = (times - 1) // stride, (((times - 1) % stride + 1) / stride)[:, None, None]
         rotations = (1 - share) * keys[before] + share * keys[before + 1]
-        speed = (positions[-1] - positions[-1 - 4 * stride]) / (4 * stride) * (np.arange(3) != 1)  # Level ground.
-        path = positions[-1] + times[:, None] * speed
+        path = positions[-1] + times[:, None] * (positions[-1] - positions[-1 - 4 * stride]) / (4 * stride)
         blank = pybvh.Bvh(self.parsed.nodes, path, np.zeros_like(rotations), self.frame_seconds, world_up="+y")
-        angles = np.concatenate([self.parsed.joint_angles, blank.from_axisangle(path, rotations).joint_angles])
-        whole = pybvh.Bvh(
-            self.parsed.nodes, np.concatenate([positions, path]), angles, self.frame_seconds, world_up="+y"
-        )
-        with tempfile.TemporaryDirectory() as folder:
-            pybvh.write_bvh_file(whole, Path(folder, "clip.bvh"))
-            stream.write(Path(folder, "clip.bvh").read_bytes())
+        added = np.hstack([path, np.degrees(blank.from_axisangle(path, rotations).joint_angles).reshape(len(path), -1)])
+        # The user's own text is kept as it is, joint names and all.
+        stream.write(_FRAMES.sub(f"Frames: {len(known) + len(path)}", self.text.rstrip(), count=1).encode() + b"\n")
+        np.savetxt(stream, added, "%.6f")
 
 
 def read_bvh(file: File) -> Bvh:
     import pybvh
 
     text = "".join(line for _, line in file.lines() if line.strip())
+    text = _FRAMES.sub(r"Frames: \1", text, count=1)
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         Path(folder, "clip.bvh").write_text(text, encoding="utf-8")  # pybvh reads only files on disk.
         try:
             parsed = pybvh.read_bvh_file(Path(folder, "clip.bvh"), world_up="+y")
         except Exception as error:  # Its parser lets many kinds through.
-            cause = str(error).replace(str(Path(folder, "clip.bvh")), "the file")
-            raise InputError(f"{file} is not a whole BVH file ({cause}); export it again") from None
-    if not parsed.frame_time > 0:
+            cause = str(error).replace(str(Path(folder, "clip.bvh")), file.key.name).partition("; use")[0]
+            raise InputError(
+                f"{file} is not a whole BVH file of the kind that can be read ({cause}). Export it with the "
+                "root's channels as X, Y and Z position and three rotations, and rotations alone for other joints"
+            ) from None
+    if not 0 < parsed.frame_time < 10:
         raise InputError(f"{file} has the frame time {parsed.frame_time}; correct it")
     position = {id(node): k for k, node in enumerate(parsed.nodes)}
     parents = tuple(position.get(id(node.parent), -1) for node in parsed.nodes)
     rotations = np.zeros((parsed.frame_count, len(parents), 3))
     rotations[:, _moving(parsed)] = parsed.to_axisangle()[1]
     with located(file):
+        arrays.reals("the root's positions", parsed.root_pos)
         skeleton = Skeleton(parents, tuple(tuple(map(float, node.offset)) for node in parsed.nodes))
-        return Bvh(skeleton, Clip(rotations), float(parsed.frame_time), parsed)
+        return Bvh(skeleton, Clip(rotations), float(parsed.frame_time), parsed, text)
 
 
 def _moving(parsed: Any) -> list[int]:

@@ -40,6 +40,8 @@ class Row:
             if value is None or not math.isfinite(value):
                 found = repr(field[:40]) if field else "an empty field"
                 raise self.error(f"expected a finite number, found {found}; correct or remove it")
+            if value == 0 and "e" in field.lower() and _number(field.lower().partition("e")[0]):
+                raise self.error(f"{field[:40]} is too small for a float, and would be read as 0; rescale it")
         return [value for value in values if value is not None]
 
     def integers(self, start: int = 0, stop: int | None = None) -> list[int]:

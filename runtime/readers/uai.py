@@ -5,7 +5,7 @@ arity and variables; and each factor's table size and entries, with the last var
 """
 
 import math
-from itertools import dropwhile
+from itertools import dropwhile, takewhile
 from pathlib import Path
 
 import numpy as np
@@ -58,12 +58,17 @@ def _is_kind(fields: list[str]) -> bool:
 
 
 def read_evidence(path: Path, model: GraphicalModel) -> dict[int, int]:
-    """A count and that many `variable state` pairs. Older files put the number of samples, 1, before it."""
+    """A count and that many `variable state` pairs. Older files put the number of samples, 1, on a line above."""
     file = only_file(path, (".evid",))
-    lines = list(rows(file))
+    lines = [Row(file, row.number, list(takewhile(lambda f: f[:1] != "#", row.fields))) for row in rows(file)]
     stream, evidence = Numbers(file, lines), dict[int, int]()
-    if (size := sum(len(row.fields) for row in lines)) % 2 == 0 and size:
-        stream.integers(1, "the number of samples (or else a pair is incomplete)", 1, 1)
+    size = sum(len(row.fields) for row in lines)
+    if size and lines[0].reals(0, 1) != [(size - 1) / 2]:
+        if lines[0].fields != ["1"]:
+            raise lines[0].error(
+                f"{size - 1} numbers follow; write one sample, as a count and that many `variable state` pairs"
+            )
+        stream.integers(1, "the number of samples", 1, 1)
     for _ in range(stream.integers(1, "the number of observed variables", 0, len(model.cardinalities))[0]):
         [i] = stream.integers(1, "an observed variable", 0, len(model.cardinalities) - 1)
         [state] = stream.integers(1, f"the state of variable {i}", 0, model.cardinalities[i] - 1)

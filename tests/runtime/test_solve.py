@@ -47,7 +47,8 @@ def test_evidence_that_cuts_the_only_cycle_makes_the_result_exact():
     "text", [UAI, "\ufeffMarkov model of 2020\r\n" + UAI.lower().replace("\n", "\r\n"), " ".join(UAI.split())]
 )
 @pytest.mark.parametrize(
-    ("evidence", "assignment", "value"), [("0", [1, 2, 0], 9), ("1 0 0", [0, 1, 0], 3), ("1\n1 0 0\n", [0, 1, 0], 3)]
+    ("evidence", "assignment", "value"),
+    [("0", [1, 2, 0], 9), ("1 0 0", [0, 1, 0], 3), ("1\n1 0 0 # x\n", [0, 1, 0], 3)],
 )
 def test_the_last_variable_of_a_table_changes_fastest(cli, tmp_path, text, evidence, assignment, value):
     (tmp_path / "m.uai").write_bytes(text.encode())
@@ -78,6 +79,8 @@ def test_impossible_evidence_gives_a_full_assignment_and_null(cli, tmp_path):
         (UAI[:-3], "0", "ends before the table of factor 2"),
         (UAI + "0", "0", "follows the last table"),
         ("MARKOV 2 9999999 9999999 1 2 0 1", "0", "limit"),
+        (UAI.replace("0 9", "0 9e-400"), "0", "would be read as 0"),
+        (UAI, "1 1\n2 0\n", "a count and that many"),
         (UAI, "1 1 3", "the state of variable 1"),
         (UAI, "2 1 0 1 1", "the states 0 and 1"),
     ],

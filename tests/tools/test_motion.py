@@ -18,14 +18,13 @@ TINY = {"width": 16, "layers": 1, "epochs": 3, "windows_per_epoch": 1600, "learn
 
 def write_bvh(file, frames=500, frame_time=1 / 120, phase=0):
     """Two legs that swing."""
-    leg = (
-        "JOINT {0}Hip\n{{\nOFFSET {1} 0 0\nCHANNELS 3 Zrotation Xrotation Yrotation\nJOINT {0}Knee\n{{\nOFFSET 0 -4 0\n"
-    )
+    leg = "JOINT {0}Hip\n{{\nOFFSET {1} 0 0\nCHANNELS 3 Zrotation Xrotation Yrotation\n"
+    leg += "JOINT {0}Knee joint\n{{\nOFFSET 0 -4 0\n"
     leg += "CHANNELS 3 Yrotation Xrotation Zrotation\nEnd Site\n{{\nOFFSET 0 -4 1\n}}\n}}\n}}\n"
     head = "HIERARCHY\nROOT Root\n{\nOFFSET 0 0 0\n"
     head += "CHANNELS 6 Xposition Yposition Zposition Zrotation Yrotation Xrotation\n"
     t = np.arange(frames)[:, None]
-    rows = np.hstack([t * [0.1, 0, 0.2], 0 * t + [0, 20, 0], 30 * np.sin(t / 12 + phase + np.arange(12))])
+    rows = np.hstack([t * [0.1, 0.05, 0.2], 0 * t + [0, 20, 0], 30 * np.sin(t / 12 + phase + np.arange(12))])
     motion = f"}}\nMOTION\nFrames: {frames}\nFrame Time: {frame_time}\n" + "\n".join(
         " ".join(map(str, r)) for r in rows
     )
@@ -67,6 +66,7 @@ def test_a_clip_is_continued_as_bvh_close_to_what_really_follows(cli, served, tm
     np.testing.assert_allclose(ours.root_pos, truth.root_pos, atol=1e-5)
     standing = np.abs(truth.joint_angles[99] - truth.joint_angles[100:]).mean()
     assert np.abs(ours.joint_angles - truth.joint_angles)[100:].mean() < standing / 3
+    assert "LeftKnee joint" in (tmp_path / "next.bvh").read_text()
     assert (tmp_path / "next.png").stat().st_size > 5000
     [*_, model, last] = cli("evaluate", served / "b", "--data", served / "clips", "--json").json["scores"]
     assert model["metrics"]["position_10"] < last["metrics"]["position_10"] / 3
@@ -75,6 +75,7 @@ def test_a_clip_is_continued_as_bvh_close_to_what_really_follows(cli, served, tm
 @pytest.mark.parametrize(
     ("make", "message"),
     [
+        (lambda file: file.write_text(write_bvh(file, 50).read_text().replace("0 -4 1", "0 nan 1")), "offsets"),
         (lambda file: write_bvh(file, 9), "at least 10 frames"),
         (lambda file: write_bvh(file, 50, 1 / 100), "resample it to a multiple of 60"),
         (lambda file: file.write_text(write_bvh(file, 50).read_text().replace("0 -4 ", "4 0 ")), "another rest pose"),

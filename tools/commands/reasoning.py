@@ -51,6 +51,7 @@ def solve(
     """A MAP assignment by max-product. It is exact, and says so, if the model has no cycles."""
     tables = read_uai(model)
     observed = read_evidence(evidence, tables) if evidence else {}
+    found = max_product.solve(tables, observed, iterations=iterations or 200, damping=damping)
     if fgnn:
         from graphkiln.train.checkpoint import Checkpoint, write_checkpoint
         from graphkiln.train.tasks.max_product import MaxProductTask
@@ -61,7 +62,6 @@ def solve(
         with located(model):
             task = MaxProductTask.for_model(tables, iterations or 10)
         write_checkpoint(Checkpoint(task, task.network()), fgnn, force=force)
-    found = max_product.solve(tables, observed, iterations=iterations or 200, damping=damping)
     if json:
         return print_json(found)
     say(" ".join(map(str, found.assignment)))

@@ -36,7 +36,9 @@ from graphkiln.train.splits import Splits, fingerprint
 from graphkiln.train.tasks.base import Experiment, Predict, Score, Stream, Task
 
 
-def _require_levels(snr_db: tuple[float, ...], burst: tuple[float, ...]) -> None:
+def _require_channel(settings: "ChannelData | Sweep") -> None:
+    snr_db, burst = settings.snr_db, settings.burst
+    require(settings.llrs or not settings.sent, "sent", settings.sent, "given together with llrs")
     require(all(-100 <= level <= 100 for level in snr_db), "snr_db", list(snr_db), "from -100 to 100")
     require(all(0 <= level <= 1000 for level in burst), "burst", list(burst), "from 0 to 1000")
 
@@ -53,7 +55,7 @@ class ChannelData:
     sent: str = ""  # Its codewords, unless they were all zeros.
 
     def __post_init__(self) -> None:
-        _require_levels(self.snr_db, self.burst)
+        _require_channel(self)
         for name in ("snr_db", "burst"):
             value = getattr(self, name)
             require(len(value) in (1, 2), f"data.{name}", value, "one level, or a range [low, high]")
@@ -82,7 +84,7 @@ class Sweep:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        _require_levels(self.snr_db, self.burst)
+        _require_channel(self)
         require(1 <= self.words <= 10**7, "words", self.words, "from 1 to 10 million")
         require(self.seed >= 0, "seed", self.seed, "at least 0")
         require(self.snr_db and self.burst, "the sweep", (self.snr_db, self.burst), "at least one pair of levels")

@@ -12,10 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphkiln.runtime.errors import InputError
+from graphkiln.runtime.errors import InputError, located
 from graphkiln.runtime.factors.tables import factor_tables
 from graphkiln.runtime.motion.codec import MotionCodec
 from graphkiln.runtime.motion.skeleton import Clip
+from graphkiln.runtime.readers.motion import RATE_TOLERANCE
 from graphkiln.runtime.records import ReadOptions, Record
 from graphkiln.runtime.schema import require
 from graphkiln.runtime.tensors import Dims
@@ -207,9 +208,10 @@ class MotionTask(Task):
     def _recordings(self, path: Path | None, options: ReadOptions) -> Recordings:
         options.allow("motion")
         found = read_recordings(path)
-        self.codec.require_own(found.skeleton)
+        with located(path):
+            self.codec.skeleton.require_alike(found.skeleton)
         stride = found.stride * self.codec.frame_seconds / found.frame_seconds
-        if abs(stride - round(stride)) > 0.02 * stride:
+        if abs(stride - round(stride)) > RATE_TOLERANCE * stride:
             raise InputError(f"{path} has another frame rate than the model's {1 / self.codec.frame_seconds:.4g}")
         return dataclasses.replace(found, stride=round(stride))
 
