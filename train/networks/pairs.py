@@ -35,22 +35,25 @@ class Pairs(ABC):
         """The invariant layer h: (B, 2C), over the diagonal and over the rest. An empty part gives 0."""
         if how == "max":
             return torch.cat([masked_max(x, self.size[..., part] > 0) for part in (0, 1)], dim=-1)
-        x = x.to(torch.promote_types(x.dtype, self.size.dtype))
-        size = self.size.to(x.dtype).transpose(1, 2)
-        with torch.autocast(x.device.type, enabled=False):
-            sums = size @ x
+        sums = self._sums(x)
         if how == "mean":
-            return (sums / size.sum(2, keepdim=True).clamp(min=1)).flatten(1)
+            return (sums / self.size.sum(1)[..., None].clamp(min=1)).flatten(1)
         return torch.cat([sums[:, 0] * sum_scale, sums[:, 1] * sum_scale**2], dim=-1)
 
     def standardise(self, x: Tensor) -> Tensor:
         """Each channel to mean 0 and variance 1 over each graph's own real pairs."""
-        x = x.to(torch.promote_types(x.dtype, self.size.dtype))
-        weight = self.size.sum(2, keepdim=True).to(x.dtype)
-        weight = weight / weight.sum(1, keepdim=True).clamp(min=1)
-        centred = x - (weight * x).sum(1, keepdim=True)
-        scaled = centred / ((weight * centred.square()).sum(1, keepdim=True) + 1e-5).sqrt()
-        return torch.where(weight > 0, scaled, 0.0)  # Padding is far from the mean, and would grow without bound.
+        size = self.size.sum(2, keepdim=True)
+        count = size.sum(1, keepdim=True).clamp(min=1)
+        centred = x - self._sums(x).sum(1, keepdim=True) / count
+        scale = (self._sums(centred * centred).sum(1, keepdim=True) / count + 1e-5).rsqrt()
+        # Padding is far from the mean, and would grow without bound.
+        return centred * scale * size.clamp(max=1)
+
+    def _sums(self, x: Tensor) -> Tensor:
+        """(B, 2, C). A product adds in blocks; ONNX Runtime's ReduceSum adds in one run, and drifts on large graphs."""
+        dtype = torch.promote_types(x.dtype, self.size.dtype)
+        with torch.autocast(x.device.type, enabled=False):
+            return self.size.to(dtype).transpose(1, 2) @ x.to(dtype)
 
 
 class DensePairs(Pairs):
