@@ -28,6 +28,7 @@ _PARTS = {"train": 0, "training": 0, "validation": 1, "valid": 1, "val": 1, "dev
 @dataclass(frozen=True)
 class GraphData:
     encoding: Style = "paper"
+    degrees: int = 0  # One-hot channels for the node degree, which a narrow network is slow to resolve by itself.
     ignore: tuple[str, ...] = ()  # Parts of the file to leave out, as for --ignore.
     form: Literal["auto", "dense", "colour"] = "auto"  # To train in. All give the same gradients.
     # Columns.
@@ -48,6 +49,7 @@ class GraphData:
 
     def __post_init__(self) -> None:
         require(0 <= self.fold <= FOLDS, "data.fold", self.fold, f"from 1 to {FOLDS}, or 0 for none")
+        require(0 <= self.degrees <= 1000, "data.degrees", self.degrees, "from 0 to 1000")
         require(self.limit >= 0, "data.limit", self.limit, "at least 0")
         ways = (self.split != "random") + bool(self.split_column) + bool(self.fold)
         require(ways <= 1, "the number of splits chosen", ways, "one: data.split, data.split_column or data.fold")

@@ -33,6 +33,7 @@ class GraphEncoding:
     edge_features: Scaling = field(default_factory=Scaling)
     node_label_counts: tuple[int, ...] = ()  # In the training data; empty if unknown.
     distances: bool = False  # Whether there is a last channel with the distance between the two nodes.
+    degrees: int = 0  # One-hot channels for a node's degree, after the edge features. The last takes all larger ones.
 
     @classmethod
     def fit(cls, graphs: Sequence[Any], style: Style = "paper") -> "GraphEncoding":
@@ -67,10 +68,10 @@ class GraphEncoding:
 
     @cached_property
     def _starts(self) -> list[int]:
-        """Where node labels, node features, edge labels and edge features start, and where all end."""
+        """Where node labels, node features, edge labels, edge features and degrees start, and where all end."""
         label_channels = len(self.node_labels) or int(self.style == "paper")
         widths = 1, label_channels, self.node_features.width, len(self.edge_labels), self.edge_features.width
-        return np.cumsum(widths).tolist()
+        return np.cumsum([*widths, self.degrees]).tolist()
 
     @cached_property
     def _slots(self) -> dict[str, dict[str, int]]:
@@ -97,7 +98,9 @@ class GraphEncoding:
         if self.style == "paper" and not self.edge_features.width:
             edge_kinds = max(1, len(self.edge_labels))
             edge_rows = min(edge_rows, edge_kinds)
-            if not self.node_features.width:  # A node's row is its label, and its self-loop if any.
+            if (
+                not self.node_features.width and not self.degrees
+            ):  # A node's row is its label, and its self-loop if any.
                 node_rows = min(node_rows, max(1, len(self.node_labels)) * (1 + edge_kinds))
         return 1 + node_rows + edge_rows
 
@@ -106,16 +109,18 @@ class GraphEncoding:
         n, m = graph.num_nodes, len(graph.edges)
         u, v = graph.edges.T
         loop = u == v
-        labels_at, features_at, edge_labels_at, edge_features_at, end = self._starts
+        labels_at, features_at, edge_labels_at, edge_features_at, degrees_at, end = self._starts
 
         # A row for "no edge", one for each node and one for each edge; the last column marks the nodes.
         rows = np.zeros((1 + n + m, end + 1))
         nodes, edges = rows[1 : 1 + n], rows[1 + n :]
         nodes[:, end] = 1
+        degree = np.bincount(u, minlength=n) + np.bincount(v[~loop], minlength=n)
+        if self.degrees:
+            nodes[np.arange(n), degrees_at + np.minimum(degree, self.degrees - 1)] = 1
         if self.style == "paper":
             edges[:, 0] = 1
         else:
-            degree = np.bincount(u, minlength=n) + np.bincount(v[~loop], minlength=n)
             edges[:, :features_at] = (1 / np.sqrt(degree[u] * degree[v]))[:, None]
         slots = self._label_slots("node_labels", graph.node_labels, n)
         if features_at > labels_at:
@@ -124,7 +129,7 @@ class GraphEncoding:
         slots = self._label_slots("edge_labels", graph.edge_labels, m)
         if self.edge_labels:
             edges[np.arange(m), edge_labels_at + slots] = 1
-        edges[:, edge_features_at:end] = self._scaled("edge_features", graph.edge_features, m)
+        edges[:, edge_features_at:degrees_at] = self._scaled("edge_features", graph.edge_features, m)
         if loop.any():
             nodes[u[loop]] += edges[loop]
             edges[loop] = 0

@@ -83,6 +83,12 @@ def test_no_graph_needs_more_table_rows_than_the_last_bucket_has(style, features
     assert all(len(encoding.encode(g)["table"]) <= encoding.most_rows(g.num_nodes) for g in graphs)
 
 
+def test_degrees_are_one_hot_on_the_diagonal_and_the_last_channel_takes_the_larger_ones():
+    x = dense(GraphEncoding(degrees=3), Graph(5, [(0, 1), (0, 2), (0, 3)]))
+    assert x[range(5), range(5), 2:].tolist() == [[0, 0, 1], [0, 1, 0], [0, 1, 0], [0, 1, 0], [1, 0, 0]]
+    assert x[..., 2:].sum() == 5
+
+
 def test_labels_that_are_all_zero_mean_none():
     encoding = GraphEncoding.fit([Graph(2, [(0, 1)], [0, 0])])
     np.testing.assert_array_equal(dense(encoding, Graph(2, [(0, 1)], [0, 0])), dense(encoding, Graph(2, [(0, 1)])))

@@ -120,4 +120,4 @@ def fit_encoding(records: Sequence[Record], model: PPGNConfig, data: GraphData) 
     require(
         encoding.distances or not model.radial_basis, "model.radial_basis", model.radial_basis, "0 without coordinates"
     )
-    return encoding
+    return dataclasses.replace(encoding, degrees=data.degrees)
