@@ -47,7 +47,7 @@ def fit(
             for step, passes in enumerate(experiment.batches.epoch(rng), start=epoch * steps):
                 for optimiser in state.optimisers:
                     optimiser.param_groups[0]["lr"] = settings.rate(step, steps)
-                losses.append(_step(task, state, [batch.to(device) for batch in passes], settings))
+                losses.append(take_step(task, state, [batch.to(device) for batch in passes], settings))
                 report(note, step + 1, settings.epochs * steps)
 
             scores = score(task, network, experiment.held_out["validation"])
@@ -84,7 +84,7 @@ def score(task: Task, network: nn.Module, batches: Sequence[Batch]) -> dict[str,
     return {"loss": total / len(outputs)} | task.codec.errors(outputs, targets)
 
 
-def _step(task: Task, state: State, passes: list[Batch], settings: TrainSettings) -> float:
+def take_step(task: Task, state: State, passes: list[Batch], settings: TrainSettings) -> float:
     state.network.zero_grad()
     count, total = sum(len(batch.targets) for batch in passes), 0.0
     for batch in passes:

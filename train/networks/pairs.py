@@ -113,8 +113,17 @@ class _Transpose(torch.autograd.Function):
 
     @staticmethod
     def forward(context: object, x: Tensor) -> Tensor:
-        return x.transpose(1, 2).contiguous()
+        return _transposed(x)
 
     @staticmethod
     def backward(context: object, *gradients: Tensor) -> Tensor:
-        return gradients[0].transpose(1, 2).contiguous()
+        return _transposed(gradients[0])
+
+
+def _transposed(x: Tensor) -> Tensor:
+    """(B, R, C) -> (B, C, R), contiguous. On a CPU, a channels-last shuffle is PyTorch's one vectorised transpose."""
+    if not x.is_cpu:
+        return x.transpose(1, 2).contiguous()
+    batch, rows, channels = x.shape
+    as_image = x.contiguous().view(batch, 1, 1, -1).permute(0, 3, 1, 2)
+    return torch.channel_shuffle(as_image, rows).reshape(batch, channels, rows)
