@@ -34,11 +34,12 @@ class Graph:
         n = int(n) if isinstance(n, float) and n.is_integer() else n
         if isinstance(n, bool) or not isinstance(n, int | np.integer) or n < 1:
             raise InputError(f"num_nodes is {n!r}, but a graph needs a whole number of nodes, at least 1")
-        limits.check_limit("the number of nodes", n, limits.NODES)
-        object.__setattr__(self, "num_nodes", int(n))
+        limits.check_limit("the number of nodes", int(n), limits.NODES)
+        n = int(n)
+        object.__setattr__(self, "num_nodes", n)
 
         edges = np.sort(_edges(self.edges, n), axis=1)
-        _, first, same = np.unique(edges[:, 0] * int(n) + edges[:, 1], return_index=True, return_inverse=True)
+        _, first, same = np.unique(edges[:, 0] * n + edges[:, 1], return_index=True, return_inverse=True)
         self._store("edges", edges[first])
         for name in NODE_PARTS + EDGE_PARTS:
             if getattr(self, name) is None:

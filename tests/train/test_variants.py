@@ -65,7 +65,12 @@ def test_sums_means_and_statistics_count_only_real_pairs():
     torch.testing.assert_close(pairs.pool(x.flatten(1, 2), "sum", 1)[0], torch.cat([diagonal.sum(0), rest.sum(0)]))
     torch.testing.assert_close(pairs.pool(x.flatten(1, 2), "mean", 1)[0], torch.cat([diagonal.mean(0), rest.mean(0)]))
     standard = (real - real.mean((0, 1))) / (real.var((0, 1), correction=0) + 1e-5).sqrt()
-    torch.testing.assert_close(pairs.standardise(x.flatten(1, 2)).view(4, 4, 2)[:3, :3], standard)
+    torch.testing.assert_close(pairs.standardise(x.flatten(1, 2), 1e-5).view(4, 4, 2)[:3, :3], standard)
+
+
+def test_a_constant_channel_standardises_to_zero_and_not_to_its_rounding():
+    x = torch.full((1, 41, 41, 2), 0.1234567)
+    assert DensePairs(x, None).standardise(x.flatten(1, 2), 1e-5).abs().max() < 1e-7
 
 
 @torch.no_grad()

@@ -40,12 +40,14 @@ class Pairs(ABC):
             return (sums / self.size.sum(1)[..., None].clamp(min=1)).flatten(1)
         return torch.cat([sums[:, 0] * sum_scale, sums[:, 1] * sum_scale**2], dim=-1)
 
-    def standardise(self, x: Tensor) -> Tensor:
+    def standardise(self, x: Tensor, epsilon: float) -> Tensor:
         """Each channel to mean 0 and variance 1 over each graph's own real pairs."""
         size = self.size.sum(2, keepdim=True)
         count = size.sum(1, keepdim=True).clamp(min=1)
         centred = x - self._sums(x).sum(1, keepdim=True) / count
-        scale = (self._sums(centred * centred).sum(1, keepdim=True) / count + 1e-5).rsqrt()
+        # Once more, for the first mean's rounding, which a nearly constant channel would magnify.
+        centred = centred - self._sums(centred.detach()).sum(1, keepdim=True) / count
+        scale = (self._sums(centred * centred).sum(1, keepdim=True) / count + epsilon).rsqrt()
         # Padding is far from the mean, and would grow without bound.
         return centred * scale * size.clamp(max=1)
 

@@ -38,10 +38,10 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, pairs: Pairs) -> Tensor:
         w = self._combine([m(x) for m in (self.m1, self.m2, self.m3) if m is not None], pairs)
-        w = pairs.standardise(w) if self.config.normalise else w
+        w = pairs.standardise(w, self.config.epsilon) if self.config.normalise else w
         y = pairs.carry(self.m4_input(x)) + self.m4_product(w)
         y = y if self.equivariant is None else y + self.equivariant(x, pairs)
-        y = pairs.standardise(y) if self.config.normalise else y
+        y = pairs.standardise(y, self.config.epsilon) if self.config.normalise else y
         return y.relu() if self.config.relu_after_m4 else y
 
     def _combine(self, factors: list[Tensor], pairs: Pairs) -> Tensor:

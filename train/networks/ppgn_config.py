@@ -17,6 +17,7 @@ class PPGNConfig:
     pooling: Pooling = "max"
     relu_after_m4: bool = False  # As in the authors' TensorFlow code, which gave the paper's figures.
     normalise: bool = False  # Standardise each channel per graph, after the product and after m4.
+    epsilon: float = 1e-5  # Added to that variance. A nearly constant channel's rounding grows by up to its -1/2 power.
     product: bool = True  # Without it, m4 reads m1(X) alone; at order 3, section 5's sums.
     linear: bool = False  # m4 reads X through all 15 linear equivariant operations.
     order: Literal[2, 3] = 2  # Features on pairs, or on triples.
@@ -29,6 +30,7 @@ class PPGNConfig:
         require(self.depth >= 1, "depth", self.depth, "at least 1")
         require(min(self.head_widths, default=1) >= 1, "head_widths", self.head_widths, "positive")
         require(self.order == 2 or not self.linear, "linear", self.linear, "false at order 3")
+        require(self.epsilon > 0, "epsilon", self.epsilon, "positive")
         require(self.sum_scale > 0, "sum_scale", self.sum_scale, "positive")
         require(self.radial_basis >= 0, "radial_basis", self.radial_basis, "at least 0")
 
