@@ -95,11 +95,20 @@ class ColourPairs(Pairs):
     def product(self, *factors: Tensor) -> Tensor:
         # Padded pairs look up a row of zeros, which is cheaper than masking n x n x C values.
         index = torch.where(self.real, self.index + 1, 0)
-        left, right = (take(functional.pad(rows, (0, 0, 1, 0)), index) for rows in factors)
-        return take(_channel_product(left, right), self.pair)
+        padded = [functional.pad(rows, (0, 0, 1, 0)) for rows in factors]
+        if not padded[0].requires_grad:
+            return take(_channel_product(*(take(rows, index) for rows in padded)), self.pair)
+        # In training the few rows are transposed, and gathered straight into the product's layout.
+        left, right = (_along_rows(_Transpose.apply(rows), index).unflatten(2, index.shape[1:]) for rows in padded)
+        return _Transpose.apply(_along_rows((left @ right).flatten(2), self.pair))
 
     def carry(self, x: Tensor) -> Tensor:
         return take(x, self.parent)
+
+
+def _along_rows(x: Tensor, index: Tensor) -> Tensor:
+    """x (B, C, R) at index (B, ...) -> (B, C, entries)"""
+    return x.gather(2, index.flatten(1).long()[:, None].expand(-1, x.shape[1], -1))
 
 
 def _channel_product(left: Tensor, right: Tensor) -> Tensor:
