@@ -1,5 +1,8 @@
 """The optimisers of a run."""
 
+from collections import defaultdict
+from typing import Any
+
 import torch
 from torch import nn
 
@@ -7,6 +10,44 @@ from graphkiln.train.settings import TrainSettings
 
 # Muon orthogonalises a matrix's update, which makes no sense for a thin input or output layer.
 _LEAST_SIDE = 16
+_MOMENTUM = 0.95
+_QUINTIC, _ITERATIONS = (3.4445, -4.775, 2.0315), 5
+
+
+class Muon(torch.optim.Optimizer):
+    """Jordan et al., 2024, with Nesterov momentum, in fp32 and with equal shapes batched.
+
+    PyTorch's own iterates in bf16. On a CPU without bf16 instructions, that took two thirds of a training step.
+    """
+
+    def __init__(self, matrices: list[nn.Parameter], weight_decay: float) -> None:
+        super().__init__(matrices, {"lr": 1e-3, "weight_decay": weight_decay})
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        (group,), by_shape = self.param_groups, defaultdict(list)
+        for weight in group["params"]:
+            if weight.grad is not None:
+                momentum = self.state[weight].setdefault("momentum_buffer", torch.zeros_like(weight))
+                momentum.lerp_(weight.grad, 1 - _MOMENTUM)
+                by_shape[weight.shape].append((weight, weight.grad.lerp(momentum, _MOMENTUM)))
+        for shape, pairs in by_shape.items():
+            weights, updates = zip(*pairs, strict=True)
+            for weight, update in zip(weights, _orthogonalised(torch.stack(updates)), strict=True):
+                weight.mul_(1 - group["lr"] * group["weight_decay"])
+                weight.add_(update, alpha=-0.2 * max(shape) ** 0.5 * group["lr"])  # AdamW's root mean square.
+
+
+def _orthogonalised(x: torch.Tensor) -> torch.Tensor:
+    """Newton-Schulz steps, which bring each matrix's singular values near 1."""
+    if x.shape[1] > x.shape[2]:
+        return _orthogonalised(x.mT).mT
+    a, b, c = _QUINTIC
+    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    for _ in range(_ITERATIONS):
+        gram = x @ x.mT
+        x = a * x + (b * gram + c * gram @ gram) @ x
+    return x
 
 
 def make_optimisers(network: nn.Module, settings: TrainSettings) -> list[torch.optim.Optimizer]:
@@ -21,4 +62,4 @@ def make_optimisers(network: nn.Module, settings: TrainSettings) -> list[torch.o
     adam = torch.optim.AdamW(rest, betas=(0.9, settings.beta2), weight_decay=decay, fused=True)
     if not matrices:
         return [adam]
-    return [adam, torch.optim.Muon(matrices, weight_decay=decay, adjust_lr_fn="match_rms_adamw")]
+    return [adam, Muon(matrices, decay)]

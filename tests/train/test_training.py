@@ -6,6 +6,7 @@ from graphkiln.runtime import CheckFailed, InputError
 from graphkiln.train import PPGN, GraphEncoding, PPGNConfig, collate, import_checkpoint, save_checkpoint, train
 from graphkiln.train.checkpoint import read_checkpoint
 from graphkiln.train.loop import score
+from graphkiln.train.optimisers import Muon
 from graphkiln.train.original import Original
 from graphkiln.train.recipe import built_in_recipes, load_recipe
 from graphkiln.train.splits import random_split
@@ -130,3 +131,18 @@ def test_import_refuses_other_networks_and_pickled_code(tmp_path, content, messa
     with pytest.raises(InputError, match=message):
         import_checkpoint(tmp_path / "a.tar", out=tmp_path / "c")
     assert not (tmp_path / "c").exists()
+
+
+def test_muon_takes_the_steps_of_pytorchs_own():
+    generator = torch.Generator().manual_seed(0)
+    start = [torch.randn(shape, generator=generator) for shape in [(16, 24), (24, 16), (16, 24)]]
+    ours, theirs = ([torch.nn.Parameter(weight.clone()) for weight in start] for _ in range(2))
+    optimisers = Muon(ours, 0.5), torch.optim.Muon(theirs, weight_decay=0.5, adjust_lr_fn="match_rms_adamw")
+    for _ in range(3):
+        for a, b in zip(ours, theirs, strict=True):
+            a.grad = torch.randn(a.shape, generator=generator)
+            b.grad = a.grad.clone()
+        for optimiser in optimisers:
+            optimiser.step()
+    for a, b, first in zip(ours, theirs, start, strict=True):
+        assert (a - b).norm() < 0.03 * (b - first).norm()  # Theirs rounds to bf16.
