@@ -5,12 +5,12 @@ import itertools
 import math
 import os
 from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 
 from graphkiln.export.cases import edge_records, make_cases, sample
-from graphkiln.export.emulation import Emulation
 from graphkiln.export.onnx_graphs import block_names, convert, specialise, taps
 from graphkiln.export.planning import plan_buckets
 from graphkiln.export.precision import calibrate
@@ -18,6 +18,8 @@ from graphkiln.export.static import StaticNetwork
 from graphkiln.export.weights import SharedWeights
 from graphkiln.runtime.atomic import check_target, publish
 from graphkiln.runtime.backends.base import Backend
+from graphkiln.runtime.backends.emulation import Emulation
+from graphkiln.runtime.backends.native_cpu import NativeCpu
 from graphkiln.runtime.backends.onnxruntime_cpu import OnnxRuntimeCpu
 from graphkiln.runtime.bundle import (
     CHECKPOINT,
@@ -25,6 +27,7 @@ from graphkiln.runtime.bundle import (
     PRECISIONS,
     TAPS,
     Bucket,
+    Bundle,
     BundleManifest,
     onnx_name,
     open_bundle,
@@ -32,8 +35,8 @@ from graphkiln.runtime.bundle import (
 from graphkiln.runtime.codec import dump_codec
 from graphkiln.runtime.comparison import measure_spread
 from graphkiln.runtime.criteria import DEFAULT_BUDGET
-from graphkiln.runtime.errors import InputError, located
-from graphkiln.runtime.golden import write_cases
+from graphkiln.runtime.errors import BackendUnavailable, InputError, located
+from graphkiln.runtime.golden import Case, write_cases
 from graphkiln.runtime.manifest import write_manifest
 from graphkiln.runtime.parity import ParityReport, check_parity
 from graphkiln.runtime.progress import Report, silent
@@ -64,8 +67,8 @@ def export(
 ) -> tuple[ParityReport, ...]:
     """Plan buckets from `data` (a path, or a list of items), write the bundle and verify it.
 
-    The bundle holds each `precision`, and the result has a report for each. A lower one may raise the
-    task's error by the share `budget`. If parity fails, this raises CheckFailed and writes nothing.
+    The bundle holds each `precision`, and the result has a report for each backend that checked one. A lower
+    one may raise the task's error by the share `budget`. If parity fails, this raises CheckFailed and writes nothing.
     """
     out = Path(out)
     check_target(out, force=force, folder=True, inputs=[checkpoint, data])
@@ -93,26 +96,32 @@ def export(
         manifest = BundleManifest(dump_codec(task.codec), precisions, tuple(planned), blocks, budget, spread)
         write_manifest(folder, "bundle", manifest)
         bundle, reports = open_bundle(folder), []
+        cases = bundle.cases()
         for k, name in enumerate(precisions):
             report(f"verifying {name}", k, len(precisions))
-            backend = (Emulation if name in ("fp16", "bf16") else OnnxRuntimeCpu)(bundle, name, None)
-            reports.append(check_parity(backend, bundle.cases()).require("so no bundle was written"))
+            from_files = Emulation if name in ("fp16", "bf16") else OnnxRuntimeCpu
+            for backend in [from_files(bundle, name, None), *_native(bundle, name)]:
+                with closing(backend):
+                    reports.append(check_parity(backend, cases).require("so no bundle was written"))
     return tuple(reports)
 
 
-def verify_on_data(
-    backend: Backend,
-    data: Path,
-    options: ReadOptions,
-    budget: float | None,
-    report: Report,
-) -> ParityReport:
-    """Check a bundle against the original on every item of `data`, and on the golden edge cases."""
-    bundle = backend.bundle
+def _native(bundle: Bundle, precision: str) -> list[Backend]:
+    """The backend that `auto` takes on a CPU, if it has kernels for this bundle."""
+    try:
+        NativeCpu.check()
+        NativeCpu.caveat(precision)
+        return [NativeCpu(bundle, precision, None)]
+    except BackendUnavailable:
+        return []
+
+
+def cases_from_data(bundle: Bundle, data: Path, options: ReadOptions, report: Report) -> tuple[list[Case], np.ndarray]:
+    """The original's answers on every item of `data`, with the golden edge cases; and the spread."""
     checkpoint = read_checkpoint(bundle.path)
     cases = make_cases(checkpoint, checkpoint.task.examples(data, options, _CASES_FOR_A_BUDGET), [], report)
     spread = np.maximum(bundle.manifest.spread, measure_spread(bundle.codec, cases))
-    return check_parity(backend, cases + [case for case in bundle.cases() if case.edge], spread, budget)
+    return cases + [case for case in bundle.cases() if case.edge], spread
 
 
 def _open(

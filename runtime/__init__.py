@@ -6,7 +6,8 @@ from graphkiln.runtime.factors.graph import FactorGraph
 from graphkiln.runtime.graphs.graph import Graph
 from graphkiln.runtime.model import Model, load
 from graphkiln.runtime.motion.skeleton import Clip
-from graphkiln.runtime.parity import ParityReport, verify
+from graphkiln.runtime.parity import ParityReport
+from graphkiln.runtime.verification import Verification, verify
 
 __all__ = [
     "BackendUnavailable",
@@ -19,6 +20,7 @@ __all__ = [
     "InputError",
     "Model",
     "ParityReport",
+    "Verification",
     "Word",
     "load",
     "verify",

@@ -49,13 +49,13 @@ def wrong_cases(precision: str, deviations: Sequence[Deviation], *, one_bucket: 
     yield from (d for d in gross if most or d.case.edge or d.worst == np.inf)
 
 
-def judge(codec: Codec, precision: str, real: Sequence[Deviation], costs: Sequence[float], budget: float) -> Verdict:
+def judge(codec: Codec, precision: str, real: Sequence[Deviation], sizes: Sequence[float], budget: float) -> Verdict:
     """The real cases as a whole. A lower precision must hold on all of them, and on the largest tenth alone."""
     if precision == "fp32" or not real:
         return Verdict(f"every error within {FP32_TOLERANCE:g} of the spread, and equal decisions")
     groups = {"": real}
-    if min(costs) < (cut := np.quantile(costs, 0.9)):
-        groups["on the largest items, "] = [d for d, cost in zip(real, costs, strict=True) if cost >= cut]
+    if min(sizes) < (cut := np.quantile(sizes, 0.9)):
+        groups["on the largest items, "] = [d for d, size in zip(real, sizes, strict=True) if size >= cut]
 
     complaints = []
     if excuse := _why_not_task_error(codec, real):

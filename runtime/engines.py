@@ -37,7 +37,8 @@ class EngineKey:
 class EnginesManifest:
     key: EngineKey
     layers: dict[str, int]  # For each bucket, the fused layers that the builder reported, if it does.
-    speed: float | None  # Measured by `build`, as a multiple of onnxruntime-cpu's.
+    speeds: dict[str, float]  # Of this backend and those that need no build, as multiples of this one's.
+    seconds: dict[str, float]  # Of one run of each bucket. Both are measured by `build`, if it can run the engines.
 
 
 def engine_root(bundle: Bundle, engine_dir: str | os.PathLike[str] | None) -> Path:
@@ -53,11 +54,11 @@ def built_engines(root: Path) -> list[EnginesManifest]:
     return found
 
 
-def find_engines(bundle: Bundle, key: EngineKey, root: Path) -> Path:
+def find_engines(bundle: Bundle, key: EngineKey, root: Path) -> tuple[Path, EnginesManifest]:
     """The folder of the engines that have exactly this key, with every file checked."""
     folder = key.folder(root)
-    if folder.exists() and read_manifest(folder, "engines", EnginesManifest)[0].key == key:
-        return folder
+    if folder.exists() and (manifest := read_manifest(folder, "engines", EnginesManifest)[0]).key == key:
+        return folder, manifest
     elsewhere = "" if root == engine_root(bundle, None) else f" --engine-dir {root}"
     remedy = f"run `graphkiln build {bundle.path} --backend {key.backend} --precision {key.precision}{elsewhere}`"
     for other in (built.key for built in built_engines(root)):

@@ -12,6 +12,7 @@ from graphkiln.runtime.schema import parse
 T = TypeVar("T")
 
 NAME = "manifest.json"
+WEIGHTS = "weights.safetensors"
 VERSIONS = {"checkpoint": 1, "bundle": 1, "engines": 1, "training state": 1}
 _REMEDY = "copy it again, or make it anew"
 

@@ -13,7 +13,6 @@ from graphkiln.runtime.bundle import Bucket, open_bundle
 from graphkiln.runtime.errors import CheckFailed, InputError, located
 from graphkiln.runtime.records import Record
 from graphkiln.runtime.routing import Encoded, Router
-from graphkiln.runtime.tensors import pad
 
 # Items are encoded and grouped this many at a time, which bounds the memory of a long stream.
 _WINDOW = 512
@@ -109,5 +108,5 @@ def run_routed(backend: Backend, router: Router, items: Sequence[Encoded]) -> li
 def run_bucket(backend: Backend, bucket: Bucket, items: Sequence[Encoded]) -> list[np.ndarray]:
     """One run of one bucket: pad, run, crop, and finish in float64."""
     codec, form = backend.bundle.codec, bucket.form
-    raw = backend.run(bucket, pad(codec.forms[form], [e.tensors[form] for e in items], bucket.dims, bucket.batch))
+    raw = backend.run(bucket, backend.feeds(bucket, [e.tensors[form] for e in items]))
     return [codec.finish(e.item, e.dims[form], row) for e, row in zip(items, raw, strict=False)]

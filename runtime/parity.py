@@ -1,17 +1,14 @@
 """The parity check: does a backend answer as the PyTorch original did? It needs no PyTorch."""
 
 import math
-import os
 from collections.abc import Iterator, Sequence
-from contextlib import closing
 from dataclasses import dataclass
 from typing import Literal, Self
 
 import numpy as np
 
-from graphkiln.runtime.backends import open_backend
 from graphkiln.runtime.backends.base import Backend
-from graphkiln.runtime.bundle import Bucket, open_bundle
+from graphkiln.runtime.bundle import Bucket
 from graphkiln.runtime.comparison import compare
 from graphkiln.runtime.criteria import TaskError, agreement, judge, mean_error, wrong_cases
 from graphkiln.runtime.errors import CheckFailed, located
@@ -61,31 +58,6 @@ class ParityReport:
         return self
 
 
-@dataclass(frozen=True)
-class NotRun:
-    """Stands in a report where a ParityReport would, had the backend been able to run."""
-
-    backend: str
-    precision: str
-    reason: str
-    status: Literal["not run"] = "not run"
-
-
-def verify(
-    path: str | os.PathLike[str],
-    backend: str = "auto",
-    *,
-    threads: int | None = None,
-    precision: str | None = None,
-    engine_dir: str | os.PathLike[str] | None = None,
-    budget: float | None = None,
-) -> ParityReport:
-    """Check a bundle against its golden cases. `budget` replaces the one that it was exported with."""
-    bundle = open_bundle(path)
-    with closing(open_backend(bundle, backend, precision, threads, engine_dir)) as opened:
-        return check_parity(opened, bundle.cases(), budget=budget)
-
-
 def check_parity(
     backend: Backend, cases: Sequence[Case], spread: np.ndarray | None = None, budget: float | None = None
 ) -> ParityReport:
@@ -100,7 +72,7 @@ def check_parity(
     outputs = run_routed(backend, router, items)
     routed = [compare(codec, spread, case, output) for case, output in zip(cases, outputs, strict=True)]
     real = [k for k, case in enumerate(cases) if not case.edge]
-    verdict = judge(codec, precision, [routed[k] for k in real], [items[k].bucket.cost for k in real], budget)
+    verdict = judge(codec, precision, [routed[k] for k in real], [_size(items[k]) for k in real], budget)
     failures = [] if real else [Failure("there are no real cases, so nothing was compared")]
     failures += map(Failure, verdict.complaints)
     in_buckets, worst = [], [deviation.worst for deviation in routed]
@@ -138,6 +110,10 @@ def check_parity(
         task_errors=verdict.task_errors,
         failures=tuple(failures[:_MOST_FAILURES]),
     )
+
+
+def _size(item: Encoded) -> int:
+    return sum(tensor.size for tensor in next(iter(item.tensors.values())).values())
 
 
 def _encode_all_forms(router: Router, case: Case, forms: set[str]) -> Encoded:

@@ -8,7 +8,7 @@ from typing import Any
 from graphkiln.runtime.bundle import Bucket
 from graphkiln.runtime.codec import Codec
 from graphkiln.runtime.errors import InputError
-from graphkiln.runtime.tensors import Dims, Tensors, dims_of
+from graphkiln.runtime.tensors import Dims, Tensors, cover, dims_of
 
 
 @dataclass(slots=True)
@@ -74,7 +74,7 @@ class Router:
 
     @staticmethod
     def _too_large(dims: Dims, buckets: list[Bucket]) -> InputError:
-        largest = buckets[-1].dims
+        largest = cover([bucket.dims for bucket in buckets])
         axis = next(axis for axis in sorted(dims, key=lambda a: a[-1].isdigit()) if dims[axis] > largest[axis])
         return InputError(
             f"the item has {dims[axis]} {axis}, and the bundle holds at most {largest[axis]}; "

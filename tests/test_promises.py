@@ -16,7 +16,7 @@ from support import ROOT
 
 NAMES = {
     "runtime": "BackendUnavailable CheckFailed Clip FactorGraph Graph GraphkilnError GraphkilnWarning InputError "
-    "Model ParityReport Word load verify",
+    "Model ParityReport Verification Word load verify",
     "train": "PPGN GraphEncoding PPGNConfig Target collate import_checkpoint save_checkpoint train",
     "export": "build export",
 }

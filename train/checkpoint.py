@@ -13,14 +13,13 @@ from torch import Tensor
 from graphkiln.runtime.atomic import publish
 from graphkiln.runtime.bundle import CHECKPOINT, open_bundle
 from graphkiln.runtime.errors import InputError, located
-from graphkiln.runtime.manifest import NAME, CheckpointManifest, kind_of, read_manifest, write_manifest
+from graphkiln.runtime.manifest import NAME, WEIGHTS, CheckpointManifest, kind_of, read_manifest, write_manifest
 from graphkiln.runtime.schema import parse
 from graphkiln.train.networks.base import Network
 from graphkiln.train.splits import Splits
 from graphkiln.train.tasks import task_class
 from graphkiln.train.tasks.base import Task
 
-WEIGHTS = "weights.safetensors"
 SPLITS = "splits.json"
 
 

@@ -41,6 +41,5 @@ def varied_code(rng: np.random.Generator) -> Code:
 def code_inputs(code: Code) -> dict[str, Tensor]:
     """The tables, and the degrees on a log scale."""
     tables = factor_tables(code.checks, code.bits)
-    tables["bit_degree"] = 2 * np.log((tables["incidence_mask"].sum(axis=1) + 1) / 4)
-    tables["check_degree"] = np.log(tables["member_mask"].sum(axis=1) / 6)
+    tables["bit_degree"], tables["check_degree"] = code.scaled_degrees
     return structure_inputs(tables)

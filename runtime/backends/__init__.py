@@ -4,8 +4,10 @@ import logging
 import os
 import pkgutil
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from graphkiln.runtime import limits
 from graphkiln.runtime.backends.base import Backend
@@ -15,7 +17,7 @@ from graphkiln.runtime.engines import StaleEngines, built_engines, engine_root, 
 from graphkiln.runtime.errors import BackendUnavailable, GraphkilnWarning, InputError
 from graphkiln.runtime.schema import require, unknown
 
-REFERENCE = "onnxruntime-cpu"
+ALL = "all"
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,17 @@ class Entry:
     where: str
     gpu: bool
     builder: bool  # Whether it needs engines.
-    speed: float  # Against REFERENCE, as `auto` assumes it where `build` has measured none.
+    speed: float  # Against onnxruntime-cpu, as `auto` assumes it where `build` has measured none.
+
+
+@dataclass(frozen=True)
+class NotRun:
+    """Stands in a report where a backend's result would, had it been able to run."""
+
+    backend: str
+    precision: str
+    reason: str
+    status: Literal["not run"] = "not run"
 
 
 BACKENDS = {
@@ -31,8 +43,9 @@ BACKENDS = {
     "tensorrt-rtx": Entry("tensorrt_runner:TensorRtRtx", gpu=True, builder=True, speed=30),
     "inductor-cuda": Entry("inductor_cuda:InductorCuda", gpu=True, builder=True, speed=20),
     "onnxruntime-cuda": Entry("onnxruntime_cuda:OnnxRuntimeCuda", gpu=True, builder=False, speed=5),
+    "native-cpu": Entry("native_cpu:NativeCpu", gpu=False, builder=False, speed=2),
     "inductor-cpu": Entry("inductor_cpu:InductorCpu", gpu=False, builder=True, speed=1.05),
-    REFERENCE: Entry("onnxruntime_cpu:OnnxRuntimeCpu", gpu=False, builder=False, speed=1),
+    "onnxruntime-cpu": Entry("onnxruntime_cpu:OnnxRuntimeCpu", gpu=False, builder=False, speed=1),
 }
 
 
@@ -78,23 +91,53 @@ def open_backend(
 def _open(bundle: Bundle, name: str, precision: str, threads: int | None, root: Path) -> Backend:
     chosen = ready_class(name)
     caveat = chosen.caveat(precision)
-    engines = find_engines(bundle, chosen.engine_key(bundle, precision), root) if BACKENDS[name].builder else None
+    folder, built = None, None
+    if BACKENDS[name].builder:
+        folder, built = find_engines(bundle, chosen.engine_key(bundle, precision), root)
+    backend = chosen(bundle, precision, threads, folder)
+    if built:
+        backend.route_by(built.seconds)
     if caveat:
         warnings.warn(caveat, GraphkilnWarning, stacklevel=2)
-    return chosen(bundle, precision, threads, engines)
+    return backend
+
+
+def open_each(
+    bundle: Bundle, name: str, precision: str | None, threads: int | None, engine_dir: str | os.PathLike[str] | None
+) -> Iterator[Backend | NotRun]:
+    """The named backend; or for "all", each backend in each precision, or the reason why it cannot run."""
+    if name != ALL:
+        yield open_backend(bundle, name, precision, threads, engine_dir)
+        return
+    for chosen in _precisions(bundle, precision):
+        for each in BACKENDS:
+            try:
+                yield open_backend(bundle, each, chosen, threads, engine_dir)
+            except BackendUnavailable as error:
+                yield NotRun(each, chosen, str(error).removeprefix(f"{each} cannot run: "))
+
+
+def _precisions(bundle: Bundle, precision: str | None) -> tuple[str, ...]:
+    return (bundle.choose_precision(precision),) if precision else bundle.manifest.precisions
+
+
+def _ranking(bundle: Bundle, precision: str, root: Path) -> list[str]:
+    """The backends that need no engines or have some, fastest first. Measurements replace the assumed speeds."""
+    speeds = {name: entry.speed for name, entry in BACKENDS.items() if not entry.builder}
+    builds = [b for b in built_engines(root) if b.key.backend in BACKENDS and b.key.precision == precision]
+    speeds |= {built.key.backend: BACKENDS[built.key.backend].speed for built in builds}
+    for built in builds:
+        if built.key.bundle == bundle.digest and (known := [n for n in built.speeds if n != built.key.backend]):
+            anchor = min(known, key=lambda name: BACKENDS[name].speed)
+            speeds |= {n: speed * speeds[anchor] / built.speeds[anchor] for n, speed in built.speeds.items()}
+    return sorted(speeds, key=lambda name: -speeds[name])
 
 
 def _open_fastest(bundle: Bundle, precision: str | None, threads: int | None, root: Path) -> Backend:
     """Of the backends that work here and have their engines; in the first precision that any can run."""
     causes = []
-    for chosen in [bundle.choose_precision(precision)] if precision else bundle.manifest.precisions:
-        speeds = {name: entry.speed for name, entry in BACKENDS.items() if not entry.builder}
-        for built in built_engines(root):
-            if built.key.backend in BACKENDS and built.key.precision == chosen:
-                speeds.setdefault(built.key.backend, BACKENDS[built.key.backend].speed)
-                if built.speed and built.key.bundle == bundle.digest:
-                    speeds[built.key.backend] = built.speed
-        for name in sorted(speeds, key=lambda name: -speeds[name]):
+    for chosen in _precisions(bundle, precision):
+        for name in _ranking(bundle, chosen, root):
             try:
                 backend = _open(bundle, name, chosen, threads, root)
                 if BACKENDS[name].gpu:  # Only a run shows that it works.

@@ -1,10 +1,12 @@
 """The backend interface. The base class owns the life cycle; a backend only opens one bucket."""
 
+import dataclasses
+import math
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import ClassVar, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
@@ -14,12 +16,12 @@ from graphkiln.runtime.engines import EngineKey
 from graphkiln.runtime.errors import InputError
 from graphkiln.runtime.tensors import Tensors, pad
 
-Runner: TypeAlias = Callable[[Tensors], np.ndarray]
+Runner: TypeAlias = Callable[[Any], np.ndarray]  # From what `Backend.feeds` makes, to a row for each item.
 
 
 class Backend(ABC):
     name: ClassVar[str]
-    call_cost: ClassVar[float] = 1e7  # The fixed cost of one run, in the buckets' unit: 100 µs of a CPU core.
+    call_cost = 1e7  # The fixed cost of one run, in the buckets' unit: 100 µs of a CPU core.
 
     def __init__(self, bundle: Bundle, precision: str, threads: int | None, engines: Path | None = None) -> None:
         self.bundle, self.precision, self.threads = bundle, precision, threads
@@ -51,6 +53,15 @@ class Backend(ABC):
 
     # Running.
 
+    def route_by(self, seconds: Mapping[str, float]) -> None:
+        """Replace the buckets' estimated costs by the measured time of a run of each, fixed costs included."""
+        if all(bucket.name in seconds for bucket in self.serving):
+            self.call_cost = 0.0
+            self.buckets = tuple(
+                dataclasses.replace(bucket, cost=seconds.get(bucket.name, math.inf) / bucket.batch)
+                for bucket in self.buckets
+            )
+
     @property
     def serving(self) -> tuple[Bucket, ...]:
         """The buckets that items are routed to."""
@@ -60,7 +71,11 @@ class Backend(ABC):
     def open(self, bucket: Bucket) -> Runner:
         """Prepare one bucket. The runner is safe under threads, and its result is the caller's to keep."""
 
-    def run(self, bucket: Bucket, feeds: Tensors) -> np.ndarray:
+    def feeds(self, bucket: Bucket, items: Sequence[Tensors]) -> Any:
+        """Encoded items as the runner takes them."""
+        return pad(self.bundle.codec.forms[bucket.form], items, bucket.dims, bucket.batch)
+
+    def run(self, bucket: Bucket, feeds: Any) -> np.ndarray:
         """Padded inputs to the padded output. A bucket is opened when it is first needed."""
         runner = self._runners.get(bucket)
         if runner is None:
@@ -70,7 +85,7 @@ class Backend(ABC):
         return runner(feeds)
 
     def run_blank(self, bucket: Bucket) -> None:
-        self.run(bucket, pad(self.bundle.codec.forms[bucket.form], [], bucket.dims, bucket.batch))
+        self.run(bucket, self.feeds(bucket, []))
 
     def probe(self, bucket: Bucket, feeds: Tensors) -> Tensors:
         """Each block's output by name, if this backend can show them."""

@@ -1,5 +1,6 @@
 """PyTorch's Inductor on the CPU, from packages compiled ahead of time. One package serves a whole form."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from graphkiln.runtime.backends.base import Backend, Runner
 from graphkiln.runtime.bundle import Bucket, Bundle
 from graphkiln.runtime.cpu import has_bf16, instruction_set, usable_cores
 from graphkiln.runtime.errors import BackendUnavailable
+from graphkiln.runtime.tensors import Tensors, cover, dims_of, pad
 
 
 class Packages(dict[str, Any]):
@@ -48,6 +50,12 @@ class InductorCpu(Backend):
         if precision == "fp16" or (precision == "bf16" and not has_bf16()):
             return f"this CPU may only emulate {precision}, which can be a hundred times slower than fp32"
         return None
+
+    def feeds(self, bucket: Bucket, items: Sequence[Tensors]) -> Any:
+        """The package takes any size, so items are padded only to one another."""
+        layout = self.bundle.codec.forms[bucket.form]
+        dims = cover([dims_of(layout, item) for item in items]) if items else bucket.dims
+        return pad(layout, items, dims, len(items) or bucket.batch)
 
     def open(self, bucket: Bucket) -> Runner:
         package, names = self._packages[bucket.form], list(self.bundle.codec.forms[bucket.form])

@@ -28,6 +28,12 @@ class Code:
         """All checks' bits in a row, and where each check starts."""
         return np.concatenate(self.checks), np.cumsum([0, *map(len, self.checks[:-1])])
 
+    @property
+    def scaled_degrees(self) -> tuple[np.ndarray, np.ndarray]:
+        """Of the bits and of the checks, on the log scale on which the decoder reads them."""
+        bits, checks = np.bincount(self._edges[0], minlength=self.bits), np.array([*map(len, self.checks)])
+        return 2 * np.log((bits + 1) / 4), np.log(checks / 6)
+
     def syndrome(self, words: np.ndarray) -> np.ndarray:
         """(..., bits) of 0 and 1 to (..., checks): 1 where a check is broken."""
         members, starts = self._edges

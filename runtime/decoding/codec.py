@@ -16,6 +16,9 @@ from graphkiln.runtime.readers.matrices import read_rows
 from graphkiln.runtime.records import ReadOptions, Record
 from graphkiln.runtime.tensors import Layout, Tensors, TensorSpec
 
+# A larger LLR says nothing more, and would lie outside all that the network has seen.
+LARGEST_LLR = 100.0
+
 
 @dataclass(frozen=True)
 class DecoderCodec(Codec):

@@ -14,6 +14,8 @@ from graphkiln.runtime.scaling import Scaling
 from graphkiln.runtime.tensors import Layout, Tensors, TensorSpec
 
 Style = Literal["paper", "authors"]
+# PPGN's radial basis covers these distances, evenly in their logarithm. In angstrom, that is any small molecule.
+RADIAL_RANGE = 0.9, 8.0
 
 
 @dataclass(frozen=True)

@@ -9,5 +9,6 @@ def test_inductor_passes_parity_on_every_bucket_from_a_separate_engine_folder(bu
     assert built.parity.passed
     assert built.parity.buckets == len(open_bundle(bundle).manifest.buckets) >= 2
     assert verify(bundle, "inductor-cpu", engine_dir=tmp_path, threads=1).passed
-    assert load(bundle, engine_dir=tmp_path).backend == ("inductor-cpu" if built.speed > 1 else "onnxruntime-cpu")
+    assert load(bundle, engine_dir=tmp_path).backend == max(built.speeds, key=built.speeds.get)
+    assert set(built.speeds) == {"inductor-cpu", "native-cpu", "onnxruntime-cpu"}
     assert sorted(bundle.rglob("*")) == before

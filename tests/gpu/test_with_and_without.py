@@ -46,7 +46,8 @@ def test_tensorrt_rtx_builds_but_is_reported_as_not_run(cli, decoder_bundle, cop
         gpu_problem(),
     )
     assert cli("verify", folder, "--backend", "tensorrt-rtx").status == 3
-    assert cli("verify", folder, "--json").json["backend"] == "onnxruntime-cpu"
+    results = {each["backend"]: each["status"] for each in cli("verify", folder, "--json").json["results"]}
+    assert (results["tensorrt-rtx"], results["onnxruntime-cpu"]) == ("not run", "passed")
     assert [cli("build", folder, "--backend", name).status for name in ("tensorrt", "inductor-cuda")] == [3, 3]
 
 

@@ -1,3 +1,4 @@
+import itertools
 import subprocess
 import sys
 
@@ -8,6 +9,8 @@ from graphkiln.runtime import Graph, InputError, Word, load
 from graphkiln.runtime.backends import open_backend
 from graphkiln.runtime.bundle import Bucket, open_bundle
 from graphkiln.runtime.graphs.graph import select_nodes
+from graphkiln.runtime.model import stream
+from graphkiln.runtime.records import Record
 from graphkiln.runtime.routing import Router
 from graphkiln.runtime.tensors import dims_of, pad
 from graphkiln.train.checkpoint import read_checkpoint
@@ -19,12 +22,13 @@ def assert_close(outputs, expected):
     np.testing.assert_allclose(outputs, expected, rtol=0, atol=1e-5 * np.abs(expected).max())
 
 
-def test_answers_come_in_input_order_whatever_the_batch_mates_and_node_order(graph_bundle):
+@pytest.mark.parametrize("backend", ["onnxruntime-cpu", "native-cpu"])
+def test_answers_come_in_input_order_whatever_the_batch_mates_and_node_order(graph_bundle, backend):
     rng = np.random.default_rng(0)
     graphs = [random_graph(rng, int(rng.integers(1, 31)), loops=True) for _ in range(30)]
     graphs = rng.permutation(graphs + [ring(n, [1] * n) for n in range(3, 30)] * 2).tolist()
     original = Original(read_checkpoint(graph_bundle))
-    with load(graph_bundle, threads=1) as model:
+    with load(graph_bundle, backend, threads=1) as model:
         together = model.predict(graphs)
         relabelled = model.predict(select_nodes(g, rng.permutation(g.num_nodes)) for g in graphs)
         for k, graph in enumerate(graphs):
@@ -66,6 +70,21 @@ def test_an_item_goes_to_the_cheapest_bucket_that_holds_all_its_dimensions(graph
     assert list(router.runs([irregular] * 5)) == [(batched, [0, 1, 2, 3]), (dense, [4])]
 
 
+def test_measured_times_overrule_the_estimated_costs(graph_bundle):
+    backend = open_backend(open_bundle(graph_bundle), "onnxruntime-cpu", None, 1)
+    dearest = max((bucket for bucket in backend.buckets if bucket.batch == 1), key=lambda bucket: bucket.cost)
+    backend.route_by({bucket.name: 1.0 if bucket == dearest else 9.0 for bucket in backend.buckets})
+    router = Router(backend.bundle.codec, backend.serving, backend.call_cost)
+    assert router.encode(ring(3, [0] * 3)).bucket.name == dearest.name
+
+
+def test_a_stream_reads_only_a_window_ahead(decoder_bundle):
+    read = itertools.count()
+    answers = stream(load(decoder_bundle), (Record(Word(np.ones(7)), id=k) for k in read))
+    assert [record.id for record, _ in itertools.islice(answers, 600)] == list(range(600))
+    assert next(read) == 1024
+
+
 def test_the_last_bucket_holds_a_quarter_more_than_was_seen_and_a_larger_graph_is_refused(graph_bundle):
     with load(graph_bundle) as model:
         assert model.predict([random_graph(np.random.default_rng(0), 30, loops=True)]).shape == (1, 2)
@@ -93,7 +112,7 @@ def test_a_decoder_answers_alike_for_every_codeword(decoder_bundle):
 def test_a_bundle_predicts_and_verifies_without_pytorch(bundle):
     program = """
 import sys
-sys.modules.update(dict.fromkeys(["torch", "onnx", "onnxscript", "onnx_ir", "safetensors", "scipy", "networkx"]))
+sys.modules.update(dict.fromkeys(["torch", "onnx", "onnxscript", "onnx_ir", "scipy", "networkx"]))
 import numpy as np
 from graphkiln.runtime import load
 from graphkiln.runtime.bundle import open_bundle

@@ -5,13 +5,11 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
+from graphkiln.runtime.decoding.codec import LARGEST_LLR
 from graphkiln.train.networks.base import Network
 from graphkiln.train.networks.fgnn import FGNN, FGNNConfig
 from graphkiln.train.networks.fgnn_layer import EdgeKind
 from graphkiln.train.networks.structure import Structure
-
-# A larger LLR says nothing more, and would lie outside all that the network has seen.
-_LARGEST_LLR = 100.0
 
 
 class Decoder(Network):
@@ -33,7 +31,7 @@ class Decoder(Network):
     def trace(self, inputs: Mapping[str, Tensor]) -> tuple[Tensor, list[Tensor]]:
         """llr (B, n), syndrome (B, m) and the code's tables -> posterior LLRs, and each layer's features."""
         llr, syndrome = inputs["llr"], inputs["syndrome"]
-        magnitude = llr.abs().clamp(max=_LARGEST_LLR)
+        magnitude = llr.abs().clamp(max=LARGEST_LLR)
         bit = [2 * magnitude.log1p() - 3, 4 * (-magnitude / 2).exp() - 1, inputs["bit_degree"].expand_as(llr)]
         h = self.read_bit(torch.stack(bit, dim=-1)).relu()
         f = self.embed_bit((h + self.read_word(h.mean(1, keepdim=True))).relu())

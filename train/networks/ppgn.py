@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from graphkiln.runtime.graphs.encoding import RADIAL_RANGE
 from graphkiln.train.networks.base import Network
 from graphkiln.train.networks.equivariant import Equivariant
 from graphkiln.train.networks.gather import take
@@ -18,8 +19,6 @@ from graphkiln.train.networks.triples import Triples
 
 # Above this many values in a block's output, training recomputes the block rather than keep its insides.
 _TOO_MANY_TO_KEEP = 2e7
-# The radial basis covers these distances, evenly in their logarithm. In angstrom, that is any small molecule.
-_RADIAL_RANGE = 0.9, 8.0
 
 
 class Block(nn.Module):
@@ -129,7 +128,7 @@ class PPGN(Network):
 
 
 def _radial(distance: Tensor, count: int) -> Tensor:
-    low, high = map(math.log, _RADIAL_RANGE)
+    low, high = map(math.log, RADIAL_RANGE)
     position = ((distance + 1e-3).log() - low) * (max(1, count - 1) / (high - low))
     return (
         -(position - torch.arange(count, dtype=distance.dtype, device=distance.device)).square().clamp(max=30)

@@ -17,7 +17,7 @@ _NEVER_ROUND = {"Reshape", "Transpose", "Gather", "Slice", "Concat", "Pad", "Rel
 
 
 class Emulation(OnnxRuntimeCpu):
-    name = "emulation on onnxruntime-cpu"
+    name = "emulation"
 
     def model_bytes(self, bucket: Bucket) -> bytes:
         model = ir.load(self.bundle.onnx_file(bucket, self.precision))

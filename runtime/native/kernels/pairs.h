@@ -1,0 +1,154 @@
+// PPGN on colour classes. A row is a class of node pairs, and no n x n x width tensor is ever formed.
+#pragma once
+#include <cmath>
+#include <vector>
+
+#include "team.h"
+#include "vectors.h"
+
+// The same hashed 2-FWL rounds as runtime/graphs/colours.py.
+class Colours {
+ public:
+  struct Class {
+    int32_t i, j, size;  // One of its pairs, and how many it has.
+  };
+  int64_t n = 0;
+  std::vector<int32_t> index, before;  // Each pair's colour, now and a round earlier.
+  std::vector<int32_t> parent;         // Each colour's colour a round earlier.
+  std::vector<Class> classes;
+
+  void start(const int32_t* colours, int64_t nodes) { n = nodes, index.assign(colours, colours + n * n); }
+
+  void refine(Team* team) {
+    before = index;
+    left.resize(n * n), right.resize(n * n), signature.resize(n * n);
+    for (int64_t i = 0; i < n; i++)
+      for (int64_t j = 0; j < n; j++)
+        left[i * n + j] = key(before[i * n + j], 0), right[j * n + i] = key(before[i * n + j], 1);
+    for_each(team, n, 16. * n * n * n, [&](int64_t i) {
+      for (int64_t j = 0; j < n; j++) {
+        uint64_t sum = key(before[i * n + j], 2);
+        for (int64_t k = 0; k < n; k++) sum += left[i * n + k] * right[j * n + k];
+        signature[i * n + j] = sum;
+      }
+    });
+
+    int bits = 1;
+    while (int64_t{1} << bits < 2 * n * n) bits++;
+    slots.assign(size_t{1} << bits, -1);
+    classes.clear(), parent.clear();
+    // Classes are numbered by bands of columns, so that the product reads one band at a time.
+    const int64_t band = n <= 48 ? n : 16;
+    for (int64_t first = 0; first < n; first += band)
+      for (int32_t i = 0; i < n; i++)
+        for (int32_t j = first; j < std::min(n, first + band); j++) index[i * n + j] = count(i, j, bits);
+  }
+
+ private:
+  std::vector<uint64_t> left, right, signature;
+  std::vector<int32_t> slots;
+
+  // SplitMix64, made odd: a colour that mapped to 0 would vanish from the product.
+  static uint64_t key(uint64_t colour, int table) {
+    uint64_t z = (3 * colour + table + 1) * 0x9e3779b97f4a7c15;
+    z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9;
+    z = (z ^ z >> 27) * 0x94d049bb133111eb;
+    return (z ^ z >> 31) | 1;
+  }
+
+  int32_t count(int32_t i, int32_t j, int bits) {
+    const uint64_t own = signature[i * n + j];
+    for (size_t at = own >> (64 - bits);; at = (at + 1) & (slots.size() - 1)) {
+      if (slots[at] < 0) {
+        slots[at] = classes.size();
+        classes.push_back({i, j, 0}), parent.push_back(before[i * n + j]);
+      }
+      Class& found = classes[slots[at]];
+      if (signature[found.i * n + found.j] == own) return found.size++, slots[at];
+    }
+  }
+};
+
+// Each channel's matrix product, at one pair of each class. A task is one cache line of channels.
+inline void product(const Colours& colours, const Rows& a, const Rows& b, float scale, const Rows& out, Team* team) {
+  constexpr int V = LINE / LANES, GROUP = V > 2 ? 2 : 4;  // Classes in one row i share its loads.
+  const int64_t n = colours.n;
+  const int32_t* index = colours.before.data();
+  const Colours::Class* classes = colours.classes.data();
+  for_each(team, out.stride / LINE, 2. * out.count * out.stride * (n + 8), [&](int64_t task) {
+    thread_local Buffer<float> lines;
+    float *left = lines.reserve(2 * a.count * LINE), *right = left + a.count * LINE;
+    for (int64_t row = 0; row < a.count; row++) {
+      std::memcpy(left + row * LINE, a[row] + task * LINE, 4 * LINE);
+      std::memcpy(right + row * LINE, b[row] + task * LINE, 4 * LINE);
+    }
+    for (int64_t row = 0, rows; row < out.count; row += rows) {
+      const int64_t i = classes[row].i;
+      for (rows = 1; rows < GROUP && row + rows < out.count && classes[row + rows].i == i;) rows++;
+      int64_t j[GROUP];
+      for (int g = 0; g < GROUP; g++) j[g] = classes[row + (g < rows ? g : 0)].j;
+      Floats sums[GROUP][V] = {};
+      for (int64_t k = 0; k < n; k++) {
+        const float* x = left + int64_t{index[i * n + k]} * LINE;
+#pragma GCC unroll 4
+        for (int g = 0; g < GROUP; g++) {
+          const float* y = right + int64_t{index[k * n + j[g]]} * LINE;
+#pragma GCC unroll 4
+          for (int v = 0; v < V; v++) sums[g][v] += load(x + v * LANES) * load(y + v * LANES);
+        }
+      }
+#pragma GCC unroll 4
+      for (int g = 0; g < GROUP; g++)
+#pragma GCC unroll 4
+        for (int v = 0; v < V; v++)
+          if (g < rows) store(out[row + g] + task * LINE + v * LANES, sums[g][v] * scale);
+    }
+  });
+}
+
+// Each channel to mean 0 and variance 1 over all pairs, with the statistics in float64.
+inline void standardise(const Colours& colours, const Rows& x, float epsilon, bool activate, const Rows& out,
+                        Team* team) {
+  for_each(team, x.stride / LINE, 32. * x.count * x.stride, [&](int64_t task) {
+    const int64_t at = task * LINE;
+    const double pairs = double(colours.n) * colours.n;
+    double mean[LINE] = {}, scale[LINE] = {};
+    for (int64_t row = 0; row < x.count; row++)
+      for (int c = 0; c < LINE; c++) mean[c] += colours.classes[row].size * double(x[row][at + c]);
+    for (int c = 0; c < LINE; c++) mean[c] /= pairs;
+    for (int64_t row = 0; row < x.count; row++)
+      for (int c = 0; c < LINE; c++)
+        scale[c] += colours.classes[row].size * (x[row][at + c] - mean[c]) * (x[row][at + c] - mean[c]);
+    for (int c = 0; c < LINE; c++) scale[c] = 1 / std::sqrt(scale[c] / pairs + epsilon);
+    for (int64_t row = 0; row < x.count; row++)
+      for (int c = 0; c < LINE; c++) {
+        const float y = (x[row][at + c] - mean[c]) * scale[c];
+        out[row][at + c] = activate && y < 0 ? 0 : y;
+      }
+  });
+}
+
+enum Reduction { MAX, SUM, MEAN };
+
+// One row, over the classes on the diagonal or over those off it. If there are none, it is zeros.
+inline void pool(const Colours& colours, const Rows& x, bool diagonal, Reduction how, float scale, const Rows& out,
+                 Team* team) {
+  constexpr int V = LINE / LANES;
+  const double pairs = diagonal ? colours.n : colours.n * (colours.n - 1);
+  for_each(team, x.stride / LINE, (diagonal ? 1. : 16.) * x.count * x.stride, [&](int64_t task) {
+    const int64_t at = task * LINE;
+    Floats top[V];
+    for (auto& each : top) each = Floats{} - (pairs ? INFINITY : 0);
+    double sum[LINE] = {};
+    for (int64_t row = 0; row < x.count; row++) {
+      const auto [i, j, size] = colours.classes[row];
+      if ((i == j) != diagonal) continue;
+      if (how == MAX)
+        for (int v = 0; v < V; v++) top[v] = larger(top[v], load(x[row] + at + v * LANES));
+      else
+        for (int c = 0; c < LINE; c++) sum[c] += size * double(x[row][at + c]);
+    }
+    const double factor = how == MEAN ? 1 / std::max(pairs, 1.) : scale;
+    for (int c = 0; c < LINE; c++) out[0][at + c] = how == MAX ? top[c / LANES][c % LANES] : sum[c] * factor;
+  });
+}

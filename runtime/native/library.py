@@ -1,0 +1,51 @@
+"""The compiled kernels. `setup.py` builds one library for each instruction set."""
+
+import ctypes
+from ctypes import c_int64, c_void_p
+from functools import cache
+from importlib.util import find_spec
+from typing import Any
+
+from graphkiln.runtime.cpu import cpu_flags
+from graphkiln.runtime.errors import BackendUnavailable
+
+_AVX2 = {"avx2", "fma"}
+_AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
+# What each needs of the CPU, fastest first.
+VARIANTS = {"avx512bf16": _AVX512 | {"avx512_bf16", "avx512_vnni"}, "avx512": _AVX512, "avx2": _AVX2, "portable": set()}
+
+
+@cache
+def usable_variants() -> dict[str, str]:
+    """The file of each library that is installed and can run here."""
+    specs = {name: find_spec(f"{__package__}._{name}") for name, needs in VARIANTS.items() if needs <= cpu_flags()}
+    found = {name: spec.origin for name, spec in specs.items() if spec and spec.origin}
+    if not found:
+        raise BackendUnavailable("its kernels were not compiled; install g++ or clang, and then graphkiln again")
+    return found
+
+
+def best_variant() -> str:
+    return next(iter(usable_variants()))
+
+
+def best_library() -> ctypes.CDLL:
+    return open_library(usable_variants()[best_variant()])
+
+
+@cache
+def open_library(file: str) -> ctypes.CDLL:
+    try:
+        library = ctypes.CDLL(file)
+    except OSError as error:
+        raise BackendUnavailable(f"{error}; install graphkiln again on this machine") from None
+    signatures: list[tuple[Any, Any, list[Any]]] = [
+        (library.panel_width, c_int64, []),
+        (library.open_machine, c_void_p, [c_void_p, c_int64, c_int64, c_int64]),
+        (library.close_machine, None, [c_void_p]),
+        (library.multiply_adds, c_int64, [c_void_p]),
+        (library.run_machine, c_int64, [c_void_p, c_void_p, c_int64, c_int64, c_void_p, c_int64]),
+    ]
+    for function, result, arguments in signatures:
+        function.restype, function.argtypes = result, arguments
+    return library

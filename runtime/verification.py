@@ -1,0 +1,101 @@
+"""Parity on every backend and precision that can run here."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Literal
+
+from graphkiln.runtime.backends import ALL, BACKENDS, NotRun, open_each
+from graphkiln.runtime.backends.base import Backend
+from graphkiln.runtime.bundle import Bundle, open_bundle
+from graphkiln.runtime.parity import Failure, ParityReport, check_parity
+from graphkiln.runtime.schema import unknown
+
+EMULATION = "emulation"
+
+
+@dataclass(frozen=True)
+class Verification:
+    bundle: str
+    status: Literal["passed", "failed"]
+    results: tuple[ParityReport | NotRun, ...]
+    problems: tuple[str, ...]  # What had to run and did not.
+
+    @property
+    def passed(self) -> bool:
+        return self.status == "passed"
+
+    @property
+    def failures(self) -> tuple[Failure, ...]:
+        ran = (result for result in self.results if isinstance(result, ParityReport))
+        return (*map(Failure, self.problems), *(failure for result in ran for failure in result.failures))
+
+
+def verify(
+    path: str | os.PathLike[str],
+    backend: str = ALL,
+    *,
+    threads: int | None = None,
+    precision: str | None = None,
+    engine_dir: str | os.PathLike[str] | None = None,
+    budget: float | None = None,
+    require: str | Sequence[str] = (),
+) -> Verification:
+    """Check a bundle against its golden cases: by default on every backend and precision that can run here.
+
+    It fails if a backend in `require` did not run. `budget` replaces the one that it was exported with.
+    """
+    bundle = open_bundle(path)
+    cases = bundle.cases()
+    backends = backends_to_verify(bundle, backend, precision, threads, engine_dir)
+    return verify_each(bundle, backends, lambda opened: check_parity(opened, cases, budget=budget), require)
+
+
+def backends_to_verify(
+    bundle: Bundle, name: str, precision: str | None, threads: int | None, engine_dir: str | os.PathLike[str] | None
+) -> Iterator[Backend | NotRun]:
+    """No CPU backend shows what a GPU makes of an fp16 or bf16 file, so "all" includes the emulation."""
+    if name != EMULATION:
+        yield from open_each(bundle, name, precision, threads, engine_dir)
+    for chosen in [bundle.choose_precision(precision)] if precision else bundle.manifest.precisions:
+        if name in (ALL, EMULATION) and chosen in ("fp16", "bf16"):
+            try:
+                from graphkiln.runtime.backends.emulation import Emulation
+            except ImportError:
+                yield NotRun(EMULATION, chosen, "it needs the package onnx-ir; run pip install onnx-ir")
+            else:
+                yield Emulation(bundle, chosen, threads)
+
+
+def verify_each(
+    bundle: Bundle,
+    backends: Iterator[Backend | NotRun],
+    check: Callable[[Backend], ParityReport],
+    require: str | Sequence[str] = (),
+) -> Verification:
+    required = [require] if isinstance(require, str) else require
+    for name in required:
+        if name not in (*BACKENDS, EMULATION):
+            raise unknown("backend to require", name, BACKENDS)
+    results: list[ParityReport | NotRun] = []
+    for backend in backends:
+        if isinstance(backend, NotRun):
+            results.append(backend)
+        else:
+            with closing(backend):
+                results.append(check(backend))
+
+    precisions = dict.fromkeys(result.precision for result in results)
+    ran = {(result.backend, result.precision) for result in results if isinstance(result, ParityReport)}
+    reasons = {(result.backend, result.precision): result.reason for result in results if isinstance(result, NotRun)}
+    problems = [f"no backend ran {p}, so it was not checked" for p in precisions if p not in {p for _, p in ran}]
+    problems += [] if results else ["no backend ran, so nothing was checked"]
+    problems += [
+        f"{name} is required, and did not run {p}: {reasons.get((name, p), '--backend left it out')}"
+        for name in required
+        for p in precisions
+        if (name, p) not in ran
+    ]
+    failed = problems or any(result.status == "failed" for result in results)
+    return Verification(str(bundle.path), "failed" if failed else "passed", tuple(results), tuple(problems))
