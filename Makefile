@@ -1,11 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint bindings links gpu-check
+.PHONY: install demo test lint bench bindings links gpu-check
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml constraints.txt
+.venv/installed: pyproject.toml constraints.txt setup.py $(wildcard runtime/native/kernels/*)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[train,tensorrt-rtx,chem,dev]'
 	touch $@
@@ -15,6 +15,9 @@ demo: install
 
 test: install
 	$(BIN)/pytest
+
+bench: install
+	$(BIN)/python -m graphkiln.tools.bench.suite $(ARGS)
 
 lint: install links
 	$(BIN)/ruff check .

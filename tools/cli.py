@@ -14,7 +14,6 @@ _EXTRAS = {
     "onnx": "train",
     "onnxscript": "train",
     "onnx_ir": "train",
-    "safetensors": "train",
     "matplotlib": "train",
     "networkx": "train",
     "pooch": "train",

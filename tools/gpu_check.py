@@ -29,7 +29,7 @@ from graphkiln.runtime.parity import check_parity
 from graphkiln.runtime.progress import silent
 from graphkiln.runtime.readers.graphs import read_graphs
 from graphkiln.runtime.records import ReadOptions
-from graphkiln.tools.benchmark import benchmark
+from graphkiln.tools.bench.run import benchmark
 from graphkiln.tools.diagnosis import BackendState, diagnose
 from graphkiln.tools.plain import to_json
 from graphkiln.train.generated import molecule_like_graphs, write_graph_text
@@ -98,8 +98,8 @@ def check_bundle(path: Path, data: Path | None, states: list[BackendState]) -> d
         if not sound:
             return {"backends": results}
         try:
-            compiled = torch.cuda.is_available()
-            timed = benchmark(sound, data, ReadOptions(), items=100, repeats=3, compiled=compiled, report=silent)
+            peers = ["compile"] if torch.cuda.is_available() else []
+            timed = benchmark(sound, data, ReadOptions(), items=100, repeats=3, peers=peers, quick=True, report=silent)
         except Exception as error:
             _note(f"the benchmark failed: {error}")
             return {"backends": results, "error": f"{type(error).__name__}: {error}"}

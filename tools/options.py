@@ -14,7 +14,10 @@ BundlePath = Annotated[Path, Argument(metavar="BUNDLE", help="A folder that `exp
 StoredPath = Annotated[Path, Argument(metavar="PATH", help="A checkpoint or a bundle.")]
 Data = Annotated[Path | None, Option(help="A data set (zip, folder or file); for a decoder, the code's alist file.")]
 Backend = Annotated[str, Option(help="Where to run. A named backend never falls back to another.")]
-Precision = Annotated[str | None, Option(help="One that the bundle holds; by default its first.")]
+Backends = Annotated[str, Option(help="One backend; or all that can run here, in each precision.")]
+Precision = Annotated[
+    str | None, Option(help="One that the bundle holds; by default its first, or with --backend all, each.")
+]
 EngineDir = Annotated[Path | None, Option(help="Keep engines here, not in the bundle, which may then be read-only.")]
 Threads = Annotated[int | None, Option(min=1, help="CPU threads; by default all cores.")]
 Force = Annotated[bool, Option("--force", help="Replace the output if it exists.")]

@@ -112,7 +112,7 @@ def test_a_decoders_bundle_scores_as_its_checkpoint(cli, decoder_bundle, decoder
 
 
 def test_verify_bench_and_inspect_report_as_json_and_as_text(cli, graph_bundle, graph_file):
-    bench = "bench", graph_bundle, "--data", graph_file, "--items", 3, "--repeats", 1, "--threads", 1
+    bench = "bench", graph_bundle, "--data", graph_file, "--items", 3, "--peers", "eager", "--quick"
     assert cli("verify", graph_bundle, "--data", graph_file, "--json").json["status"] == "passed"
     assert {row["name"] for row in cli(*bench, "--json").json["results"]} >= {"onnxruntime-cpu", "eager PyTorch"}
     assert cli("inspect", graph_bundle, "--json").json["task"]["classes"] == [-1, 1]

@@ -1,30 +1,34 @@
-"""What the benchmark times. Each contender goes from a raw item to its outputs, and clocks its own network."""
+"""What the benchmark times. Each contender goes from raw items to their outputs, and clocks its own network."""
 
 import copy
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
+from graphkiln.runtime.backends import BACKENDS
 from graphkiln.runtime.backends.base import Backend
 from graphkiln.runtime.bundle import Bucket
+from graphkiln.runtime.codec import Codec
 from graphkiln.runtime.model import Model
-from graphkiln.runtime.tensors import Tensors, dims_of, pad
-from graphkiln.train.checkpoint import Checkpoint
+from graphkiln.runtime.tensors import Tensors, cover, dims_of, pad
 
-EAGER = "eager PyTorch"
+EAGER, COMPILED, PLAIN_ONNX = "eager PyTorch", "torch.compile", "plain ONNX"
+PEERS = {"eager": EAGER, "compile": COMPILED, "onnx": PLAIN_ONNX}
 
 
 class Contender(ABC):
     name: str
     precision = "fp32"
+    device = "cpu"
+    batches: tuple[int, ...] = (1, 4, 16, 64, 256)  # Those tried for its throughput.
     network_seconds = 0.0  # Summed over its calls: from host arrays to host arrays.
 
     @abstractmethod
-    def answer(self, item: Any) -> np.ndarray: ...
+    def answer(self, items: Sequence[Any], batch: int = 1) -> Sequence[np.ndarray]: ...
 
     def clocked(self, network: Callable[..., np.ndarray], *inputs: Any) -> np.ndarray:
         started = time.perf_counter()
@@ -34,46 +38,70 @@ class Contender(ABC):
 
 
 class Ours(Contender):
-    """`Model.predict`, as a user calls it."""
+    """`Model.predict`, as a user calls it. It makes its own batches."""
 
     def __init__(self, backend: Backend) -> None:
-        self.name, self.precision = backend.name, backend.precision
+        self.name, self.precision, self.backend = backend.name, backend.precision, backend
+        self.device = "cuda" if BACKENDS[backend.name].gpu else "cpu"
+        self.batches = (max(bucket.batch for bucket in backend.serving),)
         timed = copy.copy(backend)
 
-        def run(bucket: Bucket, feeds: Tensors) -> np.ndarray:
+        def run(bucket: Bucket, feeds: Any) -> np.ndarray:
             return self.clocked(backend.run, bucket, feeds)
 
         timed.run = run  # type: ignore[method-assign]
         self.model = Model(timed)
 
-    def answer(self, item: Any) -> np.ndarray:
-        output: np.ndarray = self.model.predict([item])[0]
-        return output
+    def answer(self, items: Sequence[Any], batch: int = 1) -> Sequence[np.ndarray]:
+        outputs: Sequence[np.ndarray] = self.model.predict(items)
+        return outputs
 
 
-class PyTorch(Contender):
-    """The training module in float32, unpadded and without masks: eager, or under torch.compile."""
+class Peer(Contender):
+    """The network in its first form. One item runs unpadded and without masks; batches are sorted by size."""
 
-    def __init__(self, checkpoint: Checkpoint, device: str, *, compiled: bool) -> None:
-        self.task, self.device = checkpoint.task, device
-        self.name = ("torch.compile" if compiled else EAGER) + (" on the GPU" if device == "cuda" else "")
-        self.layout = next(iter(self.task.codec.forms.values()))
-        self.structure = {name: tensor.to(device) for name, tensor in self.task.structure.items()}
-        self.network: Any = copy.deepcopy(checkpoint.network).to(device).requires_grad_(False)
-        if compiled:
-            torch.compiler.reset()
-            options: Any = {"triton.cudagraphs": True} if device == "cuda" else {"freezing": True, "cpp_wrapper": False}
-            self.network = torch.compile(self.network, options=options)
+    def __init__(self, codec: Codec) -> None:
+        self.codec, self.layout = codec, next(iter(codec.forms.values()))
 
-    def answer(self, item: Any) -> np.ndarray:
-        codec = self.task.codec
-        tensors = codec.encode(codec.accept(item))
-        dims = dims_of(self.layout, tensors)
-        return codec.finish(item, dims, self.clocked(self._run, pad(self.layout, [tensors], dims, 1))[0])
+    @abstractmethod
+    def run(self, feeds: Tensors, padded: bool) -> np.ndarray: ...
 
-    @torch.no_grad()
-    def _run(self, feeds: Tensors) -> np.ndarray:
-        needed = self.task.unpadded({name: torch.from_numpy(array) for name, array in feeds.items()})
-        inputs = {name: tensor.to(self.device) for name, tensor in needed.items()}
-        output: np.ndarray = self.network(inputs | self.structure).cpu().numpy()
+    def answer(self, items: Sequence[Any], batch: int = 1) -> Sequence[np.ndarray]:
+        tensors = [self.codec.encode(self.codec.accept(item)) for item in items]
+        dims = [dims_of(self.layout, each) for each in tensors]
+        order, outputs = [0], {}
+        if len(items) > 1:
+            order = sorted(range(len(items)), key=lambda k: sum(x.size for x in tensors[k].values()))
+        for start in range(0, len(items), batch):
+            mates = order[start : start + batch]
+            feeds = pad(self.layout, [tensors[k] for k in mates], cover([dims[k] for k in mates]), len(mates))
+            for k, row in zip(mates, self.clocked(self.run, feeds, batch > 1), strict=True):
+                outputs[k] = self.codec.finish(items[k], dims[k], row)
+        return [outputs[k] for k in range(len(items))]
+
+
+class PlainOnnx(Peer):
+    """What torch.onnx.export makes with dynamic shapes, in ONNX Runtime with its default settings."""
+
+    name = PLAIN_ONNX
+
+    def __init__(self, codec: Codec, folder: Path, threads: int) -> None:
+        super().__init__(codec)
+        self.folder, self.threads = folder, threads
+        self.sessions: dict[bool, tuple[Any, list[str]]] = {}
+
+    @staticmethod
+    def file(folder: Path, padded: bool) -> Path:
+        return folder / ("padded.onnx" if padded else "unpadded.onnx")
+
+    def run(self, feeds: Tensors, padded: bool) -> np.ndarray:
+        if padded not in self.sessions:
+            from graphkiln.runtime.backends.onnxruntime_library import ort
+
+            options = ort.SessionOptions()
+            options.intra_op_num_threads, options.log_severity_level = self.threads, 3
+            session = ort.InferenceSession(self.file(self.folder, padded), options, ["CPUExecutionProvider"])
+            self.sessions[padded] = session, [each.name for each in session.get_inputs()]
+        session, names = self.sessions[padded]
+        output: np.ndarray = session.run(None, {name: feeds[name] for name in names})[0]
         return output

@@ -1,7 +1,11 @@
 """Latency and throughput beside the peers: the same weights, items and threads, interleaved in one run."""
 
+import dataclasses
+import json
+import tempfile
 import time
 from collections.abc import Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,17 +14,23 @@ import numpy as np
 import torch
 
 from graphkiln.export.cases import make_cases, sample
-from graphkiln.runtime.backends.base import Backend, GpuBackend
+from graphkiln.runtime.backends import NotRun
+from graphkiln.runtime.backends.base import Backend
+from graphkiln.runtime.bundle import Bundle
 from graphkiln.runtime.comparison import compare, measure_spread
 from graphkiln.runtime.cpu import usable_cores
 from graphkiln.runtime.criteria import wrong_cases
-from graphkiln.runtime.errors import CheckFailed
+from graphkiln.runtime.errors import BackendUnavailable, CheckFailed
 from graphkiln.runtime.golden import Case
 from graphkiln.runtime.progress import Report
 from graphkiln.runtime.records import ReadOptions
-from graphkiln.tools.contenders import Contender, Ours, PyTorch
+from graphkiln.runtime.schema import unknown
+from graphkiln.tools.bench import footprint
+from graphkiln.tools.bench.arithmetic import Counter, peak
+from graphkiln.tools.bench.contenders import COMPILED, PEERS, Contender, Ours, PlainOnnx
+from graphkiln.tools.bench.pytorch import PyTorch, export_plainly
 from graphkiln.tools.diagnosis import versions
-from graphkiln.train.checkpoint import read_checkpoint
+from graphkiln.train.checkpoint import Checkpoint, read_checkpoint
 
 # Contenders take turns of this many items. Between turns the last one's threads are left to fall asleep.
 _TURN = 25
@@ -29,15 +39,25 @@ _PAUSE_SECONDS = 0.03
 
 @dataclass(frozen=True)
 class Timing:
+    """One item a call, except for `items_per_second`."""
+
     name: str
     precision: str
+    speedup: float  # The baseline's total time over this one's.
     p50_ms: float
     p99_ms: float
+    max_ms: float
     mean_ms: float
-    network_p50_ms: float  # From host arrays to host arrays; the rest is encoding.
-    items_per_second: float
-    speedup: float  # The baseline's total time over this one's.
+    encoding_p50_ms: float  # All that is not the network: checking, encoding, routing and padding.
+    network_p50_ms: float  # From host arrays to host arrays.
     max_error: float  # Against the float64 original, in units of the spread.
+    # A quick run leaves out the rest.
+    items_per_second: float | None = None
+    batch: int | None = None  # The best one for that.
+    gflop_an_item: float | None = None
+    share_of_peak: float | None = None
+    first_answer_s: float | None = None
+    peak_mb: float | None = None
 
 
 @dataclass(frozen=True)
@@ -47,53 +67,89 @@ class Benchmark:
     threads: int
     baseline: str
     machine: dict[str, str]
+    peak_gflops: dict[str, float]
     results: tuple[Timing, ...]
+    not_run: tuple[NotRun, ...]
 
 
 def benchmark(
-    backends: Sequence[Backend],
+    opened: Sequence[Backend | NotRun],
     data: Path | None,
     options: ReadOptions,
     *,
     items: int,
     repeats: int,
-    compiled: bool = False,
+    peers: Sequence[str] = (),
+    quick: bool = False,
+    engine_dir: Path | None = None,
     report: Report,
 ) -> Benchmark:
-    """One item a call, on backends of one bundle. With a GPU backend among them, PyTorch runs on the GPU too."""
+    """Backends of one bundle beside eager PyTorch and `peers`. With one on a GPU, PyTorch runs there too."""
+    for peer in set(peers) - set(PEERS):
+        raise unknown("peer", peer, PEERS)
+    backends, not_run = [b for b in opened if isinstance(b, Backend)], [b for b in opened if isinstance(b, NotRun)]
+    if not backends:
+        raise BackendUnavailable("no backend can run:" + "".join(f"\n  {n.backend}: {n.reason}" for n in not_run))
     bundle, threads = backends[0].bundle, backends[0].threads or usable_cores()
     checkpoint = read_checkpoint(bundle.path)
     cases = make_cases(checkpoint, sample(checkpoint.task.examples(data, options, items), items), [], report)
-    spread = np.maximum(bundle.manifest.spread, measure_spread(bundle.codec, cases))
-    device = "cuda" if torch.cuda.is_available() and any(isinstance(b, GpuBackend) for b in backends) else "cpu"
+    judge, work = _Judge(bundle, cases, report), [case.item for case in cases]
 
-    before = torch.get_num_threads()
-    torch.set_num_threads(threads)
-    try:
-        peers = [PyTorch(checkpoint, device, compiled=each) for each in dict.fromkeys([False, compiled])]
-        contenders = [*map(Ours, backends), *peers]
-        errors = [_check(contender, bundle.codec, spread, cases, report) for contender in contenders]
-        times = _interleave(contenders, [case.item for case in cases] * repeats, report)
-    finally:
-        torch.set_num_threads(before)
+    with ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(threads)
+        contenders: list[Contender] = [Ours(stack.enter_context(closing(backend))) for backend in backends]
+        device = "cuda" if torch.cuda.is_available() and any(c.device == "cuda" for c in contenders) else "cpu"
+        contenders.append(baseline := PyTorch(checkpoint, device, compiled=False))
+        if "compile" in peers:
+            report(f"running {COMPILED}", 0, 1)
+            try:
+                (compiled := PyTorch(checkpoint, device, compiled=True)).answer(work[:1])
+                contenders.append(compiled)
+            except RuntimeError as error:
+                not_run.append(NotRun(COMPILED, "fp32", str(error).partition("\n")[0]))
+        if "onnx" in peers:
+            report("exporting plain ONNX", 0, 1)
+            export_plainly(checkpoint, scratch)
+            contenders.append(PlainOnnx(bundle.codec, scratch, threads))
 
-    baseline = times[len(backends)][:, 0].mean()
-    results = []
-    for contender, error, (total, network) in zip(contenders, errors, (ms.T for ms in times), strict=True):
-        p50, p99, mean = float(np.median(total)), float(np.percentile(total, 99)), float(total.mean())
-        speeds = float(np.median(network)), 1000 / mean, float(baseline / mean)
-        results.append(Timing(contender.name, contender.precision, p50, p99, mean, *speeds, error))
-    return Benchmark(len(cases), repeats, threads, peers[0].name, versions(), tuple(results))
+        errors = [judge.check(contender) for contender in contenders]
+        times = _interleave(contenders, work * repeats, report)
+        unit = times[len(backends)][:, 0].mean()
+        results = [_timing(*each, unit) for each in zip(contenders, times, errors, strict=True)]
+        peaks: dict[str, float] = {}
+        if not quick:
+            lines = (json.dumps(bundle.codec.dump_item(item)) + "\n" for item in work)
+            (scratch / footprint.ITEMS).write_text("".join(lines))
+            results = _add_throughput(results, contenders, judge, repeats)
+            results, peaks = _add_arithmetic(results, contenders, checkpoint, work, threads)
+            for k, each in enumerate(contenders):
+                report(f"starting {each.name} afresh", k, len(contenders))
+                path = (each.backend.bundle if isinstance(each, Ours) else bundle).path
+                places = str(path), str(engine_dir) if engine_dir else None, str(scratch)
+                job = footprint.Job(each.name, each.precision, each.device, threads, *places)
+                seconds, megabytes = footprint.measure(job)
+                results[k] = dataclasses.replace(results[k], first_answer_s=seconds, peak_mb=megabytes)
+    return Benchmark(len(cases), repeats, threads, baseline.name, versions(), peaks, tuple(results), tuple(not_run))
 
 
-def _check(contender: Contender, codec: Any, spread: np.ndarray, cases: list[Case], report: Report) -> float:
+class _Judge:
     """Nothing is timed before it has answered every item rightly, which also warms it up."""
-    report(f"checking {contender.name}", 0, 1)
-    for _ in range(3 if "GPU" in contender.name else 1):  # CUDA graphs are recorded on a shape's second run.
-        found = [compare(codec, spread, case, contender.answer(case.item)) for case in cases]
-    for wrong in wrong_cases(contender.precision, found, one_bucket=True):
-        raise CheckFailed(f"{contender.name} is not timed, since it is wrong on {wrong.case.name}: {wrong.describe()}")
-    return max(deviation.worst for deviation in found)
+
+    def __init__(self, bundle: Bundle, cases: list[Case], report: Report) -> None:
+        self.codec, self.cases, self.report = bundle.codec, cases, report
+        self.spread = np.maximum(bundle.manifest.spread, measure_spread(bundle.codec, cases))
+
+    def check(self, contender: Contender, batch: int | None = None) -> float:
+        self.report(f"checking {contender.name}", 0, 1)
+        items = [case.item for case in self.cases]
+        for _ in range(3 if contender.device == "cuda" else 1):  # CUDA graphs are recorded on a shape's second run.
+            outputs = contender.answer(items, batch) if batch else [contender.answer([item])[0] for item in items]
+        found = [compare(self.codec, self.spread, *pair) for pair in zip(self.cases, outputs, strict=True)]
+        for wrong in wrong_cases(contender.precision, found, one_bucket=True):
+            raise CheckFailed(f"{contender.name} is not timed: it is wrong on {wrong.case.name}: {wrong.describe()}")
+        return max(deviation.worst for deviation in found)
 
 
 def _interleave(contenders: Sequence[Contender], items: Sequence[Any], report: Report) -> list[np.ndarray]:
@@ -103,9 +159,56 @@ def _interleave(contenders: Sequence[Contender], items: Sequence[Any], report: R
         report("timing", start, len(items))
         for contender, own in zip(contenders, times, strict=True):
             time.sleep(_PAUSE_SECONDS)
-            contender.answer(items[start - 1])
+            contender.answer([items[start - 1]])
             for item in items[start : start + _TURN]:
-                contender.network_seconds, started = 0.0, time.perf_counter()
-                contender.answer(item)
-                own.append((time.perf_counter() - started, contender.network_seconds))
+                own.append((_seconds(contender, [item], 1), contender.network_seconds))
     return [1000 * np.array(own) for own in times]
+
+
+def _seconds(contender: Contender, items: Sequence[Any], batch: int) -> float:
+    contender.network_seconds, started = 0.0, time.perf_counter()
+    contender.answer(items, batch)
+    return time.perf_counter() - started
+
+
+def _timing(contender: Contender, times: np.ndarray, error: float, baseline: float) -> Timing:
+    total, network = times.T
+    p50, p99, most = np.percentile(total, [50, 99, 100]).tolist()
+    mean, parts = float(total.mean()), (float(np.median(total - network)), float(np.median(network)))
+    return Timing(contender.name, contender.precision, float(baseline) / mean, p50, p99, most, mean, *parts, error)
+
+
+def _add_throughput(results: list[Timing], contenders: list[Contender], judge: _Judge, repeats: int) -> list[Timing]:
+    """The whole sample in one call. Each contender's batch grows for as long as that makes it faster."""
+    items, batches = [case.item for case in judge.cases], []
+    for contender, result in zip(contenders, results, strict=True):
+        seconds = {1: result.mean_ms / 1000 * len(items)} if 1 in contender.batches else {}
+        for batch in (batch for batch in contender.batches if batch > 1):
+            judge.check(contender, batch)
+            seconds[batch] = _seconds(contender, items, batch)
+            if batch >= len(items) or seconds[batch] > 1.1 * min(seconds.values()):
+                break
+        batches.append(min(seconds, key=seconds.__getitem__))
+    totals = np.zeros(len(contenders))
+    for k in np.tile(range(len(contenders)), repeats):
+        judge.report("timing batches", k, len(contenders))
+        time.sleep(_PAUSE_SECONDS)
+        totals[k] += _seconds(contenders[k], items, batches[k])
+    return [
+        dataclasses.replace(result, items_per_second=repeats * len(items) / float(total), batch=batch)
+        for result, total, batch in zip(results, totals, batches, strict=True)
+    ]
+
+
+def _add_arithmetic(
+    results: list[Timing], contenders: list[Contender], checkpoint: Checkpoint, items: list[Any], threads: int
+) -> tuple[list[Timing], dict[str, float]]:
+    counter, peaks, added = Counter(checkpoint, items), {}, []
+    for contender, result in zip(contenders, results, strict=True):
+        operations, share = counter.mean(contender), None
+        time.sleep(_PAUSE_SECONDS)
+        if most := peak(contender.device, contender.precision, threads):
+            peaks[f"{contender.device} {contender.precision}"] = most / 1e9
+            share = operations / (result.mean_ms / 1000) / most
+        added.append(dataclasses.replace(result, gflop_an_item=operations / 1e9, share_of_peak=share))
+    return added, peaks

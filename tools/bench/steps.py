@@ -1,4 +1,4 @@
-"""`python -m graphkiln.tools.step_benchmark DATA`: a training step on colour classes beside a dense one.
+"""`python -m graphkiln.tools.bench.steps DATA`: a training step on colour classes beside a dense one.
 
 Both forms take the same batches in turn, forwards, backwards and through Adam, with the paper's network 1.
 """

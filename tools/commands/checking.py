@@ -1,15 +1,15 @@
 """verify, evaluate and bench: the commands that measure."""
 
-from contextlib import closing
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Option
 
-from graphkiln.runtime.backends import open_backend
+from graphkiln.runtime.backends import ALL, NotRun, open_each
 from graphkiln.runtime.bundle import open_bundle
-from graphkiln.runtime.parity import NotRun, ParityReport, check_parity
+from graphkiln.runtime.parity import ParityReport, check_parity
+from graphkiln.runtime.verification import Verification, backends_to_verify, verify_each
 from graphkiln.tools import options as flags
 from graphkiln.tools.console import print_fields, print_json, print_table, progress, say
 from graphkiln.tools.doubts import warn_of_doubts
@@ -29,9 +29,21 @@ def show_parity(report: ParityReport | NotRun) -> None:
         say(f"  {failure}")
 
 
+def show_verification(result: Verification) -> None:
+    for each in sorted(result.results, key=lambda each: isinstance(each, ParityReport)):
+        show_parity(each)
+    for problem in result.problems:
+        say(problem)
+    ran = sum(isinstance(each, ParityReport) for each in result.results)
+    say(f"{result.status}: {counted(ran, 'check')} ran, and {len(result.results) - ran} did not")
+
+
 def verify(
     bundle: flags.BundlePath,
-    backend: flags.Backend = "auto",
+    backend: flags.Backends = ALL,
+    require: Annotated[
+        list[str] | None, Option(metavar="BACKEND", help="Fail if this backend did not run. Repeatable.")
+    ] = None,
     data: flags.Data = None,
     precision: flags.Precision = None,
     budget: Annotated[float | None, Option(help="For a lower precision: replaces the bundle's own budget.")] = None,
@@ -44,17 +56,19 @@ def verify(
 ) -> None:
     """Check that a bundle answers as the PyTorch original does: on its golden cases, or (with PyTorch) on --data."""
     options = flags.read_options(label_map, ignore, smiles_column=smiles_column)
-    with closing(open_backend(open_bundle(bundle), backend, precision, threads, engine_dir)) as opened:
-        if data is None:
-            options.allow("the golden cases")
-            result = check_parity(opened, opened.bundle.cases(), budget=budget)
-        else:
-            from graphkiln.export.exporter import verify_on_data
+    opened = open_bundle(bundle)
+    backends = backends_to_verify(opened, backend, precision, threads, engine_dir)
+    if data is None:
+        options.allow("the golden cases")
+        cases, spread = opened.cases(), None
+    else:
+        from graphkiln.export.exporter import cases_from_data
 
-            warn_of_doubts(bundle, data, options)
-            with progress() as report:
-                result = verify_on_data(opened, data, options, budget, report)
-    (print_json if json else show_parity)(result)
+        warn_of_doubts(bundle, data, options)
+        with progress() as report:
+            cases, spread = cases_from_data(opened, data, options, report)
+    result = verify_each(opened, backends, lambda each: check_parity(each, cases, spread, budget), flags.split(require))
+    (print_json if json else show_verification)(result)
     raise typer.Exit(0 if result.passed else 1)
 
 
@@ -104,7 +118,9 @@ def evaluate(
 def bench(
     bundle: flags.BundlePath,
     data: flags.Data = None,
-    backend: flags.Backend = "auto",
+    backend: flags.Backends = ALL,
+    peers: Annotated[str, Option(help="Of eager, compile and onnx; eager always runs.")] = "eager,compile,onnx",
+    quick: Annotated[bool, Option("--quick", help="Only latency: no throughput, memory or start-up.")] = False,
     precision: flags.Precision = None,
     engine_dir: flags.EngineDir = None,
     threads: flags.Threads = None,
@@ -115,22 +131,25 @@ def bench(
     smiles_column: flags.SmilesColumn = "",
     json: flags.Json = False,
 ) -> None:
-    """Latency and throughput beside eager PyTorch, one item a call, encoding included."""
-    from graphkiln.tools.benchmark import benchmark
+    """Latency, throughput and memory beside eager PyTorch, torch.compile and a plain ONNX export."""
+    from graphkiln.tools.bench.run import benchmark
 
     options = flags.read_options(label_map, ignore, smiles_column=smiles_column)
     warn_of_doubts(bundle, data, options)
-    with (
-        closing(open_backend(open_bundle(bundle), backend, precision, threads, engine_dir)) as opened,
-        progress() as report,
-    ):
-        result = benchmark([opened], data, options, items=items, repeats=repeats, report=report)
+    opened = list(open_each(open_bundle(bundle), backend, precision, threads, engine_dir))
+    settings: dict[str, Any] = {"peers": flags.split([peers.lower()]), "quick": quick, "engine_dir": engine_dir}
+    with progress() as report:
+        result = benchmark(opened, data, options, items=items, repeats=repeats, report=report, **settings)
     if json:
         return print_json(result)
-    print_table(to_json(result.results))
-    print_fields(
-        [
-            ("sample", f"{result.items} items, {repeats} times, {result.threads} threads"),
-            ("machine", result.machine),
-        ]
-    )
+    rows = to_json(result.results)
+    names = list(rows[0])
+    cut = names.index("items_per_second")
+    say("one item a call")
+    print_table([{name: row[name] for name in names[:cut]} for row in rows])
+    if not quick:
+        say("\nthroughput at the best batch; arithmetic at batch 1; a fresh process")
+        print_table([{name: row[name] for name in names[:2] + names[cut:]} for row in rows])
+        print_fields([("peak GFLOP/s", result.peak_gflops)])
+    print_fields([("sample", f"{result.items} items, {repeats} times, {result.threads} threads")])
+    print_fields([("machine", result.machine), ("not run", [f"{n.backend} in {n.precision}" for n in result.not_run])])

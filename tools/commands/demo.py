@@ -55,7 +55,7 @@ def demo(
 
 def _run(recipe: str, data: Path | None, folder: Path) -> dict[str, Any]:
     from graphkiln.export.exporter import export
-    from graphkiln.tools.benchmark import benchmark
+    from graphkiln.tools.bench.run import benchmark
     from graphkiln.train.evaluation import evaluate
     from graphkiln.train.training import train
 
@@ -63,10 +63,10 @@ def _run(recipe: str, data: Path | None, folder: Path) -> dict[str, Any]:
     with progress() as report, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "no code was given")
         train(recipe, data, out=checkpoint, settings=_SHORT_RUNS[recipe] | {"threads": 1}, report=report)
-        [parity] = export(checkpoint, data, out=bundle, buckets=4, report=report)
+        parity = export(checkpoint, data, out=bundle, buckets=4, report=report)
         quality = evaluate(bundle, data, _EVALUATIONS.get(recipe, {}), ReadOptions())
         with closing(open_backend(open_bundle(bundle), "auto", None, None)) as backend:
-            speed = benchmark([backend], data, ReadOptions(), items=100, repeats=1, report=report)
+            speed = benchmark([backend], data, ReadOptions(), items=100, repeats=1, quick=True, report=report)
     return {"quality": quality, "parity": parity, "speed": speed}
 
 
@@ -75,7 +75,8 @@ def _show(result: dict[str, Any]) -> None:
     rows = [s.condition | {"method": s.method, "items": s.items} | s.metrics for s in result["quality"].scores]
     print_table([{key: value for key, value in row.items() if not key.endswith(("_low", "_high"))} for row in rows])
     say()
-    show_parity(result["parity"])
+    for each in result["parity"]:
+        show_parity(each)
     say("\nspeed, one item a call")
     print_table(
         [{key: row[key] for key in ("name", "p50_ms", "p99_ms", "speedup")} for row in to_json(result["speed"].results)]

@@ -11,7 +11,7 @@ from graphkiln.tools.commands.checking import show_parity
 from graphkiln.tools.commands.inspecting import describe
 from graphkiln.tools.console import print_fields, print_json, print_table, progress, say
 from graphkiln.tools.doubts import warn_of_doubts
-from graphkiln.tools.plain import counted, to_json
+from graphkiln.tools.plain import counted, plain, to_json
 
 CheckpointOut = Annotated[Path, Option(metavar="CKPT", help="The checkpoint folder to write.")]
 
@@ -160,5 +160,5 @@ def build(
         return print_json(to_json(built))
     say(f"built {counted(built.engines, 'engine')} in {built.folder}")
     show_parity(built.parity)
-    if built.speed:
-        say(f"speed: {built.speed:.2g} times that of onnxruntime-cpu")
+    if len(built.speeds) > 1:
+        say(f"measured speeds, by which auto chooses: {plain(built.speeds)}")

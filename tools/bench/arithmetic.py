@@ -1,0 +1,87 @@
+"""How much arithmetic a contender does, and how much this machine can do."""
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from graphkiln.runtime.backends.native_cpu import NativeCpu
+from graphkiln.runtime.cpu import has_bf16
+from graphkiln.runtime.errors import BackendUnavailable
+from graphkiln.runtime.native.library import best_library
+from graphkiln.runtime.native.program import Network, Program
+from graphkiln.runtime.routing import Router
+from graphkiln.tools.bench.contenders import Contender, Ours
+from graphkiln.train.batches import to_torch
+from graphkiln.train.checkpoint import Checkpoint
+
+_TYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+class Counter:
+    """Counts the multiplications and additions of matrix products, at each item's own size: padding is no work."""
+
+    def __init__(self, checkpoint: Checkpoint, items: Sequence[Any]) -> None:
+        self.checkpoint, self.codec = checkpoint, checkpoint.task.codec
+        self.items = [self.codec.accept(item) for item in items]
+        self.counted: dict[Any, int] = {}
+
+    def mean(self, contender: Contender) -> float:
+        forms = [next(iter(self.codec.forms))] * len(self.items)
+        if isinstance(contender, Ours):
+            backend = contender.backend
+            if isinstance(backend, NativeCpu):
+                network = backend.open(backend.buckets[0])
+                assert isinstance(network, Network)
+                before = network.machine.operations
+                network([self.codec.encode(item) for item in self.items])
+                return (network.machine.operations - before) / len(self.items)
+            router = Router(self.codec, backend.serving, backend.call_cost)
+            forms = [router.encode(item).bucket.form for item in self.items]
+        return float(np.mean([self._count(item, form) for item, form in zip(self.items, forms, strict=True)]))
+
+    def _count(self, item: Any, form: str) -> int:
+        inputs = to_torch(self.codec.forms[form], [self.codec.convert(self.codec.encode(item), form)])
+        shapes = tuple(x.shape for x in inputs.values())
+        if shapes not in self.counted:
+            with torch.no_grad(), FlopCounterMode(display=False) as counter:
+                self.checkpoint.network(self.checkpoint.task.with_structure(inputs))
+            self.counted[shapes] = counter.get_total_flops()
+        return self.counted[shapes]
+
+
+@cache
+def peak(device: str, precision: str, threads: int) -> float | None:
+    """Operations a second in a large matrix product, by the better of PyTorch and our own kernel."""
+    rates, rng = [], np.random.default_rng(0)
+    if precision in _TYPES and (device == "cuda" or precision == "fp32" or (precision == "bf16" and has_bf16())):
+        n = 4096 if device == "cuda" else 1024
+        x = torch.from_numpy(rng.normal(size=(n, n))).to(device, _TYPES[precision])
+        rates.append(2 * n**3 / _best_seconds(lambda: (x @ x)[0, 0].item()))
+    if device == "cpu":
+        with suppress(BackendUnavailable):
+            NativeCpu.caveat(precision)
+            rows, width, layers = 96, 256, 32  # Each thread's weights and rows stay in its own cache.
+            program = Program(
+                best_library(), {"layer.weight": np.linalg.qr(rng.normal(size=(width, width)))[0]}, precision
+            )
+            value = program.load(width)
+            for _ in range(layers):
+                value = program.linear("layer", value)
+            machine, items = program.compile(threads, rows, width), [[rng.random((rows, width), np.float32)]] * threads
+            rates.append(2 * threads * layers * rows * width**2 / _best_seconds(lambda: machine(items)))
+    return max(rates, default=None)
+
+
+def _best_seconds(work: Callable[[], object]) -> float:
+    times: list[float] = []
+    while sum(times) < 0.25 or len(times) < 3:
+        started = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - started)
+    return min(times)

@@ -1,0 +1,48 @@
+"""The peers that PyTorch provides: the training module, eager or compiled, and its ordinary export."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from graphkiln.export.static import StaticNetwork, capture, quiet
+from graphkiln.runtime.tensors import Tensors
+from graphkiln.tools.bench.contenders import COMPILED, EAGER, Peer, PlainOnnx
+from graphkiln.train.checkpoint import Checkpoint
+
+
+class PyTorch(Peer):
+    def __init__(self, checkpoint: Checkpoint, device: str, *, compiled: bool) -> None:
+        super().__init__(checkpoint.task.codec)
+        self.task, self.device = checkpoint.task, device
+        self.name = (COMPILED if compiled else EAGER) + (" on the GPU" if device == "cuda" else "")
+        self.structure = {name: tensor.to(device) for name, tensor in self.task.structure.items()}
+        self.network: Any = copy.deepcopy(checkpoint.network).to(device).requires_grad_(False)
+        if compiled:
+            torch.compiler.reset()
+            options: Any = {"triton.cudagraphs": True} if device == "cuda" else {"freezing": True}
+            self.network = torch.compile(self.network, options=options)
+
+    @torch.inference_mode()
+    def run(self, feeds: Tensors, padded: bool) -> np.ndarray:
+        inputs = {name: torch.from_numpy(array).to(self.device) for name, array in feeds.items()}
+        output: np.ndarray = (
+            self.network((inputs if padded else self.task.unpadded(inputs)) | self.structure).cpu().numpy()
+        )
+        return output
+
+
+def export_plainly(checkpoint: Checkpoint, folder: Path) -> None:
+    for padded in (False, True):
+        network = StaticNetwork(checkpoint, next(iter(checkpoint.task.codec.forms)), blocks=False)
+        if not padded:
+            needed = checkpoint.task.unpadded(dict.fromkeys(network.layout, torch.zeros(0)))
+            network.layout = {name: network.layout[name] for name in needed}
+        with quiet():
+            program = torch.onnx.export(
+                capture(network, network.layout), input_names=list(network.layout), verbose=False
+            )
+        assert program is not None
+        program.save(PlainOnnx.file(folder, padded))
