@@ -50,6 +50,10 @@ class MotionData:
     mirror: bool = True  # Train on mirror images too, if the skeleton is symmetric.
     speeds: tuple[float, ...] = (0.8, 1.0, 1.25)  # Each take is played at these.
     validation: float = 0.1  # Without validation takes, this share at the end of each long take is held out.
+    # A few takes are soon memorised, so each window is varied in three ways.
+    blend: float = 0.5  # Each window is mixed with another, by a share of up to this.
+    amplitude: float = 0.3  # Its motion about its own mean pose grows or shrinks by up to this share.
+    posture: float = 0.3  # It leans towards or away from a random pose, by a normal share of this deviation.
     windows_per_epoch: int = 6400
 
     def __post_init__(self) -> None:
@@ -57,6 +61,8 @@ class MotionData:
             self.past >= 5 and self.future >= 1, "data.past and future", (self.past, self.future), "at least 5 and 1"
         )
         require(self.speeds and min(self.speeds) >= 0.1, "data.speeds", self.speeds, "at least 0.1")
+        for name in ("blend", "amplitude", "posture"):
+            require(0 <= getattr(self, name) <= 1, f"data.{name}", getattr(self, name), "from 0 to 1")
         require(0 < self.validation < 1, "data.validation", self.validation, "a share between 0 and 1")
 
 
@@ -79,9 +85,22 @@ class _Windows:
         return max(1, self.data.windows_per_epoch // self.batch_size)
 
     def epoch(self, rng: np.random.Generator) -> Iterator[list[Batch]]:
-        past = self.data.past
-        for starts in rng.choice(self.starts, (self.steps, self.batch_size)):
-            windows = self.poses[starts[:, None] + np.arange(past + self.data.future)]
+        data, past, size = self.data, self.data.past, (3, self.batch_size)
+        mean = self.poses.mean(dim=0)
+        for _ in range(self.steps):
+            windows, others, postures = self.poses[
+                rng.choice(self.starts, size)[..., None] + np.arange(past + data.future)
+            ]
+            shares = np.stack(
+                [
+                    rng.uniform(0, data.blend, size[1]),
+                    rng.uniform(-data.amplitude, data.amplitude, size[1]),
+                    rng.normal(0, data.posture, size[1]),
+                ]
+            )
+            blend, growth, lean = torch.from_numpy(shares).float()[..., None, None, None]
+            windows = windows.lerp(others, blend)
+            windows += growth * (windows - windows.mean(dim=1, keepdim=True)) + lean * (postures[:, :1] - mean)
             yield [Batch({"poses": windows[:, :past]}, windows[:, past:] - windows[:, past - 1, None])]
 
 
@@ -195,6 +214,12 @@ class MotionTask(Task):
         return fgnn_cost(
             self.model, len(self.mean), [(len(self.scopes), self.structure["members"].numel(), EdgeKind())]
         )
+
+    def invent(self, shapes: Sequence[Dims], count: int, rng: np.random.Generator) -> list[Record]:
+        """Each joint swings about its mean rotation."""
+        mean, deviation = np.array(self.mean)[:, :3], np.array(self.deviation)[:, :3]
+        phases = rng.uniform(0, 7, (count, 1, *mean.shape)) + 0.05 * np.arange(self.codec.past)[:, None, None]
+        return [Record(Clip(mean + deviation * np.sin(phase)), id=k) for k, phase in enumerate(phases)]
 
     def edge_cases(self, items: Sequence[Clip], shapes: Sequence[Dims]) -> Iterator[tuple[str, Clip]]:
         rotations = items[0].rotations
