@@ -1,6 +1,5 @@
 """Ten-fold cross-validation, by the paper's measure and by an honest one."""
 
-import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,7 +29,7 @@ class CrossValidation:
     # Each fold's epoch is chosen on validation items, which are held out from that fold's training items.
     honest: Measure
     seconds: float
-    histories: tuple[list[dict[str, float]], ...] = dataclasses.field(repr=False)
+    histories: tuple[list[dict[str, float]], ...]
 
 
 def cross_validate(

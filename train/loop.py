@@ -1,6 +1,7 @@
 """The one training loop."""
 
 import math
+import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ from graphkiln.runtime.errors import BackendUnavailable, CheckFailed, InputError
 from graphkiln.runtime.progress import Report
 from graphkiln.train.batches import Batch
 from graphkiln.train.checkpoint import read_checkpoint
+from graphkiln.train.distributed import Gradients, leading, rank
 from graphkiln.train.networks.base import Network
 from graphkiln.train.optimisers import make_optimisers
 from graphkiln.train.settings import TrainSettings
@@ -29,7 +31,7 @@ def fit(
 
     Each epoch's randomness comes from (seed, epoch) alone, so a resumed run needs no generator state.
     """
-    task, steps, device = experiment.task, experiment.batches.steps, _device(settings.device)
+    task, steps, device = experiment.task, experiment.batches.steps, choose_device(settings.device)
     with _reproducible(settings, device):
         network = task.network().to(device)
         state = State(network, make_optimisers(network, settings), Progress(identity))
@@ -37,18 +39,19 @@ def fit(
             state.restore(folder)
         elif settings.start_from:
             _start_from(network, settings.start_from)
-        progress, note = state.progress, "training"
+        progress, note, gradients = state.progress, "training", Gradients(task, network, bf16=settings.bf16)
 
         for epoch in range(len(progress.history), settings.epochs):
             started, losses = time.perf_counter(), []
             rng = np.random.default_rng([settings.seed, epoch])
-            torch.manual_seed(int(rng.integers(2**63)))
+            torch.manual_seed(int(rng.integers(2**63)) + rank())
             network.train()
             for step, passes in enumerate(experiment.batches.epoch(rng), start=epoch * steps):
                 for optimiser in state.optimisers:
                     optimiser.param_groups[0]["lr"] = settings.rate(step, steps)
-                losses.append(take_step(task, state, [batch.to(device) for batch in passes], settings))
-                report(note, step + 1, settings.epochs * steps)
+                losses.append(take_step(gradients, state, [batch.to(device) for batch in passes], settings))
+                if not rank():
+                    report(note, step + 1, settings.epochs * steps)
 
             scores = score(task, network, experiment.held_out["validation"])
             entry = {"train_loss": float(np.mean(losses))} | {f"validation_{k}": v for k, v in scores.items()}
@@ -61,7 +64,9 @@ def fit(
                 progress.best_epoch = epoch + 1
                 state.best = {name: value.detach().clone() for name, value in network.state_dict().items()}
             progress.seconds += time.perf_counter() - started
-            state.save(folder)
+            with leading() as leader:
+                if leader:
+                    state.save(folder)
             chosen_by = task.selection[0]
             note = f"epoch {epoch + 1}: loss {entry['train_loss']:.4g}, validation {chosen_by} {scores[chosen_by]:.4g}"
 
@@ -84,14 +89,9 @@ def score(task: Task, network: nn.Module, batches: Sequence[Batch]) -> dict[str,
     return {"loss": total / len(outputs)} | task.codec.errors(outputs, targets)
 
 
-def take_step(task: Task, state: State, passes: list[Batch], settings: TrainSettings) -> float:
+def take_step(gradients: Gradients, state: State, passes: list[Batch], settings: TrainSettings) -> float:
     state.network.zero_grad()
-    count, total = sum(len(batch.targets) for batch in passes), 0.0
-    for batch in passes:
-        with torch.autocast(batch.targets.device.type, torch.bfloat16, enabled=settings.bf16):
-            loss = task.loss(state.network, batch)[0] * (len(batch.targets) / count)
-        loss.backward()
-        total += loss.item()
+    total = gradients.accumulate(passes)
     _require_finite(total)
     if settings.clip:
         nn.utils.clip_grad_norm_(state.network.parameters(), settings.clip, foreach=True)
@@ -112,10 +112,12 @@ def _require_finite(loss: float) -> None:
         raise CheckFailed(f"training diverged: the loss is {loss}; lower train.learning_rate, or set train.clip")
 
 
-def _device(name: str) -> torch.device:
+def choose_device(name: str) -> torch.device:
     if name == "cuda" and not torch.cuda.is_available():
         raise BackendUnavailable("train.device is cuda, but PyTorch sees no GPU; set it to auto or cpu")
-    return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")
+    if name == "cpu" or not torch.cuda.is_available():
+        return torch.device("cpu")
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
 
 
 @contextmanager
@@ -124,7 +126,7 @@ def _reproducible(settings: TrainSettings, device: torch.device) -> Iterator[Non
     threads, deterministic = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
     warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
     try:
-        with torch.random.fork_rng(devices=[0] if device.type == "cuda" else []):
+        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
             torch.manual_seed(settings.seed)
             torch.set_num_threads(settings.threads or threads)
             if device.type == "cuda":  # There a gather's gradient adds in any order by default.

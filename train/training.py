@@ -3,17 +3,17 @@
 import dataclasses
 import json
 import os
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from graphkiln.runtime.atomic import check_target
+from graphkiln.runtime.atomic import check_target, discard
 from graphkiln.runtime.errors import InputError
 from graphkiln.runtime.manifest import is_ours
 from graphkiln.runtime.progress import Report, silent
 from graphkiln.train.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
-from graphkiln.train.loop import fit, score
+from graphkiln.train.distributed import join, leading
+from graphkiln.train.loop import choose_device, fit, score
 from graphkiln.train.recipe import Recipe, load_recipe
 from graphkiln.train.tasks import task_class
 from graphkiln.train.tasks.base import Experiment
@@ -52,15 +52,19 @@ def run_experiment(
 ) -> Checkpoint:
     partial = out.resolve().with_name(out.resolve().name + ".partial")
     identity = _identity(recipe, experiment)
-    if resume and is_ours(out) and (done := read_checkpoint(out)).training.get("settings") == identity:
-        shutil.rmtree(partial, ignore_errors=True)
-        return done
-    check_target(out, force=force, folder=True)
-    check_target(partial, force=True, folder=True)
-    if partial.exists() and not (resume and is_ours(partial)):
-        if is_ours(partial) and not force:
+    join(choose_device(recipe.train.device))
+    done = read_checkpoint(out) if resume and is_ours(out) else None
+    finished = done is not None and done.training.get("settings") == identity
+    if not finished:
+        check_target(out, force=force, folder=True)
+        check_target(partial, force=True, folder=True)
+        if is_ours(partial) and not resume and not force:
             raise InputError(f"{partial} holds an unfinished run; pass --resume to go on, or --force to restart")
-        shutil.rmtree(partial)
+    with leading() as leader:
+        if leader and (is_ours(partial) if finished else partial.exists() and not (resume and is_ours(partial))):
+            discard(partial)
+    if done and finished:
+        return done
 
     network, progress = fit(experiment, recipe.train, identity, partial, report)
     scores = {
@@ -77,8 +81,10 @@ def run_experiment(
         "history": list(progress.history),
     }
     checkpoint = Checkpoint(experiment.task, network, training, experiment.splits)
-    write_checkpoint(checkpoint, out, force=force)
-    shutil.rmtree(partial)
+    with leading() as leader:
+        if leader:
+            write_checkpoint(checkpoint, out, force=force)
+            discard(partial)
     return checkpoint
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from graphkiln.train.distributed import Gradients
 from graphkiln.train.loop import take_step
 from graphkiln.train.optimisers import make_optimisers
 from graphkiln.train.recipe import load_recipe
@@ -23,12 +24,16 @@ def seconds_per_step(data: Path, steps: int) -> dict[str, float]:
         experiment = task_class(recipe.task).prepare(recipe.model, recipe.data, recipe.train, data)
         network = experiment.task.network()
         state = State(network, make_optimisers(network, recipe.train), Progress({}))
-        runs[form] = experiment.task, state, list(experiment.batches.epoch(np.random.default_rng(0)))
+        runs[form] = (
+            Gradients(experiment.task, network, bf16=False),
+            state,
+            list(experiment.batches.epoch(np.random.default_rng(0))),
+        )
     seconds: dict[str, list[float]] = {form: [] for form in runs}
     for step in [0, *range(len(runs["dense"][2]))]:  # The first one warms up.
-        for form, (task, state, batches) in runs.items():
+        for form, (gradients, state, batches) in runs.items():
             started = time.perf_counter()
-            take_step(task, state, batches[step], recipe.train)
+            take_step(gradients, state, batches[step], recipe.train)
             seconds[form].append(time.perf_counter() - started)
     return {form: float(np.mean(times[1:])) for form, times in seconds.items()}
 

@@ -72,7 +72,9 @@ class FactorTask(Task):
         output, features = network.trace(batch.inputs)
         logits = network.head(torch.stack(features[len(features) // 2 :] if network.training else features[-1:]))
         targets = (batch.targets - 1).expand(logits.shape[:-1])
-        return functional.cross_entropy(logits.flatten(0, 2), targets.flatten(), ignore_index=-1), output
+        each = functional.cross_entropy(logits.flatten(0, 2), targets.flatten(), ignore_index=-1, reduction="none")
+        # A mean over items, whatever their sizes, so that it does not depend on how they are grouped into passes.
+        return (each.view(targets.shape).sum(-1) / (batch.targets > 0).sum(-1).clamp(min=1)).mean(), output
 
     def evaluate(
         self, predict: Predict, settings: Any, path: Path | None, options: ReadOptions, splits: Splits | None
@@ -102,6 +104,10 @@ class FactorTask(Task):
         growth = max(1.25, variables / seen["variables"])
         return {axis: math.ceil(size * growth) for axis, size in seen.items()} | {"variables": variables}
 
+    def invent(self, shapes: Sequence[Dims], count: int, rng: np.random.Generator) -> list[Record]:
+        shapes = shapes[:-1] or shapes  # The last one is a reserve, and no typical size.
+        return [Record(_invented(self.codec, shapes[k % len(shapes)], rng), id=k) for k in range(count)]
+
     def edge_cases(self, items: Sequence[FactorGraph], shapes: Sequence[Dims]) -> Iterator[tuple[str, FactorGraph]]:
         sizes = sorted({dims["variables"] for dims in shapes})
         typical = sorted(items, key=lambda item: item.num_variables)[len(items) // 2]
@@ -112,6 +118,27 @@ class FactorTask(Task):
         for size in sorted({size for limit in sizes for size in (limit, limit + 1) if size <= sizes[-1]}):
             nearest = min(items, key=lambda item: abs(item.num_variables - size))
             yield f"{size} variables", _on_variables(nearest, [k % nearest.num_variables for k in range(size)])
+
+
+def _invented(codec: FactorCodec, dims: Dims, rng: np.random.Generator) -> FactorGraph:
+    """As many random factors as the shape has room for."""
+    n, factors = dims["variables"], {}
+    for k, kind in enumerate(codec.types):
+        arity, room, scopes = (
+            min(n, kind.positions or dims[f"arity{k}"]),
+            np.full(n, dims[f"degree{k}"]),
+            list[list[int]](),
+        )
+        while len(scopes) < dims[f"factors{k}"] and np.count_nonzero(room) >= arity:
+            scopes.append(rng.choice(np.flatnonzero(room), arity, replace=False).tolist())
+            room[scopes[-1]] -= 1
+        edges = [kind.edge_features.invent(arity, rng) for _ in scopes]
+        factors[kind.name] = {
+            "scopes": scopes,
+            "features": kind.features.invent(len(scopes), rng),
+            "edge_features": edges,
+        }
+    return FactorGraph(n, factors, codec.variable_features.invent(n, rng))
 
 
 def _on_variables(graph: FactorGraph, variables: list[int]) -> FactorGraph:
