@@ -13,6 +13,8 @@ from graphkiln.runtime.tensors import Dims, dims_of
 from graphkiln.train.checkpoint import Checkpoint
 from graphkiln.train.original import Original
 
+CASES_FOR_A_BUDGET = 1024  # An error rate needs more items than a tolerance does.
+
 
 def sample(records: Sequence[Record], count: int) -> list[Record]:
     """A seeded random sample, in the records' order."""
@@ -55,5 +57,6 @@ def make_cases(checkpoint: Checkpoint, real: Sequence[Record], edges: Sequence[R
             raise CheckFailed(f"{record.place}: the original network itself gives NaN or infinity")
         answers[id(record)] = expected
         name = record.id if isinstance(record.id, str) else f"item {record.id}"
-        cases.append(Case(name, record.item, expected, record.target, edge=k >= len(real)))
+        wording = checkpoint.task.codec.wording(expected)
+        cases.append(Case(name, record.item, expected, record.target, k >= len(real), wording))
     return cases

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from graphkiln.export.cases import edge_records, make_cases, sample
+from graphkiln.export.cases import CASES_FOR_A_BUDGET, edge_records, make_cases, sample
 from graphkiln.export.onnx_graphs import block_names, convert, specialise, taps
 from graphkiln.export.planning import plan_buckets
 from graphkiln.export.precision import calibrate
@@ -21,6 +21,7 @@ from graphkiln.runtime.backends.base import Backend
 from graphkiln.runtime.backends.emulation import Emulation
 from graphkiln.runtime.backends.native_cpu import NativeCpu
 from graphkiln.runtime.backends.onnxruntime_cpu import OnnxRuntimeCpu
+from graphkiln.runtime.blocks import Fingerprints
 from graphkiln.runtime.bundle import (
     CHECKPOINT,
     GOLDEN,
@@ -36,7 +37,7 @@ from graphkiln.runtime.codec import dump_codec
 from graphkiln.runtime.comparison import measure_spread
 from graphkiln.runtime.criteria import DEFAULT_BUDGET
 from graphkiln.runtime.errors import BackendUnavailable, InputError, located
-from graphkiln.runtime.golden import Case, write_cases
+from graphkiln.runtime.golden import write_cases
 from graphkiln.runtime.manifest import write_manifest
 from graphkiln.runtime.parity import ParityReport, check_parity
 from graphkiln.runtime.progress import Report, silent
@@ -47,7 +48,6 @@ from graphkiln.train.checkpoint import Checkpoint, read_checkpoint, write_checkp
 from graphkiln.train.tasks.base import Task
 
 _REAL_CASES = 128
-_CASES_FOR_A_BUDGET = 1024  # An error rate needs more items than a tolerance does.
 _PLANNED_ITEMS = 5000
 
 
@@ -61,6 +61,7 @@ def export(
     max_nodes: int | None = None,
     buckets: int = 16,
     batch: int = 16,
+    golden: str = "real",
     force: bool = False,
     options: ReadOptions | None = None,
     report: Report = silent,
@@ -69,40 +70,53 @@ def export(
 
     The bundle holds each `precision`, and the result has a report for each backend that checked one. A lower
     one may raise the task's error by the share `budget`. If parity fails, this raises CheckFailed and writes nothing.
+    With `golden="generated"` it still checks on `data`, but the cases that it stores are invented.
     """
     out = Path(out)
     check_target(out, force=force, folder=True, inputs=[checkpoint, data])
     require(buckets >= 1, "--buckets", buckets, "at least 1")
     require(batch >= 1, "--batch", batch, "at least 1")
     require(0 <= budget < math.inf, "--budget", budget, "a share, such as 0.02")
+    require(golden in ("real", "generated"), "--golden", golden, "real or generated")
     precisions = tuple(dict.fromkeys([precision] if isinstance(precision, str) else precision))
     for name in precisions or [""]:
         if name not in PRECISIONS:
             raise unknown("precision", name, PRECISIONS)
-    count = _REAL_CASES if precisions == ("fp32",) else _CASES_FOR_A_BUDGET
+    count = _REAL_CASES if precisions == ("fp32",) else CASES_FOR_A_BUDGET
 
     loaded, records = _open(read_checkpoint(checkpoint), data, options or ReadOptions(), count)
     task = loaded.task
     largest, records, sizes = _measure(task, records, max_nodes, report)
     planned = plan_buckets(sizes, largest, task.cost, buckets, batch)
     cases = make_cases(loaded, sample(records, count), edge_records(loaded, records, sizes, planned), report)
+    private = cases if golden == "generated" else []
+    calibration = [case.item for case in cases if not case.edge]
+    if private:
+        shapes = [bucket.dims for bucket in planned if bucket.form == planned[0].form and bucket.batch == 1]
+        invented = task.invent(shapes, count, np.random.default_rng(0))
+        _, invented, sizes = _measure(task, invented, None, silent)
+        cases = make_cases(loaded, invented, edge_records(loaded, invented, sizes, planned), report)
     spread = tuple(measure_spread(task.codec, cases).tolist())
 
     with publish(out, force=force, folder=True) as folder:
         write_checkpoint(loaded, folder / CHECKPOINT, force=False)
         write_cases(folder / GOLDEN, task.codec, cases)
-        ranges = calibrate(loaded, [case.item for case in cases if not case.edge]) if "int8" in precisions else {}
+        ranges = calibrate(loaded, calibration) if "int8" in precisions else {}
         blocks = _write_onnx(folder, loaded, planned, precisions, ranges, report)
         manifest = BundleManifest(dump_codec(task.codec), precisions, tuple(planned), blocks, budget, spread)
         write_manifest(folder, "bundle", manifest)
         bundle, reports = open_bundle(folder), []
-        cases = bundle.cases()
+        cases, fingerprints = bundle.cases(), Fingerprints(folder, recording=True)
         for k, name in enumerate(precisions):
             report(f"verifying {name}", k, len(precisions))
             from_files = Emulation if name in ("fp16", "bf16") else OnnxRuntimeCpu
             for backend in [from_files(bundle, name, None), *_native(bundle, name)]:
                 with closing(backend):
-                    reports.append(check_parity(backend, cases).require("so no bundle was written"))
+                    found = [check_parity(backend, private, measure_spread(task.codec, private))] if private else []
+                    found.append(check_parity(backend, cases, fingerprints=fingerprints))
+                reports += [each.require("so no bundle was written") for each in found]
+        fingerprints.save()
+        write_manifest(folder, "bundle", manifest)
     return tuple(reports)
 
 
@@ -114,14 +128,6 @@ def _native(bundle: Bundle, precision: str) -> list[Backend]:
         return [NativeCpu(bundle, precision, None)]
     except BackendUnavailable:
         return []
-
-
-def cases_from_data(bundle: Bundle, data: Path, options: ReadOptions, report: Report) -> tuple[list[Case], np.ndarray]:
-    """The original's answers on every item of `data`, with the golden edge cases; and the spread."""
-    checkpoint = read_checkpoint(bundle.path)
-    cases = make_cases(checkpoint, checkpoint.task.examples(data, options, _CASES_FOR_A_BUDGET), [], report)
-    spread = np.maximum(bundle.manifest.spread, measure_spread(bundle.codec, cases))
-    return cases + [case for case in bundle.cases() if case.edge], spread
 
 
 def _open(

@@ -56,3 +56,10 @@ def publish(target: Path, *, force: bool, folder: bool) -> Iterator[Path]:
         if old.exists() and not target.exists():
             old.rename(target)
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def discard(folder: Path) -> None:
+    """Remove a folder at one stroke, so that a kill never leaves half of it under its name."""
+    scratch = Path(tempfile.mkdtemp(prefix=f".{folder.name}.", suffix=".tmp", dir=folder.parent))
+    folder.rename(scratch / folder.name)
+    shutil.rmtree(scratch, ignore_errors=True)

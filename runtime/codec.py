@@ -1,7 +1,9 @@
 """The serving half of a task: how items become tensors, and outputs become answers."""
 
 import dataclasses
+import json
 import pkgutil
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,6 +13,7 @@ from typing import IO, Any, ClassVar
 import numpy as np
 
 from graphkiln.runtime.errors import InputError
+from graphkiln.runtime.readers.json_lines import read_item
 from graphkiln.runtime.records import ReadOptions, Record
 from graphkiln.runtime.schema import parse, unknown
 from graphkiln.runtime.tensors import Dims, Layout, Tensors, TensorSpec, corner
@@ -30,6 +33,7 @@ class Codec(ABC):
     """A frozen dataclass, stored as JSON in the bundle. Training uses the same one."""
 
     name: ClassVar[str]
+    Item: ClassVar[type[Any]]  # The input type: a dataclass that checks its own fields.
     suffix: ClassVar[str] = ""  # Of a file format of the task's own, which `write` writes.
 
     # Items to tensors.
@@ -87,6 +91,10 @@ class Codec(ABC):
     def answer(self, outputs: np.ndarray) -> dict[str, Any]:
         """One item's row in CSV or JSON Lines."""
 
+    def wording(self, outputs: np.ndarray) -> str:
+        """The answer less its real numbers: its classes, and the names of its fields."""
+        return re.sub(r"[,\[\] ]+", " ", json.dumps(_without_reals(self.answer(outputs)), ensure_ascii=False))
+
     def answer_array(self, outputs: np.ndarray) -> np.ndarray:
         """One item's row in a .npy file."""
         return outputs
@@ -115,9 +123,19 @@ class Codec(ABC):
     def dump_item(self, item: Any) -> Any:
         """The item as JSON values, exactly."""
 
-    @abstractmethod
-    def load_item(self, value: Any) -> Any:
+    def load_item(self, value: dict[str, Any]) -> Any:
         """The inverse of `dump_item`."""
+        return self.Item(**value)
+
+    def parse_item(self, text: str) -> Any:
+        """One item as a client sends it: a line of JSON Lines."""
+        return read_item(text, self.Item)
+
+
+def _without_reals(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_reals(entry) for key, entry in value.items()}
+    return [] if isinstance(value, float) else list(map(_without_reals, value)) if isinstance(value, list) else value
 
 
 def dump_codec(codec: Codec) -> dict[str, Any]:

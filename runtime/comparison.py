@@ -30,10 +30,14 @@ class Deviation:
     def worst(self) -> float:
         return float(self.errors.max())
 
+    @property
+    def where(self) -> tuple[int, ...]:
+        return tuple(map(int, np.unravel_index(self.errors.argmax(), self.errors.shape)))
+
     def describe(self) -> str:
-        where = np.unravel_index(self.errors.argmax(), self.errors.shape)
+        where = self.where
         return (
-            f"output {list(map(int, where))} is {self.outputs[where]:.7g}, and the original's is "
+            f"output {list(where)} is {self.outputs[where]:.7g}, and the original's is "
             f"{self.case.expected[where]:.7g}: an error of {self.worst:.2g} of the spread"
         )
 

@@ -6,6 +6,12 @@ import platform
 from functools import cache
 from pathlib import Path
 
+_IMPORTED_BY = os.getpid()
+
+
+def is_forked() -> bool:
+    return os.getpid() != _IMPORTED_BY
+
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -19,6 +19,7 @@ class Case:
     expected: np.ndarray
     target: Any = None
     edge: bool = False  # Chosen or made to probe a limit, and so no fair sample of the data.
+    wording: str | None = None  # How the original names `expected`: see Codec.wording.
 
 
 def write_cases(file: Path, codec: Codec, cases: Sequence[Case]) -> None:
@@ -29,6 +30,7 @@ def write_cases(file: Path, codec: Codec, cases: Sequence[Case]) -> None:
             "expected": case.expected.tolist(),
             "target": np.asarray(case.target).tolist(),
             "edge": case.edge,
+            "wording": case.wording,
         }
         for case in cases
     ]
@@ -39,4 +41,7 @@ def write_cases(file: Path, codec: Codec, cases: Sequence[Case]) -> None:
 def read_cases(file: Path, codec: Codec) -> list[Case]:
     with gzip.open(file) as stream:
         lines = [json.loads(line) for line in stream]
-    return [Case(c["name"], codec.load_item(c["item"]), np.array(c["expected"]), c["target"], c["edge"]) for c in lines]
+    return [
+        Case(c["name"], codec.load_item(c["item"]), np.array(c["expected"]), c["target"], c["edge"], c.get("wording"))
+        for c in lines
+    ]

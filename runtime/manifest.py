@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 NAME = "manifest.json"
 WEIGHTS = "weights.safetensors"
-VERSIONS = {"checkpoint": 1, "bundle": 1, "engines": 1, "training state": 1}
+VERSIONS = {"checkpoint": 1, "bundle": 1, "engines": 1, "training state": 1, "triton model": 1}
 _REMEDY = "copy it again, or make it anew"
 
 

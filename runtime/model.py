@@ -10,8 +10,8 @@ import numpy as np
 from graphkiln.runtime.backends import open_backend
 from graphkiln.runtime.backends.base import Backend
 from graphkiln.runtime.bundle import Bucket, open_bundle
-from graphkiln.runtime.errors import CheckFailed, InputError, located
-from graphkiln.runtime.records import Record
+from graphkiln.runtime.errors import CheckFailed, GraphkilnError, InputError
+from graphkiln.runtime.records import Record, attempt
 from graphkiln.runtime.routing import Encoded, Router
 
 # Items are encoded and grouped this many at a time, which bounds the memory of a long stream.
@@ -82,20 +82,27 @@ def load(
 
 
 def stream(model: Model, records: Iterable[Record]) -> Iterator[tuple[Record, np.ndarray]]:
-    """Each record with its outputs, in order. Outputs that are not finite are never handed out."""
-    records = iter(records)
+    """Each record with its outputs, in order. The first one that has none raises."""
+    for record, found in attempts(model, records):
+        if isinstance(found, GraphkilnError):
+            raise type(found)(record.explain(found))
+        yield record, found
+
+
+def attempts(model: Model, records: Iterable[Record]) -> Iterator[tuple[Record, np.ndarray | GraphkilnError]]:
+    """Each record with its outputs, or with the reason why it has none. Outputs that are not finite are none."""
+    model._backend.require_open()
+    records, router = iter(records), model._router
     while window := list(islice(records, _WINDOW)):
-        items = []
-        for record in window:
-            with located(record.place):
-                items.append(model._router.encode(record.item))
-        for record, output in zip(window, run_routed(model._backend, model._router, items), strict=True):
-            if not np.isfinite(output).all():
-                raise CheckFailed(
-                    f"{record.place}: the network gave NaN or infinity in {model.precision}; "
-                    "the item is far outside what it was trained on, or needs a higher precision"
-                )
-            yield record, output
+        items = [r.item if isinstance(r.item, InputError) else attempt(router.encode, r.item) for r in window]
+        outputs = iter(run_routed(model._backend, router, [item for item in items if isinstance(item, Encoded)]))
+        for record, item in zip(window, items, strict=True):
+            found = item if isinstance(item, InputError) else next(outputs)
+            if isinstance(found, InputError) or np.isfinite(found).all():
+                yield record, found
+            else:
+                cause = "the item is far outside what it was trained on, or needs a higher precision"
+                yield record, CheckFailed(f"the network gave NaN or infinity in {model.precision}; {cause}")
 
 
 def run_routed(backend: Backend, router: Router, items: Sequence[Encoded]) -> list[np.ndarray]:

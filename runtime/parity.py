@@ -2,21 +2,23 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Literal, Self
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self
 
 import numpy as np
 
 from graphkiln.runtime.backends.base import Backend
+from graphkiln.runtime.blocks import Fingerprints
 from graphkiln.runtime.bundle import Bucket
-from graphkiln.runtime.comparison import compare
+from graphkiln.runtime.codec import Codec
+from graphkiln.runtime.comparison import Deviation, compare
 from graphkiln.runtime.criteria import TaskError, agreement, judge, mean_error, wrong_cases
 from graphkiln.runtime.errors import CheckFailed, located
 from graphkiln.runtime.golden import Case
 from graphkiln.runtime.model import run_bucket, run_routed
 from graphkiln.runtime.routing import Encoded, Router
 from graphkiln.runtime.schema import require
-from graphkiln.runtime.tensors import dims_of, pad
+from graphkiln.runtime.tensors import dims_of
 
 _MOST_FAILURES = 20
 
@@ -26,9 +28,14 @@ class Failure:
     message: str
     case: str | None = None
     bucket: str | None = None
+    output: tuple[int, ...] | None = None  # The index of the one that is furthest off.
+    block: str | None = None  # The first that diverges, if the backend can show its blocks.
+    input: str | None = None  # The file in which the case's item was saved.
+    item: Any = field(default=None, repr=False, compare=False)
 
     def __str__(self) -> str:
-        place = ", ".join(f"{k} {v}" for k, v in (("case", self.case), ("bucket", self.bucket)) if v)
+        parts = ("case", self.case), ("bucket", self.bucket), ("first diverging block", self.block)
+        place = ", ".join(f"{name} {value}" for name, value in parts if value)
         return f"{place}: {self.message}" if place else self.message
 
 
@@ -45,6 +52,8 @@ class ParityReport:
     agreement: float | None  # The share of decisions that are the original's, or too close to call.
     task_errors: dict[str, TaskError]  # Where they are the criterion.
     failures: tuple[Failure, ...]
+    bucket_errors: dict[str, float]  # The largest in each.
+    case_errors: tuple[float, ...] = field(repr=False)  # The largest of each, as `predict` would route it.
 
     @property
     def passed(self) -> bool:
@@ -59,7 +68,11 @@ class ParityReport:
 
 
 def check_parity(
-    backend: Backend, cases: Sequence[Case], spread: np.ndarray | None = None, budget: float | None = None
+    backend: Backend,
+    cases: Sequence[Case],
+    spread: np.ndarray | None = None,
+    budget: float | None = None,
+    fingerprints: Fingerprints | None = None,
 ) -> ParityReport:
     """Run the cases as `predict` would, and then every bucket on the cases that fill it best."""
     codec, manifest, precision = backend.bundle.codec, backend.bundle.manifest, backend.precision
@@ -75,27 +88,19 @@ def check_parity(
     verdict = judge(codec, precision, [routed[k] for k in real], [_size(items[k]) for k in real], budget)
     failures = [] if real else [Failure("there are no real cases, so nothing was compared")]
     failures += map(Failure, verdict.complaints)
-    in_buckets, worst = [], [deviation.worst for deviation in routed]
+    failures += _misnamed(codec, cases)
 
+    bucket_errors, blocks = {}, {}
     for bucket in backend.buckets:
         backend.forget()  # Or all buckets' memory would be held at once.
-        batches = list(_batches(bucket, items))
-        if not batches:
-            in_buckets.append(Failure("no case fits it, so it was not checked", bucket=bucket.name))
-            continue
-        found = [
-            compare(codec, spread, cases[k], output)
-            for batch in batches
-            for k, output in zip(batch, run_bucket(backend, bucket, [items[k] for k in batch]), strict=True)
-        ]
-        worst += [deviation.worst for deviation in found]
-        in_buckets += _inspect_blocks(backend, bucket, [items[k] for k in batches[0]], cases[batches[0][0]])
-        in_buckets += [
-            Failure(d.describe(), d.case.name, bucket.name) for d in wrong_cases(precision, found, one_bucket=True)
-        ]
+        bucket_errors[bucket.name], found = _check_bucket(backend, bucket, cases, items, spread, fingerprints)
+        blocks[bucket.name] = next((failure.block for failure in found if failure.block), None)
+        failures += found
     backend.forget()
-    failures += in_buckets
-    failures += [Failure(d.describe(), d.case.name) for d in wrong_cases(precision, routed, one_bucket=False)]
+    homes = {id(cases[k]): bucket.name for bucket, positions in router.runs(items) for k in positions}
+    for wrong in wrong_cases(precision, routed, one_bucket=False):
+        failures.append(_failure(wrong, home := homes[id(wrong.case)], blocks[home]))
+    case_errors = tuple(deviation.worst for deviation in routed)
 
     return ParityReport(
         backend=backend.name,
@@ -104,12 +109,61 @@ def check_parity(
         criterion=verdict.criterion,
         cases=len(cases),
         buckets=len(backend.buckets),
-        max_error=max(worst, default=math.nan),
+        max_error=max([*case_errors, *bucket_errors.values()]) if cases else math.nan,
         mean_error=mean_error([routed[k] for k in real]),
         agreement=agreement([routed[k] for k in real]),
         task_errors=verdict.task_errors,
-        failures=tuple(failures[:_MOST_FAILURES]),
+        failures=tuple(dict.fromkeys(failures))[:_MOST_FAILURES],
+        bucket_errors=bucket_errors,
+        case_errors=case_errors,
     )
+
+
+def _check_bucket(
+    backend: Backend,
+    bucket: Bucket,
+    cases: Sequence[Case],
+    items: Sequence[Encoded],
+    spread: np.ndarray,
+    fingerprints: Fingerprints | None,
+) -> tuple[float, list[Failure]]:
+    """The bucket's largest error, and its failures."""
+    codec, batches = backend.bundle.codec, list(_batches(bucket, items))
+    if not batches:
+        return 0.0, [Failure("no case fits it, so it was not checked", bucket=bucket.name)]
+    found = [
+        compare(codec, spread, cases[k], output)
+        for batch in batches
+        for k, output in zip(batch, run_bucket(backend, bucket, [items[k] for k in batch]), strict=True)
+    ]
+    wrong = list(wrong_cases(backend.precision, found, one_bucket=True))
+
+    # A max can drop a NaN, so finite outputs do not show that the inside of the network is finite.
+    probe, failures, diverging = backend.probe(bucket), list[Failure](), dict[int, str | None]()
+    for batch in batches if wrong or (fingerprints and fingerprints.recording) else batches[:1]:
+        blocks, case = probe([items[k].tensors[bucket.form] for k in batch]), cases[batch[0]]
+        broken = next((name for name, value in blocks.items() if not np.isfinite(value).all()), None)
+        if broken and not failures:
+            failures.append(
+                Failure(f"{broken} holds NaN or infinity", case.name, bucket.name, None, broken, item=case.item)
+            )
+        moved = fingerprints.first_to_diverge(backend.precision, bucket, batch, blocks) if fingerprints else None
+        diverging |= {id(cases[k]): moved or broken for k in batch}
+    failures += [_failure(each, bucket.name, diverging[id(each.case)]) for each in wrong]
+    return max(deviation.worst for deviation in found), failures
+
+
+def _failure(wrong: Deviation, bucket: str, block: str | None) -> Failure:
+    return Failure(wrong.describe(), wrong.case.name, bucket, wrong.where, block, item=wrong.case.item)
+
+
+def _misnamed(codec: Codec, cases: Sequence[Case]) -> list[Failure]:
+    """Swapped classes or targets leave every number right."""
+    for case in cases:
+        if case.wording is not None and (ours := codec.wording(case.expected)) != case.wording:
+            message = f"the same outputs are answered as {ours[:200]}, and by the original as {case.wording[:200]}"
+            return [Failure(message, case.name, item=case.item)]
+    return []
 
 
 def _size(item: Encoded) -> int:
@@ -137,11 +191,3 @@ def _batches(bucket: Bucket, items: Sequence[Encoded]) -> Iterator[list[int]]:
     chosen = list(dict.fromkeys([fullest[0], *by_axis, fullest[-1], *fullest[: bucket.batch + 1]]))
     for start in range(0, len(chosen), bucket.batch):
         yield chosen[start : start + bucket.batch]
-
-
-def _inspect_blocks(backend: Backend, bucket: Bucket, items: list[Encoded], case: Case) -> list[Failure]:
-    """A max can drop a NaN, so finite outputs do not show that the inside of the network is finite."""
-    layout = backend.bundle.codec.forms[bucket.form]
-    feeds = pad(layout, [item.tensors[bucket.form] for item in items], bucket.dims, bucket.batch)
-    broken = [name for name, value in backend.probe(bucket, feeds).items() if not np.isfinite(value).all()]
-    return [Failure(f"{name} holds NaN or infinity", case.name, bucket.name) for name in broken[:1]]

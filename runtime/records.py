@@ -22,6 +22,11 @@ class Record:
     fields: Mapping[str, Any] = field(default_factory=dict)  # Its other columns, where a task finds its targets.
     scaffold: str | None = None
 
+    def explain(self, error: Exception) -> str:
+        """The error with this item's place, unless it names a place in the file itself."""
+        named = str(error).startswith((f"{self.place} ", self.place.rsplit(", line ", 1)[0] + ", line "))
+        return str(error) if named else f"{self.place}: {error}"
+
 
 @dataclass(frozen=True)
 class ReadOptions:
@@ -56,7 +61,7 @@ def checked(records: Iterable[Record], path: object, options: ReadOptions) -> It
     record = None
     for record in records:
         if isinstance(record.item, InputError) and not options.keep_bad:
-            raise InputError(f"{record.place}: {record.item}")
+            raise InputError(record.explain(record.item))
         yield record
     if record is None:
         raise InputError(f"{path} holds no items; give a file with at least one")

@@ -27,6 +27,9 @@ class Scaling:
     def identity(cls, width: int) -> "Scaling":
         return cls((0.0,) * width, (1.0,) * width)
 
+    def invent(self, rows: int, rng: np.random.Generator) -> np.ndarray:
+        return rng.normal(self.mean, self.deviation, (rows, self.width))
+
     def apply(self, name: str, rows: np.ndarray) -> np.ndarray:
         if len(rows) and rows.shape[1] != self.width:
             raise InputError(f"the model takes {name} of width {self.width}, and these have {rows.shape[1]}")

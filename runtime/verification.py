@@ -4,10 +4,12 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 from graphkiln.runtime.backends import ALL, BACKENDS, NotRun, open_each
 from graphkiln.runtime.backends.base import Backend
+from graphkiln.runtime.blocks import Fingerprints
 from graphkiln.runtime.bundle import Bundle, open_bundle
 from graphkiln.runtime.parity import Failure, ParityReport, check_parity
 from graphkiln.runtime.schema import unknown
@@ -47,9 +49,12 @@ def verify(
     It fails if a backend in `require` did not run. `budget` replaces the one that it was exported with.
     """
     bundle = open_bundle(path)
-    cases = bundle.cases()
     backends = backends_to_verify(bundle, backend, precision, threads, engine_dir)
-    return verify_each(bundle, backends, lambda opened: check_parity(opened, cases, budget=budget), require)
+    return verify_each(bundle, backends, golden_check(bundle, budget), require)
+
+
+def golden_check(bundle: Bundle, budget: float | None) -> Callable[[Backend], ParityReport]:
+    return partial(check_parity, cases=bundle.cases(), budget=budget, fingerprints=Fingerprints(bundle.path))
 
 
 def backends_to_verify(

@@ -3,9 +3,12 @@
 import itertools
 import json
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 import torch
 
@@ -19,6 +22,8 @@ from graphkiln.train.networks.ppgn_config import PPGNConfig
 from graphkiln.train.tasks.classification import ClassificationTask
 
 ROOT = Path(__file__).parent.parent
+# `make test-long` runs the checks that CI keeps short at their full length.
+LONG = bool(os.environ.get("GRAPHKILN_LONG"))
 
 # The (7, 4) Hamming code, with a fourth check that is the sum of the first two.
 HAMMING = """7 4
@@ -98,6 +103,20 @@ def edit_manifest(folder, change=lambda manifest: None):
     file.write_text(json.dumps(manifest))
 
 
+def edit_onnx(folder, pattern, change):
+    """Change the graphs of a bundle's matching files, which then hold their own weights."""
+    files = list(folder.glob(f"onnx/{pattern}.onnx"))
+    assert files
+    for file in files:
+        model = onnx.load(file)
+        change(model.graph)
+        file.write_bytes(model.SerializeToString())
+
+
+def weight_of(graph, shape, which=0):
+    return [tensor for tensor in graph.initializer if list(tensor.dims) == shape][which]
+
+
 def authors_weights(channels, widths, depth, head):
     shapes = {}
     for i, (a, b) in enumerate(zip((channels, *widths), widths, strict=False)):
@@ -154,3 +173,39 @@ def uai_text(model):
     parts = ["MARKOV", len(model.cardinalities), *model.cardinalities, len(model.scopes)]
     parts += [value for scope in model.scopes for value in (len(scope), *scope)]
     return " ".join(map(str, parts + [v for t in model.tables for v in (t.size, *np.exp(t).ravel().tolist())]))
+
+
+def fork_while_busy(bundle, backend, engine_dir=""):
+    """Children use the parent's model, or failing that one of their own; then they close it and exit as usual."""
+    program = """
+import os, sys, threading
+import numpy as np
+from graphkiln.runtime import BackendUnavailable, load
+from graphkiln.runtime.backends import onnxruntime_cpu
+from graphkiln.runtime.bundle import open_bundle
+
+onnxruntime_cpu._WORTH_SHARING = 0  # Or so small a network would get no thread pool.
+case = open_bundle(sys.argv[1]).cases()[0]
+opened = lambda: load(sys.argv[1], sys.argv[2], threads=2, engine_dir=sys.argv[3] or None)
+model, stop = opened(), threading.Event()
+model.predict([case.item])
+def busy():
+    while not stop.is_set():
+        model.predict([case.item])
+(thread := threading.Thread(target=busy)).start()
+for _ in range(4):
+    if not os.fork():
+        try:
+            found = model.predict([case.item])
+        except BackendUnavailable as error:
+            print("refused" if "fork" in str(error) else error, end=", ")
+            found = opened().predict([case.item])
+        model.close()
+        print("answered" if np.allclose(found[0], case.expected, rtol=1e-3) else found)
+        sys.exit()
+    assert os.wait()[1] == 0
+stop.set()
+thread.join()
+"""
+    command = [sys.executable, "-c", program, bundle, backend, engine_dir]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300)

@@ -1,9 +1,10 @@
-"""Graphs for the corners of the parity check, made from real ones so that the model knows their labels."""
+"""Graphs for the parity check: corner cases, made from others so that their labels are known; and invented ones."""
 
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from graphkiln.runtime.graphs.encoding import GraphEncoding
 from graphkiln.runtime.graphs.graph import NODE_PARTS, Graph, parts_of, select_nodes
 
 
@@ -26,6 +27,25 @@ def graph_edge_cases(
             yield "self-loop", Graph(typical.num_nodes, looped, **parts_of(typical))
     for n in sorted({n for limit in node_limits for n in (limit, limit + 1) if n <= most}):
         yield f"{n} nodes", resized(min(by_size, key=lambda graph: abs(graph.num_nodes - n)), n)
+
+
+def invented_graph(encoding: GraphEncoding, n: int, rng: np.random.Generator) -> Graph:
+    """A random tree with a few more edges, whose labels and features are like those of training."""
+    parents = [int(rng.integers(max(0, k - 3), k)) for k in range(1, n)]
+    pairs = [*zip(parents, range(1, n), strict=True), *rng.integers(0, n, (n // 6, 2)).tolist()]
+    edges = Graph(n, [(u, v) for u, v in pairs if u != v]).edges
+    parts: dict[str, np.ndarray] = {}
+    for kind, count in (("node", n), ("edge", len(edges))):
+        if labels := getattr(encoding, f"{kind}_labels"):
+            weights = np.array((kind == "node" and encoding.node_label_counts) or [1] * len(labels))
+            parts[f"{kind}_labels"] = rng.choice(labels, count, p=weights / weights.sum())
+        if (scaling := getattr(encoding, f"{kind}_features")).width:
+            parts[f"{kind}_features"] = scaling.invent(count, rng)
+    if encoding.distances:
+        parts["positions"] = np.zeros((n, 3))
+        for k, (parent, step) in enumerate(zip(parents, rng.normal(size=(n - 1, 3)), strict=True), start=1):
+            parts["positions"][k] = parts["positions"][parent] + 1.4 * step / np.linalg.norm(step)
+    return Graph(n, edges, **parts)
 
 
 def resized(graph: Graph, n: int) -> Graph:

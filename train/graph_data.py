@@ -78,7 +78,7 @@ def load_records(path: Path | None, data: GraphData) -> tuple[list[Record], Sour
 def without_bad(records: list[Record]) -> list[Record]:
     bad = [record for record in records if isinstance(record.item, InputError)]
     if bad:
-        note = f"{len(bad)} of {len(records)} items cannot be read. The first is {bad[0].place}: {bad[0].item}"
+        note = f"{len(bad)} of {len(records)} items cannot be read. The first is {bad[0].explain(bad[0].item)}"
         if len(bad) == len(records):
             raise InputError(note)
         warnings.warn(f"leaving out what is invalid: {note}", GraphkilnWarning, stacklevel=2)

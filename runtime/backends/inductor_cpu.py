@@ -8,7 +8,7 @@ import torch
 
 from graphkiln.runtime.backends.base import Backend, Runner
 from graphkiln.runtime.bundle import Bucket, Bundle
-from graphkiln.runtime.cpu import has_bf16, instruction_set, usable_cores
+from graphkiln.runtime.cpu import has_bf16, instruction_set, is_forked, usable_cores
 from graphkiln.runtime.errors import BackendUnavailable
 from graphkiln.runtime.tensors import Tensors, cover, dims_of, pad
 
@@ -35,6 +35,7 @@ def refuse_int8(precision: str) -> None:
 class InductorCpu(Backend):
     name = "inductor-cpu"
     device = "cpu"
+    survives_fork = False
 
     def __init__(self, bundle: Bundle, precision: str, threads: int | None, engines: Path | None = None) -> None:
         super().__init__(bundle, precision, threads, engines)
@@ -59,7 +60,8 @@ class InductorCpu(Backend):
 
     def open(self, bucket: Bucket) -> Runner:
         package, names = self._packages[bucket.form], list(self.bundle.codec.forms[bucket.form])
-        threads = self.threads or usable_cores()
+        # OpenMP hangs in a forked child that asks for the threads that its parent had.
+        threads = 1 if is_forked() else self.threads or usable_cores()
 
         def run(feeds: dict[str, Any]) -> Any:
             before = torch.get_num_threads()  # The setting is PyTorch's, so the caller gets it back.
@@ -73,4 +75,4 @@ class InductorCpu(Backend):
 
     def close(self) -> None:
         super().close()
-        self._packages.clear()
+        self._packages = Packages(self.engines, single_threaded=False)

@@ -1,5 +1,6 @@
 """ONNX Runtime on the CPU."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from graphkiln.runtime.backends.base import Backend, Runner
@@ -35,11 +36,11 @@ class OnnxRuntimeCpu(Backend):
         session = self._session(bucket)
         return lambda feeds: session.run([OUTPUT], feeds)[0]
 
-    def probe(self, bucket: Bucket, feeds: Tensors) -> Tensors:
+    def probe(self, bucket: Bucket) -> Callable[[Sequence[Tensors]], Tensors]:
         # Joining two protobuf messages merges them, so the taps add the blocks to the file's outputs.
         session = self._session(bucket, (self.bundle.path / TAPS).read_bytes())
         blocks = list(self.bundle.manifest.blocks)
-        return dict(zip(blocks, session.run(blocks, feeds), strict=True))
+        return lambda items: dict(zip(blocks, session.run(blocks, self.feeds(bucket, items)), strict=True))
 
     def model_bytes(self, bucket: Bucket) -> bytes:
         return self.bundle.onnx_file(bucket, self.precision).read_bytes()

@@ -44,6 +44,10 @@ class TensorRt(GpuBackend):
     def open(self, bucket: Bucket) -> Runner:
         return partial(self._device.run, bucket)
 
+    def after_fork(self) -> None:
+        super().after_fork()
+        self._free.detach()
+
     def close(self) -> None:
         super().close()
         self._free()

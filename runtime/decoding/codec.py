@@ -11,9 +11,11 @@ import numpy as np
 from graphkiln.runtime.codec import Codec
 from graphkiln.runtime.decoding.code import Code
 from graphkiln.runtime.decoding.word import Word
-from graphkiln.runtime.errors import InputError, located
-from graphkiln.runtime.readers.matrices import read_rows
-from graphkiln.runtime.records import ReadOptions, Record
+from graphkiln.runtime.errors import InputError
+from graphkiln.runtime.readers.files import File, only_file
+from graphkiln.runtime.readers.json_lines import SUFFIXES, read_json_lines
+from graphkiln.runtime.readers.matrices import row_records
+from graphkiln.runtime.records import ReadOptions, Record, attempt, checked
 from graphkiln.runtime.tensors import Layout, Tensors, TensorSpec
 
 # A larger LLR says nothing more, and would lie outside all that the network has seen.
@@ -23,6 +25,7 @@ LARGEST_LLR = 100.0
 @dataclass(frozen=True)
 class DecoderCodec(Codec):
     name: ClassVar[str] = "ldpc"
+    Item: ClassVar[type[Any]] = Word
     code: Code
 
     @cached_property
@@ -70,19 +73,23 @@ class DecoderCodec(Codec):
         return _Presented(self.code, soft, info_bits)
 
     def read(self, path: Path, options: ReadOptions) -> Iterator[Record]:
-        options.allow("a decoder", "snr_db", "llr")
+        options.allow("a decoder", "snr_db", "llr", "keep_bad")
+        if File(path).key.suffix in SUFFIXES:
+            options.allow("JSON Lines, whose words are LLRs", "llr", "keep_bad")
+            return checked(read_json_lines(only_file(path, SUFFIXES), Word), path, options)
         if options.snr_db is None and not options.llr:
             raise InputError(f"{path}: pass --snr-db if it holds channel values, or --llr if it holds LLRs")
-        for index, (place, row) in enumerate(read_rows(path)):
-            with located(place):
-                word = Word(row) if options.llr else Word.received(row, options.snr_db or 0.0)
-            yield Record(word, None, index, place)
+
+        def as_word(row: Record) -> Record:
+            if isinstance(row.item, InputError):
+                return row
+            word = attempt(Word, row.item) if options.llr else attempt(Word.received, row.item, options.snr_db)
+            return Record(word, None, row.id, row.place)
+
+        return checked(map(as_word, row_records(path)), path, options)
 
     def dump_item(self, item: Word) -> dict[str, Any]:
         return {"llr": item.llr.tolist()}
-
-    def load_item(self, value: dict[str, Any]) -> Word:
-        return Word(**value)
 
 
 @dataclass(frozen=True)

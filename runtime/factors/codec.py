@@ -13,7 +13,7 @@ from graphkiln.runtime.errors import InputError, located
 from graphkiln.runtime.factors.graph import FactorGraph, Factors, plain_factors
 from graphkiln.runtime.factors.tables import factor_tables
 from graphkiln.runtime.readers.files import only_file
-from graphkiln.runtime.readers.json_lines import read_json_lines
+from graphkiln.runtime.readers.json_lines import SUFFIXES, read_json_lines
 from graphkiln.runtime.records import ReadOptions, Record, checked, field_name
 from graphkiln.runtime.scaling import Scaling
 from graphkiln.runtime.schema import unknown
@@ -32,7 +32,7 @@ class FactorType:
 
 def read_factor_graphs(path: Path, options: ReadOptions) -> Iterator[Record]:
     options.allow("factor graphs", "id_column", "keep_bad")
-    records = read_json_lines(only_file(path, (".jsonl", ".json", ".ndjson")), FactorGraph, options.id_column)
+    records = read_json_lines(only_file(path, SUFFIXES), FactorGraph, options.id_column)
     return checked(records, path, options)
 
 
@@ -59,6 +59,7 @@ class FactorCodec(Codec):
     """Each feature tensor ends in a column of ones, which is its mask. Type k's tensors and sizes end in k."""
 
     name: ClassVar[str] = "factor-graph"
+    Item: ClassVar[type[Any]] = FactorGraph
     variable_features: Scaling
     types: tuple[FactorType, ...]
     classes: tuple[int | str, ...]
@@ -130,9 +131,6 @@ class FactorCodec(Codec):
         factors = {name: plain_factors(each) for name, each in item.factors.items()}
         features = item.variable_features.tolist() if item.variable_features.size else None
         return {"num_variables": item.num_variables, "factors": factors, "variable_features": features}
-
-    def load_item(self, value: dict[str, Any]) -> FactorGraph:
-        return FactorGraph(**value)
 
 
 def _encode_type(kind: FactorType, factors: Factors, variables: int) -> Tensors:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from graphkiln.runtime.codec import Codec
 from graphkiln.runtime.graphs.colours import colour, colour_layout
@@ -34,6 +34,7 @@ class Source:
 
 @dataclass(frozen=True)
 class GraphCodec(Codec):
+    Item: ClassVar[type[Any]] = Graph
     encoding: GraphEncoding
     rounds: int  # Of colouring: one for each block of the network, or 0 if it has no colour form.
     source: Source = field(default=Source(), kw_only=True)
@@ -47,6 +48,10 @@ class GraphCodec(Codec):
         if (style := self.source.molecules) and (isinstance(item, str) or hasattr(item, "GetAtoms")):
             return style.from_smiles(item) if isinstance(item, str) else style.from_rdkit(item)
         return as_graph(item, self.encoding)
+
+    def parse_item(self, text: str) -> Any:
+        """A model of molecules takes a bare SMILES too."""
+        return text.strip() if self.source.molecules and not text.lstrip().startswith("{") else super().parse_item(text)
 
     def encode(self, item: Graph) -> Tensors:
         return self.encoding.encode(item)
@@ -80,9 +85,6 @@ class GraphCodec(Codec):
     def dump_item(self, item: Graph) -> dict[str, Any]:
         parts = {name: part.tolist() for name, part in parts_of(item).items()}
         return {"num_nodes": item.num_nodes, "edges": item.edges.tolist(), **parts}
-
-    def load_item(self, value: dict[str, Any]) -> Graph:
-        return Graph(**value)
 
 
 def _commonest(counts: Counter[str]) -> str:

@@ -9,11 +9,12 @@ from typing import IO, Any, ClassVar
 import numpy as np
 
 from graphkiln.runtime.codec import Codec
-from graphkiln.runtime.errors import InputError, located
+from graphkiln.runtime.errors import InputError
 from graphkiln.runtime.motion.skeleton import Clip, Skeleton, euler_angles
-from graphkiln.runtime.readers.files import files_in
+from graphkiln.runtime.readers.files import File, files_in
+from graphkiln.runtime.readers.json_lines import read_json_lines
 from graphkiln.runtime.readers.motion import read_bvh, read_exponential_map
-from graphkiln.runtime.records import ReadOptions, Record, checked
+from graphkiln.runtime.records import ReadOptions, Record, attempt, checked
 from graphkiln.runtime.tensors import Layout, Tensors, TensorSpec
 
 REPORTED_FRAMES = (2, 4, 8, 10, 14, 25)  # Mao et al.'s, which they call 80 to 1000 ms.
@@ -24,6 +25,7 @@ class MotionCodec(Codec):
     """A pose is (joints, 6): each joint's rotation vector, then its position. The root's own motion is left out."""
 
     name: ClassVar[str] = "motion"
+    Item: ClassVar[type[Any]] = Clip
     suffix: ClassVar[str] = ".bvh"
     skeleton: Skeleton
     frame_seconds: float
@@ -95,17 +97,19 @@ class MotionCodec(Codec):
 
     def _clips(self, path: Path) -> Iterator[Record]:
         for file in files_in(path):
-            if file.key.suffix == ".bvh":
-                bvh = read_bvh(file)
-                with located(file):
-                    self.skeleton.require_alike(bvh.skeleton)
-                    clip = Clip(bvh.clip.rotations[:: -bvh.stride(self.frame_seconds)][::-1])
-                yield Record(clip, None, file.key.name, str(file), {"bvh": bvh})
-            elif file.key.suffix in (".txt", ".csv"):  # The benchmarks use every second row.
-                yield Record(Clip(read_exponential_map(file).rotations[::-2][::-1]), None, file.key.name, str(file))
+            if file.key.suffix in (".bvh", ".txt", ".csv"):
+                found = attempt(self._clip, file)
+                clip, fields = (found, {}) if isinstance(found, InputError) else found
+                yield Record(clip, None, file.key.name, str(file), fields)
+            elif file.key.suffix == ".jsonl":
+                yield from read_json_lines(file, Clip)
+
+    def _clip(self, file: File) -> tuple[Clip, dict[str, Any]]:
+        if file.key.suffix != ".bvh":  # The benchmarks use every second row.
+            return Clip(read_exponential_map(file).rotations[::-2][::-1]), {}
+        bvh = read_bvh(file)
+        self.skeleton.require_alike(bvh.skeleton)
+        return Clip(bvh.clip.rotations[:: -bvh.stride(self.frame_seconds)][::-1]), {"bvh": bvh}
 
     def dump_item(self, item: Clip) -> dict[str, Any]:
         return {"rotations": item.rotations[-self.past :].tolist()}
-
-    def load_item(self, value: dict[str, Any]) -> Clip:
-        return Clip(**value)

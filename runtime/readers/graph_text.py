@@ -5,6 +5,7 @@ The first line is the number of graphs. A graph is a line `nodes class`, then a 
 """
 
 from collections.abc import Iterator
+from itertools import islice
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from graphkiln.runtime.errors import InputError, located
 from graphkiln.runtime.graphs.graph import Graph
 from graphkiln.runtime.readers.files import File
 from graphkiln.runtime.readers.numbers import Row, rows
-from graphkiln.runtime.records import Record
+from graphkiln.runtime.records import Record, attempt
 
 
 def is_graph_text(file: File) -> bool:
@@ -44,11 +45,15 @@ def _read_graph(start: Row, lines: Iterator[Row], index: int) -> Record:
     place = f"{start.place} (graph {index})"
     with located(place):
         limits.check_limit("the number of nodes", n, limits.NODES)
+    rows = list(islice(lines, max(n, 0)))
+    if len(rows) < n:
+        raise start.error(f"the graph has {n} nodes, but the file ends after {len(rows)}; is it cut off?")
+    return Record(attempt(_graph, n, rows), target, index, place)
+
+
+def _graph(n: int, rows: list[Row]) -> Graph:
     labels, degrees, neighbours, attributes = [], [], [], []
-    for node in range(n):
-        row = next(lines, None)
-        if row is None:
-            raise start.error(f"the graph has {n} nodes, but the file ends after {node}; is it cut off?")
+    for row in rows:
         head = row.integers(0, 2)
         if len(head) < 2 or not 0 <= head[1] <= len(row.fields) - 2:
             raise row.error(f"expected `label k` and k neighbours, found {' '.join(row.fields)[:60]!r}")
@@ -67,5 +72,4 @@ def _read_graph(start: Row, lines: Iterator[Row], index: int) -> Record:
         degrees.append(degree)
         neighbours += listed
     edges = np.column_stack([np.repeat(np.arange(len(degrees)), degrees), np.array(neighbours, np.int64)])
-    with located(place):
-        return Record(Graph(n, edges, labels, attributes if any(attributes) else None), target, index, place)
+    return Graph(n, edges, labels, attributes if any(attributes) else None)

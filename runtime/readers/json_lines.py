@@ -5,10 +5,13 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from graphkiln.runtime import limits
 from graphkiln.runtime.errors import InputError
 from graphkiln.runtime.readers.files import File
 from graphkiln.runtime.records import Record, attempt, find_field, normal
 from graphkiln.runtime.schema import unknown
+
+SUFFIXES = (".jsonl", ".json", ".ndjson")
 
 
 def read_json_lines(file: File, kind: Any, id_column: str = "") -> Iterator[Record]:
@@ -22,6 +25,11 @@ def read_json_lines(file: File, kind: Any, id_column: str = "") -> Iterator[Reco
             continue
         values, fields, name = found
         yield Record(attempt(lambda v: kind(**v), values), None, index if name is None else name, place, fields)
+
+
+def read_item(text: str, kind: Any) -> Any:
+    limits.check_limit("the item's length", len(text), limits.LINE_CHARACTERS)
+    return kind(**_read_line(text, kind, "")[0])
 
 
 def _read_line(line: str, kind: Any, id_column: str) -> tuple[dict[str, Any], dict[str, Any], Any]:

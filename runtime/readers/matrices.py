@@ -9,23 +9,28 @@ import numpy as np
 from graphkiln.runtime.errors import InputError
 from graphkiln.runtime.readers.files import File, files_in
 from graphkiln.runtime.readers.numbers import Row, rows
+from graphkiln.runtime.records import ReadOptions, Record, attempt, checked
+
+_MAPPED_ROWS = 4096
 
 
 def read_rows(path: Path) -> Iterator[tuple[str, np.ndarray]]:
     """Each row with its place."""
+    return ((record.place, record.item) for record in checked(row_records(path), path, ReadOptions()))
+
+
+def row_records(path: Path) -> Iterator[Record]:
+    """A row that is not all numbers comes as its error."""
     files = files_in(path)
     if files != [File(path)]:
         raise InputError(f"{path} is a folder or zip; give a .npy or text file with one row an item")
     if path.suffix.lower() == ".npy":
-        found = ((f"{path}, row {index}", row) for index, row in enumerate(_load(path)))
-    else:
-        lines = dropwhile(_is_pandas_header, rows(files[0]))
-        found = ((row.place, np.array(row.reals())) for row in lines)
-    first = next(found, None)
-    if first is None:
-        raise InputError(f"{path} holds no rows; give a file with at least one")
-    yield first
-    yield from found
+        for start in range(0, len(_load(path)), _MAPPED_ROWS):  # Mapped afresh, or all its pages would stay resident.
+            for index, row in enumerate(np.array(_load(path)[start : start + _MAPPED_ROWS]), start):
+                yield Record(row, None, index, f"{path}, row {index}")
+        return
+    for index, line in enumerate(dropwhile(_is_pandas_header, rows(files[0]))):
+        yield Record(attempt(lambda line: np.array(line.reals()), line), None, index, line.place)
 
 
 def _is_pandas_header(row: Row) -> bool:

@@ -28,6 +28,9 @@ def read_smiles_table(file: File, style: MoleculeStyle, options: ReadOptions, us
         f"the column {options.smiles_column!r}" if options.smiles_column else "a SMILES column (see --smiles-column)"
     )
     for index, (place, fields) in enumerate(read_columns(file, lambda names: bool(smiles_columns(names)), wanted)):
+        if isinstance(fields, InputError):
+            yield Record(fields, None, index, place)
+            continue
         column, *others = smiles_columns(list(fields))
         if others:
             raise InputError(f"{file} has the columns {column!r} and {others[0]!r}; choose with --smiles-column")
@@ -67,6 +70,8 @@ def read_sdf(file: File, table: File | None, style: MoleculeStyle, options: Read
         fields = {name: molecule.GetProp(name) for name in molecule.GetPropNames()} if molecule else {}
         if rows:
             row_place, row = next(rows, (f"the end of {table}", {}))
+            if isinstance(row, InputError):
+                raise InputError(f"{row_place}: {row}")
             if not row or _id(row, ReadOptions(), index) != title:
                 raise InputError(f"{place} is {title!r}, and {row_place} is not; the two files must be in one order")
             fields |= row

@@ -13,8 +13,8 @@ _HEADER_WITHIN = 20  # Lines.
 
 def read_columns(
     file: File, is_header: Callable[[Sequence[str]], bool], wanted: str
-) -> Iterator[tuple[str, dict[str, str]]]:
-    """Each row's place, and its cells by column. The header is the first line that passes, with any separator."""
+) -> Iterator[tuple[str, dict[str, str] | InputError]]:
+    """Each row's place, and its cells by column or what is wrong with them. Any separator will do."""
     lines = file.lines()
     first = list(islice(lines, _HEADER_WITHIN))
     start, separator = _find_header(file, [line for _, line in first], is_header, wanted)
@@ -33,9 +33,9 @@ def read_columns(
             if not any(cells) or (cells[: len(header)] == header and not any(cells[len(header) :])):
                 continue
             if any(cells[len(header) :]):
-                raise InputError(
-                    f"{place}: {len(cells)} cells under {len(header)} columns; quote any that has a {separator!r}"
-                )
+                remedy = f"quote any that has a {separator!r}"
+                yield place, InputError(f"{len(cells)} cells under {len(header)} columns; {remedy}")
+                continue
             cells += [""] * (len(header) - len(cells))
             yield place, {name: cell for name, cell in zip(header, cells, strict=False) if name}
     except csv.Error as error:

@@ -5,14 +5,15 @@ line of NAME_A.txt.
 """
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
-from graphkiln.runtime.errors import InputError, located
+from graphkiln.runtime.errors import InputError
 from graphkiln.runtime.graphs.graph import NODE_PARTS, Graph
 from graphkiln.runtime.readers.files import File
 from graphkiln.runtime.readers.numbers import read_table
-from graphkiln.runtime.records import Record
+from graphkiln.runtime.records import Record, attempt
 
 _PARTS = {
     "node_labels": "node_labels",
@@ -58,8 +59,7 @@ def read_tudataset(edge_file: File, beside: list[File]) -> Iterator[Record]:
         local[nodes] = np.arange(len(nodes))
         own = {part: values[nodes if part in NODE_PARTS else lines] for part, values in parts.items()}
         place = f"{edge_file}, graph {index + 1}"
-        with located(place):
-            graph = Graph(len(nodes), local[edges[lines]], **own)
+        graph = attempt(partial(Graph, **own), len(nodes), local[edges[lines]])
         yield Record(graph, targets[0][index] if targets else None, index, place)
 
 
@@ -80,7 +80,7 @@ def _read_indicator(file: File) -> np.ndarray:
 def _read_edges(file: File, graph_of: np.ndarray) -> np.ndarray:
     edges, numbers = read_table(file, whole=True, width=2)
 
-    def refuse(bad: np.ndarray | np.bool, why: str) -> None:
+    def refuse(bad: np.ndarray | np.bool_, why: str) -> None:
         if bad.any():
             k = int(bad.argmax())
             raise InputError(f"{file}, line {numbers[k]}: the edge {tuple(edges[k].tolist())} {why}")

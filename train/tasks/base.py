@@ -125,6 +125,10 @@ class Task(ABC):
         return seen
 
     @abstractmethod
+    def invent(self, shapes: Sequence[Dims], count: int, rng: np.random.Generator) -> list[Record]:
+        """Items for the first form's `shapes`, made from nothing but what the checkpoint holds."""
+
+    @abstractmethod
     def edge_cases(self, items: Sequence[Any], shapes: Sequence[Dims]) -> Iterator[tuple[str, Any]]:
         """Named items that probe the encoder's corners and the limits of `shapes`."""
 

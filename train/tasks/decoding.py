@@ -223,6 +223,9 @@ class DecodingTask(Task):
         code = self.codec.code
         return fgnn_cost(self.model, code.bits, [(len(code.checks), self.structure["members"].numel(), EdgeKind())])
 
+    def invent(self, shapes: Sequence[Dims], count: int, rng: np.random.Generator) -> list[Record]:
+        return _records(*self.channel.draw(self.codec.code, count, rng))
+
     def edge_cases(self, items: Sequence[Word], shapes: Sequence[Dims]) -> Iterator[tuple[str, Word]]:
         llr = items[0].llr
         yield "no noise", Word(np.full_like(llr, -5))

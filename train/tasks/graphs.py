@@ -21,7 +21,7 @@ from graphkiln.runtime.records import ReadOptions, Record
 from graphkiln.runtime.schema import require
 from graphkiln.runtime.tensors import Dims
 from graphkiln.train.batches import Collator
-from graphkiln.train.graph_cases import graph_edge_cases
+from graphkiln.train.graph_cases import graph_edge_cases, invented_graph
 from graphkiln.train.graph_data import GraphData, data_path, without_bad
 from graphkiln.train.networks.ppgn import PPGN
 from graphkiln.train.networks.ppgn_config import PPGNConfig
@@ -109,6 +109,10 @@ class GraphTask(Task):
         nodes = min(math.ceil(1.25 * seen["nodes"]), limits.NODES) if max_nodes is None else max_nodes
         require(1 <= nodes <= limits.NODES, "--max-nodes", nodes, f"between 1 and {limits.NODES}")
         return {"rows0": self.encoding.most_rows(nodes), "nodes": nodes}
+
+    def invent(self, shapes: Sequence[Dims], count: int, rng: np.random.Generator) -> list[Record]:
+        sizes = [dims["nodes"] for dims in shapes[:-1] or shapes]  # The last shape is a reserve, and no typical size.
+        return [Record(invented_graph(self.encoding, sizes[k % len(sizes)], rng), id=k) for k in range(count)]
 
     def edge_cases(self, items: Sequence[Graph], shapes: Sequence[Dims]) -> Iterator[tuple[str, Graph]]:
         node_limits = sorted({dims["nodes"] for dims in shapes})

@@ -1,0 +1,47 @@
+"""Finds the first block at which an ONNX file departs from what it computed when `export` verified it.
+
+A block's output is too large to store, so it is reduced to its norm and a few random projections. They only locate
+a failure, and never decide one.
+"""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from graphkiln.runtime.bundle import Bucket
+from graphkiln.runtime.tensors import Tensors
+
+FILE = "onnx/blocks.json"
+_PROJECTIONS = 4
+_TOLERANCE = {"fp32": 2e-5, "other": 5e-2}  # Of the norm.
+
+
+class Fingerprints:
+    def __init__(self, bundle: Path, *, recording: bool = False) -> None:
+        self.file, self.recording = bundle / FILE, recording
+        self._known = json.loads(self.file.read_bytes()) if self.file.exists() else {}
+
+    def first_to_diverge(self, precision: str, bucket: Bucket, cases: Sequence[int], blocks: Tensors) -> str | None:
+        """`cases` are the positions of the golden cases that gave `blocks`."""
+        key = f"{precision}-{bucket.name}:{','.join(map(str, cases))}"
+        found = {name: _fingerprint(value) for name, value in blocks.items()}
+        if self.recording and found:
+            self._known[key] = [[float(f"{x:.8g}") for x in each] for each in found.values()]
+        tolerance = _TOLERANCE.get(precision, _TOLERANCE["other"])
+        for (name, now), then in zip(found.items(), self._known.get(key, ()), strict=False):
+            if not np.abs(now - then).max() <= tolerance * then[0]:
+                return name
+        return None
+
+    def save(self) -> None:
+        self.file.write_text(json.dumps(self._known, separators=(",", ":")))
+
+
+def _fingerprint(block: np.ndarray) -> np.ndarray:
+    rows = block.reshape(-1, block.shape[-1]).astype(np.float64)
+    signs = (np.random.PCG64(0).random_raw((sum(rows.shape), _PROJECTIONS)) >> np.uint64(63)) * 2.0 - 1
+    with np.errstate(all="ignore"):
+        projections = np.einsum("rk,rk->k", signs[: len(rows)], rows @ signs[len(rows) :])
+        return np.array([np.linalg.norm(rows), *projections])

@@ -1,0 +1,71 @@
+"""One loaded model under threads, after a fork, and after it is closed."""
+
+import gc
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from graphkiln.runtime import InputError, load
+from graphkiln.runtime.bundle import open_bundle
+from support import LONG, fork_while_busy, ring
+
+BACKENDS = pytest.mark.parametrize("backend", ["native-cpu", "onnxruntime-cpu"])
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc, or forks")
+
+
+def resident_mb():
+    gc.collect()
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
+
+
+@on_linux
+@BACKENDS
+def test_eight_threads_get_right_answers_and_memory_does_not_grow(graph_bundle, backend):
+    bundle = open_bundle(graph_bundle)
+    cases = [case for case in bundle.cases() if not case.edge]
+    tolerance, calls = 1e-4 * np.array(bundle.manifest.spread), 100_000 if LONG else 1600
+
+    def work(seed, count):
+        """Single items and batches, with bad input and warm-ups between them."""
+        rng = np.random.default_rng(seed)
+        for kind in rng.random(count):
+            chosen = [cases[k] for k in rng.integers(len(cases), size=1 if kind < 0.9 else 5)]
+            if kind < 0.05:
+                with pytest.raises(InputError, match="item 1"):
+                    model.predict([chosen[0].item, ring(3, [9] * 3)])
+            elif kind < 0.0502:
+                model.warmup()
+            else:
+                found = model.predict([case.item for case in chosen])
+                assert (np.abs(found - [case.expected for case in chosen]) <= tolerance).all()
+
+    with load(graph_bundle, backend, threads=2) as model, ThreadPoolExecutor(8) as pool:
+        model.warmup()
+        list(pool.map(work, range(8), [max(100, calls // 40)] * 8))
+        before = resident_mb()
+        list(pool.map(work, range(8, 16), [calls // 8] * 8))
+        grown = resident_mb() - before
+    print(f"{backend}: {calls} calls, {grown:+.1f} MB")
+    # ONNX Runtime's arenas still double when more threads than ever before meet in one bucket.
+    assert grown < (8 if backend == "native-cpu" else 64)
+
+
+@BACKENDS
+def test_a_closed_model_says_so(graph_bundle, backend):
+    with load(graph_bundle, backend) as model:
+        model.predict([ring(3, [0] * 3)])
+    model.close()
+    for use in (lambda: model.predict([ring(3, [0] * 3)]), model.warmup):
+        with pytest.raises(InputError, match="closed"):
+            use()
+
+
+@on_linux
+@BACKENDS
+def test_a_model_works_after_a_fork_made_while_other_threads_use_it(graph_bundle, backend):
+    done = fork_while_busy(graph_bundle, backend)
+    assert (done.returncode, done.stdout) == (0, "answered\n" * 4), done.stderr
