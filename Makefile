@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint bench bindings links gpu-check
+.PHONY: install demo test lint bench bindings server links gpu-check test-long install-check
 
 install: .venv/installed
 
@@ -15,6 +15,10 @@ demo: install
 
 test: install
 	$(BIN)/pytest
+
+test-long: install
+	GRAPHKILN_LONG=1 $(BIN)/pytest -s tests/gate/test_sound_exports.py tests/runtime/test_serving.py \
+		tests/runtime/test_fuzzing.py tests/tools/test_interruptions.py
 
 bench: install
 	$(BIN)/python -m graphkiln.tools.bench.suite $(ARGS)
@@ -35,6 +39,26 @@ bindings: build/bindings/10.16 build/bindings/11
 
 build/bindings/%: | install
 	$(BIN)/python -m pip install --quiet --no-deps --target $@ 'tensorrt-cu13-bindings==$*.*'
+
+# A real Triton server, which needs NumPy 1, with the base install of a wheel built from the sdist: no PyTorch.
+server: build/server/installed
+
+build/server/installed: $(shell find runtime tools -name '*.py') .venv/installed
+	rm -rf build/wheel && mkdir -p build && $(BIN)/python -m build --outdir build/wheel . > build/wheel.log
+	test -x build/server/bin/python || $(PYTHON) -m venv build/server
+	build/server/bin/pip install --quiet build/wheel/*.whl 'numpy<2'
+	build/server/bin/pip install --quiet --no-deps --force-reinstall build/wheel/*.whl nvidia-pytriton==0.7.0
+	cd build/server/lib/python*/site-packages/pytriton/tritonserver && \
+		cp python_backend_stubs/$$(ls $(CURDIR)/build/server/lib | sed s/python//)/* backends/python/
+	touch $@
+
+# The demo outside the checkout: from that wheel, and from the last commit by its git URL.
+install-check: server
+	set -e; folder=$$(mktemp -d); trap 'rm -rf $$folder' EXIT; cd $$folder; $(PYTHON) -m venv env; \
+	for source in file://$$(ls $(CURDIR)/build/wheel/*.whl) git+file://$(CURDIR); do \
+		env/bin/pip install --quiet -c $(CURDIR)/constraints.txt "graphkiln[train] @ $$source"; \
+		env/bin/graphkiln demo; env/bin/pip uninstall --quiet --yes graphkiln; \
+	done
 
 # Installs nothing. It uses .venv if there is one, and otherwise the Python that it finds.
 GPU_PYTHON ?= $(if $(wildcard .venv/installed),$(BIN)/python,$(PYTHON))

@@ -20,7 +20,7 @@ NAMES = {
     "train": "PPGN GraphEncoding PPGNConfig Target collate import_checkpoint save_checkpoint train",
     "export": "build export",
 }
-COMMANDS = "demo train import export build verify predict evaluate bench inspect doctor distinguish solve"
+COMMANDS = "demo train import export build verify predict evaluate bench inspect doctor distinguish solve triton"
 
 
 @pytest.mark.parametrize("package", NAMES)

@@ -5,6 +5,8 @@ import io
 import json
 import re
 from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import IO, Any, TypeAlias
 
@@ -14,67 +16,85 @@ from graphkiln.runtime.codec import Codec
 from graphkiln.runtime.errors import InputError
 from graphkiln.runtime.records import Record
 
-Answers: TypeAlias = Iterator[tuple[Record, np.ndarray]]
-Writer: TypeAlias = Callable[[IO[bytes], Codec, Answers], int]
+Answers: TypeAlias = Iterator[tuple[Record, np.ndarray | str]]  # Or, for an item that was skipped, the reason.
+Writer: TypeAlias = Callable[[IO[bytes], Codec, Answers], None]
 
 # What a spreadsheet would run as a formula. A signed number is harmless, and stays as it is.
 _FORMULA = re.compile(r"(?![+-]?\d+(\.\d*)?\Z)\s*[=+\-@]|[\t\r]")
 
 
-def writer_for(out: Path | None, codec: Codec) -> Writer:
-    writers = {".csv": write_csv, ".jsonl": write_jsonl, ".npy": write_npy}
+def writer_for(out: Path | None, codec: Codec, *, skipping: bool) -> Writer:
+    as_csv = partial(write_csv, error_column=skipping)
+    writers: dict[str, Writer] = {".csv": as_csv, ".jsonl": write_jsonl, ".npy": write_npy}
     writers |= {codec.suffix: write_own} if codec.suffix else {}
     suffix = out.suffix.lower() if out else ""
     if suffix not in writers and suffix in (".bvh", ".json", ".npz", ".tsv", ".xlsx", ".parquet", ".gz"):
         raise InputError(f"{out}: answers cannot be written as {suffix}; use {', '.join(writers)}")
-    return writers.get(suffix, write_csv)
+    return writers.get(suffix, as_csv)
 
 
-def write_own(stream: IO[bytes], codec: Codec, answers: Answers) -> int:
-    codec.write(stream, *next(answers))
-    if next(answers, None):
+def write_own(stream: IO[bytes], codec: Codec, answers: Answers) -> None:
+    record, outputs = next(answers)
+    if next(answers, None) or isinstance(outputs, str):
         raise InputError(f"a {codec.suffix} file holds one answer, and the input has more; give one item")
-    return 1
+    codec.write(stream, record, outputs)
 
 
-def write_jsonl(stream: IO[bytes], codec: Codec, answers: Answers) -> int:
-    count = 0
+def write_jsonl(stream: IO[bytes], codec: Codec, answers: Answers) -> None:
     for record, outputs in answers:
-        stream.write(json.dumps({"id": record.id} | codec.answer(outputs)).encode() + b"\n")
-        count += 1
-    return count
+        stream.write(json.dumps(_row(codec, record, outputs)).encode() + b"\n")
 
 
-def write_csv(stream: IO[bytes], codec: Codec, answers: Answers) -> int:
+def write_csv(stream: IO[bytes], codec: Codec, answers: Answers, *, error_column: bool) -> None:
+    def cells(record: Record, outputs: np.ndarray | str) -> dict[str, Any]:
+        return dict(_columns(_row(codec, record, outputs), spread=not codec.output.varies))
+
+    first, answers = _first_answer(answers)
+    names = list(cells(Record(None), first))
+    error = "error"
+    while error in names:  # A regression's target may have that name.
+        error += "_"
     text = io.TextIOWrapper(stream, encoding="utf-8", newline="")
-    writer, count = csv.writer(text, lineterminator="\n"), 0
     try:
+        writer = csv.writer(text, lineterminator="\n")
+        writer.writerow(map(_cell, names + [error] * error_column))
         for record, outputs in answers:
-            row = dict(_columns({"id": record.id} | codec.answer(outputs), spread=not codec.output.varies))
-            if not count:
-                writer.writerow(map(_cell, row))
-            writer.writerow(map(_cell, row.values()))
-            count += 1
+            skipped = isinstance(outputs, str)
+            row = [record.id, *[""] * (len(names) - 1), outputs] if skipped else [*cells(record, outputs).values()]
+            writer.writerow(map(_cell, row + [""] * (error_column and not skipped)))
     finally:
         text.detach()
-    return count
 
 
-def write_npy(stream: IO[bytes], codec: Codec, answers: Answers) -> int:
+def write_npy(stream: IO[bytes], codec: Codec, answers: Answers) -> None:
     """The header has room for any number of rows, and is written again when that is known."""
-    count, header = 0, {}
+    first, answers = _first_answer(answers)
+    like, count = np.ascontiguousarray(codec.answer_array(first)), 0
+    blank = np.full_like(like, np.nan if like.dtype.kind == "f" else np.iinfo(like.dtype).max)
+    header = np.lib.format.header_data_from_array_1_0(like[None])
+    np.lib.format.write_array_header_1_0(stream, header)
     for record, outputs in answers:
-        row = np.ascontiguousarray(codec.answer_array(outputs))
-        if not count:
-            header = np.lib.format.header_data_from_array_1_0(row[None])
-            np.lib.format.write_array_header_1_0(stream, header)
-        if row.shape != header["shape"][1:]:
+        row = blank if isinstance(outputs, str) else codec.answer_array(outputs)
+        if row.shape != like.shape:
             raise InputError(f"{record.place}: the answers differ in size, so they form no array; use CSV or .jsonl")
         stream.write(row.tobytes())
         count += 1
     stream.seek(0)
-    np.lib.format.write_array_header_1_0(stream, header | {"shape": (count, *header["shape"][1:])})
-    return count
+    np.lib.format.write_array_header_1_0(stream, header | {"shape": (count, *like.shape)})
+
+
+def _row(codec: Codec, record: Record, outputs: np.ndarray | str) -> dict[str, Any]:
+    return {"id": record.id} | ({"error": outputs} if isinstance(outputs, str) else codec.answer(outputs))
+
+
+def _first_answer(answers: Answers) -> tuple[np.ndarray, Answers]:
+    """The first outputs, which give the columns; and all the answers again."""
+    passed = []
+    for record, outputs in answers:
+        passed.append((record, outputs))
+        if not isinstance(outputs, str):
+            return outputs, chain(passed, answers)
+    raise InputError("there is no answer to write")
 
 
 def _columns(answer: dict[str, Any], *, spread: bool) -> Iterator[tuple[str, Any]]:

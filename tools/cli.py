@@ -43,6 +43,7 @@ for command in (
     inspecting.doctor,
     reasoning.distinguish,
     reasoning.solve,
+    serving.triton,
 ):
     app.command(command.__name__.rstrip("_"))(command)
 

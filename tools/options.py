@@ -38,7 +38,11 @@ Plot = Annotated[Path | None, Option(metavar="PICTURE", help="Draw the result: a
 
 def parse_settings(pairs: list[str] | None) -> dict[str, Any]:
     """A value is read as in TOML; a list needs no brackets, and text no quotes."""
-    return {key: _value(text) for key, text in _pairs("--set", pairs or ())}
+    return dict(parse_pairs("--set", pairs or ()))
+
+
+def parse_pairs(flag: str, pairs: Iterable[str]) -> list[tuple[str, Any]]:
+    return [(key, _value(text)) for key, text in _pairs(flag, pairs)]
 
 
 def read_options(label_map: list[str] | None, ignore: list[str] | None, **others: Any) -> ReadOptions:

@@ -25,7 +25,7 @@ def counted(count: int, noun: str) -> str:
 def to_json(value: Any) -> Any:
     """Plain values for strict JSON, in which NaN and infinity are null."""
     if dataclasses.is_dataclass(value):
-        return {field.name: to_json(getattr(value, field.name)) for field in dataclasses.fields(value)}
+        return {field.name: to_json(getattr(value, field.name)) for field in dataclasses.fields(value) if field.repr}
     if isinstance(value, Mapping):
         return {key: to_json(entry) for key, entry in value.items()}
     if isinstance(value, list | tuple):

@@ -8,12 +8,15 @@ from typer import Option
 
 from graphkiln.runtime.backends import ALL, NotRun, open_each
 from graphkiln.runtime.bundle import open_bundle
-from graphkiln.runtime.parity import ParityReport, check_parity
-from graphkiln.runtime.verification import Verification, backends_to_verify, verify_each
+from graphkiln.runtime.parity import ParityReport
+from graphkiln.runtime.verification import Verification, backends_to_verify, golden_check, verify_each
 from graphkiln.tools import options as flags
-from graphkiln.tools.console import print_fields, print_json, print_table, progress, say
+from graphkiln.tools.console import complain, print_fields, print_json, print_table, progress, say
 from graphkiln.tools.doubts import warn_of_doubts
-from graphkiln.tools.plain import counted, to_json
+from graphkiln.tools.gate import reports as gate
+from graphkiln.tools.gate.references import check_against
+from graphkiln.tools.gate.thresholds import apply_thresholds, parse_thresholds
+from graphkiln.tools.plain import counted, plain, to_json
 from graphkiln.tools.plots import check_picture, plot_scores
 
 
@@ -26,7 +29,7 @@ def show_parity(report: ParityReport | NotRun) -> None:
     for name, pair in report.task_errors.items():
         say(f"  {name}: {pair.bundle:.5g}; the original's: {pair.original:.5g}")
     for failure in report.failures:
-        say(f"  {failure}")
+        say(f"  {gate.in_full(failure)}")
 
 
 def show_verification(result: Verification) -> None:
@@ -44,7 +47,17 @@ def verify(
     require: Annotated[
         list[str] | None, Option(metavar="BACKEND", help="Fail if this backend did not run. Repeatable.")
     ] = None,
+    against: Annotated[
+        Path | None, Option(metavar="OTHER", help="Compare with this bundle or checkpoint, in place of the original.")
+    ] = None,
     data: flags.Data = None,
+    reports: Annotated[
+        list[Path] | None, Option("--report", metavar="FILE", help="Write .json, .xml (JUnit) or .html. Repeatable.")
+    ] = None,
+    save_inputs: Annotated[
+        Path | None, Option(metavar="FOLDER", help="Where failed cases' inputs go; by default the temporary folder.")
+    ] = None,
+    force: flags.Force = False,
     precision: flags.Precision = None,
     budget: Annotated[float | None, Option(help="For a lower precision: replaces the bundle's own budget.")] = None,
     engine_dir: flags.EngineDir = None,
@@ -57,17 +70,19 @@ def verify(
     """Check that a bundle answers as the PyTorch original does: on its golden cases, or (with PyTorch) on --data."""
     options = flags.read_options(label_map, ignore, smiles_column=smiles_column)
     opened = open_bundle(bundle)
-    backends = backends_to_verify(opened, backend, precision, threads, engine_dir)
-    if data is None:
-        options.allow("the golden cases")
-        cases, spread = opened.cases(), None
-    else:
-        from graphkiln.export.exporter import cases_from_data
-
+    for file in reports or ():
+        gate.check_report(file, force=force, bundle=bundle)
+    if data:
         warn_of_doubts(bundle, data, options)
-        with progress() as report:
-            cases, spread = cases_from_data(opened, data, options, report)
-    result = verify_each(opened, backends, lambda each: check_parity(each, cases, spread, budget), flags.split(require))
+    else:
+        options.allow("the golden cases")
+    with progress() as report:
+        check = check_against(opened, against, data, options, budget, report) if data or against else None
+        backends = backends_to_verify(opened, backend, precision, threads, engine_dir)
+        result = verify_each(opened, backends, check or golden_check(opened, budget), flags.split(require))
+    result = gate.save_inputs(result, opened.codec, save_inputs)
+    for file in reports or ():
+        gate.write_report(result, file)
     (print_json if json else show_verification)(result)
     raise typer.Exit(0 if result.passed else 1)
 
@@ -76,6 +91,12 @@ def evaluate(
     path: flags.StoredPath,
     data: flags.Data = None,
     settings: flags.Settings = None,
+    least: Annotated[
+        list[str] | None, Option("--min", metavar="METRIC=VALUE", help="Exit 1 if it is lower. Repeatable.")
+    ] = None,
+    most: Annotated[
+        list[str] | None, Option("--max", metavar="METRIC=VALUE", help="Exit 1 if it is higher. Repeatable.")
+    ] = None,
     beside: Annotated[
         list[Path] | None, Option(metavar="CKPT", help="Score this model too, on the same items.")
     ] = None,
@@ -97,6 +118,7 @@ def evaluate(
     from graphkiln.train.evaluation import evaluate as run
 
     options = flags.read_options(label_map, ignore, smiles_column=smiles_column)
+    thresholds = parse_thresholds(least or (), most or ())
     check_picture(plot, force=force)
     warn_of_doubts(path, data, options)
     result = run(
@@ -109,10 +131,18 @@ def evaluate(
         engine_dir=engine_dir,
         beside=beside or (),
     )
+    outcomes = apply_thresholds(thresholds, result.scores)
     plot_scores(result.scores, plot)
     if json:
-        return print_json(result)
-    print_table([s.condition | {"method": s.method, "items": s.items} | s.metrics for s in result.scores])
+        print_json(to_json(result) | {"thresholds": outcomes})
+    else:
+        print_table([s.condition | {"method": s.method, "items": s.items} | s.metrics for s in result.scores])
+    missed = [outcome for outcome in outcomes if not outcome.met]
+    for each in missed:
+        complain(
+            "failed", f"{each.metric} is {each.value:.6g} for {plain(each.condition)}; --{each.kind} is {each.bound:g}"
+        )
+    raise typer.Exit(1 if missed else 0)
 
 
 def bench(

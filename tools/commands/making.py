@@ -40,6 +40,7 @@ def train(
     """
     from graphkiln.tools.plots import check_picture, plot_curves
     from graphkiln.train.cross_validation import cross_validate as run_folds
+    from graphkiln.train.distributed import rank
     from graphkiln.train.training import train as run
 
     columns = {"targets": target, "smiles_column": smiles_column, "id_column": id_column, "split_column": split_column}
@@ -48,6 +49,8 @@ def train(
     if cross_validate:
         with progress() as report:
             folds = run_folds(recipe, data, out, changes, resume=resume, force=force, report=report)
+        if rank():
+            return
         plot_curves(folds.histories, plot)
         if json:
             return print_json(folds)
@@ -57,6 +60,8 @@ def train(
 
     with progress() as report:
         training = run(recipe, data, out=out, settings=changes, resume=resume, force=force, report=report).training
+    if rank():  # Under torchrun, the first process reports.
+        return
     plot_curves([training["history"]], plot)
     if json:
         return print_json(describe(out))
@@ -111,6 +116,9 @@ def export(
     ] = None,
     buckets: Annotated[int, Option(min=1, help="The most shapes for each form of the network at batch 1.")] = 16,
     batch: Annotated[int, Option(min=1, help="The larger batch size; 1 for none.")] = 16,
+    golden: Annotated[
+        str, Option(help="The cases to store: real, a sample of --data; or generated, so that none of it leaves.")
+    ] = "real",
     label_map: flags.LabelMap = None,
     ignore: flags.Ignore = None,
     smiles_column: flags.SmilesColumn = "",
@@ -132,6 +140,7 @@ def export(
             max_nodes=max_nodes,
             buckets=buckets,
             batch=batch,
+            golden=golden.lower(),
             force=force,
             options=options,
             report=report,

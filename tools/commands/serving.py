@@ -1,25 +1,37 @@
-"""predict: a file of items in, a file of answers out."""
+"""predict and triton: the commands that serve."""
 
+import shlex
 import shutil
 import sys
 import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from enum import StrEnum
 from itertools import chain, islice
 from pathlib import Path
 from typing import Annotated
 
+import numpy as np
 from typer import Argument, Option
 
 from graphkiln.runtime.atomic import check_target, publish
 from graphkiln.runtime.backends import open_backend
 from graphkiln.runtime.bundle import open_bundle
-from graphkiln.runtime.errors import InputError
-from graphkiln.runtime.model import Model, stream
+from graphkiln.runtime.errors import GraphkilnError, InputError
+from graphkiln.runtime.model import Model, attempts, stream
 from graphkiln.runtime.motion.codec import MotionCodec
+from graphkiln.runtime.records import Record
 from graphkiln.tools import doubts
 from graphkiln.tools import options as flags
-from graphkiln.tools.answers import write_jsonl, writer_for
-from graphkiln.tools.console import complain, print_json
+from graphkiln.tools.answers import Answers, write_jsonl, writer_for
+from graphkiln.tools.console import complain, print_json, say
 from graphkiln.tools.plots import check_picture, plot_motion
+from graphkiln.tools.triton_repository import Serving, write_model
+
+
+class OnError(StrEnum):
+    STOP = "stop"
+    SKIP = "skip"
 
 
 def predict(
@@ -28,6 +40,9 @@ def predict(
     out: Annotated[
         Path | None, Option(help="CSV, or .jsonl, .npy or .bvh by suffix; by default CSV on stdout.")
     ] = None,
+    on_error: Annotated[
+        OnError, Option(case_sensitive=False, help="skip: a bad item gets a row with its error, and the rest answers.")
+    ] = OnError.STOP,
     backend: flags.Backend = "auto",
     precision: flags.Precision = None,
     engine_dir: flags.EngineDir = None,
@@ -50,32 +65,66 @@ def predict(
     if out:
         check_target(out, force=force, folder=False, inputs=[file])
     opened = open_bundle(bundle)
+    skipping, counts = on_error is OnError.SKIP, Counter[str]()
     codec = opened.codec.presenting(soft=soft, info_bits=info_bits)
-    write = write_jsonl if json and not out else writer_for(out, codec)
+    write = write_jsonl if json and not out else writer_for(out, codec, skipping=skipping)
     if plot and not isinstance(codec, MotionCodec):
         raise InputError("--plot draws motion, and this model predicts none; leave it out")
     check_picture(plot, force=force)
     with Model(open_backend(opened, backend, precision, threads, engine_dir)) as model:
-        records = opened.codec.read(
-            file,
-            flags.read_options(
-                label_map, ignore, smiles_column=smiles_column, id_column=id_column, snr_db=snr_db, llr=llr
-            ),
-        )
+        columns = {"smiles_column": smiles_column, "id_column": id_column}
+        options = flags.read_options(label_map, ignore, snr_db=snr_db, llr=llr, keep_bad=skipping, **columns)
+        records = opened.codec.read(file, options)
         first = list(islice(records, doubts.SAMPLE))
-        doubts.warn(opened.codec, file, first)
-        answers = stream(model, chain(first, records))
+        readable = [record for record in first if not isinstance(record.item, InputError)]
+        doubts.warn(opened.codec, file, readable)
+        answers = _tallied((attempts if skipping else stream)(model, chain(first, records)), counts)
         if out is None:
             with tempfile.TemporaryFile() as spool:
-                count = write(spool, codec, answers)
+                write(spool, codec, answers)
                 spool.seek(0)
                 shutil.copyfileobj(spool, sys.stdout.buffer)
                 sys.stdout.flush()
         else:
             with publish(out, force=force, folder=False) as draft, draft.open("wb") as target:
-                count = write(target, codec, answers)
+                write(target, codec, answers)
         if plot and isinstance(codec, MotionCodec):
-            plot_motion(codec, first[0].item, model.predict([first[0].item])[0], plot)
+            plot_motion(codec, readable[0].item, model.predict([readable[0].item])[0], plot)
     if json and out:
-        return print_json({"items": count, "out": str(out), "backend": model.backend, "precision": model.precision})
-    complain("done", f"{count} answers from {model.backend} in {model.precision}")
+        summary = {"items": counts.total(), "skipped": counts["skipped"], "out": str(out)}
+        return print_json(summary | {"backend": model.backend, "precision": model.precision})
+    skipped = f"; {counts['skipped']} skipped" if skipping else ""
+    complain("done", f"{counts['answered']} answers from {model.backend} in {model.precision}{skipped}")
+
+
+def _tallied(found: Iterator[tuple[Record, np.ndarray | GraphkilnError]], counts: Counter[str]) -> Answers:
+    for record, outputs in found:
+        if isinstance(outputs, GraphkilnError):
+            counts["skipped"] += 1
+            complain("skipped", record.explain(outputs))
+            yield record, record.explain(outputs)
+        else:
+            counts["answered"] += 1
+            yield record, outputs
+    if not counts["answered"]:
+        raise InputError("every item was skipped, so nothing is written; mend the errors above")
+
+
+def triton(
+    bundle: flags.BundlePath,
+    out: Annotated[Path, Option(metavar="REPO", help="The model repository. Other models in it are left alone.")],
+    name: Annotated[str, Option(help="The model's name; by default the bundle's.", show_default=False)] = "",
+    backend: flags.Backend = "auto",
+    precision: flags.Precision = None,
+    threads: flags.Threads = None,
+    max_batch: Annotated[int, Option(min=1, max=2**20, help="The most items that the server joins in one call.")] = 64,
+    max_delay_us: Annotated[int, Option(min=0, max=10**9, help="How long a request may wait for others.")] = 100,
+    force: flags.Force = False,
+    json: flags.Json = False,
+) -> None:
+    """Write a model for Triton Inference Server that takes raw items, with dynamic batching."""
+    serving = Serving(backend, precision, threads)
+    folder = write_model(bundle, out, name, serving, max_batch, max_delay_us, force=force)
+    if json:
+        return print_json({"repository": str(out), "model": folder.name})
+    say(f"wrote {folder}; serve it with: tritonserver --model-repository {shlex.quote(str(out))}")

@@ -1,0 +1,41 @@
+# Set the repository variable GRAPHKILN to graphkiln's git URL, with the commit that you trust: git+https://...@COMMIT
+name: parity
+on: [push, pull_request]
+permissions:
+  contents: read
+env:
+  GRAPHKILN: ${{ vars.GRAPHKILN }}
+
+jobs:
+  cpu:
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with: {python-version: "3.12"}
+      - run: pip install "graphkiln[train] @ $GRAPHKILN" pytest
+      - run: graphkiln export checkpoint --data code.alist --out bundles/decoder.kiln
+      - run: pytest --junitxml reports/cpu.xml
+      - run: graphkiln evaluate bundles/decoder.kiln --set snr_db=4 --set burst=0 --max bit_error_rate=0.06
+      - uses: actions/upload-artifact@v4
+        with: {name: bundles, path: bundles}
+      - uses: actions/upload-artifact@v4
+        if: always()
+        with: {name: cpu-reports, path: reports}
+
+  gpu:
+    needs: cpu
+    if: github.event_name == 'push'  # A pull request's code does not get your own machine.
+    runs-on: [self-hosted, gpu]
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with: {python-version: "3.12"}
+      - uses: actions/download-artifact@v4
+        with: {name: bundles, path: bundles}
+      - run: pip install "graphkiln[tensorrt] @ $GRAPHKILN"
+      - run: graphkiln build bundles/decoder.kiln --backend tensorrt
+      - run: graphkiln verify bundles/decoder.kiln --require tensorrt --report reports/gpu.xml --report reports/gpu.html --save-inputs reports
+      - uses: actions/upload-artifact@v4
+        if: always()
+        with: {name: gpu-reports, path: reports}

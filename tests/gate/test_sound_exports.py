@@ -1,0 +1,72 @@
+"""A gate that cries wolf gets switched off, so sound exports of any architecture must pass."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+from graphkiln.export import export
+from graphkiln.runtime import FactorGraph, verify
+from graphkiln.runtime.bundle import open_bundle
+from graphkiln.runtime.factors.codec import FactorCodec, FactorType
+from graphkiln.runtime.scaling import Scaling
+from graphkiln.train.checkpoint import Checkpoint, write_checkpoint
+from graphkiln.train.networks.fgnn import FGNNConfig
+from graphkiln.train.tasks.decoding import ChannelData, DecodingTask
+from graphkiln.train.tasks.factors import FactorTask
+from support import LONG, random_classifier, random_graph, randomised
+
+
+def choose(rng, **options):
+    return {name: values[rng.integers(len(values))] for name, values in options.items()}
+
+
+def random_ppgn(rng):
+    both = [False, True]
+    config = choose(rng, depth=[1, 2, 3], head=["per-block", "mlp"], pooling=["max", "sum", "mean"], relu_after_m4=both)
+    config |= choose(rng, sum_scale=[1.0, 0.2], style=["paper", "authors"], seed=range(100), head_widths=[(9,), (7, 5)])
+    others = [{}, {}, {}, {"linear": True}, {"product": False}, {"order": 3}, {"normalise": True, "epsilon": 0.01}]
+    config |= others[rng.integers(len(others))] | {"width": tuple(rng.integers(2, 70, rng.integers(1, 4)).tolist())}
+    kind = choose(rng, labels=[0, 3], features=both, loops=both)
+    graphs = [random_graph(rng, int(rng.integers(2, 8 if "order" in config else 15)), **kind) for _ in range(12)]
+    if rng.random() < 0.2:
+        graphs = [dataclasses.replace(g, positions=rng.normal(size=(g.num_nodes, 3))) for g in graphs]
+        config["radial_basis"] = int(rng.integers(4))
+    return random_classifier(graphs, **config), graphs
+
+
+def random_fgnn(rng):
+    flags = dict.fromkeys(["node_mlp", "reinject", "simultaneous"], (False, True))
+    sizes = {"width": range(6, 40), "layers": [1, 2], "repeats": [1, 2], "depth": [1, 2]}
+    config = FGNNConfig(**choose(rng, aggregate=["max", "sum"], pairwise=[False] * 4 + [True], **flags, **sizes))
+    if rng.random() < 0.5:
+        task = DecodingTask(config, ChannelData())
+        return Checkpoint(task, randomised(task.network())), None
+    kind = FactorType("f", Scaling.identity(1), Scaling(), int(rng.choice([0, 3])))
+    task = FactorTask(config, FactorCodec(Scaling.identity(2), (kind,), (0, 1, 2)))
+    graphs = []
+    for n in rng.integers(3, 12, 12):
+        scopes = [rng.permutation(n)[: rng.integers(1, 4)] for _ in range(n)]
+        graphs.append(FactorGraph(n, {"f": {"scopes": scopes, "features": rng.random(n)}}, rng.normal(size=(n, 2))))
+    return Checkpoint(task, randomised(task.network())), graphs
+
+
+@pytest.mark.parametrize("seed", range(100 if LONG else 3))
+def test_a_sound_export_of_a_random_architecture_passes(seed, tmp_path, recwarn):
+    checkpoint, items = (random_fgnn if seed % 3 == 2 else random_ppgn)(np.random.default_rng(seed))
+    write_checkpoint(checkpoint, tmp_path / "c", force=False)
+    golden = "generated" if seed % 2 == 0 else "real"
+    export(tmp_path / "c", items, out=tmp_path / "b", buckets=2, batch=2, golden=golden)
+    assert verify(tmp_path / "b", threads=1).passed
+
+
+def test_generated_golden_cases_hold_nothing_of_the_data(tmp_path):
+    rng = np.random.default_rng(0)
+    graphs = [random_graph(rng, n) for n in range(8, 14)]
+    graphs = [dataclasses.replace(g, node_features=rng.normal(size=g.num_nodes)) for g in graphs]
+    write_checkpoint(random_classifier(graphs, width=4, blocks=1), tmp_path / "c", force=False)
+    secrets = {value for graph in graphs for value in graph.node_features.ravel()}
+    for golden, leaked in (("real", secrets), ("generated", set())):
+        export(tmp_path / "c", graphs, out=tmp_path / golden, buckets=1, batch=1, golden=golden)
+        stored = {value for case in open_bundle(tmp_path / golden).cases() for value in case.item.node_features.ravel()}
+        assert stored & secrets == leaked

@@ -1,0 +1,119 @@
+"""A real Triton server on the loopback interface. `make server` installs it, beside a wheel of graphkiln."""
+
+import http.client
+import json
+import os
+import socket
+import subprocess
+import sys
+import sysconfig
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+
+import numpy as np
+import pytest
+
+from graphkiln.runtime import load
+from graphkiln.runtime.bundle import open_bundle
+from graphkiln.tools.cli import main
+from support import ROOT
+
+SERVER = ROOT / "build/server"
+needs_the_server = pytest.mark.skipif(not (SERVER / "installed").exists(), reason="run `make server` first")
+
+
+@pytest.fixture(scope="module")
+def call(tmp_path_factory, graph_bundle, decoder_bundle):
+    folder = tmp_path_factory.mktemp("triton")
+    for bundle in (graph_bundle, decoder_bundle):
+        assert main(["triton", str(bundle), "--out", str(folder / "models"), "--max-delay-us", "20000"]) == 0
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+
+    def request(path, items=None):
+        body = items and {"inputs": [{"name": "item", "datatype": "BYTES", "shape": [len(items), 1], "data": items}]}
+        with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=120)) as connection:
+            connection.request("POST" if items else "GET", f"/v2/{path}", body and json.dumps(body))
+            response = connection.getresponse()
+            return response.status, json.loads(response.read() or "{}")
+
+    [packages] = SERVER.glob("lib/python*/site-packages")
+    home = packages / "pytriton/tritonserver"
+    command = [
+        home / "bin/tritonserver",
+        f"--model-repository={folder / 'models'}",
+        f"--backend-directory={home / 'backends'}",
+    ]
+    command += ["--http-address=127.0.0.1", f"--http-port={port}", "--allow-grpc=false", "--allow-metrics=false"]
+    environment = {
+        "PATH": f"{SERVER / 'bin'}:/usr/bin:/bin",
+        "PYTHONPATH": str(packages),
+        "PYTHONHOME": sys.base_prefix,
+    }
+    environment["LD_LIBRARY_PATH"] = sysconfig.get_config_var("LIBDIR")
+    with (
+        (folder / "log").open("w") as log,
+        subprocess.Popen(command, env=environment, stdout=log, stderr=log) as server,
+    ):
+        try:
+            for _ in range(1200):
+                assert server.poll() is None, (folder / "log").read_text()
+                with suppress(OSError):
+                    if request("health/ready")[0] == 200:
+                        break
+                time.sleep(0.1)
+            yield request
+        finally:
+            server.terminate()
+
+
+@needs_the_server
+def test_concurrent_clients_get_predicts_answers_and_a_bad_request_fails_alone(call, bundle):
+    opened, model = open_bundle(bundle), f"models/{bundle.stem}"
+    items = [case.item for case in opened.cases()[:24]]
+    expected, texts = load(bundle).predict(items), [json.dumps(opened.codec.dump_item(item)) for item in items]
+    bad = ["{oops", "[1]", '{"num_nodes": 1e99}', '{"llr": [1]}', '{"num_nodes": 99}', ""]
+    requests = [texts[k : k + 2] for k in range(0, 24, 2)] + [[texts[0], text] for text in bad]
+    order = np.random.default_rng(0).permutation(len(requests)).tolist()
+    with ThreadPoolExecutor(8) as pool:
+        responses = dict(zip(order, pool.map(lambda k: call(f"{model}/infer", requests[k]), order), strict=True))
+    for k, (status, body) in responses.items():
+        if k >= 12:
+            assert (status, "item 1: " in body["error"]) == (400, True)
+            continue
+        found = {output["name"]: output["data"] for output in body["outputs"]}
+        outputs = np.reshape(found["output"], (2, -1))
+        np.testing.assert_allclose(outputs, expected[2 * k : 2 * k + 2], rtol=1e-4, atol=1e-5)
+        assert [opened.codec.wording(x) for x in outputs] == [
+            case.wording for case in opened.cases()[2 * k : 2 * k + 2]
+        ]
+        assert list(json.loads(found["answer"][0])) == list(opened.codec.answer(outputs[0]))
+    [statistics] = call(f"{model}/stats")[1]["model_stats"]
+    assert max(batch["batch_size"] for batch in statistics["batch_stats"]) > 2
+    assert call(f"{model}/infer", texts[:1])[0] == 200
+
+
+@needs_the_server
+def test_the_wheels_base_install_predicts_and_verifies_outside_the_checkout_without_pytorch(
+    graph_bundle, graph_file, tmp_path
+):
+    def run(program, *arguments):
+        clean = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+        return subprocess.run(
+            [SERVER / "bin" / program, *arguments], cwd=tmp_path, env=clean, capture_output=True, text=True
+        )
+
+    assert "No module named 'torch'" in run("python", "-c", "import torch").stderr
+    assert (
+        run("graphkiln", "verify", graph_bundle, "--require", "native-cpu", "--report", "report.html").returncode == 0
+    )
+    assert len(run("graphkiln", "predict", graph_bundle, graph_file).stdout.splitlines()) == 41
+
+
+def test_no_text_of_the_users_reaches_the_configuration(cli, decoder_bundle, tmp_path):
+    flags = "triton", decoder_bundle, "--out", tmp_path
+    for hostile in (["--name", "../up"], ["--name", 'a" b'], ["--backend", 'auto" }'], ["--precision", '"']):
+        assert cli(*flags, *hostile).status == 2
+    assert not list(tmp_path.iterdir())
+    assert [cli(*flags, *force).status for force in ([], [], ["--force"])] == [0, 2, 0]

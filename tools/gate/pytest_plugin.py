@@ -1,0 +1,36 @@
+"""Makes each bundle, backend and precision a test. pytest loads it in every run, so it imports nothing until asked."""
+
+import glob
+from pathlib import Path
+
+import pytest
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("graphkiln")
+    group.addoption("--graphkiln-bundle", action="append", default=[], metavar="PATH", help="verify this bundle")
+    group.addoption("--graphkiln-require", action="append", default=[], metavar="BACKEND", help="it may not skip")
+    group.addoption("--graphkiln-engine-dir", metavar="PATH", help="where `graphkiln build` put the engines")
+    parser.addini("graphkiln_bundles", "bundles to verify: paths or patterns, from the root folder", type="linelist")
+    parser.addini("graphkiln_require", "backends that fail, rather than skip, if they cannot run", type="args")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "graphkiln: the parity of a bundle on one backend")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(session: pytest.Session, config: pytest.Config, items: list[pytest.Item]) -> None:
+    """The configured bundles join a run of the whole project, but not one of named files."""
+    paths = [config.invocation_params.dir / path for path in config.getoption("graphkiln_bundle")]
+    whole = config.args_source != pytest.Config.ArgsSource.ARGS or Path(config.args[0]).resolve() == config.rootpath
+    for pattern in config.getini("graphkiln_bundles") if whole and not paths else ():
+        found = sorted(glob.glob(pattern, root_dir=config.rootpath, recursive=True))  # noqa: PTH207
+        paths += [config.rootpath / path for path in found or [pattern]]  # A missing bundle is a failed test.
+    required = [*config.getoption("graphkiln_require"), *config.getini("graphkiln_require")]
+    if paths:
+        from graphkiln.tools.gate.pytest_items import parity_items
+
+        items += parity_items(session, paths, required, config.getoption("graphkiln_engine_dir"))
+    elif config.getoption("graphkiln_require"):
+        raise pytest.UsageError("--graphkiln-require has no bundle to check; pass --graphkiln-bundle")

@@ -1,0 +1,66 @@
+"""What `verify` compares a bundle with, when that is not its golden cases."""
+
+import dataclasses
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from graphkiln.runtime.backends.base import Backend
+from graphkiln.runtime.bundle import Bundle, open_bundle
+from graphkiln.runtime.codec import Codec
+from graphkiln.runtime.comparison import measure_spread
+from graphkiln.runtime.errors import InputError
+from graphkiln.runtime.golden import Case
+from graphkiln.runtime.manifest import kind_of
+from graphkiln.runtime.model import load, stream
+from graphkiln.runtime.parity import ParityReport, check_parity
+from graphkiln.runtime.progress import Report
+from graphkiln.runtime.records import ReadOptions, Record
+
+
+def check_against(
+    bundle: Bundle, other: Path | None, data: Path | None, options: ReadOptions, budget: float | None, report: Report
+) -> Callable[[Backend], ParityReport]:
+    """On the items of `data` or the golden ones, against the answers of `other` or of the bundle's own original."""
+    cases = bundle.cases()
+    if data:
+        from graphkiln.export.cases import CASES_FOR_A_BUDGET
+        from graphkiln.train.checkpoint import read_checkpoint
+
+        records = read_checkpoint(bundle.path).task.examples(data, options, CASES_FOR_A_BUDGET)
+        own = [Case(r.id if isinstance(r.id, str) else f"item {r.id}", r.item, np.zeros(0), r.target) for r in records]
+        cases = own + [case for case in cases if case.edge]
+    answer = _bundles_answers if other and kind_of(other) == "bundle" else _originals_answers
+    codec, outputs = answer(other or bundle.path, bundle, cases, report)
+    cases = [dataclasses.replace(c, expected=x, wording=codec.wording(x)) for c, x in zip(cases, outputs, strict=True)]
+    spread = np.maximum(bundle.manifest.spread, measure_spread(bundle.codec, cases))
+    return partial(check_parity, cases=cases, spread=spread, budget=budget)
+
+
+def _bundles_answers(path: Path, bundle: Bundle, cases: list[Case], report: Report) -> tuple[Codec, list[np.ndarray]]:
+    """As it would serve them, in fp32 if it has that."""
+    other = open_bundle(path)
+    _require_alike(other.codec, path, bundle)
+    with load(path, precision="fp32" if "fp32" in other.manifest.precisions else None) as model:
+        records = (Record(case.item, place=f"{path}, on case {case.name}") for case in cases)
+        return other.codec, [outputs for _, outputs in stream(model, records)]
+
+
+def _originals_answers(path: Path, bundle: Bundle, cases: list[Case], report: Report) -> tuple[Codec, list[np.ndarray]]:
+    from graphkiln.export.cases import make_cases
+    from graphkiln.train.checkpoint import read_checkpoint
+
+    checkpoint = read_checkpoint(path)
+    if checkpoint.task.codec.name == bundle.codec.name:
+        checkpoint = dataclasses.replace(checkpoint, task=checkpoint.task.adopt(bundle.codec))
+    _require_alike(checkpoint.task.codec, path, bundle)
+    records = [Record(case.item, place=f"{path}, on case {case.name}") for case in cases]
+    return checkpoint.task.codec, [case.expected for case in make_cases(checkpoint, records, [], report)]
+
+
+def _require_alike(theirs: Codec, path: Path, bundle: Bundle) -> None:
+    described = [f"{codec.name} with outputs {list(codec.output.axes)}" for codec in (theirs, bundle.codec)]
+    if len(set(described)) > 1:
+        raise InputError(f"{path} is {described[0]}, and {bundle.path} is {described[1]}; compare two of a kind")
