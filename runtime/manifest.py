@@ -93,7 +93,7 @@ def _open(folder: Path) -> tuple[str, dict[str, Any]]:
         raise InputError(f"{folder} has no {NAME}; give the folder that `graphkiln train`, `import` or `export` wrote")
     try:
         content = json.loads(file.read_bytes())
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{file} is not valid JSON ({error}); {_REMEDY}") from None
     name = content.pop("format", None) if isinstance(content, dict) else None
     if not isinstance(name, str) or not name.startswith("graphkiln "):

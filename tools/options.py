@@ -75,6 +75,6 @@ def _pairs(flag: str, pairs: Iterable[str]) -> Iterable[tuple[str, str]]:
 def _value(text: str) -> Any:
     try:
         return tomllib.loads(f"value = {text.lower() if text in ('True', 'False') else text}")["value"]
-    except tomllib.TOMLDecodeError:
+    except (ValueError, RecursionError):
         parts = split([text.strip("[]")])
         return [_value(part) for part in parts] if parts != [text] else text

@@ -110,7 +110,7 @@ def _read_skeleton(file: File) -> Skeleton:
             found = json.loads(text)
             offsets = np.array(found["offset"], np.float64) * found.get("scale", 1)
             return Skeleton(tuple(map(int, found["parent"])), tuple(map(tuple, offsets.tolist())))
-        except (ValueError, KeyError, TypeError) as error:
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise InputError(f"it must hold `parent`, `offset` and perhaps `scale` ({error})") from None
 
 

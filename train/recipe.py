@@ -67,9 +67,10 @@ def _read(name: str | Path) -> _RecipeFile:
     text = "".join(line for _, line in File(file).lines())
     with located(file):
         try:
-            own = parse(_RecipeFile, tomllib.loads(text))
-        except tomllib.TOMLDecodeError as error:
+            tables = tomllib.loads(text)
+        except (ValueError, RecursionError) as error:
             raise InputError(f"not valid TOML: {error}") from None
+        own = parse(_RecipeFile, tables)
         if not own.base and not own.task:
             raise InputError('a recipe needs `task = "NAME"`, or `base = "RECIPE"`, before its first table')
         if not own.base:

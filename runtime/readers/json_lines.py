@@ -35,7 +35,9 @@ def read_item(text: str, kind: Any) -> Any:
 def _read_line(line: str, kind: Any, id_column: str) -> tuple[dict[str, Any], dict[str, Any], Any]:
     try:
         value = json.loads(line, object_pairs_hook=_without_repeats)
-    except (json.JSONDecodeError, RecursionError) as error:
+    except InputError:
+        raise
+    except (ValueError, RecursionError) as error:
         raise InputError(f"not valid JSON ({error}); write one whole object on each line") from None
     if not isinstance(value, dict):
         raise InputError(f"found a {type(value).__name__}; write one JSON object on each line")

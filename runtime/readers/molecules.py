@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from graphkiln.runtime import limits
 from graphkiln.runtime.errors import InputError, located
 from graphkiln.runtime.graphs.graph import Graph, select_nodes
 from graphkiln.runtime.graphs.molecules import Atoms, MoleculeStyle, rdkit, scaffold
@@ -84,8 +85,10 @@ def read_qm9_arrays(file: File, style: MoleculeStyle, options: ReadOptions) -> I
     """QM9 as concatenated per-atom and per-bond arrays; docs/molecules.md lists them. It needs no RDKit."""
     try:
         with file.open() as stream, np.load(stream) as archive:
+            unpacked = sum(member.file_size for member in archive.zip.infolist())
+            limits.check_limit("the unpacked size", unpacked, limits.UNPACKED_BYTES)
             a = {name: archive[name] for name in _QM9_ARRAYS}
-    except (KeyError, ValueError, TypeError) as error:
+    except (KeyError, ValueError, TypeError, MemoryError) as error:  # A header can claim any shape.
         raise InputError(f"{file} is not QM9 as arrays ({error}); give SMILES, SDF or JSON Lines") from None
     atom_ends, bond_ends = (np.cumsum([0, *a[name].tolist()]) for name in ("num_atoms", "num_bonds"))
     names = a["target_names"].astype(str).tolist()
