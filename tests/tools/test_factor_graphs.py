@@ -16,29 +16,8 @@ from graphkiln.train.networks.fgnn import FGNN, FGNNConfig
 from graphkiln.train.networks.fgnn_layer import EdgeKind
 from graphkiln.train.networks.structure import Structure
 from graphkiln.train.original import Original
+from samples import random_line
 from support import randomised
-
-
-def random_line(rng):
-    """A variable is "hot" if it is the first of an ordered pair. Only the structure can tell."""
-    n = int(rng.integers(4, 12))
-
-    def scopes(low, high):
-        return [rng.permutation(n)[: rng.integers(low, high + 1)].tolist() for _ in range(rng.integers(0, 5))]
-
-    pairs, groups, weighted = scopes(2, 2), scopes(1, 4), scopes(2, 3)
-    factors = {
-        "pair": {"scopes": pairs},
-        "group": {"scopes": groups, "features": rng.random((len(groups), 2)).tolist()},
-        "weighted": {"scopes": weighted, "edge_features": [rng.random(len(scope)).tolist() for scope in weighted]},
-    }
-    target = ["hot" if i in [pair[0] for pair in pairs] else "cold" for i in range(n - 1)]
-    return {
-        "num_variables": n,
-        "factors": factors,
-        "variable_features": rng.random(n).tolist(),
-        "target": [*target, None],
-    }
 
 
 @pytest.fixture(scope="module")

@@ -11,26 +11,10 @@ from graphkiln.runtime.readers.motion import read_bvh
 from graphkiln.train import train
 from graphkiln.train.body_parts import body_parts, mirror_partners
 from graphkiln.train.motion_data import H36M, read_recordings
+from samples import write_bvh
 from support import real_data
 
 TINY = {"width": 16, "layers": 1, "epochs": 3, "windows_per_epoch": 1600, "learning_rate": 0.02, "warmup_steps": 0}
-
-
-def write_bvh(file, frames=500, frame_time=1 / 120, phase=0):
-    """Two legs that swing."""
-    leg = "JOINT {0}Hip\n{{\nOFFSET {1} 0 0\nCHANNELS 3 Zrotation Xrotation Yrotation\n"
-    leg += "JOINT {0}Knee joint\n{{\nOFFSET 0 -4 0\n"
-    leg += "CHANNELS 3 Yrotation Xrotation Zrotation\nEnd Site\n{{\nOFFSET 0 -4 1\n}}\n}}\n}}\n"
-    head = "HIERARCHY\nROOT Root\n{\nOFFSET 0 0 0\n"
-    head += "CHANNELS 6 Xposition Yposition Zposition Zrotation Yrotation Xrotation\n"
-    t = np.arange(frames)[:, None]
-    rows = np.hstack([t * [0.1, 0.05, 0.2], 0 * t + [0, 20, 0], 30 * np.sin(t / 12 + phase + np.arange(12))])
-    motion = f"}}\nMOTION\nFrames: {frames}\nFrame Time: {frame_time}\n" + "\n".join(
-        " ".join(map(str, r)) for r in rows
-    )
-    file.parent.mkdir(exist_ok=True)
-    file.write_text(head + leg.format("Left", 1) + leg.format("Right", -1) + motion)
-    return file
 
 
 @pytest.fixture(scope="module")

@@ -14,7 +14,6 @@ import numpy as np
 import pytest
 import torch
 from rdkit import Chem
-from rdkit.Chem import AllChem
 
 from graphkiln.export import export
 from graphkiln.runtime import InputError, load
@@ -28,6 +27,7 @@ from graphkiln.train.checkpoint import read_checkpoint
 from graphkiln.train.cross_validation import summarise
 from graphkiln.train.original import Original, predict_batched
 from graphkiln.train.tasks.classification import roc_auc
+from samples import write_sdf
 from support import ROOT, authors_weights, real_data
 
 RINGS = ["", "c1ccccc1", "C1CC1", "c1ccncc1", "C1CCC1", "C1CCOC1", "C1CCCC1", "c1ccoc1"]
@@ -62,16 +62,6 @@ def served(table):
     train("graph-regression", table, out=table.with_name("c"), settings=TINY | settings | {"split_column": "part"})
     export(table.with_name("c"), table, out=table.with_name("b"), buckets=2)
     return table.with_name("b")
-
-
-def write_sdf(file, smiles, *, embed):
-    with Chem.SDWriter(str(file)) as writer:
-        for k, text in enumerate(smiles):
-            molecule = Chem.AddHs(Chem.MolFromSmiles(text))
-            AllChem.EmbedMolecule(molecule, randomSeed=0) if embed else AllChem.Compute2DCoords(molecule)
-            molecule.SetProp("_Name", f"{k:03}")
-            writer.write(molecule)
-    return file
 
 
 def test_a_regression_learns_despite_missing_values_and_answers_in_the_targets_units(cli, served, table):
