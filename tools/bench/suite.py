@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from graphkiln.export.building import build
+from graphkiln.export.cases import sample
 from graphkiln.export.exporter import export
 from graphkiln.runtime.backends import ALL, open_each
 from graphkiln.runtime.bundle import open_bundle
@@ -21,6 +22,7 @@ from graphkiln.tools.bench.page import write_page
 from graphkiln.tools.bench.run import benchmark
 from graphkiln.tools.console import complain, progress
 from graphkiln.tools.plain import to_json
+from graphkiln.train.checkpoint import read_checkpoint
 from graphkiln.train.training import train
 
 _THREADS = 2
@@ -37,17 +39,18 @@ class Work:
 
 # The paper's networks, 3 blocks of 400. Brief training is enough to give a lower precision real weights.
 _BRIEF = {"epochs": 1, "limit": 200, "schedule": "linear", "learning_rate": 1e-4}
+_LONGER = _BRIEF | {"limit": 1500, "bf16": has_bf16()}
 WORK = {
     "MUTAG": Work("graphs/benchmark/MUTAG.zip", "paper-classification", _BRIEF | {"epochs": 6}),
-    "NCI1": Work("graphs/benchmark/NCI1.zip", "paper-classification", _BRIEF, 100),
-    "IMDB-B": Work("graphs/benchmark/IMDBBINARY.zip", "paper-classification", _BRIEF | {"epochs": 3}),
+    "NCI1": Work("graphs/benchmark/NCI1.zip", "paper-classification", _LONGER, 100),
+    "IMDB-B": Work("graphs/benchmark/IMDBBINARY.zip", "paper-classification", _LONGER | {"epochs": 4}),
     "QM9": Work("graphs/qm9/qm9_12k.zip", "paper-qm9", _BRIEF | {"limit": 600, "batch_size": 8}),
     "decoder": Work("ldpc/96.3.963.alist", items=512),
 }
 
 
 def prepare(work: Work, data: Path, folder: Path) -> None:
-    """A default export and build; and a second bundle in the lower precision, if that keeps its budget."""
+    """A default export and build; and a second bundle in the lower precision, if that passes on the timed items."""
     checkpoint = folder / "checkpoint" if work.recipe else Path("artifacts/ldpc")
     with progress() as report:
         if not checkpoint.exists():
@@ -59,10 +62,10 @@ def prepare(work: Work, data: Path, folder: Path) -> None:
         if not (folder / "fp32.kiln/engines").exists():
             build(folder / "fp32.kiln", "inductor-cpu", report=report)
         if work.recipe and not (folder / f"{_LOWER}.kiln").exists():
+            records = sample(read_checkpoint(checkpoint).task.examples(data, ReadOptions(), work.items), work.items)
+            items, out = [record.item for record in records], folder / f"{_LOWER}.kiln"
             try:
-                export(
-                    checkpoint, data, out=folder / f"{_LOWER}.kiln", precision=_LOWER, buckets=1, batch=1, report=report
-                )
+                export(checkpoint, items, out=out, precision=_LOWER, buckets=1, batch=1, report=report)
             except CheckFailed as error:
                 complain("warning", str(error))
 
