@@ -2,9 +2,9 @@
 
 import hashlib
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from graphkiln.runtime.codec import Codec, load_codec
 from graphkiln.runtime.errors import InputError, located
@@ -18,6 +18,8 @@ TAPS = "onnx/taps.pb"
 OUTPUT = "output"
 PRECISIONS = ("fp32", "fp16", "bf16", "int8")
 
+Stamp: TypeAlias = tuple[int, int, int] | None
+
 
 @dataclass(frozen=True)
 class Bucket:
@@ -26,7 +28,9 @@ class Bucket:
     form: str
     batch: int
     dims: dict[str, int]
-    cost: float  # Of one item at this shape, in floating-point operations or their equivalent in time.
+    # Of one item at this shape, in floating-point operations or their equivalent in time. With a measured cost in
+    # place of the estimate, it is still the same bucket.
+    cost: float = field(compare=False)
 
     @property
     def name(self) -> str:
@@ -55,6 +59,13 @@ class Bundle:
     manifest: BundleManifest
     codec: Codec
     digest: str  # Of all its files, by which engines know that they were built from it.
+    stamps: dict[Path, Stamp]  # Of its files, from just before their hashes were checked.
+
+    def require_unchanged(self) -> None:
+        """Files are read when they are first needed, and by then a newer export may stand in their place."""
+        for file, stamp in self.stamps.items():
+            if _stamp(file) != stamp:
+                raise InputError(f"{file} was replaced or removed after the bundle was loaded; load it again")
 
     def onnx_file(self, bucket: Bucket, precision: str) -> Path:
         return self.path / onnx_name(bucket, precision)
@@ -77,7 +88,8 @@ def onnx_name(bucket: Bucket, precision: str) -> str:
 
 def open_bundle(path: str | os.PathLike[str]) -> Bundle:
     """Read a bundle's manifest, and check every file against it."""
-    path = Path(path)
+    path = Path(path).resolve()  # The working folder may change, and a link may move on to the next release.
+    stamps = {file: _stamp(file) for folder in (CHECKPOINT, "onnx") for file in path.glob(f"{folder}/[!.]*")}
     manifest, files = read_manifest(path, "bundle", BundleManifest)
     with located(path / NAME):
         codec = load_codec(manifest.codec)
@@ -88,4 +100,12 @@ def open_bundle(path: str | os.PathLike[str]) -> Bundle:
             if name not in files:
                 raise InputError(f"it has no hash for {name}; export the bundle again")
     digest = hashlib.sha256(repr(sorted(files.items())).encode()).hexdigest()
-    return Bundle(path, manifest, codec, digest)
+    return Bundle(path, manifest, codec, digest, stamps)
+
+
+def _stamp(file: Path) -> Stamp:
+    try:
+        found = file.stat()
+    except OSError:
+        return None
+    return found.st_ino, found.st_size, found.st_mtime_ns
