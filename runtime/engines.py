@@ -42,7 +42,7 @@ class EnginesManifest:
 
 
 def engine_root(bundle: Bundle, engine_dir: str | os.PathLike[str] | None) -> Path:
-    return bundle.path / ENGINES if engine_dir is None else Path(engine_dir)
+    return bundle.path / ENGINES if engine_dir is None else Path(engine_dir).resolve()
 
 
 def built_engines(root: Path) -> list[EnginesManifest]:

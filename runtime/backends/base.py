@@ -91,8 +91,15 @@ class Backend(ABC):
         if runner is None:
             with _OPENING:
                 self.require_open()
-                runner = self._runners.get(bucket) or self._runners.setdefault(bucket, self.open(bucket))
+                runner = self._runners.get(bucket) or self._runners.setdefault(bucket, self._open_checked(bucket))
         return runner(feeds)
+
+    def _open_checked(self, bucket: Bucket) -> Runner:
+        self.bundle.require_unchanged()
+        try:
+            return self.open(bucket)
+        finally:
+            self.bundle.require_unchanged()
 
     def run_blank(self, bucket: Bucket) -> None:
         self.run(bucket, self.feeds(bucket, []))

@@ -69,3 +69,26 @@ def test_a_closed_model_says_so(graph_bundle, backend):
 def test_a_model_works_after_a_fork_made_while_other_threads_use_it(graph_bundle, backend):
     done = fork_while_busy(graph_bundle, backend)
     assert (done.returncode, done.stdout) == (0, "answered\n" * 4), done.stderr
+
+
+@BACKENDS
+def test_a_loaded_model_never_answers_from_a_bundle_that_replaced_its_own(graph_bundle, copy, backend):
+    case, live = open_bundle(graph_bundle).cases()[0], copy(graph_bundle)
+    with load(live, backend) as warm, load(live, backend) as cold:
+        warm.warmup()
+        live.rename(live.with_name("old"))
+        copy(graph_bundle)
+        np.testing.assert_allclose(warm.predict([case.item])[0], case.expected, rtol=1e-3)
+        with pytest.raises(InputError, match="replaced or removed"):
+            cold.predict([case.item])
+
+
+@BACKENDS
+def test_a_loaded_model_outlives_its_link_and_the_working_folder(graph_bundle, tmp_path, monkeypatch, backend):
+    case = open_bundle(graph_bundle).cases()[0]
+    monkeypatch.chdir(tmp_path)
+    Path("current").symlink_to(graph_bundle)
+    with load("current", backend) as model:
+        Path("current").unlink()
+        monkeypatch.chdir(tmp_path.parent)
+        np.testing.assert_allclose(model.predict([case.item])[0], case.expected, rtol=1e-3)
