@@ -12,6 +12,7 @@ from graphkiln.runtime.schema import parse
 T = TypeVar("T")
 
 NAME = "manifest.json"
+SEAL = "sha256"
 WEIGHTS = "weights.safetensors"
 VERSIONS = {"checkpoint": 1, "bundle": 1, "engines": 1, "training state": 1, "triton model": 1}
 _REMEDY = "copy it again, or make it anew"
@@ -27,6 +28,13 @@ class CheckpointManifest:
 def sha256(file: Path) -> str:
     with file.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def seal_of(content: dict[str, Any]) -> str:
+    """The hash of a manifest's other fields. It is of their values, so indentation and line ends do not count."""
+    return hashlib.sha256(
+        json.dumps({key: value for key, value in content.items() if key != SEAL}).encode()
+    ).hexdigest()
 
 
 def is_ours(folder: Path) -> bool:
@@ -56,6 +64,7 @@ def write_manifest(folder: Path, kind: str, body: Any) -> None:
         **dataclasses.asdict(body),
         "files": {file.relative_to(folder).as_posix(): sha256(file) for file in files},
     }
+    content[SEAL] = seal_of(content)
     text = json.dumps(content, indent=1, ensure_ascii=False, allow_nan=False)
     (folder / NAME).write_text(text + "\n", encoding="utf-8", newline="\n")
 
@@ -66,12 +75,16 @@ def read_manifest(folder: Path, kind: str, body: type[T], *, check: bool = True)
     if found != kind:
         hint = "; `graphkiln export` makes a bundle of it" if (found, kind) == ("checkpoint", "bundle") else ""
         raise InputError(f"{folder} is a {found}, not a {kind}{hint}")
+    sealed = seal_of(content) == content.pop(SEAL, None)
+    del content["format"]
     with located(folder / NAME):
         version = parse(int, content.pop("format_version", None), "format_version")
         if not 1 <= version <= VERSIONS[kind]:
             raise InputError(
                 f"format version {version}, and this graphkiln reads up to {VERSIONS[kind]}; upgrade graphkiln"
             )
+        if not sealed:
+            raise InputError(f"it is altered: its fields do not have the SHA-256 that it states; {_REMEDY}")
         files = parse(dict[str, str], content.pop("files", None), "files")
         parsed = parse(body, content)
     for name, digest in files.items() if check else ():
@@ -95,7 +108,7 @@ def _open(folder: Path) -> tuple[str, dict[str, Any]]:
         content = json.loads(file.read_bytes())
     except (ValueError, RecursionError) as error:
         raise InputError(f"{file} is not valid JSON ({error}); {_REMEDY}") from None
-    name = content.pop("format", None) if isinstance(content, dict) else None
+    name = content.get("format") if isinstance(content, dict) else None
     if not isinstance(name, str) or not name.startswith("graphkiln "):
         raise InputError(f"{file} is not a graphkiln manifest; check the path")
     return name.removeprefix("graphkiln "), content

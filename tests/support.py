@@ -15,7 +15,7 @@ import torch
 from graphkiln.runtime import Graph
 from graphkiln.runtime.factors.model import GraphicalModel
 from graphkiln.runtime.graphs.encoding import GraphEncoding
-from graphkiln.runtime.manifest import sha256
+from graphkiln.runtime.manifest import SEAL, seal_of, sha256
 from graphkiln.runtime.records import Record
 from graphkiln.train.checkpoint import Checkpoint
 from graphkiln.train.networks.ppgn_config import PPGNConfig
@@ -100,7 +100,7 @@ def edit_manifest(folder, change=lambda manifest: None):
     manifest = json.loads(file.read_text())
     manifest["files"] = {name: sha256(folder / name) for name in manifest["files"]}
     change(manifest)
-    file.write_text(json.dumps(manifest))
+    file.write_text(json.dumps(manifest | {SEAL: seal_of(manifest)}))
 
 
 def edit_onnx(folder, pattern, change):

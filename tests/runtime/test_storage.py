@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from graphkiln.runtime import InputError, load
@@ -33,6 +35,17 @@ def test_a_manifest_that_cannot_be_trusted_is_refused(decoder_bundle, copy, chan
     edit_manifest(folder, change)
     with pytest.raises(InputError, match=message):
         load(folder)
+
+
+def test_an_edited_manifest_is_refused_and_a_reformatted_one_is_not(graph_bundle, copy):
+    file = copy(graph_bundle) / "manifest.json"
+    manifest = json.loads(file.read_text())
+    file.write_text(json.dumps(manifest, indent=4), newline="\r\n")
+    load(file.parent).close()
+    manifest["codec"]["classes"].reverse()
+    file.write_text(json.dumps(manifest))
+    with pytest.raises(InputError, match=r"manifest\.json: it is altered"):
+        load(file.parent)
 
 
 def test_a_failed_write_leaves_the_old_output_and_no_litter(tmp_path):
