@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from graphkiln.runtime.errors import InputError
-from graphkiln.runtime.manifest import is_ours
+from graphkiln.runtime.manifest import is_ours, kind_of
 
 
 def check_target(target: Path, *, force: bool, folder: bool, inputs: Iterable[object] = ()) -> None:
@@ -18,9 +18,11 @@ def check_target(target: Path, *, force: bool, folder: bool, inputs: Iterable[ob
         if not parent.is_dir():
             raise InputError(f"{target} cannot be written, since {parent} is a file; choose another path")
         return
-    for source in inputs:
-        if isinstance(source, str | os.PathLike) and Path(source).resolve().is_relative_to(target.resolve()):
+    for source in (Path(source) for source in inputs if isinstance(source, str | os.PathLike)):
+        if source.resolve().is_relative_to(target.resolve()):
             raise InputError(f"replacing {target} would destroy the input {source}; choose another path")
+        if not folder and target.resolve().is_relative_to(source.resolve()) and is_ours(source):
+            raise InputError(f"{target} is part of the {kind_of(source)} {source}; choose another path")
     if target.is_dir() != folder:
         found, wanted = ("file", "folder") if folder else ("folder", "file")
         raise InputError(f"{target} is a {found}, and the output is a {wanted}; choose another path")

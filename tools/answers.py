@@ -15,12 +15,15 @@ import numpy as np
 from graphkiln.runtime.codec import Codec
 from graphkiln.runtime.errors import InputError
 from graphkiln.runtime.records import Record
+from graphkiln.tools.plain import plain, to_json
 
 Answers: TypeAlias = Iterator[tuple[Record, np.ndarray | str]]  # Or, for an item that was skipped, the reason.
 Writer: TypeAlias = Callable[[IO[bytes], Codec, Answers], None]
 
 # What a spreadsheet would run as a formula. A signed number is harmless, and stays as it is.
 _FORMULA = re.compile(r"(?![+-]?\d+(\.\d*)?\Z)\s*[=+\-@]|[\t\r]")
+# What would end a row, command a terminal, or cannot be UTF-8.
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def writer_for(out: Path | None, codec: Codec, *, skipping: bool) -> Writer:
@@ -84,7 +87,7 @@ def write_npy(stream: IO[bytes], codec: Codec, answers: Answers) -> None:
 
 
 def _row(codec: Codec, record: Record, outputs: np.ndarray | str) -> dict[str, Any]:
-    return {"id": record.id} | ({"error": outputs} if isinstance(outputs, str) else codec.answer(outputs))
+    return {"id": to_json(record.id)} | ({"error": outputs} if isinstance(outputs, str) else codec.answer(outputs))
 
 
 def _first_answer(answers: Answers) -> tuple[np.ndarray, Answers]:
@@ -108,4 +111,6 @@ def _columns(answer: dict[str, Any], *, spread: bool) -> Iterator[tuple[str, Any
 
 
 def _cell(value: Any) -> Any:
-    return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
+    if not isinstance(value, str):
+        return value
+    return "'" * bool(_FORMULA.match(value)) + _CONTROL.sub(lambda found: plain(found[0]), value)

@@ -148,6 +148,13 @@ def test_users_text_stays_text_in_a_spreadsheet_and_a_terminal():
     assert plain("\x1b[2J[bold]") == "\\x1b[2J[bold]"
 
 
+def test_answers_never_replace_a_file_of_the_bundle(cli, graph_bundle, graph_file, copy):
+    folder = copy(graph_bundle)
+    assert (
+        "part of the bundle" in cli("predict", folder, graph_file, "--out", folder / "onnx/weights.bin", "--force").err
+    )
+
+
 def test_force_never_destroys_an_input_that_lies_inside_the_output(cli, graph_checkpoint, graph_file, copy):
     out = copy(graph_checkpoint)
     (out / "data.txt").write_bytes(graph_file.read_bytes())

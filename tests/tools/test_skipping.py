@@ -53,3 +53,12 @@ def test_bad_words_are_no_bits_and_a_file_with_no_good_row_fails(cli, decoder_bu
     (tmp_path / "in.csv").write_text("1,2,3\n-9,-9,NA,-9,-9,-9,-9\n-9,-9,-9,-9,-9,-9,-9\n")
     assert cli(*flags).status == 0
     assert np.load(tmp_path / "out.npy").tolist() == [[255] * 7, [255] * 7, [0] * 7]
+
+
+def test_no_id_breaks_a_row_or_commands_the_terminal(cli, graph_bundle, tmp_path):
+    ids = ["a\rb", "c\ud800", "\x1b[31m", "d\ne\tf\N{NO-BREAK SPACE}", float("nan")]
+    (tmp_path / "in.jsonl").write_text("\n".join(json.dumps(GOOD[0] | {"id": each}) for each in ids))
+    table = csv.DictReader(io.StringIO(cli("predict", graph_bundle, tmp_path / "in.jsonl").out))
+    assert [row["id"] for row in table] == ["a\\rb", "c\\ud800", "\\x1b[31m", ids[3], ""]
+    lines = cli("predict", graph_bundle, tmp_path / "in.jsonl", "--json").out.splitlines()
+    assert [json.loads(line)["id"] for line in lines] == [*ids[:4], None]

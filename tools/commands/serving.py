@@ -63,7 +63,7 @@ def predict(
 ) -> None:
     """Answer every item of INPUT, in order. After an error nothing is written."""
     if out:
-        check_target(out, force=force, folder=False, inputs=[file])
+        check_target(out, force=force, folder=False, inputs=[file, bundle])
     opened = open_bundle(bundle)
     skipping, counts = on_error is OnError.SKIP, Counter[str]()
     codec = opened.codec.presenting(soft=soft, info_bits=info_bits)
