@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from graphkiln.runtime import limits
 from graphkiln.runtime.errors import InputError
 from graphkiln.runtime.records import ReadOptions
 
@@ -19,7 +20,7 @@ Precision = Annotated[
     str | None, Option(help="One that the bundle holds; by default its first, or with --backend all, each.")
 ]
 EngineDir = Annotated[Path | None, Option(help="Keep engines here, not in the bundle, which may then be read-only.")]
-Threads = Annotated[int | None, Option(min=1, help="CPU threads; by default all cores.")]
+Threads = Annotated[int | None, Option(min=1, max=limits.THREADS, help="CPU threads; by default all cores.")]
 Force = Annotated[bool, Option("--force", help="Replace the output if it exists.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Settings = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a setting. Repeatable.")]
@@ -38,16 +39,12 @@ Plot = Annotated[Path | None, Option(metavar="PICTURE", help="Draw the result: a
 
 def parse_settings(pairs: list[str] | None) -> dict[str, Any]:
     """A value is read as in TOML; a list needs no brackets, and text no quotes."""
-    return dict(parse_pairs("--set", pairs or ()))
-
-
-def parse_pairs(flag: str, pairs: Iterable[str]) -> list[tuple[str, Any]]:
-    return [(key, _value(text)) for key, text in _pairs(flag, pairs)]
+    return {key: _value(text) for key, text in text_pairs("--set", pairs or ())}
 
 
 def read_options(label_map: list[str] | None, ignore: list[str] | None, **others: Any) -> ReadOptions:
     mapping: dict[str, str] = {}
-    for theirs, ours in _pairs("--label-map", split(label_map)):
+    for theirs, ours in text_pairs("--label-map", split(label_map)):
         if mapping.setdefault(theirs, ours) != ours:
             raise InputError(f"--label-map sends {theirs} to both {mapping[theirs]} and {ours}; choose one")
     return ReadOptions(mapping, tuple(part.lower().replace("_", "-") for part in split(ignore)), **others)
@@ -64,7 +61,7 @@ def numbers(flag: str, text: str) -> list[float]:
         raise InputError(f"{flag} got {text!r}; write numbers with commas between them") from None
 
 
-def _pairs(flag: str, pairs: Iterable[str]) -> Iterable[tuple[str, str]]:
+def text_pairs(flag: str, pairs: Iterable[str]) -> Iterable[tuple[str, str]]:
     for pair in pairs:
         key, _, value = map(str.strip, pair.partition("="))
         if not key or not value:

@@ -7,7 +7,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from graphkiln.runtime.errors import InputError
+from graphkiln.runtime.bundle import open_bundle
+from graphkiln.runtime.codec import dump_codec
+from graphkiln.runtime.errors import CheckFailed, InputError
 from graphkiln.runtime.manifest import kind_of
 from graphkiln.runtime.model import load, stream
 from graphkiln.runtime.records import ReadOptions
@@ -41,6 +43,8 @@ def evaluate(
         predict: Predict
         if kind_of(path) == "bundle":
             model = stack.enter_context(load(path, backend, precision=precision, engine_dir=engine_dir))
+            if dump_codec(open_bundle(path).codec) != dump_codec(checkpoint.task.codec):
+                raise CheckFailed(f"{path} encodes or words its answers unlike its checkpoint; export it again")
             backend, predict = model.backend, lambda records: [output for _, output in stream(model, records)]
         elif backend != "auto" or precision:
             raise InputError(f"{path} is a checkpoint, which runs in PyTorch; export it to choose a backend")

@@ -64,6 +64,28 @@ def test_all_three_reports_agree_and_users_text_stays_text(cli, broken, tmp_path
     assert "part of the bundle" in cli("verify", broken, "--report", broken / "manifest.json", "--force").err
 
 
+def test_a_check_that_cannot_run_leaves_no_green_report(cli, decoder_bundle, copy, tmp_path):
+    folder, files = copy(decoder_bundle), [tmp_path / f"report.{suffix}" for suffix in ("json", "xml", "html")]
+    flags = [part for file in files for part in ("--report", file)]
+    assert cli("verify", folder, *flags).status == 0
+    (folder / "onnx/weights.bin").unlink()
+    assert cli("verify", folder, *flags, "--force").status == 2
+    assert all("weights.bin is missing" in file.read_text() for file in files)
+    assert ElementTree.parse(files[1]).find("testsuite").get("failures") == "1"
+
+
+def test_against_names_the_diverging_block(cli, broken, decoder_bundle, tmp_path):
+    flags = "--backend", "onnxruntime-cpu", "--save-inputs", tmp_path, "--json"
+    found = [cli("verify", broken, *more, *flags).json["results"][0] for more in ([], ["--against", decoder_bundle])]
+    assert found[0]["failures"][0]["block"] == found[1]["failures"][0]["block"] == "block1"
+
+
+def test_evaluate_does_not_score_a_bundle_by_classes_that_it_does_not_serve(cli, graph_bundle, graph_file, copy):
+    edit_manifest(swapped := copy(graph_bundle), lambda manifest: manifest["codec"]["classes"].reverse())
+    result = cli("evaluate", swapped, "--data", graph_file)
+    assert (result.status, "unlike its checkpoint" in result.err) == (1, True)
+
+
 def test_a_required_backend_must_have_run(cli, decoder_bundle):
     assert verify(decoder_bundle, require="onnxruntime-cpu").passed
     assert "no fp32 engines" in verify(decoder_bundle, require=["inductor-cpu"]).problems[0]
@@ -92,7 +114,7 @@ def test_evaluate_exits_1_past_a_threshold(cli, graph_bundle, graph_file):
         return cli("evaluate", graph_bundle, "--data", graph_file, "--json", *flags)
 
     accuracy = run().json["scores"][0]["metrics"]["accuracy"]
-    assert run("--min", f"accuracy={accuracy}", "--max", "Error Rate=1").status == 0
+    assert run("--min", f"accuracy={accuracy}", "--max", "Error Rate=1.", "--min", "accuracy=.0").status == 0
     missed = run("--min", f"accuracy={accuracy + 0.01}", "--max", "error_rate=1")
     assert (missed.status, [each["met"] for each in missed.json["thresholds"]]) == (1, [False, True])
     assert run("--max", f"accuracy={accuracy - 0.01}").status == 1
@@ -117,5 +139,6 @@ def test_the_example_project_gets_a_test_for_each_backend_and_they_can_fail(deco
     status, outcomes = run()
     assert (status, outcomes["onnxruntime-cpu-fp32"], outcomes["inductor-cpu-fp32"]) == (0, "passed", "skipped")
     assert outcomes["test_a_clean_word_is_left_alone"] == "passed"
-    assert run("--graphkiln-require", "inductor-cpu")[1]["inductor-cpu-fp32"] == "failure"
+    (project / "tests").mkdir()
+    assert run("tests", "--graphkiln-require", "inductor-cpu")[1]["inductor-cpu-fp32"] == "failure"
     assert run("--graphkiln-bundle", broken)[1]["onnxruntime-cpu-fp32"] == "failure"

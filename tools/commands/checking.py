@@ -69,14 +69,14 @@ def verify(
 ) -> None:
     """Check that a bundle answers as the PyTorch original does: on its golden cases, or (with PyTorch) on --data."""
     options = flags.read_options(label_map, ignore, smiles_column=smiles_column)
-    opened = open_bundle(bundle)
     for file in reports or ():
         gate.check_report(file, force=force, bundle=bundle)
-    if data:
-        warn_of_doubts(bundle, data, options)
-    else:
-        options.allow("the golden cases")
-    with progress() as report:
+    with gate.reporting_errors(bundle, reports or ()), progress() as report:
+        opened = open_bundle(bundle)
+        if data:
+            warn_of_doubts(bundle, data, options)
+        else:
+            options.allow("the golden cases")
         check = check_against(opened, against, data, options, budget, report) if data or against else None
         backends = backends_to_verify(opened, backend, precision, threads, engine_dir)
         result = verify_each(opened, backends, check or golden_check(opened, budget), flags.split(require))

@@ -149,6 +149,8 @@ def export(
     if json:
         return print_json(described | {"parity": parity})
     say(f"wrote {out}: {counted(len(described['buckets']), 'bucket')}, {described['bytes'] / 1e6:.1f} MB")
+    if golden.lower() == "generated":
+        say("each backend is checked twice: on your data, and then on the invented cases that the bundle holds")
     for each in parity:
         show_parity(each)
 

@@ -1,7 +1,6 @@
 """Makes each bundle, backend and precision a test. pytest loads it in every run, so it imports nothing until asked."""
 
 import glob
-from pathlib import Path
 
 import pytest
 
@@ -21,9 +20,10 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(session: pytest.Session, config: pytest.Config, items: list[pytest.Item]) -> None:
-    """The configured bundles join a run of the whole project, but not one of named files."""
+    """The configured bundles join every run, except one that names only single files or tests."""
     paths = [config.invocation_params.dir / path for path in config.getoption("graphkiln_bundle")]
-    whole = config.args_source != pytest.Config.ArgsSource.ARGS or Path(config.args[0]).resolve() == config.rootpath
+    named = config.args_source == pytest.Config.ArgsSource.ARGS
+    whole = not named or not all(argument.partition("::")[0].endswith(".py") for argument in config.args)
     for pattern in config.getini("graphkiln_bundles") if whole and not paths else ():
         found = sorted(glob.glob(pattern, root_dir=config.rootpath, recursive=True))  # noqa: PTH207
         paths += [config.rootpath / path for path in found or [pattern]]  # A missing bundle is a failed test.

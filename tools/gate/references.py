@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from graphkiln.runtime.backends.base import Backend
+from graphkiln.runtime.blocks import Fingerprints
 from graphkiln.runtime.bundle import Bundle, open_bundle
 from graphkiln.runtime.codec import Codec
 from graphkiln.runtime.comparison import measure_spread
@@ -36,7 +37,8 @@ def check_against(
     codec, outputs = answer(other or bundle.path, bundle, cases, report)
     cases = [dataclasses.replace(c, expected=x, wording=codec.wording(x)) for c, x in zip(cases, outputs, strict=True)]
     spread = np.maximum(bundle.manifest.spread, measure_spread(bundle.codec, cases))
-    return partial(check_parity, cases=cases, spread=spread, budget=budget)
+    fingerprints = None if data else Fingerprints(bundle.path)  # They are of the golden cases.
+    return partial(check_parity, cases=cases, spread=spread, budget=budget, fingerprints=fingerprints)
 
 
 def _bundles_answers(path: Path, bundle: Bundle, cases: list[Case], report: Report) -> tuple[Codec, list[np.ndarray]]:

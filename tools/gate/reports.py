@@ -3,14 +3,15 @@
 import dataclasses
 import json
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from xml.etree import ElementTree
 
 from graphkiln.runtime.atomic import check_target, publish
 from graphkiln.runtime.backends import NotRun
 from graphkiln.runtime.codec import Codec
-from graphkiln.runtime.errors import InputError
+from graphkiln.runtime.errors import GraphkilnError, InputError
 from graphkiln.runtime.parity import Failure, ParityReport
 from graphkiln.runtime.verification import Verification
 from graphkiln.tools.gate.page import as_html
@@ -52,14 +53,23 @@ _FORMATS: dict[str, Callable[[Verification], str]] = {".json": as_json, ".xml": 
 def check_report(file: Path, *, force: bool, bundle: Path) -> None:
     if file.suffix.lower() not in _FORMATS:
         raise InputError(f"{file}: a report must end in {', '.join(_FORMATS)}")
-    if file.exists() and file.resolve().is_relative_to(bundle.resolve()):
-        raise InputError(f"{file} is part of the bundle; choose another path")
-    check_target(file, force=force, folder=False)
+    check_target(file, force=force, folder=False, inputs=[bundle])
 
 
 def write_report(result: Verification, file: Path) -> None:
     with publish(file, force=True, folder=False) as draft:
         draft.write_text(_FORMATS[file.suffix.lower()](result) + "\n", encoding="utf-8")
+
+
+@contextmanager
+def reporting_errors(bundle: Path, files: Sequence[Path]) -> Iterator[None]:
+    """A check that cannot even run still writes its reports, or an earlier green one would stay in their place."""
+    try:
+        yield
+    except GraphkilnError as error:
+        for file in files:
+            write_report(Verification(str(bundle), "failed", (), (str(error),)), file)
+        raise
 
 
 def in_full(failure: Failure) -> str:

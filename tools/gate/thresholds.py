@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from graphkiln.runtime.records import field_name
 from graphkiln.runtime.schema import require, unknown
-from graphkiln.tools.options import parse_pairs
+from graphkiln.tools.options import text_pairs
 
 
 @dataclass(frozen=True)
@@ -27,10 +27,12 @@ class Outcome(Threshold):
 def parse_thresholds(least: Sequence[str], most: Sequence[str]) -> list[Threshold]:
     found = []
     for kind, pairs in (("min", least), ("max", most)):
-        for metric, bound in parse_pairs(f"--{kind}", pairs):
-            require(
-                type(bound) in (int, float) and math.isfinite(bound), f"--{kind} {metric}", bound, "a number, as 0.85"
-            )
+        for metric, text in text_pairs(f"--{kind}", pairs):
+            try:
+                bound = float(text)
+            except ValueError:
+                bound = math.nan
+            require(math.isfinite(bound), f"--{kind} {metric}", text, "a number, as 0.85")
             found.append(Threshold(metric, "min" if kind == "min" else "max", bound))
     return found
 
