@@ -167,9 +167,9 @@ def test_the_timing_cache_outlives_a_build(engines):
 
 def test_auto_goes_by_what_is_built_and_how_fast_it_was(driver, decoder_bundle, tmp_path, monkeypatch):
     assert load(decoder_bundle, engine_dir=tmp_path).backend == "onnxruntime-cuda"
-    for ours, chosen in ((0.1, "tensorrt"), (10, "onnxruntime-cuda")):
-        seconds = {"tensorrt": ours, "onnxruntime-cpu": 1}
-        monkeypatch.setattr("graphkiln.export.building._seconds", lambda model, _, s=seconds: s[model.backend])
+    for on_the_cpu, chosen in ((0.1, "tensorrt"), (10, "onnxruntime-cuda")):
+        speeds = {"tensorrt": 1.0, "onnxruntime-cpu": float(on_the_cpu)}
+        monkeypatch.setattr("graphkiln.export.building.time_backends", lambda backend, speeds=speeds: speeds)
         build(decoder_bundle, "tensorrt", engine_dir=tmp_path)
         with load(decoder_bundle, engine_dir=tmp_path) as model:
             assert model.backend == chosen

@@ -47,7 +47,7 @@ def test_a_decoder_maps_channel_values_or_llrs_to_bits(cli, decoder_bundle, tmp_
     [
         (np.zeros((2, 7)), [], "pass --snr-db"),
         (np.zeros((2, 8)), ["--llr"], "row 0: the word has 8 values, but the code has 7 bits"),
-        (np.zeros((0, 7)), ["--llr"], "holds no rows"),
+        (np.zeros((0, 7)), ["--llr"], "holds no items"),
         (np.vstack([np.zeros((600, 7)), np.full(7, np.nan)]), ["--llr"], "row 600: the word[0] is nan"),
         (np.zeros((2, 7)), ["--llr", "--label-map", "0=1"], "--label-map does not apply"),
     ],
@@ -140,9 +140,8 @@ def test_settings_are_read_as_people_type_them():
 
 def test_users_text_stays_text_in_a_spreadsheet_and_a_terminal():
     codec, stream = ClassificationCodec(GraphEncoding(), 1, ("=cmd()", "-1")), io.BytesIO()
-    write_csv(
-        stream, codec, iter([(Record(None, id='@a,"b"'), np.array([1.0, 0])), (Record(None), np.array([0, 1.0]))])
-    )
+    answers = [(Record(None, id='@a,"b"'), np.array([1.0, 0])), (Record(None), np.array([0, 1.0]))]
+    write_csv(stream, codec, iter(answers), error_column=False)
     rows = list(csv.reader(io.StringIO(stream.getvalue().decode())))
     assert [row[:2] for row in rows[1:]] == [['\'@a,"b"', "'=cmd()"], ["0", "-1"]]
     assert plain("\x1b[2J[bold]") == "\\x1b[2J[bold]"
