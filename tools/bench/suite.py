@@ -34,7 +34,7 @@ class Work:
     data: str
     recipe: str = ""  # Without one, the shipped decoder.
     settings: dict[str, Any] = field(default_factory=dict)
-    items: int = 200
+    items: int = 100
 
 
 # The paper's networks, 3 blocks of 400. Brief training is enough to give a lower precision real weights.
@@ -42,14 +42,14 @@ _BRIEF = {"epochs": 1, "limit": 200, "schedule": "linear", "learning_rate": 1e-4
 _LONGER = _BRIEF | {"limit": 1500, "bf16": has_bf16()}
 WORK = {
     "MUTAG": Work("graphs/benchmark/MUTAG.zip", "paper-classification", _BRIEF | {"epochs": 6}),
-    "NCI1": Work("graphs/benchmark/NCI1.zip", "paper-classification", _LONGER, 100),
+    "NCI1": Work("graphs/benchmark/NCI1.zip", "paper-classification", _LONGER, 60),
     "IMDB-B": Work("graphs/benchmark/IMDBBINARY.zip", "paper-classification", _LONGER | {"epochs": 4}),
     "QM9": Work("graphs/qm9/qm9_12k.zip", "paper-qm9", _BRIEF | {"limit": 600, "batch_size": 8}),
     "decoder": Work("ldpc/96.3.963.alist", items=512),
 }
 
 
-def prepare(work: Work, data: Path, folder: Path) -> None:
+def prepare(work: Work, data: Path, folder: Path, *, inductor: bool) -> None:
     """A default export and build; and a second bundle in the lower precision, if that passes on the timed items."""
     checkpoint = folder / "checkpoint" if work.recipe else Path("artifacts/ldpc")
     with progress() as report:
@@ -59,7 +59,7 @@ def prepare(work: Work, data: Path, folder: Path) -> None:
             started = time.perf_counter()
             export(checkpoint, data, out=folder / "fp32.kiln", report=report)
             complain("exported", f"{folder.name} in {time.perf_counter() - started:.0f} s")
-        if not (folder / "fp32.kiln/engines").exists():
+        if inductor and not (folder / "fp32.kiln/engines").exists():
             build(folder / "fp32.kiln", "inductor-cpu", report=report)
         if work.recipe and not (folder / f"{_LOWER}.kiln").exists():
             records = sample(read_checkpoint(checkpoint).task.examples(data, ReadOptions(), work.items), work.items)
@@ -85,6 +85,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, default=os.environ.get("GRAPHKILN_DATA"))
     parser.add_argument("--cache", type=Path, default=Path("build/bench"))
     parser.add_argument("--prepare", action="store_true", help="train, export and build, and time nothing")
+    parser.add_argument("--no-inductor", action="store_true", help="leave out that backend's slow build")
     arguments = parser.parse_args()
     for name in arguments.work or WORK:
         if name not in WORK:
@@ -93,7 +94,7 @@ def main() -> None:
             parser.error(
                 f"set GRAPHKILN_DATA to a folder that holds {WORK[name].data}; docs/speed.md names the sources"
             )
-        prepare(WORK[name], data, arguments.cache / name)
+        prepare(WORK[name], data, arguments.cache / name, inductor=not arguments.no_inductor)
         if not arguments.prepare:
             figures = measure(WORK[name], data, arguments.cache / name)
             (arguments.cache / name / "figures.json").write_text(json.dumps(figures, indent=1))
