@@ -8,7 +8,7 @@ from graphkiln.runtime import InputError, load
 from graphkiln.runtime.backends import open_backend
 from graphkiln.runtime.bundle import open_bundle
 from graphkiln.runtime.factors.model import GraphicalModel
-from graphkiln.runtime.tensors import dims_of, pad
+from graphkiln.runtime.tensors import dims_of
 from graphkiln.train.batches import to_torch
 from graphkiln.train.networks.constructed import decompose
 from graphkiln.train.tasks.max_product import MaxProductTask
@@ -58,7 +58,7 @@ def test_the_exported_bundle_does_both(cli, tmp_path):
     bundle = open_bundle(tmp_path / "b")
     tensors, layout = bundle.codec.encode(bundle.codec.accept(loopy)), bundle.codec.forms["tables"]
     bucket = next(bucket for bucket in bundle.manifest.buckets if bucket.holds(dims_of(layout, tensors)))
-    blocks = open_backend(bundle, "onnxruntime-cpu", None, 1).probe(bucket, pad(layout, [tensors], bucket.dims, 1))
+    blocks = open_backend(bundle, "onnxruntime-cpu", None, 1).probe(bucket)([tensors])
     assert_same_iterations([block[0] for block in blocks.values()], loopy, 1e-3)
 
     tree = GraphicalModel(loopy.cardinalities, loopy.scopes[:3] + loopy.scopes[6:], loopy.tables[:3] + loopy.tables[6:])
