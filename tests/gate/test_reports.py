@@ -10,11 +10,12 @@ from html.parser import HTMLParser
 from xml.etree import ElementTree
 
 import pytest
+from onnx import numpy_helper
 
 from graphkiln.runtime import verify
 from graphkiln.tools.cli import main
 from graphkiln.train.checkpoint import write_checkpoint
-from support import ROOT, edit_manifest, edit_onnx, labelled_records, random_classifier
+from support import ROOT, edit_manifest, edit_onnx, labelled_records, random_classifier, weight_of
 
 HOSTILE = '<script>alert("&")</script>\x1b[2J=1+1'
 
@@ -74,9 +75,15 @@ def test_a_check_that_cannot_run_leaves_no_green_report(cli, decoder_bundle, cop
     assert ElementTree.parse(files[1]).find("testsuite").get("failures") == "1"
 
 
-def test_against_names_the_diverging_block(cli, broken, decoder_bundle, tmp_path):
+def test_against_names_the_diverging_block(cli, graph_bundle, copy, tmp_path):
+    def transpose(graph):
+        weight = weight_of(graph, [96, 96])
+        weight.raw_data = numpy_helper.to_array(weight).T.tobytes()
+
+    edit_onnx(broken := copy(graph_bundle), "*", transpose)
+    edit_manifest(broken)
     flags = "--backend", "onnxruntime-cpu", "--save-inputs", tmp_path, "--json"
-    found = [cli("verify", broken, *more, *flags).json["results"][0] for more in ([], ["--against", decoder_bundle])]
+    found = [cli("verify", broken, *more, *flags).json["results"][0] for more in ([], ["--against", graph_bundle])]
     assert found[0]["failures"][0]["block"] == found[1]["failures"][0]["block"] == "block1"
 
 
