@@ -29,7 +29,7 @@ def write_page(runs: dict[str, Any], root: Path) -> str:
     for name, run in runs.items():
         ours, lower, peers = _parts(run)
         ratios = [f"{peer['mean_ms'] / ours['mean_ms']:.1f}" if peer else "" for peer in peers]
-        lowered = f"{lower['speedup']:.1f} in {lower['precision']}" if lower else ""
+        lowered = f"{lower['speedup']:.1f} in {lower['precision']}" if lower else "refused" * (name != "decoder")
         rows.append([name, f"{ours['p50_ms']:.2f} ms", *ratios, lowered])
         if name == "decoder":
             ratios = [f"{ours['items_per_second'] / peer['items_per_second']:.1f}" if peer else "" for peer in peers]
