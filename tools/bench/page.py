@@ -84,6 +84,8 @@ def _chart(runs: dict[str, Any], file: Path) -> None:
     with panels(file, 1, size=(9, 3.6)) as [axis]:
         for k, (label, colour) in enumerate(zip(labels, ("0.8", "0.6", "0.4", "C0", "C1"), strict=True)):
             heights = [column[k]["speedup"] if column[k] else np.nan for column in columns]
+            if np.isnan(heights).all():
+                continue
             bars = axis.bar(np.arange(len(runs)) + 0.17 * (k - 2), heights, 0.16, label=label, color=colour, zorder=2)
             axis.bar_label(bars, fmt="%.1f", fontsize=8)
         axis.set(xticks=range(len(runs)), xticklabels=list(runs), ylabel="times eager PyTorch, at batch 1")
