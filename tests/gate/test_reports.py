@@ -75,6 +75,12 @@ def test_a_check_that_cannot_run_leaves_no_green_report(cli, decoder_bundle, cop
     assert ElementTree.parse(files[1]).find("testsuite").get("failures") == "1"
 
 
+def test_a_report_never_replaces_a_file_of_a_damaged_bundle(cli, tmp_path):
+    (file := tmp_path / "manifest.json").write_text("{")
+    assert "part of the bundle" in cli("verify", tmp_path, "--report", file, "--force").err
+    assert file.read_text() == "{"
+
+
 def test_against_names_the_diverging_block(cli, graph_bundle, copy, tmp_path):
     def transpose(graph):
         weight = weight_of(graph, [96, 96])

@@ -53,7 +53,9 @@ _FORMATS: dict[str, Callable[[Verification], str]] = {".json": as_json, ".xml": 
 def check_report(file: Path, *, force: bool, bundle: Path) -> None:
     if file.suffix.lower() not in _FORMATS:
         raise InputError(f"{file}: a report must end in {', '.join(_FORMATS)}")
-    check_target(file, force=force, folder=False, inputs=[bundle])
+    if file.exists() and file.resolve().is_relative_to(bundle.resolve()):  # Even of one whose manifest is broken.
+        raise InputError(f"{file} is part of the bundle; choose another path")
+    check_target(file, force=force, folder=False)
 
 
 def write_report(result: Verification, file: Path) -> None:
