@@ -5,9 +5,9 @@ BIN := .venv/bin
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml constraints.txt setup.py $(wildcard runtime/native/kernels/*)
+.venv/installed: pyproject.toml constraints.txt setup.py $(shell find runtime -name "*.h" -o -name "*.cpp")
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[train,tensorrt-rtx,chem,dev]'
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[train,tensorrt-rtx,triton,chem,dev]'
 	touch $@
 
 demo: install

@@ -1,29 +1,22 @@
 """From a bundle to engines for this machine."""
 
 import os
-import pkgutil
 import warnings
 from contextlib import closing
 from dataclasses import dataclass
+from pathlib import Path
 
 from graphkiln.export.builders.base import Builder
 from graphkiln.export.tuning import time_backends, time_buckets
 from graphkiln.runtime.atomic import publish
-from graphkiln.runtime.backends import BACKENDS, NotRun, backend_class, ready_class
-from graphkiln.runtime.bundle import open_bundle
+from graphkiln.runtime.backends import BACKENDS, NotRun, backend_class, ready_class, resolve
+from graphkiln.runtime.bundle import Bundle, open_bundle
 from graphkiln.runtime.engines import EngineKey, EnginesManifest, engine_root
 from graphkiln.runtime.errors import BackendUnavailable, GraphkilnWarning, InputError
 from graphkiln.runtime.manifest import write_manifest
 from graphkiln.runtime.parity import ParityReport, check_parity
 from graphkiln.runtime.progress import Report, silent
 from graphkiln.runtime.schema import unknown
-
-BUILDERS = {
-    "tensorrt": "tensorrt_builder:TensorRtBuilder",
-    "tensorrt-rtx": "tensorrt_builder:TensorRtBuilder",
-    "inductor-cpu": "inductor_builder:InductorBuilder",
-    "inductor-cuda": "inductor_builder:InductorBuilder",
-}
 
 
 @dataclass(frozen=True)
@@ -42,38 +35,61 @@ def build(
     *,
     precision: str | None = None,
     engine_dir: str | os.PathLike[str] | None = None,
+    arch: str | None = None,
     report: Report = silent,
 ) -> BuildReport:
-    """Build a bundle's engines, and verify them if they can run here. Engines that fail are not kept."""
-    if backend in BACKENDS and backend not in BUILDERS:
-        raise InputError(f"{backend} runs the bundle as it is, and needs no build; use `graphkiln verify`")
-    if backend not in BUILDERS:
-        raise unknown("backend to build for", backend, BUILDERS)
-    opened = open_bundle(bundle)
-    precision, root = opened.choose_precision(precision), engine_root(opened, engine_dir)
-    try:
-        runner, not_run = ready_class(backend), None
-    except BackendUnavailable as error:
-        if backend != "tensorrt-rtx":  # The only one that builds where it cannot run.
-            raise BackendUnavailable(f"{backend} cannot build: {error}") from None
-        runner, not_run = backend_class(backend), NotRun(backend, precision, str(error))
-    if not not_run and (caveat := runner.caveat(precision)):
-        warnings.warn(caveat, GraphkilnWarning, stacklevel=2)
+    """Build a bundle's engines, and verify them if they can run here. Engines that fail are not kept.
 
-    key = runner.engine_key(opened, precision)
-    builder: Builder = pkgutil.resolve_name(f"graphkiln.export.builders.{BUILDERS[backend]}")(opened, key)
-    with publish(key.folder(root), force=True, folder=True) as folder:
-        layers = builder.build(folder, root, report)
-        engines = len(list(folder.iterdir()))
-        report("verifying", 0, 1)
-        speeds: dict[str, float] = {}
-        seconds: dict[str, float] = {}
-        parity: ParityReport | NotRun | None = not_run
-        if parity is None:
-            with closing(runner(opened, precision, None, folder)) as built:
-                parity = check_parity(built, opened.cases()).require("so the engines were not kept")
+    `arch`, such as "sm_90", lets native-cuda be built for a GPU that this machine does not have.
+    """
+    if backend not in BACKENDS:
+        raise unknown("backend to build for", backend, [name for name, entry in BACKENDS.items() if entry.builder])
+    if not BACKENDS[backend].builder:
+        raise InputError(f"{backend} runs the bundle as it is, and needs no build; use `graphkiln verify`")
+    opened = open_bundle(bundle)
+    precision = opened.choose_precision(precision)
+    return build_opened(opened, backend, precision, engine_root(opened, engine_dir), arch, report)
+
+
+def build_opened(
+    bundle: Bundle, backend: str, precision: str, root: Path, arch: str | None, report: Report, *, measure: bool = True
+) -> BuildReport:
+    try:
+        kind: type[Builder] = resolve(BACKENDS[backend].builder, "graphkiln.export.builders")
+        target, not_run = _target(kind, backend, precision, arch)
+        key = EngineKey(backend, *target, precision, bundle.digest)
+        with publish(key.folder(root), force=True, folder=True) as folder:
+            layers = kind(bundle, key).build(folder, root, report)
+            engines = sum(file.suffix != ".json" for file in folder.iterdir())
+            if not_run:
+                write_manifest(folder, "engines", EnginesManifest(key, layers, {}, {}))
+                return BuildReport(key, str(key.folder(root)), engines, layers, {}, not_run)
+            report("verifying", 0, 1)
+            with closing(backend_class(backend)(bundle, precision, None, folder)) as built:
+                parity = check_parity(built, bundle.cases()).require("so the engines were not kept")
                 report("measuring", 0, 1)
                 built.route_by(seconds := time_buckets(built))
-                speeds = time_backends(built)
-        write_manifest(folder, "engines", EnginesManifest(key, layers, speeds, seconds))
+                speeds = time_backends(built) if measure else {}
+                built.note_verdict(parity.passed)
+            write_manifest(folder, "engines", EnginesManifest(key, layers, speeds, seconds))
+    except BackendUnavailable as error:
+        raise type(error)(f"{backend} cannot build: {error}") from None
     return BuildReport(key, str(key.folder(root)), engines, layers, speeds, parity)
+
+
+def _target(
+    kind: type[Builder], backend: str, precision: str, arch: str | None
+) -> tuple[tuple[str, str], NotRun | None]:
+    """The library and the device to build for; and why the engines cannot run here, if so."""
+    elsewhere = kind.identify_elsewhere(backend, arch)
+    try:
+        here = ready_class(backend).identify()
+        if elsewhere not in (None, here):
+            raise BackendUnavailable(f"this GPU is {here[1]}")
+    except BackendUnavailable as error:
+        if elsewhere is None:
+            raise BackendUnavailable(f"{error}{kind.without_a_gpu}") from None
+        return elsewhere, NotRun(backend, precision, str(error))
+    if warning := backend_class(backend).check_precision(precision):
+        warnings.warn(warning, GraphkilnWarning, stacklevel=2)
+    return here, None

@@ -2,26 +2,29 @@
 
 import dataclasses
 import itertools
+import json
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from graphkiln.export.cases import CASES_FOR_A_BUDGET, edge_records, make_cases, sample
-from graphkiln.export.onnx_graphs import block_names, convert, specialise, taps
+from graphkiln.export.onnx.lean import TYPES, lean_graph
+from graphkiln.export.onnx.traced import block_names, convert, specialise, taps
+from graphkiln.export.onnx.weights import SharedWeights
 from graphkiln.export.planning import plan_buckets
 from graphkiln.export.precision import calibrate
 from graphkiln.export.static import StaticNetwork
-from graphkiln.export.weights import SharedWeights
 from graphkiln.runtime.atomic import check_target, publish
 from graphkiln.runtime.backends.base import Backend
-from graphkiln.runtime.backends.emulation import Emulation
-from graphkiln.runtime.backends.native_cpu import NativeCpu
-from graphkiln.runtime.backends.onnxruntime_cpu import OnnxRuntimeCpu
-from graphkiln.runtime.blocks import Fingerprints
+from graphkiln.runtime.backends.native.cpu.backend import NativeCpu
+from graphkiln.runtime.backends.onnxruntime.cpu import OnnxRuntimeCpu
+from graphkiln.runtime.backends.onnxruntime.emulation import Emulation
 from graphkiln.runtime.bundle import (
     CHECKPOINT,
     GOLDEN,
@@ -37,12 +40,14 @@ from graphkiln.runtime.codec import dump_codec
 from graphkiln.runtime.comparison import measure_spread
 from graphkiln.runtime.criteria import DEFAULT_BUDGET
 from graphkiln.runtime.errors import BackendUnavailable, InputError, located
+from graphkiln.runtime.fingerprints import Fingerprints
 from graphkiln.runtime.golden import write_cases
 from graphkiln.runtime.manifest import write_manifest
 from graphkiln.runtime.parity import ParityReport, check_parity
 from graphkiln.runtime.progress import Report, silent
 from graphkiln.runtime.records import ReadOptions, Record
 from graphkiln.runtime.schema import require, unknown
+from graphkiln.runtime.tasks.steps import Network, Pairs
 from graphkiln.runtime.tensors import Dims, cover, dims_of
 from graphkiln.train.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from graphkiln.train.tasks.base import Task
@@ -87,7 +92,7 @@ def export(
     loaded, records = _open(read_checkpoint(checkpoint), data, options or ReadOptions(), count)
     task = loaded.task
     largest, records, sizes = _measure(task, records, max_nodes, report)
-    planned = plan_buckets(sizes, largest, task.cost, buckets, batch)
+    planned = plan_buckets(sizes, largest, task, buckets, batch)
     cases = make_cases(loaded, sample(records, count), edge_records(loaded, records, sizes, planned), report)
     private = cases if golden == "generated" else []
     calibration = [case.item for case in cases if not case.edge]
@@ -124,7 +129,7 @@ def _native(bundle: Bundle, precision: str) -> list[Backend]:
     """The backend that `auto` takes on a CPU, if it has kernels for this bundle."""
     try:
         NativeCpu.check()
-        NativeCpu.caveat(precision)
+        NativeCpu.check_precision(precision)
         return [NativeCpu(bundle, precision, None)]
     except BackendUnavailable:
         return []
@@ -180,12 +185,31 @@ def _write_onnx(
 ) -> tuple[str, ...]:
     weights = SharedWeights((folder / TAPS).parent)
     jobs = list(itertools.product(precisions, dict.fromkeys(bucket.form for bucket in buckets)))
+    steps, blocks = _pair_steps(checkpoint), tuple[str, ...]()
     for k, (precision, form) in enumerate(jobs):
-        report(f"writing the {form} form in {precision}", k, len(jobs))
-        network = StaticNetwork(checkpoint, form, precision, ranges)
-        symbolic = convert(network)
+        report(f"writing ONNX files in {precision}", k, len(jobs))
+        layout = checkpoint.task.codec.forms[form]
+        write: Callable[[Bucket], Any]
+        if steps and form == "dense" and precision in TYPES:
+            write = partial(lean_graph, steps, layout, precision=precision)
+            blocks = tuple(f"block{t}" for t in range(len(steps.blocks)))
+        else:
+            symbolic = convert(StaticNetwork(checkpoint, form, precision, ranges))
+            write, blocks = partial(specialise, symbolic, layout), block_names(symbolic)
         for bucket in buckets:
             if bucket.form == form:
-                weights.save(specialise(symbolic, network.layout, bucket), folder / onnx_name(bucket, precision))
-    (folder / TAPS).write_bytes(taps(block_names(symbolic)))
-    return block_names(symbolic)
+                weights.save(write(bucket), folder / onnx_name(bucket, precision))
+    (folder / TAPS).write_bytes(taps(blocks))
+    return blocks
+
+
+def _pair_steps(checkpoint: Checkpoint) -> Network | None:
+    """A PPGN that has a list of steps is written from that. Any other network is traced."""
+    weights = {name: value.numpy() for name, value in checkpoint.network.state_dict().items()}
+    try:
+        network = checkpoint.task.codec.network(
+            json.loads(json.dumps(dataclasses.asdict(checkpoint.task)["model"])), weights
+        )
+    except BackendUnavailable:
+        return None
+    return network if isinstance(network.steps[0], Pairs) else None

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from typing import Protocol
 
 import numpy as np
 
@@ -13,25 +14,36 @@ _LEAST_GAIN = 0.002
 _MOST_CUTS = 24
 # A batch is halved until one run of it costs no more than this, which bounds its memory.
 _LARGEST_RUN = 1e11
+# No bucket costs more than this many times the one below it, with the fixed cost of a call counted in both.
+_STEP, _CALL_COST = 2.0, 1e7
 
 
-def plan_buckets(
-    sizes: dict[str, list[Dims]], largest: Dims, cost: Callable[[str, Dims], float], shapes: int, batch: int
-) -> list[Bucket]:
+class Shapes(Protocol):
+    """What a task knows of its shapes."""
+
+    def cost(self, form: str, dims: Dims) -> float: ...
+    def rounded(self, form: str, dims: Dims) -> Dims: ...
+    def grown(self, form: str, dims: Dims) -> Dims | None: ...
+
+
+def plan_buckets(sizes: dict[str, list[Dims]], largest: Dims, task: Shapes, shapes: int, batch: int) -> list[Bucket]:
     """From the items' sizes in each form: up to `shapes` buckets a form at batch 1, and a few larger batches.
 
-    The first form ends in `largest`, which holds any item. Each other form is planned for the items that
-    it makes cheaper, and is left out if there are none.
+    The first form ends in `largest`, which holds any item. Each other form is planned for the items that it makes
+    cheaper, and is left out if there are none. Unless one shape is asked for, more buckets bridge the gaps.
     """
     base = next(iter(sizes))
-    buckets = []
+    buckets: list[Bucket] = []
     for form, own in sizes.items():
-        price = partial(cost, form)
+        price = partial(task.cost, form)
+        if form != base:
+            own = [dims for dims, other in zip(own, sizes[base], strict=True) if price(dims) < task.cost(base, other)]
+        own = [task.rounded(form, dims) for dims in own]
+        singles = plan_shapes(own, price, shapes - (form == base))
         if form == base:
-            singles = [dims for dims in plan_shapes(own, price, shapes - 1) if dims != largest] + [largest]
-        else:
-            own = [dims for dims, other in zip(own, sizes[base], strict=True) if price(dims) < cost(base, other)]
-            singles = plan_shapes(own, price, shapes)
+            singles = [dims for dims in singles if dims != largest] + [largest]
+        if shapes > 1:
+            singles = _bridged(task, form, singles, largest, [b for b in buckets if (b.form, b.batch) == (base, 1)])
         buckets += [Bucket(form, 1, dims, price(dims)) for dims in singles]
         for dims in plan_shapes(own, price, max(1, shapes // 4)):
             size = batch
@@ -40,6 +52,29 @@ def plan_buckets(
             if size > 1:
                 buckets.append(Bucket(form, size, dims, price(dims)))
     return buckets
+
+
+def _bridged(task: Shapes, form: str, shapes: list[Dims], largest: Dims, others: Sequence[Bucket]) -> list[Dims]:
+    """With shapes in geometric steps, wherever an item just above one would cost far more than one that fills it."""
+
+    def within(dims: Dims, limits: Dims) -> bool:
+        return all(dims[axis] <= limits[axis] for axis in limits)
+
+    def next_size(dims: Dims) -> Dims | None:
+        above = task.grown(form, dims)
+        if above is None or any(dims[axis] == largest[axis] for axis in largest if not axis[-1].isdigit()):
+            return None
+        return {axis: min(size, largest.get(axis, size)) for axis, size in above.items()}
+
+    shapes = list(shapes)
+    for dims in shapes:  # It visits those that it adds, too.
+        most = _STEP * (task.cost(form, dims) + _CALL_COST) - _CALL_COST
+        held = [*((shape, task.cost(form, shape)) for shape in shapes), *((b.dims, b.cost) for b in others)]
+        if (above := next_size(dims)) and not any(within(above, shape) and cost <= most for shape, cost in held):
+            while (further := next_size(above)) and task.cost(form, further) <= most:
+                above = further
+            shapes += [above] * (above not in shapes)
+    return sorted(shapes, key=partial(task.cost, form))
 
 
 def plan_shapes(sizes: Sequence[Dims], cost: Callable[[Dims], float], count: int) -> list[Dims]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -9,8 +10,9 @@ from typing import Any, TypeAlias
 from graphkiln.runtime.codec import Codec, load_codec
 from graphkiln.runtime.errors import InputError, located
 from graphkiln.runtime.golden import Case, read_cases
-from graphkiln.runtime.manifest import NAME, read_manifest
-from graphkiln.runtime.tensors import Dims
+from graphkiln.runtime.manifest import NAME, WEIGHTS, CheckpointManifest, read_manifest
+from graphkiln.runtime.tasks.steps import Network
+from graphkiln.runtime.tensors import Dims, cover
 
 CHECKPOINT = "checkpoint"
 GOLDEN = "golden.jsonl.gz"
@@ -28,9 +30,7 @@ class Bucket:
     form: str
     batch: int
     dims: dict[str, int]
-    # Of one item at this shape, in floating-point operations or their equivalent in time. With a measured cost in
-    # place of the estimate, it is still the same bucket.
-    cost: float = field(compare=False)
+    cost: float = field(compare=False)  # Of one item: floating-point operations, or their equivalent in time.
 
     @property
     def name(self) -> str:
@@ -67,6 +67,28 @@ class Bundle:
             if _stamp(file) != stamp:
                 raise InputError(f"{file} was replaced or removed after the bundle was loaded; load it again")
 
+    def network(self) -> Network:
+        """The checkpoint as a list of steps. It raises BackendUnavailable for a network that has none."""
+        import safetensors.numpy
+
+        self.require_unchanged()
+        folder = self.path / CHECKPOINT
+        # The bundle's own manifest has hashed these files.
+        task = read_manifest(folder, "checkpoint", CheckpointManifest, check=False)[0].task
+        with located(folder / NAME):
+            try:
+                return self.codec.network(task["model"], safetensors.numpy.load_file(folder / WEIGHTS))
+            except (safetensors.SafetensorError, KeyError) as error:
+                raise InputError(f"it does not describe {WEIGHTS} ({error}); export the bundle again") from None
+            finally:
+                self.require_unchanged()
+
+    @property
+    def largest(self) -> Dims:
+        """The sizes past which an item is refused, on every backend."""
+        first = next(iter(self.codec.forms))
+        return cover([bucket.dims for bucket in self.manifest.buckets if (bucket.form, bucket.batch) == (first, 1)])
+
     def onnx_file(self, bucket: Bucket, precision: str) -> Path:
         return self.path / onnx_name(bucket, precision)
 
@@ -80,6 +102,13 @@ class Bundle:
                 f"{self.path} holds {', '.join(held)}, not {precision}; export it with --precision {precision}"
             )
         return precision or held[0]
+
+
+def explain_bucket(name: str) -> str:
+    """A bucket's name, which is that of its files, for a message."""
+    batch, sizes = re.findall(r"-b(\d+)", name)[0], re.findall(r"-([a-z]+)_(\d+)", name)
+    limits = " of up to " + " and ".join(f"{n} {axis}" for axis, n in sizes) if sizes else ""
+    return f"the bucket for {'one item' if batch == '1' else f'{batch} items'}{limits} ({name})"
 
 
 def onnx_name(bucket: Bucket, precision: str) -> str:

@@ -5,17 +5,19 @@ import json
 import pkgutil
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, ClassVar
 
 import numpy as np
 
-from graphkiln.runtime.errors import InputError
+from graphkiln.runtime.errors import BackendUnavailable, InputError
 from graphkiln.runtime.readers.json_lines import read_item
 from graphkiln.runtime.records import ReadOptions, Record
 from graphkiln.runtime.schema import parse, unknown
+from graphkiln.runtime.tasks.host_path import HostPath
+from graphkiln.runtime.tasks.steps import Network
 from graphkiln.runtime.tensors import Dims, Layout, Tensors, TensorSpec, corner
 
 CODECS = {
@@ -54,6 +56,14 @@ class Codec(ABC):
     def convert(self, tensors: Tensors, form: str) -> Tensors:
         """The result of `encode` in any of `forms`."""
         return tensors
+
+    def network(self, model: dict[str, Any], weights: Mapping[str, np.ndarray]) -> Network:
+        """A checkpoint's network as a list of steps, which graphkiln's own kernels can run."""
+        raise BackendUnavailable("it has kernels only for the paper's PPGN and the FGNN decoder; use onnxruntime-cpu")
+
+    def host_path(self, largest: Dims) -> HostPath | None:
+        """`accept`, `encode` and `finish` in compiled code, for items up to that size."""
+        return None
 
     # Outputs to answers.
 

@@ -18,6 +18,10 @@ class StaleEngines(BackendUnavailable):
     """There are engines, but for another library, device or bundle."""
 
 
+class CannotBuild(BackendUnavailable):
+    """A tool that only the build needs is missing."""
+
+
 @dataclass(frozen=True)
 class EngineKey:
     """An engine is used only if all of these are as they were when it was built."""

@@ -56,8 +56,8 @@ def format_of(folder: Path) -> tuple[str, Any]:
 
 
 def write_manifest(folder: Path, kind: str, body: Any) -> None:
-    """Describe `folder` by the dataclass `body`, and hash every file in it."""
-    files = sorted(file for file in folder.rglob("*") if file.is_file() and file != folder / NAME)
+    """Describe `folder` by the dataclass `body`, and hash every file in it. Hidden ones are this machine's notes."""
+    files = sorted(file for file in folder.rglob("[!.]*") if file.is_file() and file != folder / NAME)
     content = {
         "format": f"graphkiln {kind}",
         "format_version": VERSIONS[kind],

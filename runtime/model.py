@@ -1,7 +1,7 @@
 """A loaded bundle: items in, answers out."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any, Self
 
@@ -9,22 +9,20 @@ import numpy as np
 
 from graphkiln.runtime.backends import open_backend
 from graphkiln.runtime.backends.base import Backend
-from graphkiln.runtime.bundle import Bucket, open_bundle
+from graphkiln.runtime.bundle import open_bundle
 from graphkiln.runtime.errors import CheckFailed, GraphkilnError, InputError
-from graphkiln.runtime.records import Record, attempt
-from graphkiln.runtime.routing import Encoded, Router
+from graphkiln.runtime.records import Record
 
 # Items are encoded and grouped this many at a time, which bounds the memory of a long stream.
 _WINDOW = 512
 
 
 class Model:
-    """Made by `load`. It routes each item to a bucket, batches, and answers in input order."""
+    """Made by `load`. It batches the items as its backend needs, and answers in input order."""
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._codec = backend.bundle.codec
-        self._router = Router(self._codec, backend.serving, backend.call_cost)
 
     @property
     def backend(self) -> str:
@@ -40,6 +38,8 @@ class Model:
 
         Factor graphs differ in size, so they get a list with an array (variables, classes) for each.
         """
+        if type(items) is list and (answers := self._backend.answer_compiled(items)) is not None:
+            return answers
         if not isinstance(items, Iterable) or hasattr(items, "is_multigraph") or hasattr(items, "edge_index"):
             raise InputError(f"predict takes a list of items, not one {type(items).__name__}; pass [item]")
         records = (Record(item, place=f"item {index}") for index, item in enumerate(items))
@@ -49,10 +49,8 @@ class Model:
         return np.array(outputs) if outputs else np.empty((0, *self._codec.output.shape({})))
 
     def warmup(self) -> None:
-        """Pay all first-call costs now: open and run every bucket that items can be routed to."""
-        for bucket in self._backend.serving:
-            for _ in range(3):  # A CUDA graph is captured only after a plain run or two.
-                self._backend.run_blank(bucket)
+        """Pay all first-call costs now: open and run every shape that items can be routed to."""
+        self._backend.warmup()
 
     def close(self) -> None:
         """Free the backend's memory. The model cannot be used afterwards."""
@@ -92,28 +90,11 @@ def stream(model: Model, records: Iterable[Record]) -> Iterator[tuple[Record, np
 def attempts(model: Model, records: Iterable[Record]) -> Iterator[tuple[Record, np.ndarray | GraphkilnError]]:
     """Each record with its outputs, or with the reason why it has none. Outputs that are not finite are none."""
     model._backend.require_open()
-    records, router = iter(records), model._router
+    records = iter(records)
     while window := list(islice(records, _WINDOW)):
-        items = [r.item if isinstance(r.item, InputError) else attempt(router.encode, r.item) for r in window]
-        outputs = iter(run_routed(model._backend, router, [item for item in items if isinstance(item, Encoded)]))
-        for record, item in zip(window, items, strict=True):
-            found = item if isinstance(item, InputError) else next(outputs)
+        for record, found in zip(window, model._backend.answer([record.item for record in window]), strict=True):
             if isinstance(found, InputError) or np.isfinite(found).all():
                 yield record, found
             else:
                 cause = "the item is far outside what it was trained on, or needs a higher precision"
                 yield record, CheckFailed(f"the network gave NaN or infinity in {model.precision}; {cause}")
-
-
-def run_routed(backend: Backend, router: Router, items: Sequence[Encoded]) -> list[np.ndarray]:
-    outputs: dict[int, np.ndarray] = {}
-    for bucket, positions in router.runs(items):
-        outputs.update(zip(positions, run_bucket(backend, bucket, [items[k] for k in positions]), strict=True))
-    return [outputs[position] for position in range(len(items))]
-
-
-def run_bucket(backend: Backend, bucket: Bucket, items: Sequence[Encoded]) -> list[np.ndarray]:
-    """One run of one bucket: pad, run, crop, and finish in float64."""
-    codec, form = backend.bundle.codec, bucket.form
-    raw = backend.run(bucket, backend.feeds(bucket, [e.tensors[form] for e in items]))
-    return [codec.finish(e.item, e.dims[form], row) for e, row in zip(items, raw, strict=False)]

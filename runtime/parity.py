@@ -8,19 +8,19 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from graphkiln.runtime.backends.base import Backend
-from graphkiln.runtime.blocks import Fingerprints
-from graphkiln.runtime.bundle import Bucket
+from graphkiln.runtime.backends.routing import Forms
+from graphkiln.runtime.backends.static import StaticBackend
+from graphkiln.runtime.bundle import Bucket, explain_bucket
 from graphkiln.runtime.codec import Codec
 from graphkiln.runtime.comparison import Deviation, compare
 from graphkiln.runtime.criteria import TaskError, agreement, judge, mean_error, wrong_cases
 from graphkiln.runtime.errors import CheckFailed, located
+from graphkiln.runtime.fingerprints import Fingerprints
 from graphkiln.runtime.golden import Case
-from graphkiln.runtime.model import run_bucket, run_routed
-from graphkiln.runtime.routing import Encoded, Router
 from graphkiln.runtime.schema import require
-from graphkiln.runtime.tensors import dims_of
 
 _MOST_FAILURES = 20
+_ONE_ALONE_IN = 5  # A call with one item takes a path of its own.
 
 
 @dataclass(frozen=True)
@@ -34,8 +34,8 @@ class Failure:
     item: Any = field(default=None, repr=False, compare=False)
 
     def __str__(self) -> str:
-        parts = ("case", self.case), ("bucket", self.bucket), ("first diverging block", self.block)
-        place = ", ".join(f"{name} {value}" for name, value in parts if value)
+        parts = ("case", self.case), ("in", self.bucket and explain_bucket(self.bucket))
+        place = ", ".join(f"{name} {value}" for name, value in (*parts, ("first diverging block", self.block)) if value)
         return f"{place}: {self.message}" if place else self.message
 
 
@@ -43,7 +43,7 @@ class Failure:
 class ParityReport:
     backend: str
     precision: str
-    status: Literal["passed", "failed"]
+    status: Literal["passed", "failed", "emulated"]  # The last is a pass that no GPU has seen.
     criterion: str
     cases: int
     buckets: int
@@ -61,7 +61,7 @@ class ParityReport:
 
     def require(self, consequence: str) -> Self:
         """Raise CheckFailed unless parity held."""
-        if not self.passed:
+        if self.status == "failed":
             shown = "".join(f"\n  {failure}" for failure in self.failures[:5])
             raise CheckFailed(f"parity failed in {self.precision} on {self.backend}, {consequence}:{shown}")
         return self
@@ -74,42 +74,49 @@ def check_parity(
     budget: float | None = None,
     fingerprints: Fingerprints | None = None,
 ) -> ParityReport:
-    """Run the cases as `predict` would, and then every bucket on the cases that fill it best."""
+    """Run the cases as `predict` would, together and some alone; then every bucket on the cases that fill it best."""
     codec, manifest, precision = backend.bundle.codec, backend.bundle.manifest, backend.precision
     spread = np.array(manifest.spread) if spread is None else spread
     budget = manifest.budget if budget is None else budget
     require(0 <= budget < math.inf, "the budget", budget, "a share, such as 0.02")
-    router = Router(codec, backend.serving, backend.call_cost)
-    items = [_encode_all_forms(router, case, {bucket.form for bucket in backend.buckets}) for case in cases]
+    items = [_encoded(backend, case) for case in cases]
 
-    outputs = run_routed(backend, router, items)
-    routed = [compare(codec, spread, case, output) for case, output in zip(cases, outputs, strict=True)]
+    def answered(chosen: Sequence[Case]) -> list[Deviation]:
+        outputs: list[Any] = backend.answer([case.item for case in chosen])
+        return [compare(codec, spread, case, output) for case, output in zip(chosen, outputs, strict=True)]
+
+    routed = answered(cases)
+    alone = [deviation for case in cases[::-_ONE_ALONE_IN] for deviation in answered([case])]
     real = [k for k, case in enumerate(cases) if not case.edge]
     verdict = judge(codec, precision, [routed[k] for k in real], [_size(items[k]) for k in real], budget)
     failures = [] if real else [Failure("there are no real cases, so nothing was compared")]
     failures += map(Failure, verdict.complaints)
     failures += _misnamed(codec, cases)
 
-    bucket_errors, blocks = {}, {}
-    for bucket in backend.buckets:
-        backend.forget()  # Or all buckets' memory would be held at once.
-        bucket_errors[bucket.name], found = _check_bucket(backend, bucket, cases, items, spread, fingerprints)
-        blocks[bucket.name] = next((failure.block for failure in found if failure.block), None)
-        failures += found
-    backend.forget()
-    homes = {id(cases[k]): bucket.name for bucket, positions in router.runs(items) for k in positions}
-    for wrong in wrong_cases(precision, routed, one_bucket=False):
-        failures.append(_failure(wrong, home := homes[id(wrong.case)], blocks[home]))
+    bucket_errors, blocks, homes = {}, dict[str | None, str | None](), dict[int, str]()
+    if isinstance(backend, StaticBackend):
+        for bucket in backend.buckets:
+            backend.forget()  # Or all buckets' memory would be held at once.
+            bucket_errors[bucket.name], found = _check_bucket(backend, bucket, cases, items, spread, fingerprints)
+            blocks[bucket.name] = next((failure.block for failure in found if failure.block), None)
+            failures += found
+        backend.forget()
+        choices = [backend.router.choose(item, alone=False) for item in items]
+        homes = {id(d): single.name for d, (single, _) in zip(alone, choices[::-_ONE_ALONE_IN], strict=True)}
+        homes |= {id(routed[k]): bucket.name for bucket, positions in backend.router.runs(choices) for k in positions}
+    for group in (routed, alone):
+        for wrong in wrong_cases(precision, group, one_bucket=not bucket_errors or group is alone):
+            failures.append(_failure(wrong, home := homes.get(id(wrong)), blocks.get(home)))
     case_errors = tuple(deviation.worst for deviation in routed)
 
     return ParityReport(
         backend=backend.name,
         precision=precision,
-        status="failed" if failures else "passed",
+        status="failed" if failures else "emulated" if backend.emulated else "passed",
         criterion=verdict.criterion,
         cases=len(cases),
-        buckets=len(backend.buckets),
-        max_error=max([*case_errors, *bucket_errors.values()]) if cases else math.nan,
+        buckets=len(bucket_errors),
+        max_error=max([*case_errors, *(d.worst for d in alone), *bucket_errors.values()]) if cases else math.nan,
         mean_error=mean_error([routed[k] for k in real]),
         agreement=agreement([routed[k] for k in real]),
         task_errors=verdict.task_errors,
@@ -120,10 +127,10 @@ def check_parity(
 
 
 def _check_bucket(
-    backend: Backend,
+    backend: StaticBackend,
     bucket: Bucket,
     cases: Sequence[Case],
-    items: Sequence[Encoded],
+    items: Sequence[Forms],
     spread: np.ndarray,
     fingerprints: Fingerprints | None,
 ) -> tuple[float, list[Failure]]:
@@ -132,16 +139,16 @@ def _check_bucket(
     if not batches:
         return 0.0, [Failure("no case fits it, so it was not checked", bucket=bucket.name)]
     found = [
-        compare(codec, spread, cases[k], output)
+        compare(codec, spread, cases[k], codec.finish(codec.accept(cases[k].item), items[k][bucket.form][1], row))
         for batch in batches
-        for k, output in zip(batch, run_bucket(backend, bucket, [items[k] for k in batch]), strict=True)
+        for k, row in zip(batch, backend.run(bucket, [items[k][bucket.form][0] for k in batch]), strict=False)
     ]
     wrong = list(wrong_cases(backend.precision, found, one_bucket=True))
 
     # A max can drop a NaN, so finite outputs do not show that the inside of the network is finite.
     probe, failures, diverging = backend.probe(bucket), list[Failure](), dict[int, str | None]()
     for batch in batches if wrong or (fingerprints and fingerprints.recording) else batches[:1]:
-        blocks, case = probe([items[k].tensors[bucket.form] for k in batch]), cases[batch[0]]
+        blocks, case = probe([items[k][bucket.form][0] for k in batch]), cases[batch[0]]
         broken = next((name for name, value in blocks.items() if not np.isfinite(value).all()), None)
         if broken and not failures:
             failures.append(
@@ -153,7 +160,7 @@ def _check_bucket(
     return max(deviation.worst for deviation in found), failures
 
 
-def _failure(wrong: Deviation, bucket: str, block: str | None) -> Failure:
+def _failure(wrong: Deviation, bucket: str | None, block: str | None) -> Failure:
     return Failure(wrong.describe(), wrong.case.name, bucket, wrong.where, block, item=wrong.case.item)
 
 
@@ -166,24 +173,18 @@ def _misnamed(codec: Codec, cases: Sequence[Case]) -> list[Failure]:
     return []
 
 
-def _size(item: Encoded) -> int:
-    return sum(tensor.size for tensor in next(iter(item.tensors.values())).values())
+def _size(item: Forms) -> int:
+    return sum(tensor.size for tensor in item[item.first][0].values())
 
 
-def _encode_all_forms(router: Router, case: Case, forms: set[str]) -> Encoded:
+def _encoded(backend: Backend, case: Case) -> Forms:
     with located(case.name):
-        encoded = router.encode(case.item)
-    base = next(iter(encoded.tensors.values()))
-    for form, layout in router.codec.forms.items():
-        if form not in encoded.tensors and form in forms:
-            encoded.tensors[form] = router.codec.convert(base, form)
-            encoded.dims[form] = dims_of(layout, encoded.tensors[form])
-    return encoded
+        return Forms(backend.codec, backend.encode(backend.codec.accept(case.item))[0])
 
 
-def _batches(bucket: Bucket, items: Sequence[Encoded]) -> Iterator[list[int]]:
+def _batches(bucket: Bucket, items: Sequence[Forms]) -> Iterator[list[int]]:
     """The cases that fill the bucket most, in all and along each dimension, and the one that fills it least."""
-    sizes = {k: e.dims[bucket.form] for k, e in enumerate(items) if bucket.holds(e.dims[bucket.form])}
+    sizes = {k: item[bucket.form][1] for k, item in enumerate(items) if item.fits(bucket)}
     if not sizes:
         return
     fullest = sorted(sizes, key=lambda k: -sum(size / bucket.dims[axis] for axis, size in sizes[k].items()))

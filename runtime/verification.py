@@ -4,13 +4,14 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 from graphkiln.runtime.backends import ALL, BACKENDS, NotRun, open_each
 from graphkiln.runtime.backends.base import Backend
-from graphkiln.runtime.blocks import Fingerprints
+from graphkiln.runtime.backends.native.cuda.library import import_triton
 from graphkiln.runtime.bundle import Bundle, open_bundle
+from graphkiln.runtime.errors import BackendUnavailable, InputError
+from graphkiln.runtime.fingerprints import Fingerprints
 from graphkiln.runtime.parity import Failure, ParityReport, check_parity
 from graphkiln.runtime.schema import unknown
 
@@ -20,7 +21,7 @@ EMULATION = "emulation"
 @dataclass(frozen=True)
 class Verification:
     bundle: str
-    status: Literal["passed", "failed"]
+    status: Literal["passed", "failed", "emulated"]
     results: tuple[ParityReport | NotRun, ...]
     problems: tuple[str, ...]  # What had to run and did not.
 
@@ -43,34 +44,65 @@ def verify(
     engine_dir: str | os.PathLike[str] | None = None,
     budget: float | None = None,
     require: str | Sequence[str] = (),
+    emulate: bool = False,
 ) -> Verification:
     """Check a bundle against its golden cases: by default on every backend and precision that can run here.
 
     It fails if a backend in `require` did not run. `budget` replaces the one that it was exported with.
+    `emulate` runs native-cuda's kernels with no GPU; if they agree, the status is "emulated", never "passed".
     """
     bundle = open_bundle(path)
-    backends = backends_to_verify(bundle, backend, precision, threads, engine_dir)
+    backends = backends_to_verify(bundle, backend, precision, threads, engine_dir, emulate=emulate)
     return verify_each(bundle, backends, golden_check(bundle, budget), require)
 
 
 def golden_check(bundle: Bundle, budget: float | None) -> Callable[[Backend], ParityReport]:
-    return partial(check_parity, cases=bundle.cases(), budget=budget, fingerprints=Fingerprints(bundle.path))
+    cases, fingerprints = bundle.cases(), Fingerprints(bundle.path)
+
+    def check(backend: Backend) -> ParityReport:
+        report = check_parity(backend, cases, budget=budget, fingerprints=fingerprints)
+        backend.note_verdict(report.passed)
+        return report
+
+    return check
 
 
 def backends_to_verify(
-    bundle: Bundle, name: str, precision: str | None, threads: int | None, engine_dir: str | os.PathLike[str] | None
+    bundle: Bundle,
+    name: str,
+    precision: str | None,
+    threads: int | None,
+    engine_dir: str | os.PathLike[str] | None,
+    *,
+    emulate: bool = False,
 ) -> Iterator[Backend | NotRun]:
     """No CPU backend shows what a GPU makes of an fp16 or bf16 file, so "all" includes the emulation."""
+    if emulate:
+        yield from _interpreted(bundle, name, precision)
+        return
     if name != EMULATION:
         yield from open_each(bundle, name, precision, threads, engine_dir)
     for chosen in [bundle.choose_precision(precision)] if precision else bundle.manifest.precisions:
         if name in (ALL, EMULATION) and chosen in ("fp16", "bf16"):
             try:
-                from graphkiln.runtime.backends.emulation import Emulation
+                from graphkiln.runtime.backends.onnxruntime.emulation import Emulation
             except ImportError:
                 yield NotRun(EMULATION, chosen, "it needs the package onnx-ir; run pip install onnx-ir")
             else:
                 yield Emulation(bundle, chosen, threads)
+
+
+def _interpreted(bundle: Bundle, name: str, precision: str | None) -> Iterator[Backend]:
+    if name != "native-cuda":
+        raise InputError("--emulate runs the kernels of native-cuda; add --backend native-cuda")
+    try:
+        import_triton()
+        from graphkiln.runtime.backends.native.cuda.interpreter import Interpreted
+
+        Interpreted.check_precision(precision := bundle.choose_precision(precision))
+        yield Interpreted(bundle, precision, None)
+    except BackendUnavailable as error:
+        raise BackendUnavailable(f"{name} cannot run: {error}") from None
 
 
 def verify_each(
@@ -94,13 +126,16 @@ def verify_each(
     precisions = dict.fromkeys(result.precision for result in results)
     ran = {(result.backend, result.precision) for result in results if isinstance(result, ParityReport)}
     reasons = {(result.backend, result.precision): result.reason for result in results if isinstance(result, NotRun)}
+    emulated = {(result.backend, result.precision) for result in results if result.status == "emulated"}
+    reasons |= dict.fromkeys(emulated, "it was only emulated")
     problems = [f"no backend ran {p}, so it was not checked" for p in precisions if p not in {p for _, p in ran}]
     problems += [] if results else ["no backend ran, so nothing was checked"]
     problems += [
         f"{name} is required, and did not run {p}: {reasons.get((name, p), '--backend left it out')}"
         for name in required
         for p in precisions
-        if (name, p) not in ran
+        if (name, p) not in ran - emulated
     ]
     failed = problems or any(result.status == "failed" for result in results)
-    return Verification(str(bundle.path), "failed" if failed else "passed", tuple(results), tuple(problems))
+    status: Any = "failed" if failed else "emulated" if emulated else "passed"
+    return Verification(str(bundle.path), status, tuple(results), tuple(problems))

@@ -1,5 +1,6 @@
 """Seeded inputs and small networks that the tests share."""
 
+import dataclasses
 import itertools
 import json
 import os
@@ -17,8 +18,8 @@ from graphkiln.runtime.factors.model import GraphicalModel
 from graphkiln.runtime.graphs.encoding import GraphEncoding
 from graphkiln.runtime.manifest import SEAL, seal_of, sha256
 from graphkiln.runtime.records import Record
+from graphkiln.runtime.tasks.graphs.config import PPGNConfig
 from graphkiln.train.checkpoint import Checkpoint
-from graphkiln.train.networks.ppgn_config import PPGNConfig
 from graphkiln.train.tasks.classification import ClassificationTask
 
 ROOT = Path(__file__).parent.parent
@@ -92,6 +93,29 @@ def randomised(network, seed=0):
 def random_classifier(graphs, style="paper", seed=0, **config):
     task = ClassificationTask(PPGNConfig(**config), GraphEncoding.fit(graphs, style), (-1, 1))
     return Checkpoint(task, randomised(task.network(), seed))
+
+
+# Between them they have every option of the list of steps, and widths that fit no tile.
+AWKWARD_PPGNS = [
+    {"width": (5, 33, 16), "depth": 1},
+    {"width": 47, "head": "mlp", "head_widths": (9, 3), "relu_after_m4": True, "style": "authors"},
+    {"width": 18, "pooling": "sum", "sum_scale": 0.1, "depth": 3},
+    {"width": 12, "pooling": "mean", "normalise": True, "epsilon": 0.01},
+    {"width": 8, "radial_basis": 5, "sum_scale": 0.1},
+]
+
+
+def awkward_ppgn(config, sizes):
+    rng = np.random.default_rng(0)
+    graphs = [random_graph(rng, n, loops=True, features=True, density=3 / n) for n in sizes]
+    if "radial_basis" in config:
+        graphs = [dataclasses.replace(g, positions=rng.normal(size=(g.num_nodes, 3))) for g in graphs]
+    return random_classifier(graphs, **config), graphs
+
+
+def steps_of(checkpoint):
+    weights = {name: value.numpy() for name, value in checkpoint.network.state_dict().items()}
+    return checkpoint.task.codec.network(json.loads(json.dumps(dataclasses.asdict(checkpoint.task.model))), weights)
 
 
 def edit_manifest(folder, change=lambda manifest: None):
@@ -181,7 +205,7 @@ def fork_while_busy(bundle, backend, engine_dir=""):
 import os, sys, threading
 import numpy as np
 from graphkiln.runtime import BackendUnavailable, load
-from graphkiln.runtime.backends import onnxruntime_cpu
+from graphkiln.runtime.backends.onnxruntime import cpu as onnxruntime_cpu
 from graphkiln.runtime.bundle import open_bundle
 
 onnxruntime_cpu._WORTH_SHARING = 0  # Or so small a network would get no thread pool.

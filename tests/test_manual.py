@@ -13,7 +13,7 @@ import pytest
 import typer
 
 from graphkiln.runtime import limits
-from graphkiln.runtime.cuda.presence import gpu_problem
+from graphkiln.runtime.backends.cuda.presence import gpu_problem
 from graphkiln.tools.cli import app, main
 from samples import random_line, write_bvh, write_sdf
 from support import HAMMING, ROOT, labelled_records

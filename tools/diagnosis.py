@@ -7,8 +7,6 @@ from importlib import metadata
 
 from graphkiln.runtime.backends import BACKENDS, backend_class, ready_class
 from graphkiln.runtime.backends.base import Backend
-from graphkiln.runtime.backends.onnxruntime_cuda import package_problem
-from graphkiln.runtime.backends.onnxruntime_library import installed_packages
 from graphkiln.runtime.bundle import PRECISIONS
 from graphkiln.runtime.cpu import cpu_name
 from graphkiln.runtime.errors import BackendUnavailable
@@ -22,6 +20,7 @@ _PACKAGES = (
     "tensorrt",
     "tensorrt-rtx",
     "cuda-bindings",
+    "triton",
 )
 
 
@@ -51,9 +50,13 @@ def versions() -> dict[str, str]:
 
 
 def diagnose() -> Diagnosis:
-    both = "onnxruntime and onnxruntime-gpu are both installed, and overwrite each other; keep only onnxruntime-gpu"
-    warnings = (package_problem() or both,) if len(installed_packages()) == 2 else ()
-    return Diagnosis(versions(), tuple(map(_state, BACKENDS)), warnings)
+    found, warnings = versions(), list[str]()
+    if {"onnxruntime", "onnxruntime-gpu"} <= set(found):
+        from graphkiln.runtime.backends.onnxruntime.cuda import package_problem
+
+        both = "onnxruntime and onnxruntime-gpu are both installed, and overwrite each other; keep only onnxruntime-gpu"
+        warnings.append(package_problem() or both)
+    return Diagnosis(found, tuple(map(_state, BACKENDS)), tuple(warnings))
 
 
 def _state(name: str) -> BackendState:
@@ -61,7 +64,9 @@ def _state(name: str) -> BackendState:
         backend = ready_class(name)
     except BackendUnavailable as error:
         return BackendState(name, False, problem=". Also, ".join(dict.fromkeys([str(error), *_other_problem(name)])))
-    return BackendState(name, True, *backend.identify(), precisions={p: _caveat(backend, p) for p in PRECISIONS})
+    return BackendState(
+        name, True, *backend.identify(), precisions={p: _precision_note(backend, p) for p in PRECISIONS}
+    )
 
 
 def _other_problem(name: str) -> list[str]:
@@ -73,8 +78,8 @@ def _other_problem(name: str) -> list[str]:
     return []
 
 
-def _caveat(backend: type[Backend], precision: str) -> str | None:
+def _precision_note(backend: type[Backend], precision: str) -> str | None:
     try:
-        return backend.caveat(precision)
+        return backend.check_precision(precision)
     except BackendUnavailable as error:
         return f"cannot run: {error}"

@@ -2,9 +2,9 @@
 
 from graphkiln.runtime.graphs.encoding import GraphEncoding
 from graphkiln.runtime.graphs.regression import Target
+from graphkiln.runtime.tasks.graphs.config import PPGNConfig
 from graphkiln.train.authors import import_checkpoint
 from graphkiln.train.networks.ppgn import PPGN
-from graphkiln.train.networks.ppgn_config import PPGNConfig
 from graphkiln.train.own_loop import collate, save_checkpoint
 from graphkiln.train.training import train
 

@@ -27,8 +27,8 @@ from graphkiln.runtime.graphs.regression import Target
 from graphkiln.runtime.readers.matrices import read_rows
 from graphkiln.runtime.records import ReadOptions
 from graphkiln.runtime.scaling import Scaling
+from graphkiln.runtime.tasks.graphs.config import PPGNConfig
 from graphkiln.train.checkpoint import Checkpoint, write_checkpoint
-from graphkiln.train.networks.ppgn_config import PPGNConfig
 from graphkiln.train.original import Original
 from graphkiln.train.recipe import load_recipe
 from graphkiln.train.tasks.classification import ClassificationTask

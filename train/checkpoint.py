@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 from torch import Tensor
 
 from graphkiln.runtime.atomic import publish
@@ -32,7 +31,18 @@ class Checkpoint:
 
 
 def write_tensors(file: Path, tensors: dict[str, Tensor]) -> None:
+    import safetensors.torch  # Here, so that `make gpu-check` works without it.
+
     file.write_bytes(safetensors.torch.save({k: v.detach().cpu().contiguous() for k, v in tensors.items()}))
+
+
+def read_tensors(file: Path) -> dict[str, Tensor]:
+    import safetensors.torch
+
+    try:
+        return safetensors.torch.load(file.read_bytes())
+    except safetensors.SafetensorError as error:
+        raise InputError(f"{file.name} cannot be read ({error}); copy it again") from None
 
 
 def write_checkpoint(checkpoint: Checkpoint, out: Path, *, force: bool) -> None:
@@ -63,8 +73,8 @@ def read_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
         task = parse(task_class(settings.pop("name", None)), settings, "task")
         network = task.network().eval()
         try:
-            network.load_state_dict(safetensors.torch.load((path / WEIGHTS).read_bytes()))
-        except (RuntimeError, safetensors.SafetensorError) as error:
+            network.load_state_dict(read_tensors(path / WEIGHTS))
+        except RuntimeError as error:
             raise InputError(f"it does not describe {WEIGHTS} ({error}); copy the checkpoint again") from None
     splits = parse(Splits, json.loads((path / SPLITS).read_bytes())) if SPLITS in files else None
     return Checkpoint(task, network, manifest.training, splits)

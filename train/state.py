@@ -4,14 +4,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 from torch import Tensor, nn
 
 from graphkiln.runtime.atomic import publish
 from graphkiln.runtime.errors import InputError
 from graphkiln.runtime.manifest import read_manifest, write_manifest
-from graphkiln.train.checkpoint import write_tensors
+from graphkiln.train.checkpoint import read_tensors, write_tensors
 
 _TENSORS = "state.safetensors"
 
@@ -50,7 +49,7 @@ class State:
                     "resume with the same settings and data, or start again with --force"
                 )
         groups: dict[str, dict[str, Tensor]] = {}
-        for key, tensor in safetensors.torch.load((folder / _TENSORS).read_bytes()).items():
+        for key, tensor in read_tensors(folder / _TENSORS).items():
             group, _, name = key.partition("/")
             groups.setdefault(group, {})[name] = tensor.clone()
         self.network.load_state_dict(groups.pop("network"))

@@ -3,9 +3,11 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 from graphkiln.runtime.bundle import Bundle
 from graphkiln.runtime.engines import EngineKey
+from graphkiln.runtime.errors import InputError
 from graphkiln.runtime.progress import Report
 
 
@@ -13,7 +15,15 @@ from graphkiln.runtime.progress import Report
 class Builder(ABC):
     bundle: Bundle
     key: EngineKey
+    without_a_gpu: ClassVar[str] = ""  # Advice that ends the message, if there is a way.
+
+    @classmethod
+    def identify_elsewhere(cls, backend: str, arch: str | None) -> tuple[str, str] | None:
+        """The library and the device, if the engines can be built where they cannot run."""
+        if arch is not None:
+            raise InputError(f"--arch is for native-cuda, not {backend}; leave it out")
+        return None
 
     @abstractmethod
     def build(self, folder: Path, root: Path, report: Report) -> dict[str, int]:
-        """Write all engines into `folder`, and return their layer counts if known. Caches go in `root`."""
+        """Write all engines into `folder`, and return each bucket's layers if known. Caches go in `root`."""

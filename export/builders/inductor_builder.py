@@ -7,10 +7,13 @@ from pathlib import Path
 
 import torch
 from torch._inductor import aoti_compile_and_package
+from torch.utils import cpp_extension
 
 from graphkiln.export.builders.base import Builder
 from graphkiln.export.static import StaticNetwork, capture, quiet
-from graphkiln.runtime.backends.inductor_cuda import exact_fp32
+from graphkiln.runtime.backends.inductor.cpu import InductorCpu
+from graphkiln.runtime.backends.inductor.cuda import InductorCuda, exact_fp32
+from graphkiln.runtime.engines import CannotBuild
 from graphkiln.runtime.errors import BackendUnavailable
 from graphkiln.runtime.progress import Report
 from graphkiln.train.checkpoint import read_checkpoint
@@ -19,8 +22,10 @@ from graphkiln.train.checkpoint import read_checkpoint
 class InductorBuilder(Builder):
     def build(self, folder: Path, root: Path, report: Report) -> dict[str, int]:
         device = self.key.backend.removeprefix("inductor-")
+        if device == "cuda" and not cpp_extension.CUDA_HOME:
+            raise CannotBuild("Inductor needs the CUDA toolkit; install it and set CUDA_HOME, or use native-cuda")
         checkpoint = read_checkpoint(self.bundle.path)
-        buckets = self.bundle.manifest.buckets
+        buckets = (InductorCuda if device == "cuda" else InductorCpu).served(self.bundle)
         forms = list(dict.fromkeys(bucket.form for bucket in buckets))
         settings = {"freezing": True, "cpp.dynamic_threads": True}
         for k, form in enumerate(forms):

@@ -7,8 +7,9 @@ from typing import Any
 
 from graphkiln.export.builders.base import Builder
 from graphkiln.runtime.atomic import publish
+from graphkiln.runtime.backends.tensorrt.library import import_tensorrt, shared_logger, start
+from graphkiln.runtime.backends.tensorrt.runner import TensorRtRtx
 from graphkiln.runtime.bundle import Bucket
-from graphkiln.runtime.cuda.tensorrt_library import import_tensorrt, shared_logger
 from graphkiln.runtime.errors import CheckFailed
 from graphkiln.runtime.progress import Report
 
@@ -16,18 +17,26 @@ _FUSED_LAYER = re.compile(r"^(?:Name: .*?, LayerType: |Layer\()", re.MULTILINE)
 
 
 class TensorRtBuilder(Builder):
+    @classmethod
+    def identify_elsewhere(cls, backend: str, arch: str | None) -> tuple[str, str] | None:
+        super().identify_elsewhere(backend, arch)
+        return TensorRtRtx.identify() if backend == "tensorrt-rtx" else None
+
     def build(self, folder: Path, root: Path, report: Report) -> dict[str, int]:
         trt = import_tensorrt(self.key.backend)
         logger = shared_logger(trt)
-        builder = trt.Builder(logger)
+        builder = start(trt, trt.Builder)
         config = builder.create_builder_config()
         config.clear_flag(trt.BuilderFlag.TF32)  # On by default, and too coarse for fp32 parity.
+        config.max_aux_streams = 0  # The network is a chain, so other streams would add only signals and waits.
         config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED  # Or the log shows one opaque layer.
+        if self.key.backend == "tensorrt-rtx":  # Or an engine may allocate as it runs, which a capture forbids.
+            config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
         # TensorRT-RTX times nothing ahead of time, so only TensorRT has use for a cache.
         cache_file = dataclasses.replace(self.key, precision="timing", bundle="cache").folder(root)
         cache = _attach_timing_cache(config, cache_file) if self.key.backend == "tensorrt" else None
 
-        buckets, layers = self.bundle.manifest.buckets, {}
+        buckets, layers = TensorRtRtx.served(self.bundle), {}
         for k, bucket in enumerate(buckets):
             report(f"building {self.key.backend} engines", k, len(buckets))
             with logger.listen() as messages:

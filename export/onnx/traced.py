@@ -6,12 +6,11 @@ import torch
 from onnx_ir.passes import common
 from onnxscript import optimizer
 
+from graphkiln.export.onnx.lean import OPSET
 from graphkiln.export.static import StaticNetwork, capture, quiet
 from graphkiln.runtime.bundle import OUTPUT, Bucket
 from graphkiln.runtime.errors import CheckFailed
 from graphkiln.runtime.tensors import Layout
-
-OPSET = 18  # The oldest that has all that is needed, and so the one with most CUDA kernels in ONNX Runtime.
 
 
 def convert(network: StaticNetwork) -> ir.Model:

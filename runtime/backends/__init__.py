@@ -1,18 +1,19 @@
-"""Backends, one file each, imported on demand."""
+"""Backends, one folder for each library, imported on demand."""
 
 import logging
 import os
 import pkgutil
 import warnings
 from collections.abc import Iterator
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from graphkiln.runtime import limits
 from graphkiln.runtime.backends.base import Backend
+from graphkiln.runtime.backends.cuda.presence import require_gpu
 from graphkiln.runtime.bundle import Bundle
-from graphkiln.runtime.cuda.presence import require_gpu
 from graphkiln.runtime.engines import StaleEngines, built_engines, engine_root, find_engines
 from graphkiln.runtime.errors import BackendUnavailable, GraphkilnWarning, InputError
 from graphkiln.runtime.schema import require, unknown
@@ -22,10 +23,10 @@ ALL = "all"
 
 @dataclass(frozen=True)
 class Entry:
-    where: str
-    gpu: bool
-    builder: bool  # Whether it needs engines.
+    where: str  # The class, as module:name. One that starts with a dot is in this package.
     speed: float  # Against onnxruntime-cpu, as `auto` assumes it where `build` has measured none.
+    gpu: bool = False
+    builder: str = ""  # The class that makes its engines, if it needs any; with a dot, in export/builders.
 
 
 @dataclass(frozen=True)
@@ -39,23 +40,28 @@ class NotRun:
 
 
 BACKENDS = {
-    "tensorrt": Entry("tensorrt_runner:TensorRt", gpu=True, builder=True, speed=40),
-    "tensorrt-rtx": Entry("tensorrt_runner:TensorRtRtx", gpu=True, builder=True, speed=30),
-    "inductor-cuda": Entry("inductor_cuda:InductorCuda", gpu=True, builder=True, speed=20),
-    "onnxruntime-cuda": Entry("onnxruntime_cuda:OnnxRuntimeCuda", gpu=True, builder=False, speed=5),
-    "native-cpu": Entry("native_cpu:NativeCpu", gpu=False, builder=False, speed=2),
-    "inductor-cpu": Entry("inductor_cpu:InductorCpu", gpu=False, builder=True, speed=1.05),
-    "onnxruntime-cpu": Entry("onnxruntime_cpu:OnnxRuntimeCpu", gpu=False, builder=False, speed=1),
+    "native-cuda": Entry(".native.cuda.backend:NativeCuda", 50, True, ".triton_builder:TritonBuilder"),
+    "tensorrt": Entry(".tensorrt.runner:TensorRt", 40, True, ".tensorrt_builder:TensorRtBuilder"),
+    "tensorrt-rtx": Entry(".tensorrt.runner:TensorRtRtx", 30, True, ".tensorrt_builder:TensorRtBuilder"),
+    "inductor-cuda": Entry(".inductor.cuda:InductorCuda", 20, True, ".inductor_builder:InductorBuilder"),
+    "onnxruntime-cuda": Entry(".onnxruntime.cuda:OnnxRuntimeCuda", 5, True),
+    "native-cpu": Entry(".native.cpu.backend:NativeCpu", 2),
+    "inductor-cpu": Entry(".inductor.cpu:InductorCpu", 1.05, False, ".inductor_builder:InductorBuilder"),
+    "onnxruntime-cpu": Entry(".onnxruntime.cpu:OnnxRuntimeCpu", 1),
 }
+
+
+def resolve(where: str, package: str) -> Any:
+    try:
+        return pkgutil.resolve_name(package + where if where.startswith(".") else where)
+    except ImportError as error:
+        raise BackendUnavailable(f"{error}; in the checkout, run pip install '.[train]'") from None
 
 
 def backend_class(name: str) -> type[Backend]:
     if name not in BACKENDS:
         raise unknown("backend", name, ["auto", *BACKENDS])
-    try:
-        found: type[Backend] = pkgutil.resolve_name(f"{__name__}.{BACKENDS[name].where}")
-    except ImportError as error:
-        raise BackendUnavailable(f"{error}; in the checkout, run pip install '.[train]'") from None
+    found: type[Backend] = resolve(BACKENDS[name].where, __name__)
     return found
 
 
@@ -90,15 +96,15 @@ def open_backend(
 
 def _open(bundle: Bundle, name: str, precision: str, threads: int | None, root: Path) -> Backend:
     chosen = ready_class(name)
-    caveat = chosen.caveat(precision)
+    warning = chosen.check_precision(precision)
     folder, built = None, None
     if BACKENDS[name].builder:
         folder, built = find_engines(bundle, chosen.engine_key(bundle, precision), root)
     backend = chosen(bundle, precision, threads, folder)
     if built:
         backend.route_by(built.seconds)
-    if caveat:
-        warnings.warn(caveat, GraphkilnWarning, stacklevel=2)
+    if warning:
+        warnings.warn(warning, GraphkilnWarning, stacklevel=2)
     return backend
 
 
@@ -126,10 +132,15 @@ def _ranking(bundle: Bundle, precision: str, root: Path) -> list[str]:
     speeds = {name: entry.speed for name, entry in BACKENDS.items() if not entry.builder}
     builds = [b for b in built_engines(root) if b.key.backend in BACKENDS and b.key.precision == precision]
     speeds |= {built.key.backend: BACKENDS[built.key.backend].speed for built in builds}
+    measured: dict[str, float] = {}
     for built in builds:
         if built.key.bundle == bundle.digest and (known := [n for n in built.speeds if n != built.key.backend]):
             anchor = min(known, key=lambda name: BACKENDS[name].speed)
-            speeds |= {n: speed * speeds[anchor] / built.speeds[anchor] for n, speed in built.speeds.items()}
+            unit = (speeds | measured)[anchor] / built.speeds[anchor]
+            measured |= {name: speed * unit for name, speed in built.speeds.items()}
+    # What slowed a measured GPU backend, such as a small network, slows the others too.
+    slowed = min([1, *(speed / BACKENDS[name].speed for name, speed in measured.items() if BACKENDS[name].gpu)])
+    speeds = {name: speed * slowed if BACKENDS[name].gpu else speed for name, speed in speeds.items()} | measured
     return sorted(speeds, key=lambda name: -speeds[name])
 
 
@@ -139,9 +150,10 @@ def _open_fastest(bundle: Bundle, precision: str | None, threads: int | None, ro
     for chosen in _precisions(bundle, precision):
         for name in _ranking(bundle, chosen, root):
             try:
-                backend = _open(bundle, name, chosen, threads, root)
-                if BACKENDS[name].gpu:  # Only a run shows that it works.
-                    backend.run_blank(backend.serving[0])
+                with ExitStack() as on_failure:
+                    backend = on_failure.enter_context(closing(_open(bundle, name, chosen, threads, root)))
+                    backend.check_for_auto()
+                    on_failure.pop_all()
             except BackendUnavailable as error:
                 causes.append(f"\n  {name}, {chosen}: {error}")
                 if isinstance(error, StaleEngines):

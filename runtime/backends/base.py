@@ -1,44 +1,43 @@
-"""The backend interface. The base class owns the life cycle; a backend only opens one bucket."""
+"""The backend interface: items in, outputs out. The base class owns the life cycle."""
 
 import ctypes
-import dataclasses
-import math
 import os
 import threading
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
-from graphkiln.runtime.bundle import Bucket, Bundle
-from graphkiln.runtime.cuda.presence import require_gpu
+from graphkiln.runtime.bundle import Bundle
 from graphkiln.runtime.engines import EngineKey
 from graphkiln.runtime.errors import BackendUnavailable, InputError
-from graphkiln.runtime.tensors import Tensors, pad
+from graphkiln.runtime.records import attempt
+from graphkiln.runtime.tensors import Dims, Tensors, dims_of
 
-Runner: TypeAlias = Callable[[Any], np.ndarray]  # From what `Backend.feeds` makes, to a row for each item.
+T = TypeVar("T")
 
-
-# A fork waits for this lock too, so that no child starts in the middle of a library's set-up.
-_OPENING = threading.RLock()
 _LIVING: "weakref.WeakSet[Backend]" = weakref.WeakSet()
+_LIVING_LOCK = threading.Lock()
 
 
 class Backend(ABC):
     name: ClassVar[str]
-    survives_fork: ClassVar[bool] = True  # By opening its buckets again.
-    call_cost = 1e7  # The fixed cost of one run, in the buckets' unit: 100 µs of a CPU core.
+    survives_fork: ClassVar[bool] = True  # By opening everything again.
+    emulated: ClassVar[bool] = False  # Whether it only stands in for the backend of its name.
+    network_seconds = 0.0  # Spent in the network so far, for the benchmark.
 
     def __init__(self, bundle: Bundle, precision: str, threads: int | None, engines: Path | None = None) -> None:
-        self.bundle, self.precision, self.threads = bundle, precision, threads
+        self.bundle, self.codec, self.precision, self.threads = bundle, bundle.codec, precision, threads
         self.engines = engines or Path()  # The folder that `build` wrote, for a backend that needs one.
-        self.buckets = bundle.manifest.buckets
-        self._runners: dict[Bucket, Runner] = {}
+        self.largest = bundle.largest
+        self.host_path = self.codec.host_path(self.largest)
+        self._opened: dict[Hashable, Any] = {}
+        self._opening = threading.RLock()
         self._closed = self._stranded = False
-        with _OPENING:
+        with _LIVING_LOCK:
             _LIVING.add(self)
 
     # Whether it can run here. Each raises BackendUnavailable with the cause and the remedy.
@@ -53,7 +52,7 @@ class Backend(ABC):
         cls.identify()
 
     @classmethod
-    def caveat(cls, precision: str) -> str | None:
+    def check_precision(cls, precision: str) -> str | None:
         """Raises if the precision cannot run; returns a warning if it is only emulated."""
         return None
 
@@ -61,57 +60,76 @@ class Backend(ABC):
     def engine_key(cls, bundle: Bundle, precision: str) -> EngineKey:
         return EngineKey(cls.name, *cls.identify(), precision, bundle.digest)
 
-    # Running.
+    def check_for_auto(self) -> None:
+        """Raises if `auto` must pass it over, though it has opened."""
+        return None
 
-    def route_by(self, seconds: Mapping[str, float]) -> None:
-        """Replace the buckets' estimated costs by the measured time of a run of each, fixed costs included."""
-        if all(bucket.name in seconds for bucket in self.serving):
-            self.call_cost = 0.0
-            self.buckets = tuple(
-                dataclasses.replace(bucket, cost=seconds.get(bucket.name, math.inf) / bucket.batch)
-                for bucket in self.buckets
-            )
+    def note_verdict(self, passed: bool) -> None:
+        """It has been checked on the bundle's golden cases."""
+        return None
 
-    @property
-    def serving(self) -> tuple[Bucket, ...]:
-        """The buckets that items are routed to."""
-        return self.buckets
+    # Answering.
+
+    def answer(self, items: Sequence[Any]) -> list[np.ndarray | InputError]:
+        """Each item's outputs in float64, or the reason why it has none."""
+        self.require_open()
+        accepted = [item if isinstance(item, InputError) else attempt(self.codec.accept, item) for item in items]
+        sound = [item for item in accepted if not isinstance(item, InputError)]
+        if (answers := self.answer_compiled(sound)) is not None:
+            return _merged(accepted, list(answers))
+        encoded = _merged(accepted, [attempt(self.encode, item) for item in sound])
+        held = [(item, each) for item, each in zip(accepted, encoded, strict=True) if not isinstance(each, InputError)]
+        raw = self.run_encoded([tensors for _, (tensors, _) in held]) if held else []
+        finished = [self.codec.finish(item, dims, row) for (item, (_, dims)), row in zip(held, raw, strict=True)]
+        return _merged(encoded, finished)
+
+    def answer_compiled(self, items: list[Any]) -> np.ndarray | None:
+        """All items' outputs through the host path; None if any item or output is unusual, or there is no such path."""
+        return None
+
+    def encode(self, item: Any) -> tuple[Tensors, Dims]:
+        tensors = self.codec.encode(item)
+        dims = dims_of(next(iter(self.codec.forms.values())), tensors)
+        for axis in sorted(dims, key=lambda axis: axis[-1].isdigit()):
+            if dims[axis] > self.largest[axis]:
+                raise InputError(
+                    f"the item has {dims[axis]} {axis}, and the bundle holds at most {self.largest[axis]}; "
+                    "export it again with a larger --max-nodes"
+                )
+        return tensors, dims
 
     @abstractmethod
-    def open(self, bucket: Bucket) -> Runner:
-        """Prepare one bucket. The runner is safe under threads, and its result is the caller's to keep."""
+    def run_encoded(self, items: Sequence[Tensors]) -> Sequence[np.ndarray]:
+        """The network's output for each encoded item, perhaps padded. It is safe under threads."""
 
-    def feeds(self, bucket: Bucket, items: Sequence[Tensors]) -> Any:
-        """Encoded items as the runner takes them."""
-        return pad(self.bundle.codec.forms[bucket.form], items, bucket.dims, bucket.batch)
+    @abstractmethod
+    def warmup(self) -> None:
+        """Pay all first-call costs."""
 
-    def run(self, bucket: Bucket, feeds: Any) -> np.ndarray:
-        """Padded inputs to the padded output. A bucket is opened when it is first needed."""
-        runner = self._runners.get(bucket)
-        if runner is None:
-            with _OPENING:
+    def route_by(self, seconds: Mapping[str, float]) -> None:
+        """Take the times that `build` has measured, if there is a choice that they could inform."""
+        return None
+
+    # The life cycle.
+
+    def opened(self, key: Hashable, make: Callable[[], T]) -> T:
+        """What `make` gives, made when it is first needed. Opening holds up no other model."""
+        if (found := self._opened.get(key)) is None:
+            with self._opening:
                 self.require_open()
-                runner = self._runners.get(bucket) or self._runners.setdefault(bucket, self._open_checked(bucket))
-        return runner(feeds)
-
-    def _open_checked(self, bucket: Bucket) -> Runner:
-        self.bundle.require_unchanged()
-        try:
-            return self.open(bucket)
-        finally:
-            self.bundle.require_unchanged()
-
-    def run_blank(self, bucket: Bucket) -> None:
-        self.run(bucket, self.feeds(bucket, []))
-
-    def probe(self, bucket: Bucket) -> Callable[[Sequence[Tensors]], Tensors]:
-        """A function from encoded items to each block's output by name, if this backend can show them."""
-        return lambda items: {}
+                if (found := self._opened.get(key)) is None:
+                    self.bundle.require_unchanged()
+                    try:
+                        found = make()
+                    finally:
+                        self.bundle.require_unchanged()
+                    self._opened[key] = found
+        return found
 
     def forget(self) -> None:
-        """Drop the opened buckets. They are opened again on demand."""
-        with _OPENING:
-            self._runners.clear()
+        """Drop what has been opened. It is opened again on demand."""
+        with self._opening:
+            self._opened.clear()
 
     def close(self) -> None:
         self._closed = True
@@ -129,30 +147,35 @@ class Backend(ABC):
     def after_fork(self) -> None:
         """The parent's threads are gone, and freeing what they served would wait for them. So that is never freed."""
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(dict(vars(self))))
-        self._runners, self._stranded = {}, not self.survives_fork
+        self._opened, self._stranded = {}, not self.survives_fork
 
 
-def _in_child() -> None:
-    _OPENING.release()
-    for backend in _LIVING:
-        backend.after_fork()
+def _merged(earlier: Sequence[Any], results: Sequence[T]) -> list[T | InputError]:
+    """The results, each in the place of an entry that was no error."""
+    found = iter(results)
+    return [each if isinstance(each, InputError) else next(found) for each in earlier]
+
+
+# A fork waits for every opening, so that no child starts in the middle of a library's set-up.
+_HELD: list[Backend] = []
+
+
+def _before_fork() -> None:
+    _LIVING_LOCK.acquire()
+    _HELD.extend(_LIVING)
+    for backend in _HELD:
+        backend._opening.acquire()
+
+
+def _after_fork(*, child: bool = False) -> None:
+    while _HELD:
+        (backend := _HELD.pop())._opening.release()
+        if child:
+            backend.after_fork()
+    _LIVING_LOCK.release()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_OPENING.acquire, after_in_parent=_OPENING.release, after_in_child=_in_child)
-
-
-class GpuBackend(Backend):
-    survives_fork = False
-    call_cost = 2e9  # A launch and a synchronisation take as long as this much of a GPU's arithmetic.
-
-    @classmethod
-    def check(cls) -> None:
-        require_gpu()
-        super().check()
-
-    @property
-    def serving(self) -> tuple[Bucket, ...]:
-        """Only the first form: the others save arithmetic by work on the host, which takes a GPU longer."""
-        first = next(iter(self.bundle.codec.forms))
-        return tuple(bucket for bucket in self.buckets if bucket.form == first)
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=_after_fork, after_in_child=lambda: _after_fork(child=True)
+    )

@@ -1,86 +1,53 @@
 """Which bucket each item goes to, and with which batch mates."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
 
 from graphkiln.runtime.bundle import Bucket
 from graphkiln.runtime.codec import Codec
-from graphkiln.runtime.errors import InputError
-from graphkiln.runtime.tensors import Dims, Tensors, cover, dims_of
+from graphkiln.runtime.tensors import Dims, Tensors, dims_of
 
 
-@dataclass(slots=True)
-class Encoded:
-    """An item in each form that may serve it, and the cheapest bucket that holds it alone."""
+class Forms(dict[str, tuple[Tensors, Dims]]):
+    """An encoded item in each form. Converting takes time, so it waits until a bucket could use the result."""
 
-    item: Any
-    tensors: dict[str, Tensors]
-    dims: dict[str, Dims]
-    bucket: Bucket
+    def __init__(self, codec: Codec, tensors: Tensors) -> None:
+        self.codec, self.first = codec, next(iter(codec.forms))
+        self[self.first] = tensors, dims_of(codec.forms[self.first], tensors)
+
+    def __missing__(self, form: str) -> tuple[Tensors, Dims]:
+        tensors = self.codec.convert(self[self.first][0], form)
+        return self.setdefault(form, (tensors, dims_of(self.codec.forms[form], tensors)))
+
+    def fits(self, bucket: Bucket) -> bool:
+        return bucket.holds(self[self.first][1]) and bucket.holds(self[bucket.form][1])
 
 
 class Router:
-    """Chooses by cost. `call_cost` is the backend's fixed cost of one run, in the buckets' unit."""
+    """Chooses by the time of a run of each bucket. `singles` and `batched` are in the order of an item's share."""
 
-    def __init__(self, codec: Codec, buckets: Sequence[Bucket], call_cost: float) -> None:
-        self.codec, self.call_cost = codec, call_cost
-        ordered = sorted(buckets, key=lambda bucket: bucket.cost)
-        self.singles = {form: [b for b in ordered if b.form == form and b.batch == 1] for form in codec.forms}
-        self.batched = [bucket for bucket in ordered if bucket.batch > 1]
+    def __init__(self, seconds: Mapping[Bucket, float]) -> None:
+        self.seconds = seconds
+        ordered = sorted(seconds, key=lambda bucket: seconds[bucket] / bucket.batch)
+        self.singles, self.batched = [b for b in ordered if b.batch == 1], [b for b in ordered if b.batch > 1]
 
-    def encode(self, item: Any) -> Encoded:
-        item = self.codec.accept(item)
-        (base, layout), *others = self.codec.forms.items()
-        tensors = {base: self.codec.encode(item)}
-        dims = {base: dims_of(layout, tensors[base])}
-        best = _cheapest(self.singles[base], dims[base])
-        if best is None:
-            raise self._too_large(dims[base], self.singles[base])
-        for form, layout in others:
-            # Converting takes time, so first see whether the sizes known so far leave room for a gain.
-            hope = _cheapest(self.singles[form], dims[base])
-            if hope is not None and hope.cost < best.cost:
-                tensors[form] = self.codec.convert(tensors[base], form)
-                dims[form] = dims_of(layout, tensors[form])
-                bucket = _cheapest(self.singles[form], dims[form])
-                if bucket is not None and bucket.cost < best.cost:
-                    best = bucket
-        return Encoded(item, tensors, dims, best)
+    def choose(self, item: Forms, *, alone: bool) -> tuple[Bucket, Bucket | None]:
+        """The quickest bucket for the item by itself, and the quickest with mates."""
+        single = next(bucket for bucket in self.singles if item.fits(bucket))
+        quicker = (b for b in self.batched if not alone and self.seconds[b] / b.batch < self.seconds[single])
+        return single, next((bucket for bucket in quicker if item.fits(bucket)), None)
 
-    def runs(self, items: Sequence[Encoded]) -> Iterator[tuple[Bucket, list[int]]]:
-        """Each run's bucket and the positions of its items. A batch is used only where it is cheaper."""
+    def runs(self, choices: Sequence[tuple[Bucket, Bucket | None]]) -> Iterator[tuple[Bucket, list[int]]]:
+        """Each run's bucket and the positions of its items. A batch is used only where it is quicker."""
         groups: dict[Bucket | None, list[int]] = defaultdict(list)
-        for position, item in enumerate(items):
-            groups[self._batch_for(item) if len(items) > 1 else None].append(position)
+        for position, (single, batched) in enumerate(choices):
+            gains = batched and self.seconds[batched] / batched.batch < self.seconds[single]
+            groups[batched if gains else None].append(position)
         for bucket, positions in groups.items():
             size = bucket.batch if bucket else 1
             for start in range(0, len(positions), size):
                 mates = positions[start : start + size]
-                apart = sum(self.call_cost + items[k].bucket.cost for k in mates)
-                if bucket and self.call_cost + bucket.batch * bucket.cost < apart:
+                if bucket and self.seconds[bucket] < sum(self.seconds[choices[k][0]] for k in mates):
                     yield bucket, mates
                 else:
-                    yield from ((items[k].bucket, [k]) for k in mates)
-
-    def _batch_for(self, item: Encoded) -> Bucket | None:
-        for bucket in self.batched:
-            if bucket.cost >= self.call_cost + item.bucket.cost:
-                break
-            if bucket.form in item.dims and bucket.holds(item.dims[bucket.form]):
-                return bucket
-        return None
-
-    @staticmethod
-    def _too_large(dims: Dims, buckets: list[Bucket]) -> InputError:
-        largest = cover([bucket.dims for bucket in buckets])
-        axis = next(axis for axis in sorted(dims, key=lambda a: a[-1].isdigit()) if dims[axis] > largest[axis])
-        return InputError(
-            f"the item has {dims[axis]} {axis}, and the bundle holds at most {largest[axis]}; "
-            "export it again with a larger --max-nodes"
-        )
-
-
-def _cheapest(buckets: list[Bucket], dims: Dims) -> Bucket | None:
-    return next((bucket for bucket in buckets if bucket.holds(dims)), None)
+                    yield from ((choices[k][0], [k]) for k in mates)

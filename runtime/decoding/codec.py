@@ -1,6 +1,6 @@
 """Decoding: channel LLRs in, posterior LLRs out. Both are log p(1)/p(0)."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -16,10 +16,11 @@ from graphkiln.runtime.readers.files import File, only_file
 from graphkiln.runtime.readers.json_lines import SUFFIXES, read_json_lines
 from graphkiln.runtime.readers.matrices import row_records
 from graphkiln.runtime.records import ReadOptions, Record, attempt, checked
+from graphkiln.runtime.schema import parse
+from graphkiln.runtime.tasks.decoding.steps import decoder
+from graphkiln.runtime.tasks.factors.config import FGNNConfig
+from graphkiln.runtime.tasks.steps import Network
 from graphkiln.runtime.tensors import Layout, Tensors, TensorSpec
-
-# A larger LLR says nothing more, and would lie outside all that the network has seen.
-LARGEST_LLR = 100.0
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,9 @@ class DecoderCodec(Codec):
     @cached_property
     def output(self) -> TensorSpec:
         return TensorSpec("float32", (self.code.bits,))
+
+    def network(self, model: dict[str, Any], weights: Mapping[str, np.ndarray]) -> Network:
+        return decoder(parse(FGNNConfig, model), weights, self.code)
 
     def accept(self, item: Any) -> Word:
         if not isinstance(item, Word):

@@ -2,11 +2,13 @@
 
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
+
+import numpy as np
 
 from graphkiln.runtime.codec import Codec
 from graphkiln.runtime.graphs.colours import colour, colour_layout
@@ -16,7 +18,13 @@ from graphkiln.runtime.graphs.graph import Graph, parts_of
 from graphkiln.runtime.graphs.molecules import MoleculeStyle
 from graphkiln.runtime.readers.graphs import read_graphs
 from graphkiln.runtime.records import ReadOptions, Record
-from graphkiln.runtime.tensors import Layout, Tensors
+from graphkiln.runtime.schema import parse
+from graphkiln.runtime.tasks.graphs.compiled import compiled_path
+from graphkiln.runtime.tasks.graphs.config import PPGNConfig
+from graphkiln.runtime.tasks.graphs.steps import ppgn
+from graphkiln.runtime.tasks.host_path import HostPath
+from graphkiln.runtime.tasks.steps import Network
+from graphkiln.runtime.tensors import Dims, Layout, Tensors
 
 # Label frequencies are compared only on this many nodes, and differ grossly at this total variation.
 _ENOUGH_NODES = 100
@@ -58,6 +66,17 @@ class GraphCodec(Codec):
 
     def convert(self, tensors: Tensors, form: str) -> Tensors:
         return colour(tensors, self.rounds) if form == "colour" else tensors
+
+    def network(self, model: dict[str, Any], weights: Mapping[str, np.ndarray]) -> Network:
+        return ppgn(parse(PPGNConfig, model), weights, self.encoding, *self.output.shape({}))
+
+    @property
+    def offsets(self) -> tuple[np.ndarray, np.ndarray]:
+        """`offset` in two parts: (outputs,) for the graph, and (outputs, labels) for each node with a label."""
+        return np.zeros(shape := self.output.shape({})), np.zeros((*shape, 0))
+
+    def host_path(self, largest: Dims) -> HostPath | None:
+        return compiled_path(self.encoding, largest["nodes"], self.scale, *self.offsets)
 
     def read(self, path: Path, options: ReadOptions) -> Iterator[Record]:
         return read_graphs(path, options, self.source.molecules, self.source.smiles_column)

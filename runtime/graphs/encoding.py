@@ -69,14 +69,14 @@ class GraphEncoding:
         )
 
     @cached_property
-    def _starts(self) -> list[int]:
+    def starts(self) -> list[int]:
         """Where node labels, node features, edge labels, edge features and degrees start, and where all end."""
         label_channels = len(self.node_labels) or int(self.style == "paper")
         widths = 1, label_channels, self.node_features.width, len(self.edge_labels), self.edge_features.width
         return np.cumsum([*widths, self.degrees]).tolist()
 
     @cached_property
-    def _slots(self) -> dict[str, dict[str, int]]:
+    def slots(self) -> dict[str, dict[str, int]]:
         return {
             name: {str(label): slot for slot, label in enumerate(getattr(self, name))}
             for name in ("node_labels", "edge_labels")
@@ -84,12 +84,12 @@ class GraphEncoding:
 
     @property
     def channels(self) -> int:
-        return self._starts[-1] + self.distances
+        return self.starts[-1] + self.distances
 
     @property
     def layout(self) -> Layout:
         return {
-            "table": TensorSpec("float32", ("rows0", self._starts[-1])),
+            "table": TensorSpec("float32", ("rows0", self.starts[-1])),
             "index0": TensorSpec("int32", ("nodes", "nodes")),
             "node_mask": TensorSpec("float32", ("nodes",)),
         } | ({"distance": TensorSpec("float32", ("nodes", "nodes"))} if self.distances else {})
@@ -111,7 +111,7 @@ class GraphEncoding:
         n, m = graph.num_nodes, len(graph.edges)
         u, v = graph.edges.T
         loop = u == v
-        labels_at, features_at, edge_labels_at, edge_features_at, degrees_at, end = self._starts
+        labels_at, features_at, edge_labels_at, edge_features_at, degrees_at, end = self.starts
 
         # A row for "no edge", one for each node and one for each edge; the last column marks the nodes.
         rows = np.zeros((1 + n + m, end + 1))
@@ -159,7 +159,7 @@ class GraphEncoding:
         return {"distance": np.sqrt(np.einsum("ijk,ijk->ij", offsets, offsets))}
 
     def _label_slots(self, name: str, labels: np.ndarray | None, count: int) -> np.ndarray:
-        slots = self._slots[name]
+        slots = self.slots[name]
         if not slots or not count:
             if labels is not None and any(str(label) != "0" for label in labels.tolist()):
                 raise _never_seen(name)

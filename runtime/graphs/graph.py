@@ -1,12 +1,18 @@
 """The graph input type."""
 
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any
 
 import numpy as np
 
 from graphkiln.runtime import arrays, limits
 from graphkiln.runtime.errors import InputError
+
+try:
+    HOST: Any = import_module("graphkiln.runtime.tasks.graphs._host")
+except ImportError:  # It was installed without a compiler.
+    HOST = None
 
 NODE_PARTS = ("node_labels", "node_features", "positions")
 EDGE_PARTS = ("edge_labels", "edge_features")
@@ -30,6 +36,8 @@ class Graph:
     positions: Any = None  # Each node's coordinates. A model reads only the distances between them.
 
     def __post_init__(self) -> None:
+        if HOST and HOST.normalise(self, limits.NODES):
+            return
         n: Any = self.num_nodes
         n = int(n) if isinstance(n, float) and n.is_integer() else n
         if isinstance(n, bool) or not isinstance(n, int | np.integer) or n < 1:

@@ -71,13 +71,13 @@ class RegressionCodec(GraphCodec):
         return np.array([target.deviation for target in self.targets])
 
     @cached_property
-    def _offsets(self) -> tuple[np.ndarray, np.ndarray]:
+    def offsets(self) -> tuple[np.ndarray, np.ndarray]:
         labels = max(len(target.per_label) for target in self.targets)
         per_label = [target.per_label or (0.0,) * labels for target in self.targets]
         return np.array([target.mean for target in self.targets]), np.array(per_label)
 
     def offset(self, item: Graph) -> np.ndarray:
-        mean, per_label = self._offsets
+        mean, per_label = self.offsets
         return mean + per_label @ self.encoding.count_labels(item) if per_label.size else mean
 
     def label(self, record: Record) -> list[float] | None:

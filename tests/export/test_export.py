@@ -1,4 +1,5 @@
 import itertools
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -7,9 +8,10 @@ import pytest
 from graphkiln.export import build, export
 from graphkiln.export.planning import plan_buckets, plan_shapes
 from graphkiln.runtime import CheckFailed
+from graphkiln.runtime.backends.routing import Forms
 from graphkiln.runtime.bundle import open_bundle
 from graphkiln.train.original import Original
-from support import ROOT
+from support import ROOT, labelled_records, random_classifier, ring
 
 
 def test_every_file_is_plain_onnx_in_which_every_dimension_is_a_constant(bundle):
@@ -54,12 +56,12 @@ def test_an_export_that_fails_parity_leaves_the_old_bundle(
     assert list(out.parent.iterdir()) == [out]
 
 
-def test_tensorrt_rtx_builds_an_engine_for_each_form_and_bucket(bundle, copy):
+def test_tensorrt_rtx_builds_an_engine_for_each_bucket_that_it_routes_to(bundle, copy):
     pytest.importorskip("tensorrt_rtx")
     folder = copy(bundle)
     build(folder, "tensorrt-rtx")
     engines = {file.stem: file.stat().st_size for file in folder.glob("engines/*/*.engine")}
-    assert set(engines) == {bucket.name for bucket in open_bundle(folder).manifest.buckets}
+    assert set(engines) == {bucket.name for bucket in open_bundle(folder).manifest.buckets if bucket.form != "colour"}
     assert min(engines.values()) > 1000
 
 
@@ -84,5 +86,24 @@ def test_a_plan_holds_every_item_and_is_close_to_the_best_by_brute_force(seed):
 
 def test_a_form_that_is_never_cheaper_gets_no_buckets():
     sizes = {"dense": [{"a": 3, "b": 1}], "colour": [{"a": 3, "b": 1}]}
-    buckets = plan_buckets(sizes, {"a": 9, "b": 9}, lambda form, dims: area(dims) + (form == "colour"), 4, 8)
+    task = SimpleNamespace(
+        cost=lambda form, dims: area(dims) + (form == "colour"), rounded=lambda _, dims: dims, grown=lambda *_: None
+    )
+    buckets = plan_buckets(sizes, {"a": 9, "b": 9}, task, 4, 8)
     assert [(b.form, b.batch, b.dims["a"]) for b in buckets] == [("dense", 1, 3), ("dense", 1, 9), ("dense", 8, 3)]
+
+
+@pytest.mark.parametrize("style", ["paper", "authors"])
+def test_dense_buckets_are_even_and_one_more_node_never_costs_three_times_as_much(style):
+    graphs = [record.item for record in labelled_records()]
+    task = random_classifier(graphs, style, width=400).task
+    encoded = [Forms(task.codec, task.codec.encode(graph)) for graph in graphs]
+    sizes = {form: [item[form][1] for item in encoded] for form in task.codec.forms}
+    singles = [b for b in plan_buckets(sizes, task.largest({"nodes": 24}, 121), task, 16, 1) if b.batch == 1]
+    dense = [bucket for bucket in singles if bucket.form == "dense"]
+    assert dense[-1].dims["nodes"] == 122
+    assert all(bucket.dims["nodes"] % 2 == 0 for bucket in dense)
+    assert max(above.cost / below.cost for below, above in itertools.pairwise(dense)) < 2.5
+    rings = (Forms(task.codec, task.codec.encode(ring(n, [0] * n))) for n in range(6, 123))
+    costs = [min(bucket.cost for bucket in singles if item.fits(bucket)) for item in rings]
+    assert max(above / below for below, above in itertools.pairwise(costs)) < 3

@@ -9,7 +9,7 @@ import safetensors.numpy
 from onnx import helper, numpy_helper
 
 from graphkiln.export import export
-from graphkiln.runtime.backends.onnxruntime_cpu import OnnxRuntimeCpu
+from graphkiln.runtime.backends.onnxruntime.cpu import OnnxRuntimeCpu
 from graphkiln.runtime.bundle import open_bundle
 from graphkiln.runtime.graphs import colours
 from graphkiln.runtime.graphs.encoding import GraphEncoding
@@ -153,7 +153,7 @@ def test_a_nan_hidden_by_a_max(graph_bundle, copy, caught):
         for node in graph.node:
             for names in (node.input, node.output):
                 names[:] = ["sound" if name == "block1" else name for name in names]
-        graph.initializer.append(numpy_helper.from_array(np.array([np.nan] + [0] * 95, np.float32), "nan"))
+        graph.initializer.append(numpy_helper.from_array(np.array(np.nan, np.float32), "nan"))
         graph.node.append(helper.make_node("Add", ["sound", "nan"], ["block1"]))
 
     edit_onnx(folder := copy(graph_bundle), "*", hide)

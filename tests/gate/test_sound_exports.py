@@ -10,8 +10,8 @@ from graphkiln.runtime import FactorGraph, verify
 from graphkiln.runtime.bundle import open_bundle
 from graphkiln.runtime.factors.codec import FactorCodec, FactorType
 from graphkiln.runtime.scaling import Scaling
+from graphkiln.runtime.tasks.factors.config import FGNNConfig
 from graphkiln.train.checkpoint import Checkpoint, write_checkpoint
-from graphkiln.train.networks.fgnn import FGNNConfig
 from graphkiln.train.tasks.decoding import ChannelData, DecodingTask
 from graphkiln.train.tasks.factors import FactorTask
 from support import LONG, random_classifier, random_graph, randomised

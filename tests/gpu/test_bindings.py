@@ -14,11 +14,11 @@ from stand_in import frameworks
 from support import ROOT
 
 TENSORRT_SOURCES = [
-    "runtime/backends/tensorrt_runner.py",
-    "runtime/cuda/tensorrt_library.py",
+    "runtime/backends/tensorrt/runner.py",
+    "runtime/backends/tensorrt/library.py",
     "export/builders/tensorrt_builder.py",
 ]
-DRIVER_SOURCES = ["runtime/cuda/driver.py", "runtime/cuda/lane.py"]
+DRIVER_SOURCES = ["runtime/backends/cuda/driver.py", "runtime/backends/cuda/lane.py"]
 # The variables through which those files reach the libraries, and what each is in the bindings.
 TENSORRT_NAMES = {
     "trt": "",

@@ -12,9 +12,9 @@ pytest.importorskip("cuda.bindings.driver")
 from graphkiln.export import build
 from graphkiln.runtime import BackendUnavailable, InputError, Model, load, verify
 from graphkiln.runtime.backends import onnxruntime_cuda
-from graphkiln.runtime.backends.inductor_cuda import InductorCuda
+from graphkiln.runtime.backends.cuda.lane import Lane
+from graphkiln.runtime.backends.inductor.cuda import InductorCuda
 from graphkiln.runtime.bundle import open_bundle
-from graphkiln.runtime.cuda.lane import Lane
 from graphkiln.runtime.parity import check_parity
 from stand_in.device import Driver, Stream, Violation
 from stand_in.frameworks import IOBinding, install_torch_cuda, make_onnxruntime
@@ -24,7 +24,7 @@ from stand_in.nvinfer import make_tensorrt
 @pytest.fixture
 def driver(monkeypatch):
     driver = Driver()
-    monkeypatch.setattr("graphkiln.runtime.cuda.presence.gpu_problem", lambda: None)
+    monkeypatch.setattr("graphkiln.runtime.backends.cuda.presence.gpu_problem", lambda: None)
     monkeypatch.setitem(sys.modules, "cuda.bindings.driver", driver)
     for name in ("tensorrt", "tensorrt_rtx"):
         monkeypatch.setitem(sys.modules, name, make_tensorrt(driver))
@@ -124,7 +124,7 @@ def test_freed_and_misaligned_buffers_are_caught(driver, engines, monkeypatch):
         with pytest.raises(Violation, match="freed"):
             model.warmup()
         driver.device.update([kept])
-    monkeypatch.setattr("graphkiln.runtime.cuda.staging.ALIGNMENT", 4)
+    monkeypatch.setattr("graphkiln.runtime.backends.staging.ALIGNMENT", 4)
     with pytest.raises(Violation, match="misaligned"):
         verify(**engines)
 

@@ -7,7 +7,7 @@ import pytest
 from graphkiln.export import build
 from graphkiln.runtime import BackendUnavailable, verify
 from graphkiln.runtime.backends import BACKENDS, onnxruntime_cuda, ready_class
-from graphkiln.runtime.cuda.presence import gpu_problem
+from graphkiln.runtime.backends.cuda.presence import gpu_problem
 
 GPU_BACKENDS = pytest.mark.parametrize("backend", [name for name, entry in BACKENDS.items() if entry.gpu])
 without_a_gpu = pytest.mark.skipif(not gpu_problem(), reason="there is a GPU")
@@ -55,13 +55,13 @@ def test_tensorrt_rtx_builds_but_is_reported_as_not_run(cli, decoder_bundle, cop
 def test_the_real_onnxruntime_cannot_fall_to_the_cpu(decoder_bundle, monkeypatch):
     session = onnxruntime.InferenceSession(onnxruntime_cuda._TRIAL, providers=["CPUExecutionProvider"])
     assert session.run(None, {"x": np.float32([-1])}) == [0]
-    monkeypatch.setattr("graphkiln.runtime.cuda.presence.gpu_problem", lambda: None)
+    monkeypatch.setattr("graphkiln.runtime.backends.cuda.presence.gpu_problem", lambda: None)
     with pytest.raises(BackendUnavailable, match="onnxruntime-gpu"):
         verify(decoder_bundle, "onnxruntime-cuda")
 
 
 def test_doctor_lists_every_backend_and_finds_onnxruntime_installed_over_its_gpu_build(cli, monkeypatch):
-    for module in ("graphkiln.tools.diagnosis", "graphkiln.runtime.backends.onnxruntime_cuda"):
+    for module in ("graphkiln.tools.diagnosis", "graphkiln.runtime.backends.onnxruntime.cuda"):
         monkeypatch.setattr(f"{module}.installed_packages", lambda: {"onnxruntime": "1", "onnxruntime-gpu": "1"})
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CPUExecutionProvider"])
     found = cli("doctor", "--json").json

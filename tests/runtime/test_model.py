@@ -1,17 +1,18 @@
 import itertools
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 from graphkiln.runtime import Graph, InputError, Word, load
 from graphkiln.runtime.backends import open_backend
+from graphkiln.runtime.backends.routing import Forms, Router
 from graphkiln.runtime.bundle import Bucket, open_bundle
 from graphkiln.runtime.graphs.graph import select_nodes
 from graphkiln.runtime.model import stream
 from graphkiln.runtime.records import Record
-from graphkiln.runtime.routing import Router
 from graphkiln.runtime.tensors import dims_of, pad
 from graphkiln.train.checkpoint import read_checkpoint
 from graphkiln.train.original import Original
@@ -53,20 +54,21 @@ def test_no_bucket_and_nothing_in_the_padding_changes_an_answer(graph_bundle):
                         np.nan if array.dtype.kind == "f" else rng.integers(0, min(bucket.dims.values()), array.shape)
                     )
                     feeds[name] = np.where(real[name], array, junk).astype(array.dtype)
-            assert_close(backend.run(bucket, feeds)[0], original(graph))
+            assert_close(backend.runner(bucket)(feeds)[0], original(graph))
             used.add(bucket)
     assert used == set(bundle.manifest.buckets)
     assert {(b.form, b.batch) for b in used} == {("dense", 1), ("dense", 4), ("colour", 1), ("colour", 4)}
 
 
 def test_an_item_goes_to_the_cheapest_bucket_that_holds_all_its_dimensions(graph_bundle):
-    def colour(rows2, cost):
-        return Bucket("colour", 1, {"rows0": 9, "nodes": 12, "rows1": 99, "rows2": rows2}, cost)
+    def colour(rows2):
+        return Bucket("colour", 1, {"rows0": 9, "nodes": 12, "rows1": 99, "rows2": rows2}, 0)
 
-    dense, batched = (Bucket("dense", batch, {"rows0": 9, "nodes": 12}, 10) for batch in (1, 4))
-    router = Router(open_bundle(graph_bundle).codec, [dense, batched, colour(7, 1), colour(200, 11)], call_cost=20)
-    regular, irregular = router.encode(ring(12, [0] * 12)), router.encode(random_graph(np.random.default_rng(0), 9))
-    assert (regular.bucket, irregular.bucket) == (colour(7, 1), dense)
+    dense, batched = (Bucket("dense", batch, {"rows0": 9, "nodes": 12}, 0) for batch in (1, 4))
+    codec, router = open_bundle(graph_bundle).codec, Router({dense: 30, batched: 60, colour(7): 21, colour(200): 31})
+    graphs = ring(12, [0] * 12), random_graph(np.random.default_rng(0), 9)
+    regular, irregular = (router.choose(Forms(codec, codec.encode(graph)), alone=False) for graph in graphs)
+    assert (regular, irregular) == ((colour(7), batched), (dense, batched))
     assert list(router.runs([irregular] * 5)) == [(batched, [0, 1, 2, 3]), (dense, [4])]
 
 
@@ -74,8 +76,15 @@ def test_measured_times_overrule_the_estimated_costs(graph_bundle):
     backend = open_backend(open_bundle(graph_bundle), "onnxruntime-cpu", None, 1)
     dearest = max((bucket for bucket in backend.buckets if bucket.batch == 1), key=lambda bucket: bucket.cost)
     backend.route_by({bucket.name: 1.0 if bucket == dearest else 9.0 for bucket in backend.buckets})
-    router = Router(backend.bundle.codec, backend.serving, backend.call_cost)
-    assert router.encode(ring(3, [0] * 3)).bucket.name == dearest.name
+    backend.answer([ring(3, [0] * 3)])
+    assert list(backend._opened) == [dearest]
+
+
+def test_opening_one_model_holds_up_no_other(graph_bundle):
+    first, second = (open_backend(open_bundle(graph_bundle), "onnxruntime-cpu", None, 1) for _ in range(2))
+    with ThreadPoolExecutor(1) as pool:
+        [found] = first.opened("slow", lambda: pool.submit(second.answer, [ring(3, [0] * 3)]).result(timeout=60))
+    assert_close(found, first.answer([ring(3, [0] * 3)])[0])
 
 
 def test_a_stream_reads_only_a_window_ahead(decoder_bundle):

@@ -10,17 +10,31 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from graphkiln.runtime import BackendUnavailable, Graph, InputError, Word, load
 from graphkiln.runtime.backends import _ranking
+from graphkiln.runtime.backends.native.cpu import library
+from graphkiln.runtime.backends.native.cpu.program import Machine
 from graphkiln.runtime.bundle import open_bundle
 from graphkiln.runtime.engines import EngineKey, EnginesManifest
 from graphkiln.runtime.manifest import write_manifest
-from graphkiln.runtime.native import decoder, library, ppgn
-from graphkiln.runtime.native.program import Program
+from graphkiln.runtime.tasks.factors.config import FGNNConfig
+from graphkiln.runtime.tasks.graphs.config import PPGNConfig
+from graphkiln.runtime.tasks.graphs.steps import ppgn
+from graphkiln.runtime.tasks.steps import Layer, Linear, Load
 from graphkiln.train.checkpoint import Checkpoint
 from graphkiln.train.codes import varied_code
-from graphkiln.train.networks.fgnn import FGNNConfig
 from graphkiln.train.original import Original
 from graphkiln.train.tasks.decoding import ChannelData, DecodingTask
-from support import edit_manifest, random_classifier, random_graph, randomised, ring
+from support import (
+    AWKWARD_PPGNS,
+    awkward_ppgn,
+    edit_manifest,
+    random_classifier,
+    random_graph,
+    randomised,
+    ring,
+    steps_of,
+)
+
+pytestmark = pytest.mark.kernels
 
 
 @pytest.fixture(params=library.VARIANTS)
@@ -30,10 +44,15 @@ def kernels(request):
     return library.open_library(library.usable_variants()[request.param])
 
 
-def compiled(module, checkpoint, kernels, threads=1):
-    weights = {name: value.numpy() for name, value in checkpoint.network.state_dict().items()}
-    model = dataclasses.asdict(checkpoint.task.model)
-    return module.network(Program(kernels, weights, "fp32"), model, checkpoint.task.codec, threads)
+def compiled(checkpoint, kernels, threads=1):
+    network = steps_of(checkpoint)
+    machine = Machine(kernels, network.steps, network.rows, "fp32", threads)
+
+    def run(items):
+        return network.outputs(items, machine(network.inputs(items)))
+
+    run.machine = machine
+    return run
 
 
 def assert_as_the_original(network, checkpoint, items):
@@ -42,23 +61,10 @@ def assert_as_the_original(network, checkpoint, items):
         np.testing.assert_allclose(output, expected, rtol=0, atol=2e-5 * max(1, np.abs(expected).max()))
 
 
-@pytest.mark.parametrize(
-    "config",
-    [
-        {"width": (5, 33, 16), "depth": 1},
-        {"width": 47, "head": "mlp", "head_widths": (9, 3), "relu_after_m4": True, "style": "authors"},
-        {"width": 18, "pooling": "sum", "sum_scale": 0.1, "depth": 3},
-        {"width": 12, "pooling": "mean", "normalise": True, "epsilon": 0.01},
-        {"width": 8, "radial_basis": 5, "sum_scale": 0.1},
-    ],
-)
+@pytest.mark.parametrize("config", AWKWARD_PPGNS)
 def test_ppgn_answers_as_the_original(kernels, config):
-    rng = np.random.default_rng(0)
-    graphs = [random_graph(rng, n, loops=True, features=True, density=3 / n) for n in (12, 1, 2, 3, 7, 53)]
-    if "radial_basis" in config:
-        graphs = [dataclasses.replace(g, positions=rng.normal(size=(g.num_nodes, 3))) for g in graphs]
-    checkpoint = random_classifier(graphs, **config)
-    assert_as_the_original(compiled(ppgn, checkpoint, kernels), checkpoint, graphs)
+    checkpoint, graphs = awkward_ppgn(config, (12, 1, 2, 3, 7, 53))
+    assert_as_the_original(compiled(checkpoint, kernels), checkpoint, graphs)
 
 
 @pytest.mark.parametrize(
@@ -74,7 +80,7 @@ def test_the_decoder_answers_as_the_original_and_counts_its_arithmetic(kernels, 
     task = DecodingTask(config, ChannelData(), varied_code(rng))
     checkpoint = Checkpoint(task, randomised(task.network()))
     words = [Word(rng.normal(0, scale, task.code.bits)) for scale in (0, 3, 1e6)]
-    network = compiled(decoder, checkpoint, kernels)
+    network = compiled(checkpoint, kernels)
     assert_as_the_original(network, checkpoint, words)
     with FlopCounterMode(display=False) as counter:
         Original(checkpoint)(words[0])
@@ -87,15 +93,19 @@ def test_a_lower_precision_rounds_exactly_as_stated(kernels, rows, inputs, outpu
     x, weight = (rng.normal(size=(n, inputs)).astype(np.float32) for n in (rows, outputs))
     low, high = x.min(1, keepdims=True).clip(max=0), x.max(1, keepdims=True).clip(min=0)
     step, scale = (high - low) / 255, np.abs(weight).max(1, keepdims=True) / 63
+    # An input on a tie may round either way, so none is left near one.
+    levels = np.round((x - low) / step)
+    x = np.where((x > low) & (x < high), low + step * (levels + 0.8 * ((x - low) / step - levels)), x).astype(
+        np.float32
+    )
     rounded = {
         "bf16": [torch.from_numpy(each).bfloat16().double().numpy() for each in (x, weight)],
-        "int8": [low + step * np.round((x - low) / step), scale * np.round(weight / scale)],
+        "int8": [low + step * levels, scale * np.round(weight / scale)],
     }
     for precision, (a, b) in rounded.items():
-        program = Program(kernels, {"layer.weight": weight}, precision)
-        program.linear("layer", program.load(inputs))
-        found = program.compile(2, rows, outputs)([[x]]).reshape(rows, outputs)
-        assert (np.abs(found - a @ b.T).max(axis=1) < 1e-4).mean() > 0.98  # A value on a tie may round either way.
+        steps = [first := Load(inputs), Linear(outputs, (first,), (Layer(weight, None, bulk=True),))]
+        found = Machine(kernels, steps, rows, precision, 2)([[x]]).reshape(rows, outputs)
+        np.testing.assert_allclose(found, a @ b.T, rtol=0, atol=1e-4)
 
 
 def test_threads_and_batch_mates_change_no_bit(kernels):
@@ -103,7 +113,7 @@ def test_threads_and_batch_mates_change_no_bit(kernels):
     graphs = [random_graph(rng, n) for n in (30, 9, 22, 17)]
     checkpoint = random_classifier(graphs, width=64)
     items = list(map(checkpoint.task.codec.encode, graphs))
-    alone, shared = (compiled(ppgn, checkpoint, kernels, threads) for threads in (1, 3))
+    alone, shared = (compiled(checkpoint, kernels, threads) for threads in (1, 3))
     expected = alone(items)
     np.testing.assert_array_equal(shared(items), expected)
     with ThreadPoolExecutor(4) as pool:
@@ -114,7 +124,7 @@ def test_threads_and_batch_mates_change_no_bit(kernels):
 def test_a_nan_inside_the_network_reaches_the_output(kernels):
     checkpoint = random_classifier([ring(5)], width=8, relu_after_m4=True)
     checkpoint.network.blocks[0].m1[0].bias.data[3] = np.nan
-    assert np.isnan(compiled(ppgn, checkpoint, kernels)([checkpoint.task.codec.encode(ring(5))])).all()
+    assert np.isnan(compiled(checkpoint, kernels)([checkpoint.task.codec.encode(ring(5))])).all()
 
 
 def test_weights_that_are_not_the_manifests_are_refused_before_any_kernel_runs(graph_bundle, copy):
@@ -140,3 +150,24 @@ def test_measured_speeds_overrule_the_assumed_ones(graph_bundle, tmp_path):
     key = EngineKey("inductor-cpu", "", "", "fp32", bundle.digest)
     write_manifest(tmp_path / "built", "engines", EnginesManifest(key, {}, speeds, {}))
     assert _ranking(bundle, "fp32", tmp_path)[-3:] == ["onnxruntime-cpu", "inductor-cpu", "native-cpu"]
+
+
+def test_an_assumed_speed_does_not_outrank_a_measured_engine(graph_bundle, tmp_path):
+    bundle, speeds = open_bundle(graph_bundle), {"tensorrt": 1.0, "onnxruntime-cpu": 0.4}
+    (tmp_path / "built").mkdir()
+    key = EngineKey("tensorrt", "", "", "fp32", bundle.digest)
+    write_manifest(tmp_path / "built", "engines", EnginesManifest(key, {}, speeds, {}))
+    assert _ranking(bundle, "fp32", tmp_path)[:2] == ["tensorrt", "native-cpu"]
+
+
+@pytest.mark.parametrize("option", [{"linear": True}, {"product": False}, {"order": 3}, {"gated": True}])
+def test_an_option_that_the_steps_do_not_know_is_declined(option):
+    @dataclasses.dataclass(frozen=True)
+    class Later(PPGNConfig):
+        gated: bool = False
+
+    checkpoint = random_classifier([ring(5)], width=4)
+    weights = {name: value.numpy() for name, value in checkpoint.network.state_dict().items()}
+    assert ppgn(Later(width=4), weights, checkpoint.task.encoding, 2).steps
+    with pytest.raises(BackendUnavailable, match=f"no kernels for a network with {next(iter(option))}="):
+        ppgn(Later(width=4, **option), weights, checkpoint.task.encoding, 2)

@@ -9,10 +9,11 @@ import torch
 from graphkiln.export import export
 from graphkiln.runtime import FactorGraph, InputError, load
 from graphkiln.runtime.factors.tables import factor_tables
+from graphkiln.runtime.tasks.factors.config import FGNNConfig
 from graphkiln.train import train
 from graphkiln.train.batches import structure_inputs
 from graphkiln.train.checkpoint import read_checkpoint
-from graphkiln.train.networks.fgnn import FGNN, FGNNConfig
+from graphkiln.train.networks.fgnn import FGNN
 from graphkiln.train.networks.fgnn_layer import EdgeKind
 from graphkiln.train.networks.structure import Structure
 from graphkiln.train.original import Original

@@ -10,12 +10,14 @@ import numpy as np
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from graphkiln.runtime.backends.native_cpu import NativeCpu
+from graphkiln.runtime.backends.native.cpu.backend import NativeCpu
+from graphkiln.runtime.backends.native.cpu.library import best_library
+from graphkiln.runtime.backends.native.cpu.program import Machine
+from graphkiln.runtime.backends.routing import Forms
+from graphkiln.runtime.backends.static import StaticBackend
 from graphkiln.runtime.cpu import has_bf16
 from graphkiln.runtime.errors import BackendUnavailable
-from graphkiln.runtime.native.library import best_library
-from graphkiln.runtime.native.program import Network, Program
-from graphkiln.runtime.routing import Router
+from graphkiln.runtime.tasks.steps import Layer, Linear, Load, Step
 from graphkiln.tools.bench.contenders import Contender, Ours
 from graphkiln.train.batches import to_torch
 from graphkiln.train.checkpoint import Checkpoint
@@ -36,13 +38,12 @@ class Counter:
         if isinstance(contender, Ours):
             backend = contender.backend
             if isinstance(backend, NativeCpu):
-                network = backend.open(backend.buckets[0])
-                assert isinstance(network, Network)
-                before = network.machine.operations
-                network([self.codec.encode(item) for item in self.items])
-                return (network.machine.operations - before) / len(self.items)
-            router = Router(self.codec, backend.serving, backend.call_cost)
-            forms = [router.encode(item).bucket.form for item in self.items]
+                before = backend.machine.operations
+                backend.answer(self.items)
+                return (backend.machine.operations - before) / len(self.items)
+            if isinstance(backend, StaticBackend):
+                encoded = (Forms(self.codec, self.codec.encode(item)) for item in self.items)
+                forms = [backend.router.choose(item, alone=True)[0].form for item in encoded]
         return float(np.mean([self._count(item, form) for item, form in zip(self.items, forms, strict=True)]))
 
     def _count(self, item: Any, form: str) -> int:
@@ -65,15 +66,14 @@ def peak(device: str, precision: str, threads: int) -> float | None:
         rates.append(2 * n**3 / _best_seconds(lambda: (x @ x)[0, 0].item()))
     if device == "cpu":
         with suppress(BackendUnavailable):
-            NativeCpu.caveat(precision)
+            NativeCpu.check_precision(precision)
             rows, width, layers = 96, 256, 32  # Each thread's weights and rows stay in its own cache.
-            program = Program(
-                best_library(), {"layer.weight": np.linalg.qr(rng.normal(size=(width, width)))[0]}, precision
-            )
-            value = program.load(width)
+            layer = Layer(np.linalg.qr(rng.normal(size=(width, width)))[0], None, bulk=True)
+            steps: list[Step] = [Load(width)]
             for _ in range(layers):
-                value = program.linear("layer", value)
-            machine, items = program.compile(threads, rows, width), [[rng.random((rows, width), np.float32)]] * threads
+                steps.append(Linear(width, (steps[-1],), (layer,)))
+            machine = Machine(best_library(), steps, rows, precision, threads)
+            items = [[rng.random((rows, width), np.float32)]] * threads
             rates.append(2 * threads * layers * rows * width**2 / _best_seconds(lambda: machine(items)))
     return max(rates, default=None)
 

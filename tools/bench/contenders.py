@@ -1,6 +1,5 @@
 """What the benchmark times. Each contender goes from raw items to their outputs, and clocks its own network."""
 
-import copy
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -11,13 +10,14 @@ import numpy as np
 
 from graphkiln.runtime.backends import BACKENDS
 from graphkiln.runtime.backends.base import Backend
-from graphkiln.runtime.bundle import Bucket
+from graphkiln.runtime.backends.static import StaticBackend
 from graphkiln.runtime.codec import Codec
 from graphkiln.runtime.model import Model
 from graphkiln.runtime.tensors import Tensors, cover, dims_of, pad
 
 EAGER, COMPILED, PLAIN_ONNX = "eager PyTorch", "torch.compile", "plain ONNX"
 PEERS = {"eager": EAGER, "compile": COMPILED, "onnx": PLAIN_ONNX}
+_ANY_BATCH = 256  # Reported for a backend that takes any number of items.
 
 
 class Contender(ABC):
@@ -25,15 +25,19 @@ class Contender(ABC):
     precision = "fp32"
     device = "cpu"
     batches: tuple[int, ...] = (1, 4, 16, 64, 256)  # Those tried for its throughput.
-    network_seconds = 0.0  # Summed over its calls: from host arrays to host arrays.
+    _seconds = 0.0
 
     @abstractmethod
     def answer(self, items: Sequence[Any], batch: int = 1) -> Sequence[np.ndarray]: ...
 
+    def spent(self) -> float:
+        """In the network, over all its calls: from host arrays to host arrays."""
+        return self._seconds
+
     def clocked(self, network: Callable[..., np.ndarray], *inputs: Any) -> np.ndarray:
         started = time.perf_counter()
         output = network(*inputs)
-        self.network_seconds += time.perf_counter() - started
+        self._seconds += time.perf_counter() - started
         return output
 
 
@@ -43,18 +47,15 @@ class Ours(Contender):
     def __init__(self, backend: Backend) -> None:
         self.name, self.precision, self.backend = backend.name, backend.precision, backend
         self.device = "cuda" if BACKENDS[backend.name].gpu else "cpu"
-        self.batches = (max(bucket.batch for bucket in backend.serving),)
-        timed = copy.copy(backend)
-
-        def run(bucket: Bucket, feeds: Any) -> np.ndarray:
-            return self.clocked(backend.run, bucket, feeds)
-
-        timed.run = run  # type: ignore[method-assign]
-        self.model = Model(timed)
+        self.batches = (max(b.batch for b in backend.buckets) if isinstance(backend, StaticBackend) else _ANY_BATCH,)
+        self.model = Model(backend)
 
     def answer(self, items: Sequence[Any], batch: int = 1) -> Sequence[np.ndarray]:
-        outputs: Sequence[np.ndarray] = self.model.predict(items)
+        outputs: Sequence[np.ndarray] = self.model.predict(list(items))
         return outputs
+
+    def spent(self) -> float:
+        return self.backend.network_seconds
 
 
 class Peer(Contender):
@@ -96,7 +97,7 @@ class PlainOnnx(Peer):
 
     def run(self, feeds: Tensors, padded: bool) -> np.ndarray:
         if padded not in self.sessions:
-            from graphkiln.runtime.backends.onnxruntime_library import ort
+            from graphkiln.runtime.backends.onnxruntime.library import ort
 
             options = ort.SessionOptions()
             options.intra_op_num_threads, options.log_severity_level = self.threads, 3

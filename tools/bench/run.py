@@ -161,12 +161,13 @@ def _interleave(contenders: Sequence[Contender], items: Sequence[Any], report: R
             time.sleep(_PAUSE_SECONDS)
             contender.answer([items[start - 1]])
             for item in items[start : start + _TURN]:
-                own.append((_seconds(contender, [item], 1), contender.network_seconds))
+                before = contender.spent()
+                own.append((_seconds(contender, [item], 1), contender.spent() - before))
     return [1000 * np.array(own) for own in times]
 
 
 def _seconds(contender: Contender, items: Sequence[Any], batch: int) -> float:
-    contender.network_seconds, started = 0.0, time.perf_counter()
+    started = time.perf_counter()
     contender.answer(items, batch)
     return time.perf_counter() - started
 

@@ -23,7 +23,7 @@ from graphkiln.tools.plots import check_picture, plot_scores
 def show_parity(report: ParityReport | NotRun) -> None:
     if isinstance(report, NotRun):
         return say(f"parity not run: {report.backend}, {report.precision}: {report.reason}")
-    size = f"{report.cases} cases, {counted(report.buckets, 'bucket')}"
+    size = f"{report.cases} cases" + f", {counted(report.buckets, 'bucket')}" * bool(report.buckets)
     say(f"parity {report.status}: {report.backend}, {report.precision}, {size}")
     say(f"  largest error {report.max_error:.2g} of the spread; required: {report.criterion}")
     for name, pair in report.task_errors.items():
@@ -57,6 +57,9 @@ def verify(
     save_inputs: Annotated[
         Path | None, Option(metavar="FOLDER", help="Where failed cases' inputs go; by default the temporary folder.")
     ] = None,
+    emulate: Annotated[
+        bool, Option("--emulate", help="With --backend native-cuda: run its kernels in an interpreter, with no GPU.")
+    ] = False,
     force: flags.Force = False,
     precision: flags.Precision = None,
     budget: Annotated[float | None, Option(help="For a lower precision: replaces the bundle's own budget.")] = None,
@@ -78,13 +81,13 @@ def verify(
         else:
             options.allow("the golden cases")
         check = check_against(opened, against, data, options, budget, report) if data or against else None
-        backends = backends_to_verify(opened, backend, precision, threads, engine_dir)
+        backends = backends_to_verify(opened, backend, precision, threads, engine_dir, emulate=emulate)
         result = verify_each(opened, backends, check or golden_check(opened, budget), flags.split(require))
     result = gate.save_inputs(result, opened.codec, save_inputs)
     for file in reports or ():
         gate.write_report(result, file)
     (print_json if json else show_verification)(result)
-    raise typer.Exit(0 if result.passed else 1)
+    raise typer.Exit(1 if result.status == "failed" else 0)
 
 
 def evaluate(

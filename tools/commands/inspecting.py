@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from typer import Exit, Option
 
 from graphkiln.runtime.bundle import CHECKPOINT, open_bundle
 from graphkiln.runtime.engines import built_engines, engine_root
@@ -10,6 +12,7 @@ from graphkiln.runtime.manifest import CheckpointManifest, format_of, read_manif
 from graphkiln.tools import options as flags
 from graphkiln.tools.console import print_fields, print_json, print_table, say
 from graphkiln.tools.diagnosis import diagnose
+from graphkiln.tools.gpu_check import run
 from graphkiln.tools.plain import to_json
 
 
@@ -49,8 +52,18 @@ def inspect(path: flags.StoredPath, json: flags.Json = False) -> None:
         print_table([{"form": b["form"], "batch": b["batch"]} | b["dims"] for b in found["buckets"]])
 
 
-def doctor(json: flags.Json = False) -> None:
+def doctor(
+    check_gpu: Annotated[
+        bool, Option("--check-gpu", help="Test each GPU backend, in under 8 minutes, and write gpu-report.json.")
+    ] = False,
+    json: flags.Json = False,
+) -> None:
     """List each backend as ready or not, with its versions, or the cause and the remedy."""
+    if check_gpu:
+        status, report = run.check_gpu(run.REPORT, Path("artifacts/ldpc"))
+        if json:
+            print_json(report)
+        raise Exit(status)
     found = diagnose()
     if json:
         return print_json(found)

@@ -160,13 +160,16 @@ def build(
     backend: Annotated[str, Option(help="The backend to build engines for.")],
     precision: flags.Precision = None,
     engine_dir: flags.EngineDir = None,
+    arch: Annotated[
+        str | None, Option(metavar="sm_90", help="For native-cuda: compile for this GPU, which need not be here.")
+    ] = None,
     json: flags.Json = False,
 ) -> None:
     """Build engines for this machine, and verify them if it can run them."""
     from graphkiln.export.building import build as run
 
     with progress() as report:
-        built = run(bundle, backend, precision=precision, engine_dir=engine_dir, report=report)
+        built = run(bundle, backend, precision=precision, engine_dir=engine_dir, arch=arch, report=report)
     if json:
         return print_json(to_json(built))
     say(f"built {counted(built.engines, 'engine')} in {built.folder}")

@@ -30,7 +30,9 @@ def as_html(result: Verification) -> str:
     ran = [each for each in result.results if isinstance(each, ParityReport)]
     rows = [
         [_text(each.backend), _text(each.precision), _status(each.status), _text(_summary(each))]
-        for each in sorted(result.results, key=lambda each: ("failed", "passed", "not run").index(each.status))
+        for each in sorted(
+            result.results, key=lambda each: ("failed", "passed", "emulated", "not run").index(each.status)
+        )
     ]
     return "\n".join(
         [

@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from graphkiln.runtime.backends.base import Backend
-from graphkiln.runtime.blocks import Fingerprints
 from graphkiln.runtime.bundle import Bundle, open_bundle
 from graphkiln.runtime.codec import Codec
 from graphkiln.runtime.comparison import measure_spread
 from graphkiln.runtime.errors import InputError
+from graphkiln.runtime.fingerprints import Fingerprints
 from graphkiln.runtime.golden import Case
 from graphkiln.runtime.manifest import kind_of
 from graphkiln.runtime.model import load, stream

@@ -35,6 +35,8 @@ def as_junit(result: Verification) -> str:
         name = f"{each.backend}-{each.precision}"
         if isinstance(each, NotRun):
             add(name, "skipped", f"not run: {each.reason}", "")
+        elif each.status == "emulated":
+            add(name, "skipped", "only emulated: its kernels agree in an interpreter, and no GPU ran them", "")
         elif each.passed:
             add(name, "system-out", "", f"{each.cases} cases; the largest error is {each.max_error:.2g} of the spread")
         else:

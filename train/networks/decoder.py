@@ -5,9 +5,10 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from graphkiln.runtime.decoding.codec import LARGEST_LLR
+from graphkiln.runtime.tasks.decoding.steps import LARGEST_LLR
+from graphkiln.runtime.tasks.factors.config import FGNNConfig
 from graphkiln.train.networks.base import Network
-from graphkiln.train.networks.fgnn import FGNN, FGNNConfig
+from graphkiln.train.networks.fgnn import FGNN
 from graphkiln.train.networks.fgnn_layer import EdgeKind
 from graphkiln.train.networks.structure import Structure
 

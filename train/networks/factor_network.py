@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from graphkiln.runtime.factors.codec import FactorCodec, FactorType
+from graphkiln.runtime.tasks.factors.config import FGNNConfig
 from graphkiln.train.networks.base import Network
-from graphkiln.train.networks.fgnn import FGNN, FGNNConfig
+from graphkiln.train.networks.fgnn import FGNN
 from graphkiln.train.networks.fgnn_layer import EdgeKind
 from graphkiln.train.networks.structure import Structure
 

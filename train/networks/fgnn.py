@@ -1,13 +1,11 @@
 """FGNN: a stack of Algorithm 1's layers, with residual connections and a LayerNorm on each node."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from graphkiln.runtime.schema import require
+from graphkiln.runtime.tasks.factors.config import FGNNConfig
 from graphkiln.train.networks.fgnn_layer import (
-    Aggregate,
     EdgeKind,
     FactorToVariable,
     Message,
@@ -16,27 +14,6 @@ from graphkiln.train.networks.fgnn_layer import (
 from graphkiln.train.networks.mlp import MLP
 from graphkiln.train.networks.mpnn import PairwiseLayer
 from graphkiln.train.networks.structure import Structure
-
-
-@dataclass(frozen=True)
-class FGNNConfig:
-    width: int = 32
-    layers: int = 8  # Each with weights of its own.
-    repeats: int = 1  # How often the stack runs, with the same weights.
-    depth: int = 1  # The layers in M.
-    aggregate: Aggregate = "max"  # At a variable. "sum" departs from the paper, towards belief propagation.
-    node_mlp: bool = False  # A residual MLP on each node after its messages.
-    reinject: bool = False  # Add each node's input features again in every layer.
-    simultaneous: bool = False  # Variables read the factors' features from before the layer (section 3.1).
-    pairwise: bool = False  # The paper's MPNN baseline in place of Algorithm 1.
-
-    @property
-    def rounds(self) -> int:
-        return self.layers * self.repeats
-
-    def __post_init__(self) -> None:
-        for name in ("width", "layers", "repeats", "depth"):
-            require(getattr(self, name) >= 1, name, getattr(self, name), "at least 1")
 
 
 class Update(nn.Module):

@@ -11,11 +11,10 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
+from graphkiln.runtime.tasks.factors.config import Aggregate
 from graphkiln.train.networks.gather import masked_max, take
 from graphkiln.train.networks.mlp import MLP
 from graphkiln.train.networks.structure import Structure
-
-Aggregate = Literal["max", "sum"]
 
 
 @dataclass(frozen=True)

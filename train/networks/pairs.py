@@ -4,15 +4,13 @@ Either way features are rows, (B, rows, C), so the same block runs on both.
 """
 
 from abc import ABC, abstractmethod
-from typing import Literal
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from graphkiln.runtime.tasks.steps import Pooling
 from graphkiln.train.networks.gather import masked_max, take
-
-Pooling = Literal["max", "sum", "mean"]
 
 
 class Pairs(ABC):

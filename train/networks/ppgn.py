@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from graphkiln.runtime.graphs.encoding import RADIAL_RANGE
+from graphkiln.runtime.tasks.graphs.config import PPGNConfig
 from graphkiln.train.networks.base import Network
 from graphkiln.train.networks.equivariant import Equivariant
 from graphkiln.train.networks.gather import take
 from graphkiln.train.networks.mlp import MLP
 from graphkiln.train.networks.pairs import ColourPairs, DensePairs, Pairs
-from graphkiln.train.networks.ppgn_config import PPGNConfig
 from graphkiln.train.networks.triples import Triples
 
 # Above this many values in a block's output, training recomputes the block rather than keep its insides.

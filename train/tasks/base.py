@@ -124,6 +124,14 @@ class Task(ABC):
         """The first form's shape that holds any item within `max_nodes`, given the largest sizes seen."""
         return seen
 
+    def rounded(self, form: str, dims: Dims) -> Dims:
+        """The shape of the smallest bucket worth having for an item of this size."""
+        return dims
+
+    def grown(self, form: str, dims: Dims) -> Dims | None:
+        """The shape for like items of the next size, if items come in all sizes."""
+        return None
+
     @abstractmethod
     def invent(self, shapes: Sequence[Dims], count: int, rng: np.random.Generator) -> list[Record]:
         """Items for the first form's `shapes`, made from nothing but what the checkpoint holds."""

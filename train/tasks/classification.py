@@ -15,10 +15,10 @@ from graphkiln.runtime.errors import InputError, located
 from graphkiln.runtime.graphs.classification import ClassificationCodec, class_of
 from graphkiln.runtime.records import Record, find_field
 from graphkiln.runtime.schema import require
+from graphkiln.runtime.tasks.graphs.config import PPGNConfig
 from graphkiln.train.batches import Batch
 from graphkiln.train.graph_data import GraphData, data_path, load_records, make_splits
 from graphkiln.train.networks.ppgn import PPGN
-from graphkiln.train.networks.ppgn_config import PPGNConfig
 from graphkiln.train.settings import TrainSettings
 from graphkiln.train.splits import labelled
 from graphkiln.train.tasks.base import Experiment

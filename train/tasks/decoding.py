@@ -22,6 +22,7 @@ from graphkiln.runtime.errors import GraphkilnWarning, InputError
 from graphkiln.runtime.readers.alist import read_alist
 from graphkiln.runtime.records import ReadOptions, Record
 from graphkiln.runtime.schema import require
+from graphkiln.runtime.tasks.factors.config import FGNNConfig
 from graphkiln.runtime.tensors import Dims
 from graphkiln.train.baselines.decoders import min_sum, sum_product
 from graphkiln.train.batches import Batch, Collator
@@ -29,7 +30,7 @@ from graphkiln.train.channel import BURST_PROBABILITY, mixture_llr, read_recorde
 from graphkiln.train.codes import code_inputs, seeded_code, varied_code
 from graphkiln.train.error_rates import error_rates
 from graphkiln.train.networks.decoder import Decoder
-from graphkiln.train.networks.fgnn import FGNNConfig, fgnn_cost
+from graphkiln.train.networks.fgnn import fgnn_cost
 from graphkiln.train.networks.fgnn_layer import EdgeKind
 from graphkiln.train.settings import TrainSettings
 from graphkiln.train.splits import Splits, fingerprint

@@ -20,11 +20,12 @@ from graphkiln.runtime.factors.graph import FactorGraph, plain_factors
 from graphkiln.runtime.records import ReadOptions, Record
 from graphkiln.runtime.scaling import Scaling
 from graphkiln.runtime.schema import require, unknown
+from graphkiln.runtime.tasks.factors.config import FGNNConfig
 from graphkiln.runtime.tensors import Dims
 from graphkiln.train.batches import Batch, Collator
 from graphkiln.train.networks.base import Network
 from graphkiln.train.networks.factor_network import FactorNetwork, edge_kind
-from graphkiln.train.networks.fgnn import FGNNConfig, fgnn_cost
+from graphkiln.train.networks.fgnn import fgnn_cost
 from graphkiln.train.settings import TrainSettings
 from graphkiln.train.splits import SplitChoice, Splits, choose_split, fingerprint, labelled, random_split
 from graphkiln.train.tasks.base import Experiment, Predict, Score, Task, finite_experiment

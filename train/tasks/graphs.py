@@ -19,12 +19,12 @@ from graphkiln.runtime.graphs.encoding import GraphEncoding
 from graphkiln.runtime.graphs.graph import Graph
 from graphkiln.runtime.records import ReadOptions, Record
 from graphkiln.runtime.schema import require
+from graphkiln.runtime.tasks.graphs.config import PPGNConfig
 from graphkiln.runtime.tensors import Dims
 from graphkiln.train.batches import Collator
 from graphkiln.train.graph_cases import graph_edge_cases, invented_graph
 from graphkiln.train.graph_data import GraphData, data_path, without_bad
 from graphkiln.train.networks.ppgn import PPGN
-from graphkiln.train.networks.ppgn_config import PPGNConfig
 from graphkiln.train.settings import TrainSettings
 from graphkiln.train.splits import SplitChoice, Splits, choose_split, labelled
 from graphkiln.train.tasks.base import Experiment, Predict, Score, Task, finite_experiment
@@ -108,7 +108,17 @@ class GraphTask(Task):
     def largest(self, seen: Dims, max_nodes: int | None) -> Dims:
         nodes = min(math.ceil(1.25 * seen["nodes"]), limits.NODES) if max_nodes is None else max_nodes
         require(1 <= nodes <= limits.NODES, "--max-nodes", nodes, f"between 1 and {limits.NODES}")
-        return {"rows0": self.encoding.most_rows(nodes), "nodes": nodes}
+        return self.rounded("dense", {"nodes": nodes})
+
+    def rounded(self, form: str, dims: Dims) -> Dims:
+        """A dense bucket holds any graph up to its size. That is even, since an odd one doubles TensorRT's layers."""
+        nodes = dims["nodes"] + dims["nodes"] % 2
+        return {"rows0": self.encoding.most_rows(nodes), "nodes": nodes} if form == "dense" else dims
+
+    def grown(self, form: str, dims: Dims) -> Dims:
+        n = dims["nodes"]
+        rows = {axis: math.ceil(size * (1 + 1 / n) ** 2) for axis, size in dims.items()}
+        return self.rounded(form, rows | {"nodes": n + 1})
 
     def invent(self, shapes: Sequence[Dims], count: int, rng: np.random.Generator) -> list[Record]:
         sizes = [dims["nodes"] for dims in shapes[:-1] or shapes]  # The last shape is a reserve, and no typical size.

@@ -15,10 +15,10 @@ from graphkiln.runtime.factors.graph import FactorGraph
 from graphkiln.runtime.records import ReadOptions, Record
 from graphkiln.runtime.scaling import Scaling
 from graphkiln.runtime.schema import require
+from graphkiln.runtime.tasks.factors.config import FGNNConfig
 from graphkiln.train.baselines import map_solvers
 from graphkiln.train.batches import Batch, to_torch
 from graphkiln.train.map_instances import WINDOW, Instances, MapSet, draw, exact_map
-from graphkiln.train.networks.fgnn import FGNNConfig
 from graphkiln.train.settings import TrainSettings
 from graphkiln.train.splits import SplitChoice, Splits
 from graphkiln.train.tasks.base import Experiment, Predict, Score, Stream

@@ -14,9 +14,9 @@ from graphkiln.runtime.factors.model import GraphicalModel
 from graphkiln.runtime.factors.potentials import Capacity, PotentialCodec
 from graphkiln.runtime.readers.uai import read_uai
 from graphkiln.runtime.records import ReadOptions, Record
+from graphkiln.runtime.tasks.factors.config import FGNNConfig
 from graphkiln.runtime.tensors import Dims
 from graphkiln.train.networks.constructed import MaxProductNetwork
-from graphkiln.train.networks.fgnn import FGNNConfig
 from graphkiln.train.settings import TrainSettings
 from graphkiln.train.splits import Splits
 from graphkiln.train.tasks.base import Experiment, Predict, Score

@@ -19,11 +19,12 @@ from graphkiln.runtime.motion.skeleton import Clip
 from graphkiln.runtime.readers.motion import RATE_TOLERANCE
 from graphkiln.runtime.records import ReadOptions, Record
 from graphkiln.runtime.schema import require
+from graphkiln.runtime.tasks.factors.config import FGNNConfig
 from graphkiln.runtime.tensors import Dims
 from graphkiln.train.batches import Batch, Collator, structure_inputs
 from graphkiln.train.body_parts import body_parts, bones, mirror_partners
 from graphkiln.train.motion_data import Recordings, read_recordings
-from graphkiln.train.networks.fgnn import FGNNConfig, fgnn_cost
+from graphkiln.train.networks.fgnn import fgnn_cost
 from graphkiln.train.networks.fgnn_layer import EdgeKind
 from graphkiln.train.networks.forecaster import Forecaster
 from graphkiln.train.settings import TrainSettings

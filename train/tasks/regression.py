@@ -13,10 +13,10 @@ from torch import Tensor
 from graphkiln.runtime.errors import InputError, located
 from graphkiln.runtime.graphs.regression import RegressionCodec, Target, named_values, real_targets
 from graphkiln.runtime.records import Record, find_field
+from graphkiln.runtime.tasks.graphs.config import PPGNConfig
 from graphkiln.train.batches import Batch
 from graphkiln.train.graph_data import GraphData, data_path, load_records, make_splits
 from graphkiln.train.networks.ppgn import PPGN
-from graphkiln.train.networks.ppgn_config import PPGNConfig
 from graphkiln.train.settings import TrainSettings
 from graphkiln.train.splits import labelled
 from graphkiln.train.tasks.base import Experiment

@@ -1,1 +1,1 @@
-"""NVIDIA libraries, imported on demand and without PyTorch."""
+"""What the backends on a GPU share. It needs no PyTorch."""

@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from graphkiln.runtime.cuda.presence import require_gpu
+from graphkiln.runtime.backends.cuda.presence import require_gpu
 from graphkiln.runtime.errors import BackendUnavailable
 
 
@@ -17,12 +17,18 @@ class Driver:
             raise BackendUnavailable(f"cuda-bindings is not installed ({error}); pip install cuda-bindings") from None
         require_gpu()
         self.call(self.api.cuInit, 0)
+        version, needed = self.call(self.api.cuDriverGetVersion), self.api.CUDA_VERSION // 1000
+        if version // 1000 < needed:  # TensorRT would only raise TypeError.
+            raise BackendUnavailable(
+                f"the NVIDIA driver is for CUDA {version // 1000}.{version % 1000 // 10}, and the installed packages "
+                f"are for CUDA {needed}; upgrade the driver"
+            )
         self.device = self.call(self.api.cuDeviceGet, 0)
 
     def call(self, function: Any, *arguments: Any) -> Any:
         """The function's result, if it has one."""
         status, *results = function(*arguments)
-        if status != self.api.CUresult.CUDA_SUCCESS:
+        if status:  # CUDA_SUCCESS is 0.
             raise BackendUnavailable(f"CUDA's {function.__name__} failed with {status.name}")
         return results[0] if results else None
 
@@ -49,6 +55,9 @@ class Driver:
             self.api.cuDeviceGetAttribute, names.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, self.device
         )
         return major, minor
+
+    def uuid(self) -> str:
+        return bytes(self.call(self.api.cuDeviceGetUuid, self.device).bytes).hex()
 
     def describe(self) -> str:
         name = self.call(self.api.cuDeviceGetName, 256, self.device).partition(b"\0")[0].decode()

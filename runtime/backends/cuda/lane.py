@@ -1,42 +1,43 @@
 """All that one thread needs to run on the GPU: a stream, and memory that is allocated once."""
 
 import ctypes
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
 
-from graphkiln.runtime.cuda.driver import Driver
-from graphkiln.runtime.cuda.staging import Staging
+from graphkiln.runtime.backends.cuda.driver import Driver
+from graphkiln.runtime.backends.pool import Worker
 
 
 class Lane:
-    """It runs one bucket at a time, so all buckets share its buffers. The driver's context must be current."""
+    """It owns what it makes, until it is closed. The driver's context must be current."""
 
-    def __init__(self, driver: Driver, buffer_size: int, activation_size: int) -> None:
-        self.driver, self.activation_size = driver, activation_size
-        api, call = driver.api, driver.call
-        with ExitStack() as owned:  # If a later allocation fails, the earlier ones are freed.
-            self.stream = call(api.cuStreamCreate, int(api.CUstream_flags.CU_STREAM_NON_BLOCKING))
-            owned.callback(call, api.cuStreamDestroy, self.stream)
-            self._pinned = int(call(api.cuMemHostAlloc, buffer_size, 0))
-            owned.callback(call, api.cuMemFreeHost, self._pinned)
-            self.buffer = int(call(api.cuMemAlloc, buffer_size))
-            owned.callback(call, api.cuMemFree, self.buffer)
-            self.activations = int(call(api.cuMemAlloc, max(1, activation_size)))
-            owned.callback(call, api.cuMemFree, self.activations)
-            self.owned = owned.pop_all()
-        self.host = np.ctypeslib.as_array((ctypes.c_uint8 * buffer_size).from_address(self._pinned))
+    def __init__(self, driver: Driver) -> None:
+        self.driver, self.owned = driver, ExitStack()
+        api = driver.api
+        self.stream = driver.call(api.cuStreamCreate, int(api.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        self.owned.callback(driver.call, api.cuStreamDestroy, self.stream)
 
-    def enqueue(self, staging: Staging, compute: Callable[[], None]) -> None:
-        """One copy in, the network, one copy out."""
-        api, output = self.driver.api, staging.output
-        self.driver.call(api.cuMemcpyHtoDAsync, self.buffer, self._pinned, staging.input_size, self.stream)
-        compute()
-        self.driver.call(
-            api.cuMemcpyDtoHAsync, self._pinned + output.offset, self.buffer + output.offset, output.size, self.stream
-        )
+    def allocate(self, size: int) -> int:
+        api, call = self.driver.api, self.driver.call
+        address = int(call(api.cuMemAlloc, max(1, size)))
+        self.owned.callback(call, api.cuMemFree, address)
+        return address
+
+    def pin(self, size: int) -> np.ndarray:
+        """Bytes on the host, which the GPU reaches at the same address."""
+        api, call = self.driver.api, self.driver.call
+        address = int(call(api.cuMemHostAlloc, size, 0))
+        self.owned.callback(call, api.cuMemFreeHost, address)
+        return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
+
+    def upload(self, device: int, host: np.ndarray) -> None:
+        self.driver.call(self.driver.api.cuMemcpyHtoDAsync, device, host.ctypes.data, host.nbytes, self.stream)
+
+    def download(self, host: np.ndarray, device: int) -> None:
+        self.driver.call(self.driver.api.cuMemcpyDtoHAsync, host.ctypes.data, device, host.nbytes, self.stream)
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         """Record what `work` enqueues as a CUDA graph, and return what launches it."""
@@ -64,3 +65,37 @@ class Lane:
     def close(self) -> None:
         with self.owned:
             self.synchronise()
+
+
+class LaneWorker(Worker):
+    """A lane, and for each shape that it has run, what launches that."""
+
+    @contextmanager
+    def opening(self, driver: Driver) -> Iterator[Lane]:
+        """If a later allocation in the block fails, the earlier ones are freed."""
+        self.driver, self._running = driver, False
+        self._launches: dict[Hashable, Callable[[], None]] = {}
+        with driver, ExitStack() as on_failure:
+            self.lane = Lane(driver)
+            on_failure.callback(self.lane.close)
+            yield self.lane
+            on_failure.pop_all()
+
+    def prepare(self, shape: Any) -> Callable[[], None]:
+        raise NotImplementedError
+
+    def launch(self, shape: Hashable) -> None:
+        with self.driver:
+            self._running = True
+            (self._launches.get(shape) or self._launches.setdefault(shape, self.prepare(shape)))()
+
+    def settle(self) -> None:
+        if self._running:
+            with self.driver:
+                self.lane.synchronise()
+            self._running = False
+
+    def close(self) -> None:
+        with self.driver:
+            self.lane.close()
+            self._launches.clear()

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
-from graphkiln.runtime.backends.base import Backend, Runner
+from graphkiln.runtime.backends.static import Runner, StaticBackend
 from graphkiln.runtime.bundle import Bucket, Bundle
 from graphkiln.runtime.cpu import has_bf16, instruction_set, is_forked, usable_cores
 from graphkiln.runtime.errors import BackendUnavailable
-from graphkiln.runtime.tensors import Tensors, cover, dims_of, pad
+from graphkiln.runtime.tensors import Dims, Tensors, corner, cover
 
 
 class Packages(dict[str, Any]):
@@ -32,7 +33,7 @@ def refuse_int8(precision: str) -> None:
         raise BackendUnavailable("Inductor does not read int8's Q/DQ form; use onnxruntime-cpu or TensorRT")
 
 
-class InductorCpu(Backend):
+class InductorCpu(StaticBackend):
     name = "inductor-cpu"
     device = "cpu"
     survives_fork = False
@@ -46,17 +47,19 @@ class InductorCpu(Backend):
         return str(torch.__version__), instruction_set()
 
     @classmethod
-    def caveat(cls, precision: str) -> str | None:
+    def check_precision(cls, precision: str) -> str | None:
         refuse_int8(precision)
         if precision == "fp16" or (precision == "bf16" and not has_bf16()):
             return f"this CPU may only emulate {precision}, which can be a hundred times slower than fp32"
         return None
 
-    def feeds(self, bucket: Bucket, items: Sequence[Tensors]) -> Any:
+    def crop(self, bucket: Bucket, inputs: Tensors, used: Sequence[Dims]) -> Tensors:
         """The package takes any size, so items are padded only to one another."""
-        layout = self.bundle.codec.forms[bucket.form]
-        dims = cover([dims_of(layout, item) for item in items]) if items else bucket.dims
-        return pad(layout, items, dims, len(items) or bucket.batch)
+        dims, batch = cover(used or [bucket.dims]), len(used) or bucket.batch
+        return {
+            name: np.ascontiguousarray(inputs[name][corner((batch, *spec.shape(dims)))])
+            for name, spec in self.codec.forms[bucket.form].items()
+        }
 
     def open(self, bucket: Bucket) -> Runner:
         package, names = self._packages[bucket.form], list(self.bundle.codec.forms[bucket.form])

@@ -8,14 +8,13 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from graphkiln.runtime.backends.base import GpuBackend, Runner
-from graphkiln.runtime.backends.inductor_cpu import Packages, refuse_int8
+from graphkiln.runtime.backends.inductor.cpu import Packages, refuse_int8
+from graphkiln.runtime.backends.static import GpuBackend, Runner
 from graphkiln.runtime.bundle import OUTPUT, Bucket, Bundle
-from graphkiln.runtime.cuda.staging import Staging
 from graphkiln.runtime.errors import BackendUnavailable
 from graphkiln.runtime.tensors import Tensors
 
-# Starting a capture synchronises the whole device, which would break another model's capture.
+# PyTorch allows one capture at a time in a process.
 _CAPTURING = threading.Lock()
 
 
@@ -29,7 +28,7 @@ class InductorCuda(GpuBackend):
         # here instead, and so all buckets can share the buffers and the activation pool.
         self._packages = Packages(self.engines, single_threaded=True)
         self._turn = threading.Lock()
-        size = max(Staging(bundle.codec, bucket).size for bucket in self.buckets)
+        size = max(staging.size for staging in self.stagings.values())
         with torch.inference_mode(False):  # Whatever the caller's mode, these are written to later.
             self._host = torch.zeros(size, dtype=torch.uint8, device="cpu").pin_memory()
             self._buffer = torch.empty(size, dtype=torch.uint8, device=self.device)
@@ -45,14 +44,14 @@ class InductorCuda(GpuBackend):
         )
 
     @classmethod
-    def caveat(cls, precision: str) -> str | None:
+    def check_precision(cls, precision: str) -> str | None:
         refuse_int8(precision)
         if precision == "bf16" and torch.cuda.get_device_capability() < (8, 0):
             raise BackendUnavailable("this GPU has no bf16, which came with Ampere; export with --precision fp16")
         return None
 
     def open(self, bucket: Bucket) -> Runner:
-        staging, package = Staging(self.bundle.codec, bucket), self._packages[bucket.form]
+        staging, package = self.stagings[bucket], self._packages[bucket.form]
         views = staging.views(self._host.numpy())
         inputs = [
             self._buffer[slot.offset : slot.offset + slot.size].view(getattr(torch, slot.dtype)).view(slot.shape)
@@ -67,13 +66,17 @@ class InductorCuda(GpuBackend):
             output.copy_(package.loader.run(inputs)[0], non_blocking=True)
 
         graph = torch.cuda.CUDAGraph()
-        with self._turn, _CAPTURING, exact_fp32():
+        with self._turn, _CAPTURING, exact_fp32(), torch.cuda.stream(self._stream):
             self._host.zero_()
-            with torch.cuda.stream(self._stream):
-                work()  # Kernels and cuBLAS's workspace load in the first run, which cannot be the captured one.
+            work()  # Kernels load in the first run, which cannot be the captured one.
             self._stream.synchronize()
-            with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
-                work()
+            # Not `torch.cuda.graph`, which waits for the whole device and so breaks a capture in another thread.
+            with _own_cublas_workspace():
+                graph.capture_begin(self._pool, capture_error_mode="thread_local")
+                try:
+                    work()
+                finally:
+                    graph.capture_end()
             self._graphs.append(graph)
 
         def run(feeds: Tensors) -> np.ndarray:
@@ -93,6 +96,17 @@ class InductorCuda(GpuBackend):
             self._graphs.clear()
             self._packages.clear()
             self._host = self._buffer = torch.empty(0)
+
+
+@contextmanager
+def _own_cublas_workspace() -> Iterator[None]:
+    """`torch.compile` frees cuBLAS's workspace before each of its captures. So, as it does, have ours allocated anew
+    inside the capture, from the graph's own pool, where nothing else can reuse it."""
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
 
 
 @contextmanager

@@ -3,19 +3,19 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from graphkiln.runtime.backends.base import Backend, Runner
-from graphkiln.runtime.backends.onnxruntime_library import ort
+from graphkiln.runtime.backends.onnxruntime.library import ort
+from graphkiln.runtime.backends.static import Runner, StaticBackend
 from graphkiln.runtime.bundle import OUTPUT, TAPS, Bucket
 from graphkiln.runtime.cpu import cpu_name, usable_cores
 from graphkiln.runtime.errors import BackendUnavailable
-from graphkiln.runtime.tensors import Tensors
+from graphkiln.runtime.tensors import Tensors, pad
 
 # Below this cost a run's operators take microseconds each, and handing them to other threads loses time.
 _WORTH_SHARING = 1e8
 _SLOWER_WHEN_FUSED = ["SkipLayerNormFusion"]
 
 
-class OnnxRuntimeCpu(Backend):
+class OnnxRuntimeCpu(StaticBackend):
     name = "onnxruntime-cpu"
 
     @classmethod
@@ -23,7 +23,7 @@ class OnnxRuntimeCpu(Backend):
         return ort.__version__, cpu_name()
 
     @classmethod
-    def caveat(cls, precision: str) -> str | None:
+    def check_precision(cls, precision: str) -> str | None:
         if precision == "bf16":
             raise BackendUnavailable(
                 "it has no CPU kernels for bf16; run `graphkiln build` with --backend inductor-cpu"
@@ -39,8 +39,12 @@ class OnnxRuntimeCpu(Backend):
     def probe(self, bucket: Bucket) -> Callable[[Sequence[Tensors]], Tensors]:
         # Joining two protobuf messages merges them, so the taps add the blocks to the file's outputs.
         session = self._session(bucket, (self.bundle.path / TAPS).read_bytes())
-        blocks = list(self.bundle.manifest.blocks)
-        return lambda items: dict(zip(blocks, session.run(blocks, self.feeds(bucket, items)), strict=True))
+        blocks, layout = list(self.bundle.manifest.blocks), self.codec.forms[bucket.form]
+
+        def run(items: Sequence[Tensors]) -> Tensors:
+            return dict(zip(blocks, session.run(blocks, pad(layout, items, bucket.dims, bucket.batch)), strict=True))
+
+        return run
 
     def model_bytes(self, bucket: Bucket) -> bytes:
         return self.bundle.onnx_file(bucket, self.precision).read_bytes()

@@ -2,25 +2,27 @@
 
 import contextlib
 import io
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from graphkiln.runtime.backends.base import GpuBackend, Runner
-from graphkiln.runtime.backends.onnxruntime_library import installed_packages, ort
+from graphkiln.runtime.backends.onnxruntime.library import installed_packages, ort
+from graphkiln.runtime.backends.staging import Staging
+from graphkiln.runtime.backends.static import GpuBackend, Runner
 from graphkiln.runtime.bundle import OUTPUT, Bucket, Bundle
-from graphkiln.runtime.cuda.staging import Staging
 from graphkiln.runtime.errors import BackendUnavailable
 from graphkiln.runtime.tensors import Tensors
 
 PROVIDER = "CUDAExecutionProvider"
 _NEEDS = "it needs the CUDA and cuDNN libraries, which pip install 'onnxruntime-gpu[cuda,cudnn]' brings"
-# An ONNX file with one Relu on one float, to see whether the provider loads.
+# An ONNX file with one ReduceMax on two floats. The provider loads cuDNN only when it first runs that operator.
 _TRIAL = bytes.fromhex(
-    "0808" "3a33" "0a0c0a0178120179220452656c75" "120174"
-    "5a0f0a0178120a0a08080112040a020801" "620f0a0179120a0a08080112040a020801" "42021012"
+    "0808" "3a38" "0a110a017812017922095265647563654d6178" "120174"
+    "5a0f0a0178120a0a08080112040a020802" "620f0a0179120a0a08080112040a020801" "42021012"
 )  # fmt: skip
 
 
@@ -43,10 +45,11 @@ class OnnxRuntimeCuda(GpuBackend):
         super().check()
         with contextlib.redirect_stdout(io.StringIO()):  # It prints each library that it does not find.
             ort.preload_dlls()
-        _session(_TRIAL, "the CUDA provider does not load", _NEEDS)
+        with _explained("the CUDA provider does not load", _NEEDS):
+            _session(_TRIAL, cuda_graph=False).run(None, {"x": np.zeros(2, np.float32)})
 
     @classmethod
-    def caveat(cls, precision: str) -> str | None:
+    def check_precision(cls, precision: str) -> str | None:
         if precision in ("bf16", "int8"):
             raise BackendUnavailable(f"its CUDA provider lacks kernels for {precision}; use fp16, or TensorRT")
         return None
@@ -65,7 +68,9 @@ class _Bound:
 
     def __init__(self, bundle: Bundle, bucket: Bucket, precision: str) -> None:
         file = bundle.onnx_file(bucket, precision)
-        self.session = _session(str(file), f"the CUDA provider cannot run all of {file}", "use another backend")
+        self._explained = partial(_explained, f"the CUDA provider cannot run all of {file}", "use another backend")
+        with self._explained():
+            self.session = _session(str(file), cuda_graph=True)
         self.binding = self.session.io_binding()
         self.values = {}
         for name, slot in Staging(bundle.codec, bucket).slots.items():
@@ -74,11 +79,13 @@ class _Bound:
             bind(name, self.values[name])
 
     def run(self, feeds: Tensors) -> np.ndarray:
-        for name, array in feeds.items():
-            self.values[name].update_inplace(array)
-        self.binding.synchronize_inputs()
-        self.session.run_with_iobinding(self.binding)  # It returns when its stream has finished.
-        output: np.ndarray = self.values[OUTPUT].numpy()
+        with self._explained():
+            for name, array in feeds.items():
+                # The copy waits for its own stream. `synchronize_inputs` would wait for the whole device, which
+                # breaks a capture in another thread.
+                self.values[name].update_inplace(array)
+            self.session.run_with_iobinding(self.binding)  # It returns when its stream has finished.
+            output: np.ndarray = self.values[OUTPUT].numpy()
         return output
 
 
@@ -93,18 +100,23 @@ def package_problem() -> str | None:
     return "this onnxruntime has no CUDA provider; run pip uninstall -y onnxruntime, then pip install onnxruntime-gpu"
 
 
-def _session(model: str | bytes, failure: str, remedy: str) -> Any:
+@contextlib.contextmanager
+def _explained(failure: str, remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Its exceptions share no base class.
+        raise BackendUnavailable(f"{failure} ({error}); {remedy}") from None
+
+
+def _session(model: str | bytes, *, cuda_graph: bool) -> Any:
     """Left to itself, ONNX Runtime answers a failure with a working CPU session. All three ways are closed."""
     options = ort.SessionOptions()
     options.log_severity_level = 4
     options.intra_op_num_threads = 1
     options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
-    provider = PROVIDER, {"device_id": "0", "use_tf32": "0", "enable_cuda_graph": "1"}
-    try:
-        with contextlib.redirect_stdout(io.StringIO()):
-            session = ort.InferenceSession(model, options, providers=[provider], enable_fallback=0)
-    except Exception as error:  # Its exceptions share no base class.
-        raise BackendUnavailable(f"{failure} ({error}); {remedy}") from None
+    provider = PROVIDER, {"device_id": "0", "use_tf32": "0", "enable_cuda_graph": str(int(cuda_graph))}
+    with contextlib.redirect_stdout(io.StringIO()):
+        session = ort.InferenceSession(model, options, providers=[provider], enable_fallback=0)
     if session.get_providers()[0] != PROVIDER:
-        raise BackendUnavailable(f"{failure}; {remedy}")
+        raise BackendUnavailable("it fell back to the CPU")
     return session

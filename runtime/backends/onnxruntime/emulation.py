@@ -8,7 +8,7 @@ result is rounded, which is what a GPU does too, unless it fuses operators and r
 import numpy as np
 import onnx_ir as ir
 
-from graphkiln.runtime.backends.onnxruntime_cpu import OnnxRuntimeCpu
+from graphkiln.runtime.backends.onnxruntime.cpu import OnnxRuntimeCpu
 from graphkiln.runtime.bundle import Bucket
 
 _LOW = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)

@@ -53,3 +53,12 @@ def shared_logger(trt: Any) -> Any:
             return "; ".join(errors) or "TensorRT gave no reason"
 
     return Logger()
+
+
+def start(trt: Any, kind: Any) -> Any:
+    """A Builder or a Runtime. Where CUDA does not start, their constructors raise TypeError."""
+    try:
+        return kind(shared_logger(trt))
+    except TypeError:
+        cause = shared_logger(trt).cause()
+        raise BackendUnavailable(f"TensorRT does not start ({cause}); check the driver with nvidia-smi") from None

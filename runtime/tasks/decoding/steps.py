@@ -1,75 +1,83 @@
-"""`train/networks/decoder.py` and its FGNN as a program for the kernels."""
+"""The decoder and its FGNN as a list of steps. The PyTorch module of that name is the original."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from graphkiln.runtime.decoding.codec import LARGEST_LLR, DecoderCodec
-from graphkiln.runtime.native.program import Network, Program, Value
+from graphkiln.runtime.decoding.code import Code
+from graphkiln.runtime.tasks.factors.config import FGNNConfig
+from graphkiln.runtime.tasks.steps import Edges, LayerNorm, Linear, Load, Network, Reduce, Step, Steps, require_known
 from graphkiln.runtime.tensors import Tensors
 
+# A larger LLR says nothing more, and would lie outside all that the network has seen.
+LARGEST_LLR = 100.0
 
-def covers(model: dict[str, Any]) -> bool:
-    return not model["pairwise"]
+_SETTINGS = "width", "layers", "repeats", "depth", "aggregate", "node_mlp", "reinject", "simultaneous"
 
 
-def network(program: Program, model: dict[str, Any], codec: DecoderCodec, threads: int) -> Network:
-    code = codec.code
-    rounds = _Rounds(program, model, code.checks, code.bits)
-    h = program.linear("read_bit", program.load(3), relu=True, bulk=False)
-    word = program.linear("read_word", program.reduce(h, "sum", [code.bits], scale=1 / code.bits), bulk=False)
-    h = program.edges(h, np.arange(code.bits), word, np.zeros(code.bits))
-    f = f0 = program.linear("embed_bit", h, bulk=False)
-    g = g0 = program.linear("embed_check", program.load(2), bulk=False)
-    for layer in list(range(model["layers"])) * model["repeats"]:
-        f, g = rounds.layer(f"fgnn.layers.{layer}", f, g, *((f0, g0) if model["reinject"] else (None, None)))
-    program.linear("flip", f, bulk=False)
-    machine = program.compile(threads, code.bits, 1)
+def decoder(config: FGNNConfig, weights: Mapping[str, np.ndarray], code: Code) -> Network:
+    require_known(config, _SETTINGS)
+    steps, width = _Rounds(weights, config, code.checks, code.bits), config.width
+    h: Step = steps.linear("read_bit", steps.add(Load(3)), relu=True, bulk=False)
+    word = steps.linear("read_word", steps.add(Reduce(width, h, "sum", [code.bits], scale=1 / code.bits)), bulk=False)
+    h = steps.add(Edges(width, h, np.arange(code.bits), word, np.zeros(code.bits)))
+    f = f0 = steps.linear("embed_bit", h, bulk=False)
+    g = g0 = steps.linear("embed_check", steps.add(Load(2)), bulk=False)
+    for layer in list(range(config.layers)) * config.repeats:
+        f, g = steps.round(f"fgnn.layers.{layer}", (f, f0)[: 1 + config.reinject], (g, g0)[: 1 + config.reinject])
+    steps.add(Linear(1, (f,), (steps.layer("flip", width, 1, bulk=False),)))
     bit_degree, check_degree = code.scaled_degrees
 
-    def run(items: Sequence[Tensors]) -> np.ndarray:
-        llr = np.array([item["llr"] for item in items], np.float32).reshape(-1, code.bits)
-        syndrome = np.array([item["syndrome"] for item in items], np.float32).reshape(-1, len(code.checks))
+    def inputs(items: Sequence[Tensors]) -> list[tuple[np.ndarray, np.ndarray]]:
+        llr, syndrome = (np.array([item[name] for item in items], np.float32) for name in ("llr", "syndrome"))
         magnitude = np.minimum(np.abs(llr), LARGEST_LLR)
         bits, checks = np.empty((*llr.shape, 3), np.float32), np.empty((*syndrome.shape, 2), np.float32)
         bits[..., 0], bits[..., 1] = 2 * np.log1p(magnitude) - 3, 4 * np.exp(-magnitude / 2) - 1
         bits[..., 2], checks[..., 0], checks[..., 1] = bit_degree, 2 * syndrome - 1, check_degree
-        flip = machine(list(zip(bits, checks, strict=True)))
-        return np.where(llr > 0, -flip, flip)
+        return list(zip(bits, checks, strict=True))
 
-    return Network(machine, run)
+    def outputs(items: Sequence[Tensors], flip: np.ndarray) -> np.ndarray:
+        return np.where(np.array([item["llr"] for item in items], np.float32) > 0, -flip, flip)
+
+    return Network(steps, code.bits, inputs, outputs)
 
 
-class _Rounds:
+class _Rounds(Steps):
     """Algorithm 1 for one factor type with a shared Q. Edges are listed by factor, and again by variable."""
 
-    def __init__(self, program: Program, model: dict[str, Any], scopes: Sequence[Sequence[int]], variables: int):
-        self.program, self.model = program, model
+    def __init__(
+        self, weights: Mapping[str, np.ndarray], config: FGNNConfig, scopes: Sequence[Sequence[int]], variables: int
+    ) -> None:
+        super().__init__(weights)
+        self.config, self.width = config, config.width
         self.arities, variable = [len(scope) for scope in scopes], np.concatenate(scopes)
         factor, order = np.repeat(np.arange(len(scopes)), self.arities), np.argsort(variable, kind="stable")
         self.by_factor, self.by_variable = (factor, variable), (factor[order], variable[order])
         self.degrees = np.bincount(variable, minlength=variables)
 
-    def layer(self, name: str, f: Value, g: Value, f0: Value | None, g0: Value | None) -> tuple[Value, Value]:
-        linear, reduce = self.program.linear, self.program.reduce
-        m = linear(f"{name}.to_factors.0.q", self._m(f"{name}.to_factors.0", g, f, *self.by_factor))
-        new = self._update(f"{name}.factor_updates.0", reduce(m, "max", self.arities, g, g0))
-        m = self._m(f"{name}.to_variables.0", g if self.model["simultaneous"] else new, f, *self.by_variable)
-        if self.model["aggregate"] == "sum":  # Q is linear, so it runs after the sum, on fewer rows.
-            x = linear(f"{name}.to_variables.0.q", reduce(m, "sum", self.degrees), f, f0)
+    def linear(self, name: str, x: Step, *addends: Step, relu: bool = False, bulk: bool = True) -> Step:
+        return self.add(Linear(self.width, (x,), (self.layer(name, x.width, self.width, bulk=bulk),), addends, relu))
+
+    def round(self, name: str, fs: tuple[Step, ...], gs: tuple[Step, ...]) -> tuple[Step, Step]:
+        """The variables' and the factors' features come first in `fs` and `gs`; all are added to the messages."""
+        m = self.linear(f"{name}.to_factors.0.q", self._m(f"{name}.to_factors.0", gs[0], fs[0], *self.by_factor))
+        new = self._update(f"{name}.factor_updates.0", self.add(Reduce(self.width, m, "max", self.arities, gs)))
+        m = self._m(f"{name}.to_variables.0", gs[0] if self.config.simultaneous else new, fs[0], *self.by_variable)
+        if self.config.aggregate == "sum":  # Q is linear, so it runs after the sum, on fewer rows.
+            x = self.linear(f"{name}.to_variables.0.q", self.add(Reduce(self.width, m, "sum", self.degrees)), *fs)
         else:
-            x = reduce(linear(f"{name}.to_variables.0.q", m), "max", self.degrees, f, f0)
+            x = self.add(Reduce(self.width, self.linear(f"{name}.to_variables.0.q", m), "max", self.degrees, fs))
         return self._update(f"{name}.variable_update", x), new
 
-    def _m(self, name: str, g: Value, f: Value, factor: np.ndarray, variable: np.ndarray) -> Value:
-        linear = self.program.linear
-        m = self.program.edges(linear(f"{name}.from_factor", g), factor, linear(f"{name}.from_variable", f), variable)
-        for layer in range(self.model["depth"] - 1):
-            m = linear(f"{name}.deeper.{layer}", m, relu=True)
+    def _m(self, name: str, g: Step, f: Step, factor: np.ndarray, variable: np.ndarray) -> Step:
+        g, f = self.linear(f"{name}.from_factor", g), self.linear(f"{name}.from_variable", f)
+        m: Step = self.add(Edges(self.width, g, factor, f, variable))
+        for layer in range(self.config.depth - 1):
+            m = self.linear(f"{name}.deeper.{layer}", m, relu=True)
         return m
 
-    def _update(self, name: str, x: Value) -> Value:
-        if self.model["node_mlp"]:
-            x = self.program.linear(f"{name}.mlp.1", self.program.linear(f"{name}.mlp.0", x, relu=True), x)
-        return self.program.layer_norm(f"{name}.norm", x)
+    def _update(self, name: str, x: Step) -> Step:
+        if self.config.node_mlp:
+            x = self.linear(f"{name}.mlp.1", self.linear(f"{name}.mlp.0", x, relu=True), x)
+        weight, bias = (self.weight(f"{name}.norm.{part}", self.width) for part in ("weight", "bias"))
+        return self.add(LayerNorm(self.width, x, weight, bias))

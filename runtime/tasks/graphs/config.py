@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from graphkiln.runtime.schema import require, unknown
-from graphkiln.train.networks.pairs import Pooling
+from graphkiln.runtime.tasks.steps import Pooling
 
 
 @dataclass(frozen=True)

@@ -1,67 +1,85 @@
-"""`train/networks/ppgn.py` as a program for the kernels."""
+"""PPGN as a list of steps. The PyTorch module of that name is the original."""
 
+import math
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 
-from graphkiln.runtime.graphs.codec import GraphCodec
-from graphkiln.runtime.graphs.encoding import RADIAL_RANGE
-from graphkiln.runtime.native.program import Network, Program, Value
+from graphkiln.runtime.graphs.encoding import RADIAL_RANGE, GraphEncoding
+from graphkiln.runtime.tasks.graphs.config import PPGNConfig
+from graphkiln.runtime.tasks.steps import (
+    Layer,
+    Linear,
+    Network,
+    Pairs,
+    Pool,
+    Product,
+    Standardise,
+    Step,
+    Steps,
+    Twin,
+    require_known,
+)
 from graphkiln.runtime.tensors import Tensors
 
-
-def covers(model: dict[str, Any]) -> bool:
-    return bool(model["order"] == 2 and model["product"] and not model["linear"])
-
-
-def network(program: Program, model: dict[str, Any], codec: GraphCodec, threads: int) -> Network:
-    x = program.load(codec.encoding.channels + model["radial_basis"])
-    program.colour()
-    blocks, output = model["blocks"] if isinstance(model["width"], int) else len(model["width"]), None
-    for t in range(blocks):
-        x = _block(program, model, f"blocks.{t}", x, first=t == 0)
-        if model["head"] == "per-block":
-            output = _head(program, model, f"heads.{t}", x, 1, output)
-    if model["head"] == "mlp":
-        _head(program, model, "heads.0", x, len(model["head_widths"]) + 1, None)
-    machine = program.compile(threads, 1, *codec.output.shape({}))
-    return Network(machine, lambda items: machine([_inputs(item, model["radial_basis"]) for item in items]))
+_BLOCK_SETTINGS = "width", "blocks", "depth", "relu_after_m4", "normalise", "epsilon", "sum_scale"
+_OTHER_SETTINGS = "radial_basis", "pooling", "head", "head_widths"
 
 
-def _block(program: Program, model: dict[str, Any], name: str, x: Value, *, first: bool) -> Value:
-    factors = [x, x]
-    for k in range(2):
-        for layer in range(model["depth"]):
-            factors[k] = program.linear(f"{name}.m{k + 1}.{layer}", factors[k], relu=True, bulk=layer > 0 or not first)
-    own, relu = program.linear(f"{name}.m4_input", x, bulk=not first), model["relu_after_m4"]
-    w = program.product(factors[0], factors[1], model["sum_scale"])
-    if not model["normalise"]:
-        return program.linear(f"{name}.m4_product", w, own, carry=True, relu=relu)
-    y = program.linear(f"{name}.m4_product", program.standardise(w, model["epsilon"]), own, carry=True)
-    return program.standardise(y, model["epsilon"], relu=relu)
+def ppgn(config: PPGNConfig, weights: Mapping[str, np.ndarray], encoding: GraphEncoding, outputs: int) -> Network:
+    require_known(config, _BLOCK_SETTINGS + _OTHER_SETTINGS)
+    steps, radial = Steps(weights), config.radial_basis
+    low, high = map(math.log, RADIAL_RANGE)
+    channels, density = encoding.channels - encoding.distances, max(1, radial - 1) / (high - low)
+    x: Step = steps.add(pairs := Pairs(encoding.channels + radial, channels, radial, low, density))
+    blocks, pools = [], []
+    for t, width in enumerate(config.widths):
+        blocks.append(x := _block(steps, config, f"blocks.{t}", x, width))
+        if config.head == "per-block" or t == len(config.widths) - 1:
+            pools += [steps.add(Pool(width, x, config.pooling, config.sum_scale**k, k == 1)) for k in (1, 2)]
+
+    # The heads' first layers are summed, so together they are one layer on all the pools.
+    widths, halves = [*(config.head_widths if config.head == "mlp" else ()), outputs], []
+    for k, pool in enumerate(pools[::2]):
+        whole = steps.layer(f"heads.{k}.0", 2 * pool.width, widths[0], bulk=False)
+        on, off = np.hsplit(whole.weight, 2)
+        halves += [Layer(on, whole.bias, bulk=False), Layer(off, None, bulk=False)]
+    x = steps.add(Linear(widths[0], tuple(pools), tuple(halves), relu=len(widths) > 1))
+    for k, width in enumerate(widths[1:], start=1):
+        layer = steps.layer(f"heads.0.{k}", x.width, width, bulk=False)
+        x = steps.add(Linear(width, (x,), (layer,), relu=k < len(widths) - 1))
+
+    def inputs(items: Sequence[Tensors]) -> list[tuple[np.ndarray, np.ndarray]]:
+        return [_first_colours(item, pairs) for item in items]
+
+    return Network(steps, 1, inputs, blocks=blocks)
 
 
-def _head(program: Program, model: dict[str, Any], name: str, x: Value, layers: int, y: Value | None) -> Value:
-    """Its first layer reads the diagonal's half and then the rest's, and adds to `y`."""
-    for half in range(2):
-        pooled = program.pool(x, model["pooling"], model["sum_scale"] ** (half + 1), diagonal=not half)
-        y = program.linear(f"{name}.0", pooled, y, half=half, relu=half == 1 and layers > 1, bulk=False)
-    assert y is not None
-    for layer in range(1, layers):
-        y = program.linear(f"{name}.{layer}", y, relu=layer < layers - 1, bulk=False)
-    return y
+def _block(steps: Steps, config: PPGNConfig, name: str, x: Step, width: int) -> Step:
+    """Figure 2: m4([X, m1(X) m2(X)])."""
+
+    def layer(part: str, reads: Step) -> Layer:
+        return steps.layer(f"{name}.{part}", reads.width, width, bulk=not isinstance(reads, Pairs))
+
+    m = steps.add(Twin(width, x, (layer("m1.0", x), layer("m2.0", x))))
+    for k in range(1, config.depth):
+        m = steps.add(Twin(width, m, (layer(f"m1.{k}", m), layer(f"m2.{k}", m))))
+    w: Step = steps.add(Product(width, m, config.sum_scale))
+    w = steps.add(Standardise(width, w, config.epsilon)) if config.normalise else w
+    m4, relu = (layer("m4_input", x), layer("m4_product", w)), config.relu_after_m4
+    y = steps.add(Linear(width, (x, w), m4, relu=relu and not config.normalise))
+    return steps.add(Standardise(width, y, config.epsilon, relu)) if config.normalise else y
 
 
-def _inputs(item: Tensors, radial_basis: int) -> tuple[np.ndarray, np.ndarray]:
-    """With coordinates, each unordered pair starts as a colour of its own."""
-    if "distance" not in item:
+def _first_colours(item: Tensors, step: Pairs) -> tuple[np.ndarray, np.ndarray]:
+    """A row for each colour, and each pair's. With coordinates, each unordered pair is a colour of its own."""
+    if not step.distances:
         return item["table"].astype(np.float32, order="C"), item["index0"]
     pairs, index = _unordered_pairs(len(item["index0"]))
     distance = item["distance"].ravel()[pairs, None].astype(np.float32)
-    low, high = np.log(RADIAL_RANGE).tolist()
-    position = (np.log(distance + 1e-3) - low) * (max(1, radial_basis - 1) / (high - low))
-    radial = np.exp(-np.minimum(np.square(position - np.arange(radial_basis, dtype=np.float32)), 30))
+    position = (np.log(distance + 1e-3) - step.low) * step.density
+    radial = np.exp(-np.minimum(np.square(position - np.arange(step.radial, dtype=np.float32)), 30))
     return np.concatenate([item["table"][item["index0"].ravel()[pairs]], distance, radial], 1, dtype=np.float32), index
 
 

@@ -1,1 +1,1 @@
-"""graphkiln's own CPU kernels, and the networks written as programs for them."""
+"""The kernels for a CPU, in C++."""

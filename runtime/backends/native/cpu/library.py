@@ -44,6 +44,7 @@ def open_library(file: str) -> ctypes.CDLL:
         (library.open_machine, c_void_p, [c_void_p, c_int64, c_int64, c_int64]),
         (library.close_machine, None, [c_void_p]),
         (library.multiply_adds, c_int64, [c_void_p]),
+        (library.nanoseconds, c_int64, [c_void_p]),
         (library.run_machine, c_int64, [c_void_p, c_void_p, c_int64, c_int64, c_void_p, c_int64]),
     ]
     for function, result, arguments in signatures:

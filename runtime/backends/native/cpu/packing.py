@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from graphkiln.runtime.backends.native.rounding import to_bf16
+
 VALUES_IN_A_WORD = {"fp32": 1, "bf16": 2, "int8": 4}
 _LINE = 16  # The floats in a cache line.
 _INT8_LIMIT = 63  # 7 bits: without VNNI, a sum of two full 8-bit products saturates.
@@ -13,8 +15,7 @@ def pack_linear(weight: np.ndarray, bias: np.ndarray, precision: str, panel: int
     """(outputs, inputs) -> the panels, and the rows of bias, scale and sum."""
     values, scale = weight.astype(np.float32), np.ones(len(weight))
     if precision == "bf16":
-        bits = values.view(np.uint32)
-        values = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
+        values = to_bf16(values)
     elif precision == "int8":
         scale = np.abs(values).max(axis=1).clip(min=1e-20) / _INT8_LIMIT
         values = np.round(values / scale[:, None]).astype(np.int8)

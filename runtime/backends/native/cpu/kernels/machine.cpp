@@ -1,4 +1,4 @@
-// Runs the programs that runtime/native/program.py writes. It is loaded with ctypes, and knows nothing of Python.
+// Runs the programs that ../program.py writes. It is loaded with ctypes, and knows nothing of Python.
 #include "linear.h"
 #include "messages.h"
 #include "pairs.h"
@@ -33,7 +33,7 @@ struct Workspace {
 
   void perform(const Step& s, const Input* inputs, Team* team) {
     if (s.kind == COLOUR) return colours.start(static_cast<const int32_t*>(inputs[s.count].data), inputs[s.count].rows);
-    if (s.kind == REFINE) return colours.refine(team);
+    if (s.kind == REFINE) return colours.refine([&](auto... job) { for_each(team, job...); });
     Rows& out = registers[s.out];
     const Rows *a = optional(s.a), *b = optional(s.b), *c = optional(s.c);
     const auto *table = static_cast<const int32_t*>(s.first), *other = static_cast<const int32_t*>(s.second);
@@ -90,7 +90,7 @@ struct Machine {
   Team team;
   std::mutex team_in_use, spares_in_use;
   std::vector<std::unique_ptr<Workspace>> spares;
-  std::atomic<int64_t> multiply_adds{0};  // In all its matrix products so far, for the benchmark.
+  std::atomic<int64_t> multiply_adds{0}, nanoseconds{0};  // In all its runs so far, for the benchmark.
 
   Machine(const Step* first, int64_t count, int64_t registers, int threads)
       : steps(first, first + count), registers(registers), team(threads) {}
@@ -126,16 +126,20 @@ void close_machine(void* machine) { delete static_cast<Machine*>(machine); }
 
 int64_t multiply_adds(void* machine) { return static_cast<Machine*>(machine)->multiply_adds; }
 
+int64_t nanoseconds(void* machine) { return static_cast<Machine*>(machine)->nanoseconds; }
+
 // With items enough, each thread takes whole ones; otherwise they share each step. A caller that finds the
 // threads busy works alone. The answers are the same bits either way. Returns 0 if memory ran out.
 int64_t run_machine(void* opened, const void* inputs, int64_t items, int64_t per_item, float* out, int64_t size) try {
   Machine& machine = *static_cast<Machine*>(opened);
+  const auto started = std::chrono::steady_clock::now();
   std::unique_lock lock(machine.team_in_use, std::try_to_lock);
   Team* team = lock && machine.team.size() > 1 ? &machine.team : nullptr;
   const bool whole = team && items >= team->size();
   for_each(whole ? team : nullptr, items, INFINITY, [&](int64_t k) {
     machine.answer(static_cast<const Input*>(inputs) + k * per_item, out + k * size, whole ? nullptr : team);
   });
+  machine.nanoseconds += std::chrono::nanoseconds(std::chrono::steady_clock::now() - started).count();
   return 1;
 } catch (const std::exception&) {
   return 0;

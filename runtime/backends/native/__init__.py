@@ -1,0 +1,1 @@
+"""graphkiln's own kernels. They run a network's list of steps."""

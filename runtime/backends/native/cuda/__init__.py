@@ -1,0 +1,1 @@
+"""The kernels for a GPU, in the Triton language."""

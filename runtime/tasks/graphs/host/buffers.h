@@ -1,0 +1,126 @@
+// Encoded graphs in each backend's own layout. ../compiled.py describes the layouts.
+#pragma once
+#include "colours.h"
+#include "encoder.h"
+
+// Static shapes. A bucket is a row of numbers: these three, the size of each axis, and the place of each tensor.
+enum BucketField { ROUNDS, BATCH, INPUT_BYTES, AXES };
+
+class Placed {
+ public:
+  Encoded graph;
+
+  // Colours are worked out only if a bucket could use them.
+  bool fits(const int64_t* bucket) {
+    const int64_t* axes = bucket + AXES;
+    if (graph.rows > axes[0] || graph.n > axes[1]) return false;
+    for (int64_t t = 0; t < bucket[ROUNDS]; t++) {
+      if (t == int64_t(rounds.size())) refine();
+      if (int64_t(rounds[t].classes.size()) > axes[2 + t]) return false;
+    }
+    return true;
+  }
+
+  // The first slot clears the whole batch, since padding is zeros.
+  void write(const Encoder& encoder, const int64_t* bucket, int64_t slot, char* buffer) const {
+    const int64_t *axes = bucket + AXES, *places = axes + 2 + bucket[ROUNDS], n = graph.n;
+    auto next = [&](const auto& values, int64_t columns, int64_t padded_rows, int64_t padded_columns) {
+      char* to = buffer + *places++ + 4 * slot * padded_rows * padded_columns;
+      for (size_t at = 0; at < values.size(); at += columns, to += 4 * padded_columns)
+        std::memcpy(to, &values[at], 4 * columns);
+    };
+    if (!slot) std::memset(buffer, 0, bucket[INPUT_BYTES]);
+    next(graph.table, encoder.width, axes[0], encoder.width);
+    next(graph.index, n, axes[1], axes[1]);
+    next(std::vector<float>(n, 1), n, 1, axes[1]);
+    if (encoder.distances) next(graph.distance, n, axes[1], axes[1]);
+    for (int64_t t = 0; t < bucket[ROUNDS]; t++) {
+      std::vector<int32_t> pick;
+      std::vector<float> size;
+      for (size_t k = 0; k < rounds[t].classes.size(); k++) {
+        const auto [i, j, pairs] = rounds[t].classes[k];
+        pick.insert(pick.end(), {i, j, rounds[t].parent[k]});
+        size.insert(size.end(), {float(i == j ? pairs : 0), float(i == j ? 0 : pairs)});
+      }
+      next(pick, 3, axes[2 + t], 3);
+      next(size, 2, axes[2 + t], 2);
+      if (t + 1 < bucket[ROUNDS]) next(rounds[t].index, n, axes[1], axes[1]);
+    }
+  }
+
+  std::vector<int64_t> sizes(const int64_t* bucket) const {
+    std::vector<int64_t> found{graph.rows, graph.n};
+    for (int64_t t = 0; t < bucket[ROUNDS]; t++) found.push_back(rounds[t].classes.size());
+    return found;
+  }
+
+ private:
+  struct Round {
+    std::vector<int32_t> index, parent;
+    std::vector<Colours::Class> classes;
+  };
+  Colours colours;
+  std::vector<Round> rounds;
+
+  void refine() {
+    if (rounds.empty()) colours.start(graph.index.data(), graph.n);
+    colours.refine([](int64_t count, double, const auto& task) {
+      for (int64_t k = 0; k < count; k++) task(k);
+    });
+    rounds.push_back({colours.index, colours.parent, colours.classes});
+  }
+};
+
+// Packed graphs, one after another with no padding.
+constexpr int64_t BAND = 4, RECORD = 4;
+
+struct Packed {
+  int64_t graphs = 0, rows = 0, words = 0;
+};
+
+// As many of the graphs from `start` on as the limits allow, and at least one.
+inline Packed pack(const Encoder& encoder, PyObject* graphs, int64_t start, int64_t most_graphs, int64_t most_rows,
+                   int32_t* buffer, int64_t room, double* answers) {
+  int64_t count = 0, bands = 0;
+  for (int64_t rows = 0; count < most_graphs && start + count < PyList_Size(graphs); count++) {
+    const int64_t n = encoder.nodes_of(PyList_GetItem(graphs, start + count));
+    if ((rows += n * n) > most_rows && count) break;
+    bands += (n + BAND - 1) / BAND;
+  }
+  const int64_t graphs_at = RECORD * (1 + bands);
+  Packed packed{0, 0, graphs_at + RECORD * count};
+  auto record = [&](int64_t at, auto... values) { ((buffer[at++] = int32_t(values)), ...); };
+  auto append = [&](const auto& values) {
+    if (!values.empty()) std::memcpy(buffer + packed.words, values.data(), 4 * values.size());
+    packed.words += values.size();
+  };
+  Encoded graph;
+  for (bands = 0; packed.graphs < count; packed.graphs++, packed.rows += graph.n * graph.n) {
+    encoder.encode(PyList_GetItem(graphs, start + packed.graphs), graph, answers + packed.graphs * encoder.outputs());
+    if (packed.words + int64_t(graph.index.size() + graph.distance.size() + graph.table.size()) > room) break;
+    record(graphs_at + RECORD * packed.graphs, graph.n, packed.rows, 0, 0);
+    for (int64_t i = 0; i < graph.n; i += BAND) record(RECORD * ++bands, graph.n, packed.rows, i, packed.words);
+    append(graph.index), append(graph.distance), append(graph.table);
+  }
+  expect(packed.graphs);
+  record(0, packed.graphs, packed.rows, bands, graphs_at);
+  return packed;
+}
+
+// The CPU kernels' first colours. With coordinates, each unordered pair is one, and has the radial basis too.
+inline void add_distances(Encoded& graph, int64_t width, int64_t radial, float low, float step) {
+  std::vector<float> table;
+  const int64_t n = graph.n;
+  table.reserve(n * (n + 1) / 2 * (width + 1 + radial));
+  graph.rows = 0;
+  for (int64_t i = 0; i < n; i++)
+    for (int64_t j = i; j < n; j++) {
+      const auto row = graph.table.begin() + graph.index[i * n + j] * width;
+      table.insert(table.end(), row, row + width);
+      table.push_back(graph.distance[i * n + j]);
+      const float position = (std::log(table.back() + 1e-3f) - low) * step;
+      for (int64_t c = 0; c < radial; c++) table.push_back(std::exp(-std::min((position - c) * (position - c), 30.f)));
+      graph.index[i * n + j] = graph.index[j * n + i] = graph.rows++;
+    }
+  graph.table = std::move(table);
+}

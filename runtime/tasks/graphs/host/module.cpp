@@ -1,0 +1,161 @@
+// The extension behind ../compiled.py, which describes each function. Each returns None for what is unusual.
+#include <memory>
+
+#include "buffers.h"
+
+namespace {
+
+using Arguments = PyObject* const*;
+
+const Encoder& encoder_of(PyObject* capsule) {
+  const auto* encoder = static_cast<Encoder*>(PyCapsule_GetPointer(capsule, nullptr));
+  expect(encoder);
+  return *encoder;
+}
+
+// The rows of a float64 array from `first` on, of which there must be `count`.
+double* answers_of(const Encoder& encoder, const Array& out, int64_t first, int64_t count) {
+  expect(out.item_size() == 8 && out.columns == encoder.outputs() && 0 <= first && first + count <= out.rows);
+  return reinterpret_cast<double*>(out.data()) + first * out.columns;
+}
+
+std::vector<double> reals(PyObject* value) {
+  const Array array(value, CONTIGUOUS);
+  const auto* first = reinterpret_cast<const double*>(array.data());
+  return {first, first + array.bytes() / 8};
+}
+
+std::unordered_map<std::string, int64_t> slots(PyObject* by_bytes) {
+  std::unordered_map<std::string, int64_t> found;
+  PyObject *key, *slot;
+  for (Py_ssize_t at = 0; PyDict_Next(by_bytes, &at, &key, &slot);)
+    found[std::string(PyBytes_AsString(key), PyBytes_Size(key))] = integer(slot);
+  return found;
+}
+
+Vocabulary vocabulary(PyObject* parts) {
+  return {slots(entry(parts, 0)), slots(entry(parts, 1)), entry(parts, 2) == Py_True};
+}
+
+Scaling scaling(PyObject* parts) { return {reals(entry(parts, 0)), reals(entry(parts, 1))}; }
+
+PyObject* make_encoder(Arguments a) {
+  auto size = [&](int k) { return integer(entry(a[3], k)); };
+  auto encoder = std::make_unique<Encoder>(Encoder{
+      a[0], a[1] == Py_True, a[2] == Py_True, size(0), size(1), size(2), size(3), size(4), size(5),
+      vocabulary(a[4]), vocabulary(a[5]), scaling(a[6]), scaling(a[7]), reals(a[8]), reals(a[9]), reals(a[10])});
+  auto destroy = [](PyObject* capsule) { delete &encoder_of(capsule); };
+  return PyCapsule_New(encoder.release(), nullptr, destroy);
+}
+
+PyObject* normalise_graph(Arguments a) {
+  normalise(a[0], integer(a[1]));
+  Py_RETURN_TRUE;
+}
+
+PyObject* place(Arguments a) {
+  const Encoder& encoder = encoder_of(a[0]);
+  const Array buckets(a[2], CONTIGUOUS), buffer(a[3], WRITABLE), out(a[5], WRITABLE);
+  const int64_t slot = integer(a[4]);
+  Placed placed;
+  encoder.encode(a[1], placed.graph, answers_of(encoder, out, integer(a[6]), 1));
+  for (int64_t k = 0; k < buckets.rows; k++) {
+    const auto* bucket = reinterpret_cast<const int64_t*>(buckets.at(k));
+    if (!placed.fits(bucket)) continue;
+    if (buffer) {
+      expect(0 <= slot && slot < bucket[BATCH] && bucket[INPUT_BYTES] <= buffer.bytes());
+      placed.write(encoder, bucket, slot, buffer.data());
+    }
+    const std::vector<int64_t> sizes = placed.sizes(bucket);
+    const Object found(PyTuple_New(1 + sizes.size()));
+    for (size_t at = 0; at <= sizes.size(); at++) PyTuple_SetItem(found, at, PyLong_FromLongLong(at ? sizes[at - 1] : k));
+    return Py_NewRef(found);
+  }
+  Py_RETURN_NONE;
+}
+
+PyObject* pack_graphs(Arguments a) {
+  const Encoder& encoder = encoder_of(a[0]);
+  const Array buffer(a[5], WRITABLE), out(a[6], WRITABLE);
+  const int64_t start = integer(a[2]);
+  expect(PyList_CheckExact(a[1]));
+  double* answers = answers_of(encoder, out, start, PyList_Size(a[1]) - start);
+  auto* words = reinterpret_cast<int32_t*>(buffer.data());
+  const Packed packed = pack(encoder, a[1], start, integer(a[3]), integer(a[4]), words, buffer.bytes() / 4, answers);
+  return Py_BuildValue("LLL", (long long)packed.graphs, (long long)packed.rows, (long long)packed.words);
+}
+
+PyObject* finish(Arguments a) {
+  const Encoder& encoder = encoder_of(a[0]);
+  const Array raw(a[1], CONTIGUOUS), out(a[2], WRITABLE);
+  expect(raw.item_size() == 4 && raw.columns == encoder.outputs());
+  double* answers = answers_of(encoder, out, integer(a[3]), raw.rows);
+  return PyBool_FromLong(encoder.finish(reinterpret_cast<const float*>(raw.data()), raw.rows, answers));
+}
+
+PyObject* run_on_cpu(Arguments a) {
+  struct Input {  // As in the kernels' machine.cpp, and so is the function.
+    const void* data;
+    int64_t rows;
+  };
+  using Run = int64_t (*)(void*, const void*, int64_t, int64_t, float*, int64_t);
+  const Encoder& encoder = encoder_of(a[0]);
+  const auto run = reinterpret_cast<Run>(PyLong_AsVoidPtr(a[1]));
+  void* machine = PyLong_AsVoidPtr(a[2]);
+  expect(PyList_CheckExact(a[6]));
+  const int64_t count = PyList_Size(a[6]), outputs = encoder.outputs();
+  const Array out(a[7], WRITABLE);
+  double* answers = answers_of(encoder, out, integer(a[8]), count);
+
+  std::vector<Encoded> graphs(count);
+  std::vector<Input> inputs;
+  for (int64_t k = 0; k < count; k++) {
+    Encoded& graph = graphs[k];
+    encoder.encode(PyList_GetItem(a[6], k), graph, answers + k * outputs);
+    if (encoder.distances)
+      add_distances(graph, encoder.width, integer(a[3]), PyFloat_AsDouble(a[4]), PyFloat_AsDouble(a[5]));
+    inputs.insert(inputs.end(), {{graph.table.data(), graph.rows}, {graph.index.data(), graph.n}});
+  }
+  std::vector<float> raw(count * outputs);
+  PyThreadState* state = PyEval_SaveThread();
+  const bool ran = run(machine, inputs.data(), count, 2, raw.data(), outputs);
+  PyEval_RestoreThread(state);
+  return PyBool_FromLong(ran && encoder.finish(raw.data(), count, answers));
+}
+
+template <PyObject* (*function)(Arguments), Py_ssize_t ARGUMENTS>
+PyObject* guarded(PyObject*, Arguments arguments, Py_ssize_t count) try {
+  if (count != ARGUMENTS) return PyErr_Format(PyExc_TypeError, "it takes %zd arguments, not %zd", ARGUMENTS, count);
+  return function(arguments);
+} catch (const Unusual&) {
+  if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return nullptr;  // An interrupt.
+  PyErr_Clear();
+  Py_RETURN_NONE;
+} catch (const std::exception&) {
+  return PyErr_NoMemory();
+}
+
+template <PyObject* (*function)(Arguments), Py_ssize_t ARGUMENTS>
+PyMethodDef method(const char* name) {
+  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(guarded<function, ARGUMENTS>)), METH_FASTCALL};
+}
+
+PyMethodDef methods[] = {method<make_encoder, 11>("make_encoder"), method<normalise_graph, 2>("normalise"),
+                         method<place, 7>("place"),                method<pack_graphs, 7>("pack"),
+                         method<finish, 4>("finish"),              method<run_on_cpu, 9>("run_on_cpu"),
+                         {}};
+PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_host", nullptr, -1, methods};
+
+}  // namespace
+
+PyMODINIT_FUNC PyInit__host() try {
+  const Object library(PyImport_ImportModule("numpy"));
+  auto dtype = [&](const char* name) { return Py_NewRef(Object(PyObject_CallMethod(library, "dtype", "s", name))); };
+  auto member = [&](const char* name) { return Py_NewRef(Object(PyObject_GetAttrString(library, name))); };
+  numpy = {member("ndarray"), member("asarray"), dtype("int64"), dtype("float64")};
+  const char* names[] = {"num_nodes", "edges", "node_labels", "node_features", "edge_labels", "edge_features", "positions"};
+  for (int k = 0; k < FIELDS; k++) field_names[k] = Py_NewRef(Object(PyUnicode_InternFromString(names[k])));
+  return PyModule_Create(&definition);
+} catch (const Unusual&) {
+  return nullptr;
+}

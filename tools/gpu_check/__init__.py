@@ -1,0 +1,1 @@
+"""`make gpu-check` and `graphkiln doctor --check-gpu`: a short test of every backend on this GPU."""
