@@ -63,7 +63,9 @@ def compile_kernel(launch: Launch, arch: int) -> Any:
     aligned = {(k,): [["tt.divisibility", 16]] for k in range(len(launch.pointers))}
     source = triton.compiler.ASTSource(kernel, {name: types[name] for name in kernel.arg_names}, constants, aligned)
     target = triton.backends.compiler.GPUTarget("cuda", arch, 32)
-    return triton.compile(source, target, {"num_warps": launch.warps, "num_stages": launch.stages})
+    return triton.compile(
+        source, target, {"num_warps": launch.warps, "num_stages": launch.stages, "maxnreg": launch.registers}
+    )
 
 
 def _chained(arch: int) -> bool:

@@ -18,7 +18,11 @@ TENSORRT_SOURCES = [
     "runtime/backends/tensorrt/library.py",
     "export/builders/tensorrt_builder.py",
 ]
-DRIVER_SOURCES = ["runtime/backends/cuda/driver.py", "runtime/backends/cuda/lane.py"]
+DRIVER_SOURCES = [
+    "runtime/backends/cuda/driver.py",
+    "runtime/backends/cuda/lane.py",
+    "runtime/backends/native/cuda/device.py",
+]
 # The variables through which those files reach the libraries, and what each is in the bindings.
 TENSORRT_NAMES = {
     "trt": "",
@@ -28,6 +32,13 @@ TENSORRT_NAMES = {
     "_runtime": "Runtime",
     "engine": "ICudaEngine",
     "context": "IExecutionContext",
+    "rtx_config": "IRuntimeConfig",
+    "_cache": "IRuntimeCache",
+}
+ONLY_RTX = {
+    "BuilderFlag.REQUIRE_USER_ALLOCATION",
+    *(f"IRuntimeCache.{name}" for name in ("serialize", "deserialize")),
+    *(f"IRuntimeConfig.{name}_runtime_cache" for name in ("create", "set")),
 }
 FIND_MISSING = """
 import json, operator, sys
@@ -82,7 +93,7 @@ def test_every_tensorrt_name_exists(module, version, tmp_path):
     assert done.returncode == 0, done.stderr.decode()
     found, missing = json.loads(done.stdout)
     assert found.startswith(version + ".")
-    assert missing == ["Builder.no_such_name"]
+    assert set(missing) - (ONLY_RTX if module != "tensorrt_rtx" else set()) == {"Builder.no_such_name"}
 
 
 def test_every_cuda_name_exists_and_gets_its_number_of_arguments():

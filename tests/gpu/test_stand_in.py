@@ -11,25 +11,14 @@ pytest.importorskip("cuda.bindings.driver")
 
 from graphkiln.export import build
 from graphkiln.runtime import BackendUnavailable, InputError, Model, load, verify
-from graphkiln.runtime.backends import onnxruntime_cuda
 from graphkiln.runtime.backends.cuda.lane import Lane
 from graphkiln.runtime.backends.inductor.cuda import InductorCuda
+from graphkiln.runtime.backends.onnxruntime import cuda as onnxruntime_cuda
 from graphkiln.runtime.bundle import open_bundle
 from graphkiln.runtime.parity import check_parity
 from stand_in.device import Driver, Stream, Violation
-from stand_in.frameworks import IOBinding, install_torch_cuda, make_onnxruntime
-from stand_in.nvinfer import make_tensorrt
-
-
-@pytest.fixture
-def driver(monkeypatch):
-    driver = Driver()
-    monkeypatch.setattr("graphkiln.runtime.backends.cuda.presence.gpu_problem", lambda: None)
-    monkeypatch.setitem(sys.modules, "cuda.bindings.driver", driver)
-    for name in ("tensorrt", "tensorrt_rtx"):
-        monkeypatch.setitem(sys.modules, name, make_tensorrt(driver))
-    monkeypatch.setattr(onnxruntime_cuda, "ort", make_onnxruntime())
-    return driver
+from stand_in.frameworks import InferenceSession, OrtValue, install_torch_cuda
+from support import ring
 
 
 @pytest.fixture
@@ -72,6 +61,7 @@ def test_every_bucket_passes_and_threads_get_their_own_answers_to_keep(model):
 
 def test_a_missing_synchronisation_is_caught(model, monkeypatch):
     model.warmup()
+    monkeypatch.setattr(OrtValue, "update_inplace", lambda self, array: None)  # Its copy is its synchronisation.
     monkeypatch.setattr(Stream, "synchronize", lambda self: None)
     assert not passes(model)
 
@@ -84,7 +74,10 @@ def test_after_warmup_a_call_is_one_launch_and_one_wait(driver, engines):
         assert [len(graph) for graph in driver.executables.values()] == [3, 3], "copy in, compute, copy out"
         driver.calls.clear()
         model.predict([case.item])
-        assert driver.calls == ["cuCtxPushCurrent", "cuGraphLaunch", "cuStreamSynchronize", "cuCtxPopCurrent"]
+        assert [call for call in driver.calls if not call.startswith("cuCtx")] == [
+            "cuGraphLaunch",
+            "cuStreamSynchronize",
+        ]
 
 
 def test_stale_input_under_graph_replay_is_caught(driver, engines, monkeypatch):
@@ -100,11 +93,14 @@ def test_stale_input_under_graph_replay_is_caught(driver, engines, monkeypatch):
 
 
 def test_an_onnxruntime_buffer_that_moves_is_caught(driver, decoder_bundle, monkeypatch):
-    def rebind(self, array):
-        self.inputs["llr"] = type(self.inputs["llr"]).ortvalue_from_numpy(self.inputs["llr"].array, "cuda", 0)
+    honest = InferenceSession.run_with_iobinding
 
-    monkeypatch.setattr(IOBinding, "synchronize_inputs", lambda self: rebind(self, None))
-    with pytest.raises(Violation, match="moved"):
+    def rebind(self, binding):
+        binding.inputs["llr"] = OrtValue.ortvalue_from_numpy(binding.inputs["llr"].array, "cuda", 0)
+        honest(self, binding)
+
+    monkeypatch.setattr(InferenceSession, "run_with_iobinding", rebind)
+    with pytest.raises(BackendUnavailable, match="moved"):
         verify(decoder_bundle, "onnxruntime-cuda")
 
 
@@ -167,7 +163,7 @@ def test_the_timing_cache_outlives_a_build(engines):
 
 def test_auto_goes_by_what_is_built_and_how_fast_it_was(driver, decoder_bundle, tmp_path, monkeypatch):
     assert load(decoder_bundle, engine_dir=tmp_path).backend == "onnxruntime-cuda"
-    for on_the_cpu, chosen in ((0.1, "tensorrt"), (10, "onnxruntime-cuda")):
+    for on_the_cpu, chosen in ((0.1, "tensorrt"), (10, "native-cpu")):
         speeds = {"tensorrt": 1.0, "onnxruntime-cpu": float(on_the_cpu)}
         monkeypatch.setattr("graphkiln.export.building.time_backends", lambda backend, speeds=speeds: speeds)
         build(decoder_bundle, "tensorrt", engine_dir=tmp_path)
@@ -179,3 +175,56 @@ def test_a_session_that_fell_to_the_cpu_is_refused(driver, decoder_bundle, monke
     monkeypatch.setattr(onnxruntime_cuda.ort.InferenceSession, "get_providers", lambda self: ["CPUExecutionProvider"])
     with pytest.raises(BackendUnavailable, match="does not load"):
         load(decoder_bundle, "onnxruntime-cuda")
+
+
+@pytest.mark.parametrize("fails", ["run", "run_with_iobinding"])
+def test_a_library_that_is_missing_only_at_the_first_run_is_explained(driver, decoder_bundle, monkeypatch, fails):
+    def no_cudnn(*arguments):
+        raise RuntimeError("libcudnn.so.9: cannot open shared object file")
+
+    monkeypatch.setattr(InferenceSession, fails, no_cudnn)
+    assert load(decoder_bundle).backend == "native-cpu"
+    result = verify(decoder_bundle)
+    assert result.passed
+    assert "libcudnn" in next(each.reason for each in result.results if each.backend == "onnxruntime-cuda")
+
+
+def test_an_old_driver_is_named(driver, engines, monkeypatch):
+    def refuse(logger):
+        raise TypeError("pybind11::init(): factory function returned nullptr")
+
+    monkeypatch.setattr(sys.modules["tensorrt"], "Runtime", refuse)
+    with pytest.raises(BackendUnavailable, match="does not start .* check the driver"):
+        load(**engines)
+    driver.version = 12040
+    with pytest.raises(BackendUnavailable, match=r"driver is for CUDA 12\.4, .* upgrade the driver"):
+        load(**engines)
+
+
+def test_tensorrt_rtx_keeps_to_its_support_matrix_and_keeps_its_compiled_kernels(driver, decoder_bundle, tmp_path):
+    trt = sys.modules["tensorrt_rtx"]
+    build(decoder_bundle, "tensorrt-rtx", engine_dir=tmp_path)
+    load(decoder_bundle, "tensorrt-rtx", engine_dir=tmp_path).close()
+    assert (trt.flags, trt.caches_read) == ({"REQUIRE_USER_ALLOCATION"}, [b"kernels"])
+    for driver.capability in ((7, 5), (9, 0), (10, 0)):
+        with pytest.raises(BackendUnavailable, match="does not support it on Stand-in"):
+            load(decoder_bundle, "tensorrt-rtx", engine_dir=tmp_path)
+
+
+def test_a_gpu_backend_builds_only_the_form_that_it_routes_to(driver, graph_bundle, tmp_path):
+    built = build(graph_bundle, "tensorrt", engine_dir=tmp_path)
+    assert {name.partition("-")[0] for name in built.layers} == {"dense"}
+    assert built.engines == len(built.layers) < len(open_bundle(graph_bundle).manifest.buckets)
+
+
+def test_the_next_batch_is_encoded_while_one_runs(driver, graph_bundle, tmp_path, monkeypatch):
+    monkeypatch.setattr("graphkiln.export.building.time_buckets", lambda backend: {})
+    build(graph_bundle, "tensorrt", engine_dir=tmp_path)
+    with load(graph_bundle, "tensorrt", engine_dir=tmp_path) as model:
+        graphs = [ring(6, [k % 3] * 6) for k in range(12)]
+        expected = np.concatenate([model.predict([graph]) for graph in graphs])
+        model.predict(graphs)
+        driver.calls.clear()
+        np.testing.assert_allclose(model.predict(graphs), expected, rtol=1e-4)
+    order = "".join({"cuGraphLaunch": "L", "cuStreamSynchronize": "w"}.get(call, "") for call in driver.calls)
+    assert order.startswith("LLwLww")

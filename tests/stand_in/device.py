@@ -1,7 +1,11 @@
 """The CUDA driver. Queued work runs only at a synchronisation, and reads whatever memory holds by then."""
 
+import ctypes
+import dataclasses
 import itertools
+import pickle
 import threading
+import types
 
 import numpy as np
 import onnxruntime
@@ -44,9 +48,12 @@ class Driver:
 
     CUresult, CUstream_flags = real.CUresult, real.CUstream_flags
     CUstreamCaptureMode, CUdevice_attribute = real.CUstreamCaptureMode, real.CUdevice_attribute
+    CUfunction_attribute, CUlaunchAttributeID = real.CUfunction_attribute, real.CUlaunchAttributeID
+    CUlaunchConfig, CUlaunchAttribute, CUDA_VERSION = real.CUlaunchConfig, real.CUlaunchAttribute, 13000
 
     def __init__(self):
-        self.name, self.capability, self.fail_at = b"Stand-in", (9, 0), None
+        self.name, self.capability, self.fail_at = b"Stand-in", (8, 9), None
+        self.version, self.uuid, self.modules = 13010, bytes(16), {}
         self.device, self.pinned, self.streams, self.graphs, self.executables = {}, {}, {}, {}, {}
         self.retained, self.calls = 0, []
         self._handles, self._thread = itertools.count(1), threading.local()
@@ -58,7 +65,7 @@ class Driver:
 
         def call(*arguments):
             self.calls.append(name)
-            if not name.startswith(("cuInit", "cuDevice", "cuCtxPush")):
+            if not name.startswith(("cuInit", "cuDriver", "cuDevice", "cuCtxPush")):
                 self.require_context()
             if self.fail_at == len(self.calls):
                 if name == "cuStreamEndCapture":  # It ends the capture even when it fails.
@@ -75,7 +82,7 @@ class Driver:
             raise Violation("no context is current in this thread")
 
     def leaks(self):
-        kinds = ("device", "pinned", "streams", "graphs", "executables", "retained")
+        kinds = ("device", "pinned", "streams", "graphs", "executables", "modules", "retained")
         return [kind for kind in kinds if getattr(self, kind)]
 
     def memory(self, pool, address, size):
@@ -97,6 +104,12 @@ class Driver:
 
     def cuInit(self, flags):
         pass
+
+    def cuDriverGetVersion(self):
+        return self.version
+
+    def cuDeviceGetUuid(self, device):
+        return types.SimpleNamespace(bytes=self.uuid)
 
     def cuDeviceGet(self, ordinal):
         return 0
@@ -148,9 +161,12 @@ class Driver:
         self.stream(stream).synchronize()
 
     def cuMemcpyHtoDAsync(self, target, source, size, stream):
-        self.stream(stream).submit(
-            lambda: np.copyto(self.memory(self.device, target, size), self.memory(self.pinned, source, size))
-        )
+        pinned = any(start <= source < start + len(block) for start, block in list(self.pinned.items()))
+        if pinned or self.stream(stream).recording is not None:
+            read = lambda: self.memory(self.pinned, source, size)  # noqa: E731
+        else:  # Pageable memory is staged at once.
+            read = np.frombuffer(ctypes.string_at(source, size), np.uint8).copy
+        self.stream(stream).submit(lambda: np.copyto(self.memory(self.device, target, size), read()))
 
     def cuMemcpyDtoHAsync(self, target, source, size, stream):
         self.stream(stream).submit(
@@ -175,3 +191,43 @@ class Driver:
 
     def cuGraphLaunch(self, executable, stream):
         self.stream(stream).submit(*self.executables[executable])
+
+    # native-cuda. A module is a pickled launch, and runs in the interpreter.
+
+    def cuModuleLoadData(self, image):
+        return self._new(self.modules, {"launch": pickle.loads(image), "shared": 48 * 1024})
+
+    def cuModuleUnload(self, module):
+        del self.modules[module]
+
+    def cuModuleGetFunction(self, module, name):
+        assert name.decode() == self.modules[module]["launch"].kernel
+        return module
+
+    def cuFuncSetAttribute(self, function, attribute, value):
+        self.modules[function]["shared"] = value
+
+    def cuLaunchKernelEx(self, config, function, parameters, extra):
+        from graphkiln.runtime.backends.native.cuda.interpreter import interpret
+
+        (*addresses, first_spare, second_spare), _ = parameters
+        launch = self.modules[function]["launch"]
+        if config.sharedMemBytes > self.modules[function]["shared"]:
+            raise Violation("more shared memory than the kernel was allowed")
+        assert (first_spare, second_spare, config.blockDimX) == (0, 0, 32 * launch.warps)
+        launch = dataclasses.replace(launch, grid=(config.gridDimX, config.gridDimY, config.gridDimZ))
+
+        def run():
+            blocks = self.device | self.pinned
+            starts = [max(start for start in blocks if start <= address) for address in addresses]
+            real = [blocks[start].ctypes.data + at - start for start, at in zip(starts, addresses, strict=True)]
+            interpret(launch, real, list(blocks.values()))
+
+        self.stream(int(config.hStream)).submit(run)
+
+
+def compile_kernel(launch, arch):
+    ptx = " ".join(f"{launch.kernel}_param_{k}" for k in range(len(launch.pointers) + 2))
+    return types.SimpleNamespace(
+        metadata=types.SimpleNamespace(shared=64 * 1024), asm={"cubin": pickle.dumps(launch), "ptx": ptx}
+    )

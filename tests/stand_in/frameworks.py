@@ -12,19 +12,17 @@ from stand_in.device import Stream, Violation, compute
 
 
 class OrtValue:
-    """Copies to it land only when the inputs are synchronised."""
-
     @classmethod
     def ortvalue_from_numpy(cls, array, device, index):
         assert (device, index) == ("cuda", 0)
         value = cls()
-        value.array, value.copies = array.copy(), Stream()
+        value.array = array.copy()
         return value
 
     def update_inplace(self, array):
         assert (array.shape, array.dtype) == (self.array.shape, self.array.dtype)
         assert array.flags.c_contiguous
-        self.copies.submit(lambda: np.copyto(self.array, array))
+        np.copyto(self.array, array)
 
     def numpy(self):
         return self.array.copy()
@@ -41,19 +39,25 @@ class IOBinding:
         self.outputs[name] = value
 
     def synchronize_inputs(self):
-        for value in self.inputs.values():
-            value.copies.synchronize()
+        raise Violation("it waits for the whole device, which breaks a capture in another thread")
 
 
 class InferenceSession:
     def __init__(self, file, options, providers, enable_fallback):
         [(self.provider, settings)] = providers
-        assert (settings["use_tf32"], settings["enable_cuda_graph"], enable_fallback) == ("0", "1", 0)
+        assert (settings["use_tf32"], settings["enable_cuda_graph"], enable_fallback) == (
+            "0",
+            "01"[isinstance(file, str)],
+            0,
+        )
         assert options.get_session_config_entry("session.disable_cpu_ep_fallback") == "1"
         self.file, self.captured = file, None
 
     def get_providers(self):
         return [self.provider, "CPUExecutionProvider"]
+
+    def run(self, names, feeds):
+        return [compute(self.file, feeds)]
 
     def io_binding(self):
         return IOBinding()
@@ -80,7 +84,7 @@ def make_onnxruntime():
 
 def install_torch_cuda(monkeypatch):
     """Returns what makes a package's stand-in from its ONNX files. Work must go to a stream of its own."""
-    current, copy = threading.local(), torch.Tensor.copy_
+    current, copy, cleared = threading.local(), torch.Tensor.copy_, []
 
     @contextlib.contextmanager
     def on(stream):
@@ -88,14 +92,18 @@ def install_torch_cuda(monkeypatch):
         yield
         del current.stream
 
-    @contextlib.contextmanager
-    def capture(graph, pool, stream, capture_error_mode):
-        stream.recording = graph.work = []
-        with on(stream):
-            yield
-        stream.recording = None
+    def whole_device(*arguments, **keywords):
+        raise Violation("it waits for the whole device, which breaks a capture in another thread")
 
     class CUDAGraph:
+        def capture_begin(self, pool, capture_error_mode):
+            if not cleared:
+                raise Violation("the graph would hold a cuBLAS workspace that torch.compile frees")
+            current.stream.recording = self.work = []
+
+        def capture_end(self):
+            current.stream.recording = None
+
         def replay(self):
             current.stream.submit(*self.work)
 
@@ -115,13 +123,17 @@ def install_torch_cuda(monkeypatch):
             output = torch.full((bucket.batch, *bundle.codec.output.shape(bucket.dims)), torch.nan)
             feeds = {name: x.numpy() for name, x in zip(layout, inputs, strict=True)}
             file = str(bundle.onnx_file(bucket, "fp32"))
+            if current.stream.recording is None:
+                cleared.clear()  # A plain run allocates the workspace outside any graph's pool.
             current.stream.submit(lambda: np.copyto(output.numpy(), compute(file, feeds)))
             return [output]
 
         return types.SimpleNamespace(loader=types.SimpleNamespace(run=run))
 
-    for name, value in {"Stream": Stream, "stream": on, "graph": capture, "CUDAGraph": CUDAGraph}.items():
+    for name, value in {"Stream": Stream, "stream": on, "graph": whole_device, "CUDAGraph": CUDAGraph}.items():
         monkeypatch.setattr(torch.cuda, name, value)
+    monkeypatch.setattr(torch.cuda, "synchronize", whole_device)
+    monkeypatch.setattr(torch._C, "_cuda_clearCublasWorkspaces", lambda: cleared.append(True), raising=False)
     monkeypatch.setattr(torch.cuda, "graph_pool_handle", object)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
     monkeypatch.setattr(torch.Tensor, "copy_", queued_copy)

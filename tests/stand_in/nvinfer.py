@@ -14,9 +14,9 @@ ACTIVATIONS = 4096
 
 def make_tensorrt(driver, version="11.0.0"):
     trt = types.ModuleType("tensorrt")
-    trt.__version__, trt.caches_read = version, []
+    trt.__version__, trt.caches_read, trt.flags = version, [], set()
     trt.ProfilingVerbosity = enum.Enum("ProfilingVerbosity", "DETAILED")
-    trt.BuilderFlag = enum.Enum("BuilderFlag", "TF32")
+    trt.BuilderFlag = enum.Enum("BuilderFlag", "TF32 REQUIRE_USER_ALLOCATION")
     trt.NetworkDefinitionCreationFlag = enum.IntEnum("NetworkDefinitionCreationFlag", "STRONGLY_TYPED")
     trt.ExecutionContextAllocationStrategy = enum.Enum("ExecutionContextAllocationStrategy", "USER_MANAGED")
 
@@ -28,6 +28,9 @@ def make_tensorrt(driver, version="11.0.0"):
 
         def clear_flag(self, flag):
             self.tf32 = False
+
+        def set_flag(self, flag):
+            trt.flags.add(flag.name)
 
         def create_timing_cache(self, saved):
             trt.caches_read.append(saved)
@@ -69,7 +72,7 @@ def make_tensorrt(driver, version="11.0.0"):
 
         def deserialize_cuda_engine(self, data):
             driver.require_context()
-            return Engine(driver, data.decode())
+            return Engine(driver, data.decode(), trt.caches_read)
 
     trt.ILogger, trt.Builder, trt.OnnxParser, trt.Runtime = ILogger, Builder, OnnxParser, Runtime
     return trt
@@ -78,7 +81,8 @@ def make_tensorrt(driver, version="11.0.0"):
 class Engine:
     device_memory_size_v2 = ACTIVATIONS
 
-    def __init__(self, driver, file):
+    def __init__(self, driver, file, caches_read):
+        self.caches_read = caches_read
         graph = onnx.load(file, load_external_data=False).graph
         self.driver, self.file = driver, file
         self.tensors = {value.name: value.type.tensor_type for value in (*graph.input, *graph.output)}
@@ -86,6 +90,14 @@ class Engine:
 
     def get_tensor_name(self, index):
         return list(self.tensors)[index]
+
+    def create_runtime_config(self):
+        cache = types.SimpleNamespace(serialize=lambda: b"kernels", deserialize=self.caches_read.append)
+        return types.SimpleNamespace(
+            set_execution_context_allocation_strategy=lambda strategy: None,
+            create_runtime_cache=lambda: cache,
+            set_runtime_cache=lambda cache: True,
+        )
 
     def create_execution_context(self, strategy):
         self.driver.require_context()

@@ -114,8 +114,8 @@ class _Visit:
         return self._exports[work]
 
     def _apart(self, stage: str, *arguments: Any) -> dict[str, Any]:
-        seconds = min(_MOST_FOR_ONE, self.started + _SECONDS - time.monotonic())
-        if seconds < 10:
+        seconds = min(_MOST_FOR_ONE, left := self.started + _SECONDS - time.monotonic())
+        if left < 10:
             return {"status": "not run", "reason": "the time was up; name it alone with --backend"}
         context = multiprocessing.get_context("spawn")
         ours, theirs = context.Pipe(duplex=False)

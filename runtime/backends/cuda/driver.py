@@ -57,7 +57,8 @@ class Driver:
         return major, minor
 
     def uuid(self) -> str:
-        return bytes(self.call(self.api.cuDeviceGetUuid, self.device).bytes).hex()
+        found = self.call(self.api.cuDeviceGetUuid, self.device)
+        return bytes(found.bytes).hex()
 
     def describe(self) -> str:
         name = self.call(self.api.cuDeviceGetName, 256, self.device).partition(b"\0")[0].decode()

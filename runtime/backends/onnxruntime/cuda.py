@@ -33,6 +33,7 @@ class OnnxRuntimeCuda(GpuBackend):
         super().__init__(bundle, precision, threads, engines)
         # With CUDA graphs a session may not be run from several threads, so one thread makes every call.
         self._thread = ThreadPoolExecutor(1, self.name)
+        self.run(self.buckets[0], [])  # It loads a library only when an operator first needs it.
 
     @classmethod
     def identify(cls) -> tuple[str, str]:

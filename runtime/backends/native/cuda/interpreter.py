@@ -21,7 +21,7 @@ from triton.runtime.jit import JITFunction
 
 from graphkiln.runtime.backends.native.cuda import kernels
 from graphkiln.runtime.backends.native.cuda.backend import PackingBackend, kernels_version
-from graphkiln.runtime.backends.native.cuda.launches import Plan
+from graphkiln.runtime.backends.native.cuda.launches import Launch, Plan
 from graphkiln.runtime.backends.native.cuda.packing import MOST_GRAPHS, WORDS_A_ROW, Capacity
 from graphkiln.runtime.backends.native.rounding import from_bf16, to_bf16
 from graphkiln.runtime.backends.pool import Worker
@@ -58,17 +58,24 @@ class _Worker(Worker):
             "scratch": np.full(plan.scratch, 0xFF, np.uint8),
             "output": self.output,
         }
-        with _interpreting(list(spaces.values())):
-            for launch in plan.launches:
-                pointers = [_pointer(spaces[p.space].ctypes.data + p.offset, p.dtype) for p in launch.pointers.values()]
-                kernel = InterpretedFunction(getattr(kernels, launch.kernel).fn)
-                try:
-                    kernel[launch.grid](*pointers, **launch.constants, CHAINED=False)
-                except InterpreterError as error:
-                    raise CheckFailed(f"the kernel {launch.kernel} failed: {error.__cause__}") from error
+        for launch in plan.launches:
+            addresses = [spaces[each.space].ctypes.data + each.offset for each in launch.pointers.values()]
+            interpret(launch, addresses, list(spaces.values()))
 
     def wait(self) -> np.ndarray:
         return self.output
+
+
+def interpret(launch: Launch, addresses: list[int], buffers: list[np.ndarray]) -> None:
+    pointers = [
+        _pointer(address, each.dtype) for address, each in zip(addresses, launch.pointers.values(), strict=True)
+    ]
+    try:
+        with _interpreting(buffers):
+            kernel = InterpretedFunction(getattr(kernels, launch.kernel).fn)
+            kernel[launch.grid](*pointers, **launch.constants, CHAINED=False)
+    except InterpreterError as error:
+        raise CheckFailed(f"the kernel {launch.kernel} failed: {error.__cause__}") from error
 
 
 @cache

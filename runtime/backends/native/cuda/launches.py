@@ -22,17 +22,17 @@ _TYPICAL_NODES = 16  # Sizes the grids of a batch. Programs loop over whatever m
 
 @dataclass(frozen=True)
 class Tiles:
-    linear: tuple[int, int, int, int, int]  # Rows, columns, depth; warps, stages.
+    linear: tuple[int, int, int, int, int, int | None]  # Rows, columns, depth; warps, stages, registers.
     product: tuple[int, int, int, int]  # Pairs a side, channels a thread, unrolling; warps.
     pooling: tuple[int, int, int]  # Rows, channels; warps.
 
 
 # By precision, and whether there are many rows. All fit the 99 KB of shared memory that every GPU since sm 80 has.
 TILES = {
-    ("fp32", False): Tiles((32, 32, 64, 4, 3), (2, 2, 8, 4), (256, 16, 8)),
-    ("bf16", False): Tiles((64, 32, 128, 4, 4), (2, 2, 8, 4), (256, 16, 8)),
-    ("fp32", True): Tiles((128, 64, 32, 8, 2), (4, 4, 2, 4), (64, 64, 8)),
-    ("bf16", True): Tiles((128, 128, 64, 8, 3), (4, 4, 2, 4), (64, 64, 8)),
+    ("fp32", False): Tiles((32, 32, 64, 4, 3, None), (2, 2, 8, 4), (256, 16, 8)),
+    ("bf16", False): Tiles((64, 32, 128, 4, 4, None), (2, 2, 8, 4), (256, 16, 8)),
+    ("fp32", True): Tiles((128, 64, 32, 8, 2, None), (4, 4, 2, 4), (64, 64, 8)),
+    ("bf16", True): Tiles((128, 128, 64, 8, 3, None), (4, 4, 2, 4), (64, 64, 8)),
 }
 
 
@@ -55,11 +55,18 @@ class Launch:
     grid: tuple[int, int, int]
     warps: int
     stages: int = 1
+    registers: int | None = None  # The most for a thread. Left to itself, ptxas may spill to fit in more blocks.
 
     @property
     def binary(self) -> str:
         """The name of its machine code, which launches that differ only in grids and addresses share."""
-        compiled = [pointer.dtype for pointer in self.pointers.values()], self.constants, self.warps, self.stages
+        compiled = (
+            [pointer.dtype for pointer in self.pointers.values()],
+            self.constants,
+            self.warps,
+            self.stages,
+            self.registers,
+        )
         return f"{self.kernel}-{hashlib.sha256(repr(compiled).encode()).hexdigest()[:12]}"
 
 
@@ -173,7 +180,7 @@ class Plan:
     ) -> None:
         stored, x, out = self.program.stored[step], self.places[inputs[0]], self.places[step]
         total = sum(_wide(each.width) for each in inputs)
-        rows, columns, depth, warps, stages = self.tiles.linear
+        rows, columns, depth, *threads = self.tiles.linear
         depth = min(depth, _power(total), 32 if x.dtype != self.program.precision else depth)
         columns = min(columns, _power(width))
         pointers = {"x": x, "weights": stored["weights"], "side": self.places[side or inputs[0]]}
@@ -182,7 +189,7 @@ class Plan:
         sizes |= {"OUT_STRIDE": out.stride, "WIDTH": width, "RELU": relu}
         sizes |= {"ROWS": rows, "COLUMNS": columns, "DEPTH": depth}
         grid = -(-width // columns), self.capacity.rows // rows, groups
-        self._launch("linear", pointers, sizes, grid, warps, stages)
+        self._launch("linear", pointers, sizes, grid, *threads)
 
     def _read_out(self) -> None:
         pools, widths = self.program.pools, tuple(step.width for step in self.program.head)
@@ -201,7 +208,13 @@ class Plan:
         sizes |= {"SCALES": (float(pools[0].scale), float(pools[1].scale)), "ROOM": room, "ROWS": rows, "LANES": lanes}
         sizes |= {"TILE": (min(128, 8192 // columns), columns)}
         self._launch(
-            "read_out", pointers | {"out": Pointer("output", 0, "fp32")}, sizes, (parts, self.graphs, 1), warps
+            "read_out",
+            pointers | {"out": Pointer("output", 0, "fp32")},
+            sizes,
+            (parts, self.graphs, 1),
+            warps,
+            1,
+            min(255, 2048 // warps),
         )
 
     def _matrix(self, width: int, dtype: str, rows: int = 0) -> Pointer:
