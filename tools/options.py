@@ -13,6 +13,7 @@ from graphkiln.runtime.records import ReadOptions
 
 BundlePath = Annotated[Path, Argument(metavar="BUNDLE", help="A folder that `export` wrote.")]
 StoredPath = Annotated[Path, Argument(metavar="PATH", help="A checkpoint or a bundle.")]
+CheckpointOut = Annotated[Path, Option(metavar="CKPT", help="The checkpoint folder to write.")]
 Data = Annotated[Path | None, Option(help="A data set (zip, folder or file); for a decoder, the code's alist file.")]
 Backend = Annotated[str, Option(help="Where to run. A named backend never falls back to another.")]
 Backends = Annotated[str, Option(help="One backend; or all that can run here, in each precision.")]

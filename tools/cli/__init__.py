@@ -1,14 +1,16 @@
 """The `graphkiln` command. Exit status: 0 fine, 1 a check failed, 2 bad input or usage, 3 not available."""
 
+import pkgutil
 import warnings
 from collections.abc import Sequence
 
 import typer
 
 from graphkiln.runtime.errors import BackendUnavailable, GraphkilnError, GraphkilnWarning, InputError
-from graphkiln.tools.commands import checking, demo, inspecting, making, reasoning, serving
 from graphkiln.tools.console import complain
 
+# Each has a file here, and imports PyTorch only when it runs, so that the others start fast and work without it.
+_COMMANDS = "demo train import_ export build verify predict evaluate bench inspect doctor distinguish solve triton"
 _EXTRAS = {
     "torch": "train",
     "onnx": "train",
@@ -29,23 +31,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (
-    demo.demo,
-    making.train,
-    making.import_,
-    making.export,
-    making.build,
-    checking.verify,
-    serving.predict,
-    checking.evaluate,
-    checking.bench,
-    inspecting.inspect,
-    inspecting.doctor,
-    reasoning.distinguish,
-    reasoning.solve,
-    serving.triton,
-):
-    app.command(command.__name__.rstrip("_"))(command)
+for name in _COMMANDS.split():
+    app.command(name.rstrip("_"))(pkgutil.resolve_name(f"{__name__}.{name}:{name}"))
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

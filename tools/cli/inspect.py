@@ -1,18 +1,14 @@
-"""inspect and doctor: what a file holds, and what this machine can run."""
+"""`graphkiln inspect`: what a checkpoint or a bundle holds."""
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
-
-from typer import Exit, Option
+from typing import Any
 
 from graphkiln.runtime.bundle import CHECKPOINT, open_bundle
 from graphkiln.runtime.engines import built_engines, engine_root
 from graphkiln.runtime.manifest import CheckpointManifest, format_of, read_manifest
 from graphkiln.tools import options as flags
 from graphkiln.tools.console import print_fields, print_json, print_table, say
-from graphkiln.tools.diagnosis import diagnose
-from graphkiln.tools.gpu_check import run
 from graphkiln.tools.plain import to_json
 
 
@@ -50,33 +46,6 @@ def inspect(path: flags.StoredPath, json: flags.Json = False) -> None:
         print_fields(("engines", {**entry["key"], "bundle": entry["key"]["bundle"][:12]}) for entry in found["engines"])
         say()
         print_table([{"form": b["form"], "batch": b["batch"]} | b["dims"] for b in found["buckets"]])
-
-
-def doctor(
-    check_gpu: Annotated[
-        bool, Option("--check-gpu", help="Test each GPU backend, in under 8 minutes, and write gpu-report.json.")
-    ] = False,
-    json: flags.Json = False,
-) -> None:
-    """List each backend as ready or not, with its versions, or the cause and the remedy."""
-    if check_gpu:
-        status, report = run.check_gpu(run.REPORT, Path("artifacts/ldpc"))
-        if json:
-            print_json(report)
-        raise Exit(status)
-    found = diagnose()
-    if json:
-        return print_json(found)
-    print_fields(found.versions.items())
-    say()
-    for backend in found.backends:
-        detail = f"{backend.library}, {backend.device}" if backend.ready else backend.problem
-        say(f"{backend.name:<17} {'ready' if backend.ready else 'not ready':<10} {detail}")
-        for precision, note in backend.precisions.items():
-            if note:
-                say(f"{'':<29}{precision}: {note}")
-    for warning in found.warnings:
-        say(f"\nwarning: {warning}")
 
 
 def _flatten(values: dict[str, Any]) -> Iterator[tuple[str, Any]]:

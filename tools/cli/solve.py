@@ -1,4 +1,4 @@
-"""The commands that need no bundle."""
+"""`graphkiln solve`: MAP inference on a graphical model."""
 
 from pathlib import Path
 from typing import Annotated
@@ -10,33 +10,8 @@ from graphkiln.runtime.errors import InputError, located
 from graphkiln.runtime.factors import max_product
 from graphkiln.runtime.readers.uai import read_evidence, read_uai
 from graphkiln.tools import options as flags
-from graphkiln.tools.console import print_json, progress, say
+from graphkiln.tools.console import print_json, say
 from graphkiln.tools.plain import counted
-
-_SHOWN = 10
-
-
-def distinguish(
-    file: Annotated[Path, Argument(help="Graphs in graph6, or in any other format.")],
-    test: Annotated[str, Option(metavar="NAME", help="1-wl, 2-wl, 3-wl, 2-fwl, 3-fwl, or a PPGN checkpoint.")],
-    all_pairs: Annotated[bool, Option("--all-pairs", help="All unordered pairs, not the graphs two by two.")] = False,
-    label_map: flags.LabelMap = None,
-    ignore: flags.Ignore = None,
-    smiles_column: flags.SmilesColumn = "",
-    json: flags.Json = False,
-) -> None:
-    """Count the pairs of graphs that a WL test or a network tells apart."""
-    from graphkiln.train.expressiveness.separation import distinguish as run
-
-    options = flags.read_options(label_map, ignore, smiles_column=smiles_column)
-    with progress() as report:
-        found = run(file, test, options, all_pairs=all_pairs, report=report)
-    if json:
-        return print_json(found)
-    left = found.pairs - found.distinguished
-    say(f"{found.test} distinguishes {found.distinguished} of {found.pairs} pairs, and leaves {left}")
-    if left:
-        say("left: " + ", ".join(map(str, found.undistinguished[:_SHOWN])) + (", ..." if left > _SHOWN else ""))
 
 
 def solve(

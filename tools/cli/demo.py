@@ -1,4 +1,4 @@
-"""demo: the whole pipeline for both networks, in a scratch folder."""
+"""`graphkiln demo`: the whole pipeline for both networks, in a scratch folder."""
 
 import tempfile
 import warnings
@@ -12,7 +12,7 @@ from graphkiln.runtime.backends import open_backend
 from graphkiln.runtime.bundle import open_bundle
 from graphkiln.runtime.records import ReadOptions
 from graphkiln.tools import options as flags
-from graphkiln.tools.commands.checking import show_parity
+from graphkiln.tools.cli.verify import show_parity
 from graphkiln.tools.console import print_json, print_table, progress, say
 from graphkiln.tools.plain import to_json
 

@@ -1,6 +1,5 @@
-"""predict and triton: the commands that serve."""
+"""`graphkiln predict`: answers for a file of items."""
 
-import shlex
 import shutil
 import sys
 import tempfile
@@ -24,9 +23,8 @@ from graphkiln.runtime.records import Record
 from graphkiln.tools import doubts
 from graphkiln.tools import options as flags
 from graphkiln.tools.answers import Answers, write_jsonl, writer_for
-from graphkiln.tools.console import complain, print_json, say
+from graphkiln.tools.console import complain, print_json
 from graphkiln.tools.plots import check_picture, plot_motion
-from graphkiln.tools.triton_repository import Serving, write_model
 
 
 class OnError(StrEnum):
@@ -108,23 +106,3 @@ def _tallied(found: Iterator[tuple[Record, np.ndarray | GraphkilnError]], counts
             yield record, outputs
     if not counts["answered"]:
         raise InputError("every item was skipped, so nothing is written; mend the errors above")
-
-
-def triton(
-    bundle: flags.BundlePath,
-    out: Annotated[Path, Option(metavar="REPO", help="The model repository. Other models in it are left alone.")],
-    name: Annotated[str, Option(help="The model's name; by default the bundle's.", show_default=False)] = "",
-    backend: flags.Backend = "auto",
-    precision: flags.Precision = None,
-    threads: flags.Threads = None,
-    max_batch: Annotated[int, Option(min=1, max=2**20, help="The most items that the server joins in one call.")] = 64,
-    max_delay_us: Annotated[int, Option(min=0, max=10**9, help="How long a request may wait for others.")] = 100,
-    force: flags.Force = False,
-    json: flags.Json = False,
-) -> None:
-    """Write a model for Triton Inference Server that takes raw items, with dynamic batching."""
-    serving = Serving(backend, precision, threads)
-    folder = write_model(bundle, out, name, serving, max_batch, max_delay_us, force=force)
-    if json:
-        return print_json({"repository": str(out), "model": folder.name})
-    say(f"wrote {folder}; serve it with: tritonserver --model-repository {shlex.quote(str(out))}")

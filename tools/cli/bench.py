@@ -1,0 +1,52 @@
+"""`graphkiln bench`: speed and memory."""
+
+from typing import Annotated, Any
+
+from typer import Option
+
+from graphkiln.runtime.backends import ALL, open_each
+from graphkiln.runtime.bundle import open_bundle
+from graphkiln.tools import options as flags
+from graphkiln.tools.console import print_fields, print_json, print_table, progress, say
+from graphkiln.tools.doubts import warn_of_doubts
+from graphkiln.tools.plain import to_json
+
+
+def bench(
+    bundle: flags.BundlePath,
+    data: flags.Data = None,
+    backend: flags.Backends = ALL,
+    peers: Annotated[str, Option(help="Of eager, compile and onnx; eager always runs.")] = "eager,compile,onnx",
+    quick: Annotated[bool, Option("--quick", help="Only latency: no throughput, memory or start-up.")] = False,
+    precision: flags.Precision = None,
+    engine_dir: flags.EngineDir = None,
+    threads: flags.Threads = None,
+    items: Annotated[int, Option(min=1, help="The size of the seeded random sample.")] = 200,
+    repeats: Annotated[int, Option(min=1, help="Passes over the sample.")] = 3,
+    label_map: flags.LabelMap = None,
+    ignore: flags.Ignore = None,
+    smiles_column: flags.SmilesColumn = "",
+    json: flags.Json = False,
+) -> None:
+    """Latency, throughput and memory beside eager PyTorch, torch.compile and a plain ONNX export."""
+    from graphkiln.tools.bench.run import benchmark
+
+    options = flags.read_options(label_map, ignore, smiles_column=smiles_column)
+    warn_of_doubts(bundle, data, options)
+    opened = list(open_each(open_bundle(bundle), backend, precision, threads, engine_dir))
+    settings: dict[str, Any] = {"peers": flags.split([peers.lower()]), "quick": quick, "engine_dir": engine_dir}
+    with progress() as report:
+        result = benchmark(opened, data, options, items=items, repeats=repeats, report=report, **settings)
+    if json:
+        return print_json(result)
+    rows = to_json(result.results)
+    names = list(rows[0])
+    cut = names.index("items_per_second")
+    say("one item a call")
+    print_table([{name: row[name] for name in names[:cut]} for row in rows])
+    if not quick:
+        say("\nthroughput at the best batch; arithmetic at batch 1; a fresh process")
+        print_table([{name: row[name] for name in names[:2] + names[cut:]} for row in rows])
+        print_fields([("peak GFLOP/s", result.peak_gflops)])
+    print_fields([("sample", f"{result.items} items, {repeats} times, {result.threads} threads")])
+    print_fields([("machine", result.machine), ("not run", [f"{n.backend} in {n.precision}" for n in result.not_run])])

@@ -1,0 +1,33 @@
+"""`graphkiln build`: from a bundle to engines."""
+
+from typing import Annotated
+
+from typer import Option
+
+from graphkiln.tools import options as flags
+from graphkiln.tools.cli.verify import show_parity
+from graphkiln.tools.console import print_json, progress, say
+from graphkiln.tools.plain import counted, plain, to_json
+
+
+def build(
+    bundle: flags.BundlePath,
+    backend: Annotated[str, Option(help="The backend to build engines for.")],
+    precision: flags.Precision = None,
+    engine_dir: flags.EngineDir = None,
+    arch: Annotated[
+        str | None, Option(metavar="sm_90", help="For native-cuda: compile for this GPU, which need not be here.")
+    ] = None,
+    json: flags.Json = False,
+) -> None:
+    """Build engines for this machine, and verify them if it can run them."""
+    from graphkiln.export.building import build as run
+
+    with progress() as report:
+        built = run(bundle, backend, precision=precision, engine_dir=engine_dir, arch=arch, report=report)
+    if json:
+        return print_json(to_json(built))
+    say(f"built {counted(built.engines, 'engine')} in {built.folder}")
+    show_parity(built.parity)
+    if len(built.speeds) > 1:
+        say(f"measured speeds, by which auto chooses: {plain(built.speeds)}")

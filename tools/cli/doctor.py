@@ -1,0 +1,38 @@
+"""`graphkiln doctor`: what this machine can run."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Exit, Option
+
+from graphkiln.tools import options as flags
+from graphkiln.tools.console import print_fields, print_json, say
+from graphkiln.tools.diagnosis import diagnose
+from graphkiln.tools.gpu_check import run
+
+
+def doctor(
+    check_gpu: Annotated[
+        bool, Option("--check-gpu", help="Test each GPU backend, in under 8 minutes, and write gpu-report.json.")
+    ] = False,
+    json: flags.Json = False,
+) -> None:
+    """List each backend as ready or not, with its versions, or the cause and the remedy."""
+    if check_gpu:
+        status, report = run.check_gpu(run.REPORT, Path("artifacts/ldpc"))
+        if json:
+            print_json(report)
+        raise Exit(status)
+    found = diagnose()
+    if json:
+        return print_json(found)
+    print_fields(found.versions.items())
+    say()
+    for backend in found.backends:
+        detail = f"{backend.library}, {backend.device}" if backend.ready else backend.problem
+        say(f"{backend.name:<17} {'ready' if backend.ready else 'not ready':<10} {detail}")
+        for precision, note in backend.precisions.items():
+            if note:
+                say(f"{'':<29}{precision}: {note}")
+    for warning in found.warnings:
+        say(f"\nwarning: {warning}")

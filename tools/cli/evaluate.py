@@ -1,0 +1,72 @@
+"""`graphkiln evaluate`: the task's own metrics."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from graphkiln.tools import options as flags
+from graphkiln.tools.console import complain, print_json, print_table
+from graphkiln.tools.doubts import warn_of_doubts
+from graphkiln.tools.gate.thresholds import apply_thresholds, parse_thresholds
+from graphkiln.tools.plain import plain, to_json
+from graphkiln.tools.plots import check_picture, plot_scores
+
+
+def evaluate(
+    path: flags.StoredPath,
+    data: flags.Data = None,
+    settings: flags.Settings = None,
+    least: Annotated[
+        list[str] | None, Option("--min", metavar="METRIC=VALUE", help="Exit 1 if it is lower. Repeatable.")
+    ] = None,
+    most: Annotated[
+        list[str] | None, Option("--max", metavar="METRIC=VALUE", help="Exit 1 if it is higher. Repeatable.")
+    ] = None,
+    beside: Annotated[
+        list[Path] | None, Option(metavar="CKPT", help="Score this model too, on the same items.")
+    ] = None,
+    plot: flags.Plot = None,
+    force: flags.Force = False,
+    backend: flags.Backend = "auto",
+    precision: flags.Precision = None,
+    engine_dir: flags.EngineDir = None,
+    label_map: flags.LabelMap = None,
+    ignore: flags.Ignore = None,
+    smiles_column: flags.SmilesColumn = "",
+    json: flags.Json = False,
+) -> None:
+    """The task's own metrics, beside its baselines.
+
+    Graphs: on the data that the model was trained on, only the held-out items count; --set split=all changes that.
+    Decoders: --set snr_db=0,2,4 --set burst=0,5 --set words=2000. MAP: --set sets=d3 --set instances=10000.
+    """
+    from graphkiln.train.evaluation import evaluate as run
+
+    options = flags.read_options(label_map, ignore, smiles_column=smiles_column)
+    thresholds = parse_thresholds(least or (), most or ())
+    check_picture(plot, force=force)
+    warn_of_doubts(path, data, options)
+    result = run(
+        path,
+        data,
+        flags.parse_settings(settings),
+        options,
+        backend=backend,
+        precision=precision,
+        engine_dir=engine_dir,
+        beside=beside or (),
+    )
+    outcomes = apply_thresholds(thresholds, result.scores)
+    plot_scores(result.scores, plot)
+    if json:
+        print_json(to_json(result) | {"thresholds": outcomes})
+    else:
+        print_table([s.condition | {"method": s.method, "items": s.items} | s.metrics for s in result.scores])
+    missed = [outcome for outcome in outcomes if not outcome.met]
+    for each in missed:
+        complain(
+            "failed", f"{each.metric} is {each.value:.6g} for {plain(each.condition)}; --{each.kind} is {each.bound:g}"
+        )
+    raise typer.Exit(1 if missed else 0)

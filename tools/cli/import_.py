@@ -1,0 +1,39 @@
+"""`graphkiln import`: from the PPGN authors' weights to a checkpoint."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from graphkiln.tools import options as flags
+from graphkiln.tools.cli.inspect import describe
+from graphkiln.tools.console import print_fields, print_json, say
+
+
+def import_(
+    file: Annotated[Path, Argument(help="A checkpoint saved by the PPGN authors' PyTorch code.")],
+    out: flags.CheckpointOut,
+    mean: Annotated[str, Option(metavar="A,B,...", help="QM9: each target's mean in the training set.")] = "",
+    std: Annotated[str, Option(metavar="A,B,...", help="QM9: each target's standard deviation there.")] = "",
+    target: Annotated[list[str] | None, Option(help="QM9: the targets' names, if not the usual twelve.")] = None,
+    expect: Annotated[
+        Path | None, Option(help="Your code's outputs on --data (.npy or CSV), to check against.")
+    ] = None,
+    data: flags.Data = None,
+    force: flags.Force = False,
+    json: flags.Json = False,
+) -> None:
+    """Read a checkpoint of the PPGN authors' code; the architecture is worked out from the weights."""
+    from graphkiln.train.authors import import_checkpoint
+
+    means, stds = flags.numbers("--mean", mean), flags.numbers("--std", std)
+    import_checkpoint(
+        file, out=out, mean=means, std=stds, target_names=flags.split(target), expect=expect, data=data, force=force
+    )
+    described = describe(out)
+    if json:
+        return print_json(described)
+    say(f"wrote {out}")
+    print_fields(
+        [("parameters", described["parameters"]), *described["task"]["model"].items(), *described["training"].items()]
+    )

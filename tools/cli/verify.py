@@ -1,0 +1,88 @@
+"""`graphkiln verify`: hold a bundle's answers to the original's."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from graphkiln.runtime.backends import ALL, NotRun
+from graphkiln.runtime.bundle import open_bundle
+from graphkiln.runtime.parity import ParityReport
+from graphkiln.runtime.verification import Verification, backends_to_verify, golden_check, verify_each
+from graphkiln.tools import options as flags
+from graphkiln.tools.console import print_json, progress, say
+from graphkiln.tools.doubts import warn_of_doubts
+from graphkiln.tools.gate import reports as gate
+from graphkiln.tools.gate.references import check_against
+from graphkiln.tools.plain import counted
+
+
+def show_parity(report: ParityReport | NotRun) -> None:
+    if isinstance(report, NotRun):
+        return say(f"parity not run: {report.backend}, {report.precision}: {report.reason}")
+    size = f"{report.cases} cases" + f", {counted(report.buckets, 'bucket')}" * bool(report.buckets)
+    say(f"parity {report.status}: {report.backend}, {report.precision}, {size}")
+    say(f"  largest error {report.max_error:.2g} of the spread; required: {report.criterion}")
+    for name, pair in report.task_errors.items():
+        say(f"  {name}: {pair.bundle:.5g}; the original's: {pair.original:.5g}")
+    for failure in report.failures:
+        say(f"  {gate.in_full(failure)}")
+
+
+def show_verification(result: Verification) -> None:
+    for each in sorted(result.results, key=lambda each: isinstance(each, ParityReport)):
+        show_parity(each)
+    for problem in result.problems:
+        say(problem)
+    ran = sum(isinstance(each, ParityReport) for each in result.results)
+    say(f"{result.status}: {counted(ran, 'check')} ran, and {len(result.results) - ran} did not")
+
+
+def verify(
+    bundle: flags.BundlePath,
+    backend: flags.Backends = ALL,
+    require: Annotated[
+        list[str] | None, Option(metavar="BACKEND", help="Fail if this backend did not run. Repeatable.")
+    ] = None,
+    against: Annotated[
+        Path | None, Option(metavar="OTHER", help="Compare with this bundle or checkpoint, in place of the original.")
+    ] = None,
+    data: flags.Data = None,
+    reports: Annotated[
+        list[Path] | None, Option("--report", metavar="FILE", help="Write .json, .xml (JUnit) or .html. Repeatable.")
+    ] = None,
+    save_inputs: Annotated[
+        Path | None, Option(metavar="FOLDER", help="Where failed cases' inputs go; by default the temporary folder.")
+    ] = None,
+    emulate: Annotated[
+        bool, Option("--emulate", help="With --backend native-cuda: run its kernels in an interpreter, with no GPU.")
+    ] = False,
+    force: flags.Force = False,
+    precision: flags.Precision = None,
+    budget: Annotated[float | None, Option(help="For a lower precision: replaces the bundle's own budget.")] = None,
+    engine_dir: flags.EngineDir = None,
+    threads: flags.Threads = None,
+    label_map: flags.LabelMap = None,
+    ignore: flags.Ignore = None,
+    smiles_column: flags.SmilesColumn = "",
+    json: flags.Json = False,
+) -> None:
+    """Check that a bundle answers as the PyTorch original does: on its golden cases, or (with PyTorch) on --data."""
+    options = flags.read_options(label_map, ignore, smiles_column=smiles_column)
+    for file in reports or ():
+        gate.check_report(file, force=force, bundle=bundle)
+    with gate.reporting_errors(bundle, reports or ()), progress() as report:
+        opened = open_bundle(bundle)
+        if data:
+            warn_of_doubts(bundle, data, options)
+        else:
+            options.allow("the golden cases")
+        check = check_against(opened, against, data, options, budget, report) if data or against else None
+        backends = backends_to_verify(opened, backend, precision, threads, engine_dir, emulate=emulate)
+        result = verify_each(opened, backends, check or golden_check(opened, budget), flags.split(require))
+    result = gate.save_inputs(result, opened.codec, save_inputs)
+    for file in reports or ():
+        gate.write_report(result, file)
+    (print_json if json else show_verification)(result)
+    raise typer.Exit(1 if result.status == "failed" else 0)
