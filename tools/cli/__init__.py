@@ -3,6 +3,8 @@
 import pkgutil
 import warnings
 from collections.abc import Sequence
+from importlib import metadata
+from typing import Annotated
 
 import typer
 
@@ -33,6 +35,20 @@ app = typer.Typer(
 )
 for name in _COMMANDS.split():
     app.command(name.rstrip("_"))(pkgutil.resolve_name(f"{__name__}.{name}:{name}"))
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        installed = next(iter(metadata.distributions(name="graphkiln")), None)
+        print("graphkiln", installed.version if installed else "(not installed: run from a checkout)")
+        raise typer.Exit
+
+
+@app.callback()
+def _common(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
+) -> None:
+    pass
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
