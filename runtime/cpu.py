@@ -1,8 +1,10 @@
 """What this machine's CPU is."""
 
 import hashlib
+import math
 import os
 import platform
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -13,8 +15,26 @@ def is_forked() -> bool:
     return os.getpid() != _IMPORTED_BY
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def usable_cores(root: Path = Path("/")) -> int:
+    """The cores that this process may run on; fewer under a container's quota, which throttles any more threads."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min([cores, *_quotas(root)])
+
+
+@cache
+def _quotas(root: Path) -> list[int]:
+    """In whole cores, of this process's control groups and all above them, where a container finds its own."""
+    listing, found = root / "proc/self/cgroup", []
+    for line in listing.read_text().splitlines() if listing.exists() else ():
+        _, controllers, path = line.split(":", 2)  # Version 2 names no controllers.
+        mount, files = ("cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]) if controllers else ("", ["cpu.max"])
+        group = Path(path.lstrip("/"))
+        for folder in (group, *group.parents) if mount in controllers.split(",") else ():
+            with suppress(OSError, ValueError):  # The group is not mounted here, or its quota is "max".
+                text = " ".join((root / "sys/fs/cgroup" / mount / folder / name).read_text() for name in files)
+                quota, period = map(int, text.split())
+                found += [math.ceil(quota / period)] if quota > 0 else []
+    return found
 
 
 @cache
