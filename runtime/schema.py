@@ -2,24 +2,41 @@
 
 import dataclasses
 import difflib
-import functools
 import math
-import types
-import typing
+import re
 from collections.abc import Iterable
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
 from graphkiln.runtime.errors import InputError
 
 T = TypeVar("T")
 
-_hints = functools.cache(typing.get_type_hints)
-_NAMES = {int: "a whole number", float: "a finite number", bool: "true or false", str: "text"}
+_WORDS = {
+    "int": "a whole number",
+    "float": "a finite number",
+    "bool": "true or false",
+    "str": "text",
+    "array": "a list",
+    "object": "a table",
+    "null": "empty",
+}
 
 
 def parse(kind: type[T], value: Any, path: str = "") -> T:
     """Build `kind` from plain values. Unknown keys and wrong types are refused by dotted name."""
-    return typing.cast(T, _parse(kind, value, path))
+    import msgspec  # Only reading needs it, so the networks and the encoder work without it.
+
+    hints = get_type_hints(kind) if dataclasses.is_dataclass(kind) and isinstance(value, dict) else {}
+    for key, hint in hints.items():
+        if get_origin(hint) is tuple and not isinstance(value.get(key, ()), list | tuple):
+            value = value | {key: [value[key]]}  # One setting stands for a list of one.
+    try:
+        built = msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        own = error.__cause__  # A dataclass's own check.
+        raise (own if isinstance(own, InputError) else _reworded(str(error), hints, value, path)) from None
+    _refuse_what_msgspec_takes(built, value, path)
+    return built
 
 
 def unknown(what: str, name: object, known: Iterable[object]) -> InputError:
@@ -37,47 +54,35 @@ def require(condition: object, name: str, value: object, rule: str) -> None:
         raise InputError(f"{name} is {value!r}, but must be {rule}")
 
 
-def _parse(kind: Any, value: Any, path: str) -> Any:
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if kind is Any:
-        return value
-    if origin in (types.UnionType, typing.Union):
-        errors = []
-        for option in arguments:
-            try:
-                return _parse(option, value, path)
-            except InputError as error:
-                errors.append(error)
-        raise errors[0]
-    if origin is Literal:
-        if value not in arguments:
-            raise unknown(path, value, arguments)
-        return value
-    if origin is tuple:
-        if not isinstance(value, list | tuple):  # One value stands for a list of one.
-            return (_parse(arguments[0], value, path),)
-        return tuple(_parse(arguments[0], entry, f"{path}[{i}]") for i, entry in enumerate(value))
-    if origin is dict:
-        require(isinstance(value, dict), path, value, "a table")
-        return {key: _parse(arguments[1], entry, f"{path}.{key}") for key, entry in value.items()}
-    if dataclasses.is_dataclass(kind):
-        return _parse_fields(kind, value, path)
-    if kind is float and type(value) is int:
-        value = float(value)
-    fits = type(value) is kind and (kind is not float or math.isfinite(value))
-    require(fits, path, value, _NAMES.get(kind, "empty"))
-    require(kind is not int or abs(value) < 2**63, path, value, "smaller")
-    return value
+def _reworded(message: str, hints: dict[str, Any], value: Any, path: str) -> InputError:
+    """msgspec's "Expected `int`, got `str` - at `$.epochs`" as "train.epochs is 'x', but must be a whole number"."""
+    problem, _, where = message.removesuffix("`").partition(" - at `$")
+    steps = [key or int(index) for key, index in re.findall(r"\.(\w+)|\[(\d+)]", where.partition("[...]")[0])]
+    for step in steps:
+        value = value[step]
+    name, hint = (path + where).lstrip(".") or "the top level", hints.get(str(steps[0])) if steps else None
+    for option in (hint, *get_args(hint)):
+        if get_origin(option) is Literal:
+            return unknown(name, value, get_args(option))
+    if (expected := re.match("Expected `(.*?)`", problem)) and "[...]" not in where:
+        rule = " or ".join(_WORDS.get(each, each) for each in expected[1].split(" | "))
+        return InputError(f"{name} is {value!r}, but must be {rule}")
+    return InputError(f"{name}: {problem}")
 
 
-def _parse_fields(kind: Any, value: Any, path: str) -> Any:
-    require(isinstance(value, dict), path or "the top level", value, "a table")
+def _refuse_what_msgspec_takes(built: Any, value: Any, path: str) -> None:
+    """Keys that a dataclass does not have, which it would drop; and numbers that no array can hold."""
     prefix = f"{path}." if path else ""
-    fields = {field.name: field for field in dataclasses.fields(kind)}
-    for key in value:
-        if key not in fields:
-            raise unknown("key", prefix + key, (prefix + name for name in fields))
-    for name, field in fields.items():
-        if name not in value and field.default is field.default_factory is dataclasses.MISSING:
-            raise InputError(f"the key {prefix + name!r} is missing")
-    return kind(**{key: _parse(_hints(kind)[key], entry, prefix + key) for key, entry in value.items()})
+    if dataclasses.is_dataclass(built):
+        known = [prefix + field.name for field in dataclasses.fields(built)]
+        for key, entry in value.items():
+            if prefix + key not in known:
+                raise unknown("key", prefix + key, known)
+            _refuse_what_msgspec_takes(getattr(built, key), entry, prefix + key)
+    elif isinstance(built, tuple):
+        for index, (own, entry) in enumerate(zip(built, value, strict=False)):
+            _refuse_what_msgspec_takes(own, entry, f"{path}[{index}]")
+    elif isinstance(built, float):
+        require(math.isfinite(built), path, value, "a finite number")
+    elif isinstance(built, int):
+        require(abs(built) < 2**63, path, value, "smaller")
