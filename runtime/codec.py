@@ -14,7 +14,7 @@ import numpy as np
 
 from graphkiln.runtime.errors import BackendUnavailable, InputError
 from graphkiln.runtime.readers.json_lines import read_item
-from graphkiln.runtime.records import ReadOptions, Record
+from graphkiln.runtime.records import ReadOptions, Record, allow_flags
 from graphkiln.runtime.schema import parse, unknown
 from graphkiln.runtime.tasks.host_path import HostPath
 from graphkiln.runtime.tasks.steps import Network
@@ -109,10 +109,9 @@ class Codec(ABC):
         """One item's row in a .npy file."""
         return outputs
 
-    def presenting(self, *, soft: bool, info_bits: bool) -> "Codec":
+    def presenting(self, flags: Mapping[str, Any]) -> "Codec":
         """The codec whose answers are as `predict`'s flags ask."""
-        if soft or info_bits:
-            raise InputError("--soft and --info-bits are for a decoder; leave them out")
+        allow_flags(flags, f"a {self.name} model")
         return self
 
     # Files.

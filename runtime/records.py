@@ -1,9 +1,8 @@
 """What readers take and give."""
 
-import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_type_hints
 
 from graphkiln.runtime.errors import InputError
 from graphkiln.runtime.schema import unknown
@@ -20,7 +19,6 @@ class Record:
     id: str | int = 0  # The file's own id, or the item's position from 0.
     place: str = "item"  # Where it stands, for messages.
     fields: Mapping[str, Any] = field(default_factory=dict)  # Its other columns, where a task finds its targets.
-    scaffold: str | None = None
 
     def explain(self, error: Exception) -> str:
         """The error with this item's place, unless it names a place in the file itself."""
@@ -30,22 +28,25 @@ class Record:
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """How to read a file. The first fields are the command-line flags of the same names."""
+    """How to read a file."""
 
-    label_map: dict[str, str] = field(default_factory=dict)
-    ignore: tuple[str, ...] = ()
-    smiles_column: str = ""
-    id_column: str = ""
-    snr_db: float | None = None
-    llr: bool = False
-    scaffolds: bool = False  # Work out each molecule's scaffold.
+    flags: Mapping[str, Any] = field(default_factory=dict)  # Those that the user gave. Each task knows its own.
     keep_bad: bool = False  # Yield an item that cannot be read as its error, rather than raise it.
 
     def allow(self, what: str, *names: str) -> None:
-        """Refuse any option that is set and is not among `names`, rather than pass over it."""
-        for name, default in dataclasses.asdict(ReadOptions()).items():
-            if name not in names and getattr(self, name) != default:
-                raise InputError(f"--{name.replace('_', '-')} does not apply to {what}; leave it out")
+        allow_flags(self.flags, what, *names)
+
+    def chosen(self, kind: type[T], what: str) -> T:
+        """The flags as a task's own dataclass of them."""
+        self.allow(what, *get_type_hints(kind))
+        return kind(**self.flags)
+
+
+def allow_flags(flags: Iterable[str], what: str, *names: str) -> None:
+    """Refuse any flag that is not among `names`, rather than pass over it."""
+    for name in flags:
+        if name not in names:
+            raise InputError(f"--{name.replace('_', '-')} does not apply to {what}; leave it out")
 
 
 def attempt(make: Callable[..., T], *arguments: Any) -> T | InputError:

@@ -43,12 +43,20 @@ def parse_settings(pairs: list[str] | None) -> dict[str, Any]:
     return {key: _value(text) for key, text in text_pairs("--set", pairs or ())}
 
 
-def read_options(label_map: list[str] | None, ignore: list[str] | None, **others: Any) -> ReadOptions:
+def read_options(
+    label_map: list[str] | None, ignore: list[str] | None, *, keep_bad: bool = False, **others: Any
+) -> ReadOptions:
     mapping: dict[str, str] = {}
     for theirs, ours in text_pairs("--label-map", split(label_map)):
         if mapping.setdefault(theirs, ours) != ours:
             raise InputError(f"--label-map sends {theirs} to both {mapping[theirs]} and {ours}; choose one")
-    return ReadOptions(mapping, tuple(part.lower().replace("_", "-") for part in split(ignore)), **others)
+    parts = tuple(part.lower().replace("_", "-") for part in split(ignore))
+    return ReadOptions(given(label_map=mapping, ignore=parts, **others), keep_bad)
+
+
+def given(**flags: Any) -> dict[str, Any]:
+    """Those that are set. A number is, even if it is 0."""
+    return {name: value for name, value in flags.items() if value or isinstance(value, float)}
 
 
 def split(values: list[str] | None) -> list[str]:

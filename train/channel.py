@@ -48,7 +48,7 @@ def read_recorded(code: Code, llrs: str, sent: str) -> tuple[np.ndarray, np.ndar
 
     def read(path: str) -> np.ndarray:
         rows = []
-        for record in codec.read(Path(path), ReadOptions(llr=True)):
+        for record in codec.read(Path(path), ReadOptions({"llr": True})):
             with located(record.place):
                 rows.append(codec.accept(record.item).llr)
         return np.array(rows)

@@ -16,6 +16,7 @@ from graphkiln.runtime.graphs.molecules import MoleculeStyle
 from graphkiln.runtime.readers.downloads import locate
 from graphkiln.runtime.readers.files import files_in
 from graphkiln.runtime.readers.graphs import holds_molecules, read_graphs
+from graphkiln.runtime.readers.molecules import MoleculeRecord
 from graphkiln.runtime.readers.numbers import read_table
 from graphkiln.runtime.records import ReadOptions, Record, find_field
 from graphkiln.runtime.schema import require, unknown
@@ -64,14 +65,8 @@ def data_path(path: Path | None) -> Path:
 def load_records(path: Path | None, data: GraphData) -> tuple[list[Record], Source]:
     path = data_path(path)
     style = MoleculeStyle("basic", data.hydrogens, data.coordinates) if holds_molecules(path) else None
-    options = ReadOptions(
-        {},
-        data.ignore,
-        data.smiles_column,
-        data.id_column,
-        scaffolds=data.split == "scaffold",
-        keep_bad=data.skip_invalid,
-    )
+    flags = {"ignore": data.ignore, "smiles_column": data.smiles_column, "id_column": data.id_column}
+    options = ReadOptions(flags | {"scaffolds": data.split == "scaffold"}, keep_bad=data.skip_invalid)
     return without_bad(list(read_graphs(path, options, style))), Source(style, data.smiles_column, data.skip_invalid)
 
 
@@ -125,7 +120,7 @@ def _by_scaffold(records: list[Record], sizes: list[int], seed: int) -> list[lis
     """Whole scaffolds, in random order, go to the held-out parts while they fit; the rest are for training."""
     groups = defaultdict(list)
     for k, record in enumerate(records):
-        if record.scaffold is None:
+        if not isinstance(record, MoleculeRecord) or record.scaffold is None:
             raise InputError("a scaffold split needs molecules; use data.split = random")
         groups[record.scaffold].append(k)
     members = list(groups.values())

@@ -20,6 +20,7 @@ from graphkiln.runtime.schema import parse
 from graphkiln.runtime.tasks.decoding.steps import decoder
 from graphkiln.runtime.tasks.factors.config import FGNNConfig
 from graphkiln.runtime.tasks.steps import Network
+from graphkiln.runtime.records import ReadOptions, Record, allow_flags, attempt, checked
 from graphkiln.runtime.tensors import Layout, Tensors, TensorSpec
 
 
@@ -73,21 +74,23 @@ class DecoderCodec(Codec):
     def answer_array(self, outputs: np.ndarray) -> np.ndarray:
         return (outputs > 0).astype(np.uint8)
 
-    def presenting(self, *, soft: bool, info_bits: bool) -> Codec:
-        return _Presented(self.code, soft, info_bits)
+    def presenting(self, flags: Mapping[str, Any]) -> Codec:
+        allow_flags(flags, "a decoder", "soft", "info_bits")
+        return _Presented(self.code, **flags)
 
     def read(self, path: Path, options: ReadOptions) -> Iterator[Record]:
-        options.allow("a decoder", "snr_db", "llr", "keep_bad")
+        options.allow("a decoder", "snr_db", "llr")
+        snr_db, llr = options.flags.get("snr_db"), options.flags.get("llr")
         if File(path).key.suffix in SUFFIXES:
-            options.allow("JSON Lines, whose words are LLRs", "llr", "keep_bad")
+            options.allow("JSON Lines, whose words are LLRs", "llr")
             return checked(read_json_lines(only_file(path, SUFFIXES), Word), path, options)
-        if options.snr_db is None and not options.llr:
+        if snr_db is None and not llr:
             raise InputError(f"{path}: pass --snr-db if it holds channel values, or --llr if it holds LLRs")
 
         def as_word(row: Record) -> Record:
             if isinstance(row.item, InputError):
                 return row
-            word = attempt(Word, row.item) if options.llr else attempt(Word.received, row.item, options.snr_db)
+            word = attempt(Word, row.item) if llr else attempt(Word.received, row.item, snr_db)
             return Record(word, None, row.id, row.place)
 
         return checked(map(as_word, row_records(path)), path, options)
@@ -98,8 +101,8 @@ class DecoderCodec(Codec):
 
 @dataclass(frozen=True)
 class _Presented(DecoderCodec):
-    soft: bool  # Posterior LLRs in place of bits.
-    info_bits: bool  # Only the positions of the message.
+    soft: bool = False  # Posterior LLRs in place of bits.
+    info_bits: bool = False  # Only the positions of the message.
 
     def answer(self, outputs: np.ndarray) -> dict[str, Any]:
         return {"llr" if self.soft else "bit": self.answer_array(outputs).tolist()}

@@ -31,8 +31,8 @@ class FactorType:
 
 
 def read_factor_graphs(path: Path, options: ReadOptions) -> Iterator[Record]:
-    options.allow("factor graphs", "id_column", "keep_bad")
-    records = read_json_lines(only_file(path, SUFFIXES), FactorGraph, options.id_column)
+    options.allow("factor graphs", "id_column")
+    records = read_json_lines(only_file(path, SUFFIXES), FactorGraph, options.flags.get("id_column", ""))
     return checked(records, path, options)
 
 

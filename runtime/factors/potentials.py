@@ -55,7 +55,7 @@ class PotentialCodec(FactorCodec):
         return self._convert(item) if isinstance(item, GraphicalModel) else super().accept(item)
 
     def read(self, path: Path, options: ReadOptions) -> Iterator[Record]:
-        options.allow("a graphical model", "keep_bad")
+        options.allow("a graphical model")
         return iter([Record(read_uai(path), None, path.name, str(path))])
 
     def _convert(self, model: GraphicalModel) -> FactorGraph:

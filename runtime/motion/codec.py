@@ -92,7 +92,7 @@ class MotionCodec(Codec):
 
     def read(self, path: Path, options: ReadOptions) -> Iterator[Record]:
         """Each file is a clip, to be continued from its last frame."""
-        options.allow("motion", "keep_bad")
+        options.allow("motion")
         return checked(self._clips(path), path, options)
 
     def _clips(self, path: Path) -> Iterator[Record]:

@@ -15,6 +15,7 @@ from graphkiln.runtime.readers.files import File, files_in
 from graphkiln.runtime.readers.graph6 import read_graph6
 from graphkiln.runtime.readers.graph_text import is_graph_text, read_graph_text
 from graphkiln.runtime.readers.json_lines import read_json_lines
+from graphkiln.runtime.readers.molecules import GraphOptions
 from graphkiln.runtime.readers.tudataset import read_tudataset, set_name
 from graphkiln.runtime.records import ReadOptions, Record, checked
 from graphkiln.runtime.schema import unknown
@@ -41,16 +42,16 @@ def read_graphs(
 
     `usual_column` is taken for the SMILES if a table has it and `options` name none.
     """
-    options.allow("graphs", "label_map", "ignore", "smiles_column", "id_column", "scaffolds", "keep_bad")
+    chosen = options.chosen(GraphOptions, "graphs")
     parts = {part.replace("_", "-"): part for part in NODE_PARTS + EDGE_PARTS}
-    for name in options.ignore:
+    for name in chosen.ignore:
         if name not in parts:
             raise unknown("--ignore value", name, parts)
-    dropped = dict.fromkeys(parts[name] for name in options.ignore)
+    dropped = dict.fromkeys(parts[name] for name in chosen.ignore)
 
-    for record in checked(_records(locate(path), options, style, usual_column), path, options):
+    for record in checked(_records(locate(path), chosen, style, usual_column), path, options):
         graph = record.item
-        changes = _mapped_labels(graph, options.label_map) | dropped if isinstance(graph, Graph) else {}
+        changes = _mapped_labels(graph, chosen.label_map) | dropped if isinstance(graph, Graph) else {}
         yield dataclasses.replace(record, item=dataclasses.replace(graph, **changes)) if changes else record
 
 
@@ -62,7 +63,7 @@ def _mapped_labels(graph: Graph, label_map: dict[str, str]) -> dict[str, Any]:
     return {"node_labels": list(map(int, labels)) if whole else labels}
 
 
-def _records(path: Path, options: ReadOptions, style: MoleculeStyle | None, usual_column: str) -> Iterator[Record]:
+def _records(path: Path, options: GraphOptions, style: MoleculeStyle | None, usual_column: str) -> Iterator[Record]:
     kind, file, beside = _find(path)
     if (options.smiles_column and kind != "table") or (options.id_column and kind not in ("table", "sdf", "json")):
         raise InputError(f"{file} has no such columns to choose from; leave out --smiles-column and --id-column")

@@ -49,7 +49,7 @@ def _read_line(line: str, kind: Any, id_column: str) -> tuple[dict[str, Any], di
             raise unknown("key", key, [*own, "id", "target"])
     for name, field in own.items():
         if name not in values and field.default is dataclasses.MISSING:
-            raise InputError(f"the key {name!r} is missing; add it (molecules go in CSV or SDF)")
+            raise InputError(f"the key {name!r} is missing; add it, or give the items in another format")
     has_id = id_column or any(normal(key) == "id" for key in fields)
     return values, fields, fields[find_field(fields, id_column or "id")] if has_id else None
 

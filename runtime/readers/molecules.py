@@ -1,6 +1,7 @@
 """Molecules: SMILES in a table or a .smi file, SDF, and QM9 as arrays."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -11,14 +12,30 @@ from graphkiln.runtime.graphs.graph import Graph, select_nodes
 from graphkiln.runtime.graphs.molecules import Atoms, MoleculeStyle, rdkit, scaffold
 from graphkiln.runtime.readers.files import File
 from graphkiln.runtime.readers.tables import read_columns
-from graphkiln.runtime.records import ReadOptions, Record, attempt, field_name, find_field, normal
+from graphkiln.runtime.records import Record, attempt, field_name, find_field, normal
 
 _ID_COLUMNS = ("id", "mol_id", "molecule_id", "compound_id", "name", "title")
 _ELEMENTS = np.array(["*", "H", "He", "Li", "Be", "B", "C", "N", "O", "F"])
 _BONDS = np.array(["", "single", "double", "triple", "aromatic"])
 
 
-def read_smiles_table(file: File, style: MoleculeStyle, options: ReadOptions, usual: str) -> Iterator[Record]:
+@dataclass(frozen=True)
+class GraphOptions:
+    """How to read graphs. All but the last are the command-line flags of the same names."""
+
+    label_map: dict[str, str] = field(default_factory=dict)
+    ignore: tuple[str, ...] = ()
+    smiles_column: str = ""
+    id_column: str = ""
+    scaffolds: bool = False  # Work out each molecule's scaffold.
+
+
+@dataclass(frozen=True)
+class MoleculeRecord(Record):
+    scaffold: str | None = None
+
+
+def read_smiles_table(file: File, style: MoleculeStyle, options: GraphOptions, usual: str) -> Iterator[Record]:
     def smiles_columns(names: Sequence[str]) -> list[str]:
         for choice in [options.smiles_column] if options.smiles_column else filter(None, [usual, "smiles"]):
             if found := field_name(names, choice):
@@ -40,7 +57,7 @@ def read_smiles_table(file: File, style: MoleculeStyle, options: ReadOptions, us
         yield _record(style.from_smiles, fields.pop(column), name, place, fields, options)
 
 
-def read_smi(file: File, style: MoleculeStyle, options: ReadOptions) -> Iterator[Record]:
+def read_smi(file: File, style: MoleculeStyle, options: GraphOptions) -> Iterator[Record]:
     """A line is a SMILES, and perhaps a name."""
     rows = ((number, line.split(maxsplit=1)) for number, line in file.lines())
     kept = ((number, row) for number, row in rows if row and row[0][0] != "#" and not normal(row[0]).endswith("smiles"))
@@ -55,7 +72,7 @@ def read_smi(file: File, style: MoleculeStyle, options: ReadOptions) -> Iterator
         )
 
 
-def read_sdf(file: File, table: File | None, style: MoleculeStyle, options: ReadOptions) -> Iterator[Record]:
+def read_sdf(file: File, table: File | None, style: MoleculeStyle, options: GraphOptions) -> Iterator[Record]:
     """A molecule's fields are its properties, and its row of `table`, which is in the same order."""
     rows = (
         read_columns(table, lambda names: any(normal(n) in _ID_COLUMNS for n in names), "an id column")
@@ -73,7 +90,7 @@ def read_sdf(file: File, table: File | None, style: MoleculeStyle, options: Read
             row_place, row = next(rows, (f"the end of {table}", {}))
             if isinstance(row, InputError):
                 raise InputError(f"{row_place}: {row}")
-            if not row or _id(row, ReadOptions(), index) != title:
+            if not row or _id(row, GraphOptions(), index) != title:
                 raise InputError(f"{place} is {title!r}, and {row_place} is not; the two files must be in one order")
             fields |= row
         with located(place):
@@ -81,7 +98,7 @@ def read_sdf(file: File, table: File | None, style: MoleculeStyle, options: Read
         yield _record(lambda m: style.from_rdkit(_parsed(m)), molecule, name, place, fields, options)
 
 
-def read_qm9_arrays(file: File, style: MoleculeStyle, options: ReadOptions) -> Iterator[Record]:
+def read_qm9_arrays(file: File, style: MoleculeStyle, options: GraphOptions) -> Iterator[Record]:
     """QM9 as concatenated per-atom and per-bond arrays; docs/molecules.md lists them. It needs no RDKit."""
     try:
         with file.open() as stream, np.load(stream) as archive:
@@ -102,7 +119,7 @@ def read_qm9_arrays(file: File, style: MoleculeStyle, options: ReadOptions) -> I
         graph = graph if style.hydrogens else select_nodes(graph, np.flatnonzero(z > 1))
         fields = dict(zip(names, a["targets"][k].tolist(), strict=True))
         group = scaffold(a["smiles"][k].decode()) if options.scaffolds else None
-        yield Record(graph, None, f"gdb_{a['mol_id'][k]}", f"{file}, molecule {k}", fields, group)
+        yield MoleculeRecord(graph, None, f"gdb_{a['mol_id'][k]}", f"{file}, molecule {k}", fields, group)
 
 
 _QM9_ARRAYS = (
@@ -117,14 +134,14 @@ def _record(
     name: str | int,
     place: str,
     fields: dict[str, str],
-    options: ReadOptions,
+    options: GraphOptions,
 ) -> Record:
     graph = attempt(convert, molecule)
     group = scaffold(molecule) if options.scaffolds and isinstance(graph, Graph) else None
-    return Record(graph, None, name, place, fields, group)
+    return MoleculeRecord(graph, None, name, place, fields, group)
 
 
-def _id(fields: dict[str, str], options: ReadOptions, index: int) -> str | int:
+def _id(fields: dict[str, str], options: GraphOptions, index: int) -> str | int:
     if options.id_column:
         return fields[find_field(fields, options.id_column)]
     by_name = {normal(name): value for name, value in fields.items()}

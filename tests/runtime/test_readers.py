@@ -59,7 +59,7 @@ AS_SAVED = {
 def read(path, **options):
     return [
         (r.item.num_nodes, r.item.edges.tolist(), {k: v.tolist() for k, v in parts_of(r.item).items()}, r.target)
-        for r in read_graphs(path, ReadOptions(**options))
+        for r in read_graphs(path, ReadOptions(options))
     ]
 
 

@@ -64,14 +64,14 @@ def predict(
         check_target(out, force=force, folder=False, inputs=[file, bundle])
     opened = open_bundle(bundle)
     skipping, counts = on_error is OnError.SKIP, Counter[str]()
-    codec = opened.codec.presenting(soft=soft, info_bits=info_bits)
+    codec = opened.codec.presenting(flags.given(soft=soft, info_bits=info_bits))
     write = write_jsonl if json and not out else writer_for(out, codec, skipping=skipping)
     if plot and not isinstance(codec, MotionCodec):
         raise InputError("--plot draws motion, and this model predicts none; leave it out")
     check_picture(plot, force=force)
     with Model(open_backend(opened, backend, precision, threads, engine_dir)) as model:
-        columns = {"smiles_column": smiles_column, "id_column": id_column}
-        options = flags.read_options(label_map, ignore, snr_db=snr_db, llr=llr, keep_bad=skipping, **columns)
+        others = {"smiles_column": smiles_column, "id_column": id_column, "snr_db": snr_db, "llr": llr}
+        options = flags.read_options(label_map, ignore, keep_bad=skipping, **others)
         records = opened.codec.read(file, options)
         first = list(islice(records, doubts.SAMPLE))
         readable = [record for record in first if not isinstance(record.item, InputError)]
