@@ -124,7 +124,7 @@ class Codec(ABC):
     def read(self, path: Path, options: ReadOptions) -> Iterator[Record]:
         """The items in a user's file, in order."""
 
-    def doubts(self, items: Sequence[Any]) -> list[str]:
+    def data_warnings(self, items: Sequence[Any]) -> list[str]:
         """Warnings about items that are valid, but unlike those that the model was trained on."""
         return []
 

@@ -85,7 +85,7 @@ class GraphCodec(Codec):
     def label(self, record: Record) -> Any:
         """The record's target for this task, or None if it has none."""
 
-    def doubts(self, items: Sequence[Graph]) -> list[str]:
+    def data_warnings(self, items: Sequence[Graph]) -> list[str]:
         labelled = (graph.node_labels.tolist() for graph in items if graph.node_labels is not None)
         here = Counter(str(label) for labels in labelled for label in labels)
         known = zip(self.encoding.node_labels, self.encoding.node_label_counts, strict=False)

@@ -8,8 +8,8 @@ from graphkiln.runtime.backends import ALL, open_each
 from graphkiln.runtime.bundle import open_bundle
 from graphkiln.tools import options as flags
 from graphkiln.tools.console import print_fields, print_json, print_table, progress, say
-from graphkiln.tools.doubts import warn_of_doubts
 from graphkiln.tools.plain import to_json
+from graphkiln.tools.unfamiliar_data import check_data_sample
 
 
 def bench(
@@ -32,7 +32,7 @@ def bench(
     from graphkiln.tools.bench.run import benchmark
 
     options = flags.read_options(label_map, ignore, smiles_column=smiles_column)
-    warn_of_doubts(bundle, data, options)
+    check_data_sample(bundle, data, options)
     opened = list(open_each(open_bundle(bundle), backend, precision, threads, engine_dir))
     settings: dict[str, Any] = {"peers": flags.split([peers.lower()]), "quick": quick, "engine_dir": engine_dir}
     with progress() as report:

@@ -8,10 +8,10 @@ from typer import Option
 
 from graphkiln.tools import options as flags
 from graphkiln.tools.console import complain, print_json, print_table
-from graphkiln.tools.doubts import warn_of_doubts
 from graphkiln.tools.gate.thresholds import apply_thresholds, parse_thresholds
 from graphkiln.tools.plain import plain, to_json
 from graphkiln.tools.plots import check_picture, plot_scores
+from graphkiln.tools.unfamiliar_data import check_data_sample
 
 
 def evaluate(
@@ -47,7 +47,7 @@ def evaluate(
     options = flags.read_options(label_map, ignore, smiles_column=smiles_column)
     thresholds = parse_thresholds(least or (), most or ())
     check_picture(plot, force=force)
-    warn_of_doubts(path, data, options)
+    check_data_sample(path, data, options)
     result = run(
         path,
         data,

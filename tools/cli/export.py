@@ -10,8 +10,8 @@ from graphkiln.tools import options as flags
 from graphkiln.tools.cli.inspect import describe
 from graphkiln.tools.cli.verify import show_parity
 from graphkiln.tools.console import print_json, progress, say
-from graphkiln.tools.doubts import warn_of_doubts
 from graphkiln.tools.plain import counted
+from graphkiln.tools.unfamiliar_data import check_data_sample
 
 
 def export(
@@ -45,7 +45,7 @@ def export(
     from graphkiln.export.exporter import export as run
 
     options = flags.read_options(label_map, ignore, smiles_column=smiles_column)
-    warn_of_doubts(checkpoint, data, options)
+    check_data_sample(checkpoint, data, options)
     with progress() as report:
         parity = run(
             checkpoint,

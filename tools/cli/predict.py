@@ -20,11 +20,11 @@ from graphkiln.runtime.errors import GraphkilnError, InputError
 from graphkiln.runtime.model import Model, attempts, stream
 from graphkiln.runtime.motion.codec import MotionCodec
 from graphkiln.runtime.records import Record
-from graphkiln.tools import doubts
 from graphkiln.tools import options as flags
 from graphkiln.tools.answers import Answers, write_jsonl, writer_for
 from graphkiln.tools.console import complain, print_json
 from graphkiln.tools.plots import check_picture, plot_motion
+from graphkiln.tools.unfamiliar_data import SAMPLE, warn_if_unfamiliar
 
 
 class OnError(StrEnum):
@@ -73,9 +73,9 @@ def predict(
         others = {"smiles_column": smiles_column, "id_column": id_column, "snr_db": snr_db, "llr": llr}
         options = flags.read_options(label_map, ignore, keep_bad=skipping, **others)
         records = opened.codec.read(file, options)
-        first = list(islice(records, doubts.SAMPLE))
+        first = list(islice(records, SAMPLE))
         readable = [record for record in first if not isinstance(record.item, InputError)]
-        doubts.warn(opened.codec, file, readable)
+        warn_if_unfamiliar(opened.codec, file, readable)
         answers = _tallied((attempts if skipping else stream)(model, chain(first, records)), counts)
         if out is None:
             with tempfile.TemporaryFile() as spool:

@@ -12,10 +12,10 @@ from graphkiln.runtime.parity import ParityReport
 from graphkiln.runtime.verification import Verification, backends_to_verify, golden_check, verify_each
 from graphkiln.tools import options as flags
 from graphkiln.tools.console import print_json, progress, say
-from graphkiln.tools.doubts import warn_of_doubts
 from graphkiln.tools.gate import reports as gate
 from graphkiln.tools.gate.references import check_against
 from graphkiln.tools.plain import counted
+from graphkiln.tools.unfamiliar_data import check_data_sample
 
 
 def show_parity(report: ParityReport | NotRun) -> None:
@@ -75,7 +75,7 @@ def verify(
     with gate.reporting_errors(bundle, reports or ()), progress() as report:
         opened = open_bundle(bundle)
         if data:
-            warn_of_doubts(bundle, data, options)
+            check_data_sample(bundle, data, options)
         else:
             options.allow("the golden cases")
         check = check_against(opened, against, data, options, budget, report) if data or against else None

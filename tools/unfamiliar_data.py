@@ -12,17 +12,17 @@ from graphkiln.tools.console import complain
 SAMPLE = 512
 
 
-def warn(codec: Codec, data: Path, records: list[Record]) -> None:
-    for doubt in codec.doubts([record.item for record in records]):
-        complain("warning", f"{data}: {doubt}")
+def warn_if_unfamiliar(codec: Codec, data: Path, records: list[Record]) -> None:
+    for warning in codec.data_warnings([record.item for record in records]):
+        complain("warning", f"{data}: {warning}")
 
 
-def warn_of_doubts(stored: Path, data: Path | None, options: ReadOptions) -> None:
+def check_data_sample(stored: Path, data: Path | None, options: ReadOptions) -> None:
     """For the `--data` of a checkpoint or a bundle."""
     from graphkiln.train.checkpoint import read_checkpoint
 
     if data is None:
         return
     codec = open_bundle(stored).codec if kind_of(stored) == "bundle" else read_checkpoint(stored).task.codec
-    if type(codec).doubts is not Codec.doubts:
-        warn(codec, data, list(islice(codec.read(data, options), SAMPLE)))
+    if type(codec).data_warnings is not Codec.data_warnings:
+        warn_if_unfamiliar(codec, data, list(islice(codec.read(data, options), SAMPLE)))
