@@ -101,7 +101,7 @@ class Codec(ABC):
     def answer(self, outputs: np.ndarray) -> dict[str, Any]:
         """One item's row in CSV or JSON Lines."""
 
-    def wording(self, outputs: np.ndarray) -> str:
+    def names_in_answer(self, outputs: np.ndarray) -> str:
         """The answer less its real numbers: its classes, and the names of its fields."""
         return re.sub(r"[,\[\] ]+", " ", json.dumps(_without_reals(self.answer(outputs)), ensure_ascii=False))
 

@@ -19,7 +19,7 @@ class Case:
     expected: np.ndarray
     target: Any = None
     edge: bool = False  # Chosen or made to probe a limit, and so no fair sample of the data.
-    wording: str | None = None  # How the original names `expected`: see Codec.wording.
+    names: str | None = None  # In the original's answer: see Codec.names_in_answer.
 
 
 def write_cases(file: Path, codec: Codec, cases: Sequence[Case]) -> None:
@@ -30,7 +30,7 @@ def write_cases(file: Path, codec: Codec, cases: Sequence[Case]) -> None:
             "expected": case.expected.tolist(),
             "target": np.asarray(case.target).tolist(),
             "edge": case.edge,
-            "wording": case.wording,
+            "wording": case.names,
         }
         for case in cases
     ]

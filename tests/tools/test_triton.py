@@ -85,8 +85,8 @@ def test_concurrent_clients_get_predicts_answers_and_a_bad_request_fails_alone(c
         found = {output["name"]: output["data"] for output in body["outputs"]}
         outputs = np.reshape(found["output"], (2, -1))
         np.testing.assert_allclose(outputs, expected[2 * k : 2 * k + 2], rtol=1e-4, atol=1e-5)
-        assert [opened.codec.wording(x) for x in outputs] == [
-            case.wording for case in opened.cases()[2 * k : 2 * k + 2]
+        assert [opened.codec.names_in_answer(x) for x in outputs] == [
+            case.names for case in opened.cases()[2 * k : 2 * k + 2]
         ]
         assert list(json.loads(found["answer"][0])) == list(opened.codec.answer(outputs[0]))
     [statistics] = call(f"{model}/stats")[1]["model_stats"]

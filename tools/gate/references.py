@@ -35,7 +35,8 @@ def check_against(
         cases = own + [case for case in cases if case.edge]
     answer = _bundles_answers if other and kind_of(other) == "bundle" else _originals_answers
     codec, outputs = answer(other or bundle.path, bundle, cases, report)
-    cases = [dataclasses.replace(c, expected=x, wording=codec.wording(x)) for c, x in zip(cases, outputs, strict=True)]
+    answered = zip(cases, outputs, strict=True)
+    cases = [dataclasses.replace(case, expected=x, names=codec.names_in_answer(x)) for case, x in answered]
     spread = np.maximum(bundle.manifest.spread, measure_spread(bundle.codec, cases))
     fingerprints = None if data else Fingerprints(bundle.path)  # They are of the golden cases.
     return partial(check_parity, cases=cases, spread=spread, budget=budget, fingerprints=fingerprints)
