@@ -57,6 +57,6 @@ def make_cases(checkpoint: Checkpoint, real: Sequence[Record], edges: Sequence[R
             raise CheckFailed(f"{record.place}: the original network itself gives NaN or infinity")
         answers[id(record)] = expected
         name = record.id if isinstance(record.id, str) else f"item {record.id}"
-        wording = checkpoint.task.codec.wording(expected)
-        cases.append(Case(name, record.item, expected, record.target, k >= len(real), wording))
+        names = checkpoint.task.codec.names_in_answer(expected)
+        cases.append(Case(name, record.item, expected, record.target, k >= len(real), names))
     return cases

@@ -167,8 +167,8 @@ def _failure(wrong: Deviation, bucket: str | None, block: str | None) -> Failure
 def _misnamed(codec: Codec, cases: Sequence[Case]) -> list[Failure]:
     """Swapped classes or targets leave every number right."""
     for case in cases:
-        if case.wording is not None and (ours := codec.wording(case.expected)) != case.wording:
-            message = f"the same outputs are answered as {ours[:200]}, and by the original as {case.wording[:200]}"
+        if case.names is not None and (ours := codec.names_in_answer(case.expected)) != case.names:
+            message = f"the same outputs are answered as {ours[:200]}, and by the original as {case.names[:200]}"
             return [Failure(message, case.name, item=case.item)]
     return []
 
