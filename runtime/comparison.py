@@ -38,7 +38,7 @@ class Deviation:
         where = self.where
         return (
             f"output {list(where)} is {self.outputs[where]:.7g}, and the original's is "
-            f"{self.case.expected[where]:.7g}: an error of {self.worst:.2g} of the spread"
+            f"{self.case.expected[where]:.7g}: an error of {self.worst:.2g} standard deviations of that output"
         )
 
 

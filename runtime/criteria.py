@@ -52,19 +52,19 @@ def wrong_cases(precision: str, deviations: Sequence[Deviation], *, one_bucket: 
 def judge(codec: Codec, precision: str, real: Sequence[Deviation], sizes: Sequence[float], budget: float) -> Verdict:
     """The real cases as a whole. A lower precision must hold on all of them, and on the largest tenth alone."""
     if precision == "fp32" or not real:
-        return Verdict(f"every error within {FP32_TOLERANCE:g} of the spread, and equal decisions")
+        return Verdict(f"every error within {FP32_TOLERANCE:g} standard deviations of its output, and equal decisions")
     groups = {"": real}
     if min(sizes) < (cut := np.quantile(sizes, 0.9)):
         groups["on the largest items, "] = [d for d, size in zip(real, sizes, strict=True) if size >= cut]
 
-    complaints = []
+    complaints, share = [], "of the outputs' standard deviation"
     if excuse := _why_not_task_error(codec, real):
         for where, group in groups.items():
             if (agreed := agreement(group)) is not None and agreed < _LEAST_AGREEMENT:
                 complaints.append(f"{where}{agreed:.2%} of the decisions agree, and {_LEAST_AGREEMENT:.0%} must")
             if not (error := mean_error(group)) < _LARGEST_MEAN_ERROR:
-                complaints.append(f"{where}the mean error is {error:.2%} of the spread, over {_LARGEST_MEAN_ERROR:.0%}")
-        rule = f"{_LEAST_AGREEMENT:.0%} of decisions, and a mean error under {_LARGEST_MEAN_ERROR:.0%} of the spread"
+                complaints.append(f"{where}the mean error is {error:.2%} {share}, over {_LARGEST_MEAN_ERROR:.0%}")
+        rule = f"{_LEAST_AGREEMENT:.0%} of decisions, and a mean error under {_LARGEST_MEAN_ERROR:.0%} {share}"
         return Verdict(f"agreement, since {excuse}: {rule}", complaints)
 
     for where, group in groups.items():

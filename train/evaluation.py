@@ -44,7 +44,7 @@ def evaluate(
         if kind_of(path) == "bundle":
             model = stack.enter_context(load(path, backend, precision=precision, engine_dir=engine_dir))
             if dump_codec(open_bundle(path).codec) != dump_codec(checkpoint.task.codec):
-                raise CheckFailed(f"{path} encodes or words its answers unlike its checkpoint; export it again")
+                raise CheckFailed(f"{path} encodes or answers unlike its checkpoint; export it again")
             backend, predict = model.backend, lambda records: [output for _, output in stream(model, records)]
         elif backend != "auto" or precision:
             raise InputError(f"{path} is a checkpoint, which runs in PyTorch; export it to choose a backend")

@@ -45,7 +45,7 @@ def inspect(path: flags.StoredPath, json: flags.Json = False) -> None:
         print_fields((key, found[key]) for key in ("precisions", "golden_cases"))
         print_fields(("engines", {**entry["key"], "bundle": entry["key"]["bundle"][:12]}) for entry in found["engines"])
         say()
-        print_table([{"form": b["form"], "batch": b["batch"]} | b["dims"] for b in found["buckets"]])
+        print_table([{"input layout": b["form"], "batch": b["batch"]} | b["dims"] for b in found["buckets"]])
 
 
 def _flatten(values: dict[str, Any]) -> Iterator[tuple[str, Any]]:

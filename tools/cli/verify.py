@@ -23,7 +23,7 @@ def show_parity(report: ParityReport | NotRun) -> None:
         return say(f"parity not run: {report.backend}, {report.precision}: {report.reason}")
     size = f"{report.cases} cases" + f", {counted(report.buckets, 'bucket')}" * bool(report.buckets)
     say(f"parity {report.status}: {report.backend}, {report.precision}, {size}")
-    say(f"  largest error {report.max_error:.2g} of the spread; required: {report.criterion}")
+    say(f"  largest error {report.max_error:.2g} standard deviations; required: {report.criterion}")
     for name, pair in report.task_errors.items():
         say(f"  {name}: {pair.bundle:.5g}; the original's: {pair.original:.5g}")
     for failure in report.failures:

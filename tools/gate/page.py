@@ -42,7 +42,7 @@ def as_html(result: Verification) -> str:
             f"<h1>Parity {_status(result.status)}: {_text(result.bundle)}</h1>",
             *(f'<p class="failed">{_text(problem)}</p>' for problem in result.problems),
             _table(["backend", "precision", "result", ""], rows),
-            "<p>Errors are shares of each output's spread: its standard deviation over the cases.</p>",
+            "<p>Errors are shares of each output's standard deviation over the cases.</p>",
             *map(_section, sorted(ran, key=lambda each: each.passed)),
             "</html>",
         ]

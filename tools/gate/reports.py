@@ -38,7 +38,8 @@ def as_junit(result: Verification) -> str:
         elif each.status == "emulated":
             add(name, "skipped", "only emulated: its kernels agree in an interpreter, and no GPU ran them", "")
         elif each.passed:
-            add(name, "system-out", "", f"{each.cases} cases; the largest error is {each.max_error:.2g} of the spread")
+            error = f"{each.max_error:.2g} standard deviations of its output"
+            add(name, "system-out", "", f"{each.cases} cases; the largest error is {error}")
         else:
             add(name, "failure", str(each.failures[0]), "\n".join(map(in_full, each.failures)))
     for k, problem in enumerate(result.problems):
