@@ -18,16 +18,9 @@ from graphkiln.runtime.records import ReadOptions, Record, allow_flags
 from graphkiln.runtime.schema import parse, unknown
 from graphkiln.runtime.tasks.host_path import HostPath
 from graphkiln.runtime.tasks.steps import Network
+from graphkiln.runtime.registry import registered
+from graphkiln.runtime.schema import parse
 from graphkiln.runtime.tensors import Dims, Layout, Tensors, TensorSpec, corner
-
-CODECS = {
-    "graph-classification": "graphkiln.runtime.graphs.classification:ClassificationCodec",
-    "graph-regression": "graphkiln.runtime.graphs.regression:RegressionCodec",
-    "factor-graph": "graphkiln.runtime.factors.codec:FactorCodec",
-    "max-product": "graphkiln.runtime.factors.potentials:PotentialCodec",
-    "motion": "graphkiln.runtime.motion.codec:MotionCodec",
-    "ldpc": "graphkiln.runtime.decoding.codec:DecoderCodec",
-}
 
 
 @dataclass(frozen=True)
@@ -153,7 +146,5 @@ def dump_codec(codec: Codec) -> dict[str, Any]:
 
 def load_codec(value: dict[str, Any]) -> Codec:
     settings = dict(value)
-    name = settings.pop("name", None)
-    if name not in CODECS:
-        raise unknown("task", name, CODECS)
-    return parse(pkgutil.resolve_name(CODECS[name]), settings, "codec")
+    kind = pkgutil.resolve_name(registered(settings.pop("name", None)).codec)
+    return parse(kind, settings, "codec")

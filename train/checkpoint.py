@@ -16,8 +16,7 @@ from graphkiln.runtime.manifest import NAME, WEIGHTS, CheckpointManifest, kind_o
 from graphkiln.runtime.schema import parse
 from graphkiln.train.networks.base import Network
 from graphkiln.train.splits import Splits
-from graphkiln.train.tasks import task_class
-from graphkiln.train.tasks.base import Task
+from graphkiln.train.tasks.base import Task, task_class
 
 SPLITS = "splits.json"
 

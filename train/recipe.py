@@ -11,9 +11,8 @@ from graphkiln.runtime.errors import InputError, located
 from graphkiln.runtime.readers.files import File
 from graphkiln.runtime.schema import parse, unknown
 from graphkiln.train.settings import TrainSettings
-from graphkiln.train.tasks import task_class
+from graphkiln.train.tasks.base import task_class
 
-_BUILT_IN = Path(__file__).with_name("recipes")
 _SECTIONS = ("model", "data", "train")
 
 
@@ -35,7 +34,8 @@ class _RecipeFile:
 
 
 def built_in_recipes() -> dict[str, Path]:
-    return {file.stem: file for file in sorted(_BUILT_IN.rglob("*.toml"))}
+    """Every TOML file in this package, so that a task keeps its recipes in its own folder."""
+    return dict(sorted((file.stem, file) for file in Path(__file__).parent.rglob("*.toml")))
 
 
 def load_recipe(name: str | Path, changes: Mapping[str, Any]) -> Recipe:

@@ -15,8 +15,7 @@ from graphkiln.train.checkpoint import Checkpoint, read_checkpoint, write_checkp
 from graphkiln.train.distributed import join, leading
 from graphkiln.train.loop import choose_device, fit, score
 from graphkiln.train.recipe import Recipe, load_recipe
-from graphkiln.train.tasks import task_class
-from graphkiln.train.tasks.base import Experiment
+from graphkiln.train.tasks.base import Experiment, task_class
 
 
 def train(

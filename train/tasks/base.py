@@ -1,5 +1,6 @@
 """The PyTorch half of a task: all that training, export, evaluation and the benchmark need to know of it."""
 
+import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from graphkiln.runtime.codec import Codec
 from graphkiln.runtime.records import ReadOptions, Record
+from graphkiln.runtime.registry import registered
 from graphkiln.runtime.tensors import Dims
 from graphkiln.train.batches import Batch, Batches, Collator, Shuffled
 from graphkiln.train.networks.base import Network
@@ -139,6 +141,11 @@ class Task(ABC):
     @abstractmethod
     def edge_cases(self, items: Sequence[Any], shapes: Sequence[Dims]) -> Iterator[tuple[str, Any]]:
         """Named items that probe the encoder's corners and the limits of `shapes`."""
+
+
+def task_class(name: object) -> type[Task]:
+    found: type[Task] = pkgutil.resolve_name(registered(name).task)
+    return found
 
 
 def finite_experiment(
