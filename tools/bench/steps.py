@@ -14,7 +14,7 @@ from graphkiln.train.loop import take_step
 from graphkiln.train.optimisers import make_optimisers
 from graphkiln.train.recipe import load_recipe
 from graphkiln.train.state import Progress, State
-from graphkiln.train.tasks import task_class
+from graphkiln.train.tasks.base import task_class
 
 
 def seconds_per_step(data: Path, steps: int) -> dict[str, float]:
