@@ -1,19 +1,32 @@
 """Other libraries' graphs as ours. Neither library is imported: both are known by their attributes."""
 
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from graphkiln.runtime import arrays
 from graphkiln.runtime.errors import InputError
-from graphkiln.runtime.graphs.encoding import GraphEncoding
 from graphkiln.runtime.graphs.graph import Graph
+from graphkiln.runtime.scaling import Scaling
 
 _NODE_ATTRIBUTES = {"label": "node_labels", "features": "node_features", "position": "positions"}
 _EDGE_ATTRIBUTES = {"label": "edge_labels", "features": "edge_features", "weight": "edge_features"}
 
 
-def as_graph(item: Any, encoding: GraphEncoding) -> Graph:
+class Columns(Protocol):
+    """What a model's encoding says about how another library's columns are to be read."""
+
+    @property
+    def node_labels(self) -> tuple[int | str, ...]: ...
+    @property
+    def edge_labels(self) -> tuple[int | str, ...]: ...
+    @property
+    def node_features(self) -> Scaling: ...
+    @property
+    def edge_features(self) -> Scaling: ...
+
+
+def as_graph(item: Any, encoding: Columns) -> Graph:
     if isinstance(item, Graph):
         return item
     if hasattr(item, "is_multigraph"):
@@ -23,7 +36,7 @@ def as_graph(item: Any, encoding: GraphEncoding) -> Graph:
     raise InputError(f"got a {type(item).__name__}; give a Graph, a networkx graph or a PyG Data")
 
 
-def _from_networkx(graph: Any, encoding: GraphEncoding) -> Graph:
+def _from_networkx(graph: Any, encoding: Columns) -> Graph:
     if graph.is_directed():
         raise InputError("the graph is directed, and its directions would be lost; call to_undirected() first")
     if graph.is_multigraph():
@@ -56,7 +69,7 @@ def _attributes(what: str, owners: dict[Any, dict[str, Any]], known: dict[str, s
     return parts
 
 
-def _from_geometric(data: Any, encoding: GraphEncoding) -> Graph:
+def _from_geometric(data: Any, encoding: Columns) -> Graph:
     if getattr(data, "num_graphs", 1) != 1:
         raise InputError("got a PyG Batch; pass batch.to_data_list()")
     edge_attr, weight = getattr(data, "edge_attr", None), getattr(data, "edge_weight", None)
