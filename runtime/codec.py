@@ -13,6 +13,7 @@ from typing import IO, Any, ClassVar
 import numpy as np
 
 from graphkiln.runtime.errors import BackendUnavailable, InputError
+from graphkiln.runtime.errors import InputError
 from graphkiln.runtime.readers.json_lines import read_item
 from graphkiln.runtime.records import ReadOptions, Record, allow_flags
 from graphkiln.runtime.schema import parse, unknown
@@ -38,9 +39,11 @@ class Codec(ABC):
     def forms(self) -> dict[str, Layout]:
         """The network's inputs in each form. The first form holds any item; the others are cheaper."""
 
-    @abstractmethod
     def accept(self, item: Any) -> Any:
         """The item as this task's own input type, or an InputError."""
+        if not isinstance(item, self.Item):
+            raise InputError(f"got a {type(item).__name__}; give a {self.Item.__name__}")
+        return item
 
     @abstractmethod
     def encode(self, item: Any) -> Tensors:
@@ -78,9 +81,9 @@ class Codec(ABC):
         output = padded[corner(self.output.shape(dims))]
         return output.astype(np.float64) * self.scale + self.offset(item)
 
-    @abstractmethod
     def decide(self, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """One item's decisions, and how far each is from a tie. Both are empty if there are none."""
+        return np.zeros(0), np.zeros(0)
 
     @abstractmethod
     def errors(self, outputs: Sequence[np.ndarray], targets: Sequence[Any]) -> dict[str, float]:

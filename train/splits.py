@@ -3,14 +3,14 @@
 import dataclasses
 import hashlib
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
-from graphkiln.runtime.errors import GraphkilnWarning, InputError
+from graphkiln.runtime.errors import GraphkilnWarning, InputError, located
 from graphkiln.runtime.records import Record
 from graphkiln.runtime.schema import require
 
@@ -77,6 +77,14 @@ def choose_split(records: list[Record], splits: Splits | None, name: str) -> tup
 @dataclass(frozen=True)
 class SplitChoice:
     split: Literal["auto", "all", "train", "validation", "test"] = "auto"
+
+
+def with_targets(records: Iterable[Record], label: Callable[[Record], Any]) -> list[Record]:
+    found = []
+    for record in records:
+        with located(record.place):
+            found.append(dataclasses.replace(record, target=label(record)))
+    return found
 
 
 def labelled(records: list[Record], path: Path | None) -> list[Record]:

@@ -84,11 +84,6 @@ class FactorCodec(Codec):
     def output(self) -> TensorSpec:
         return TensorSpec("float32", ("variables", len(self.classes)))
 
-    def accept(self, item: Any) -> FactorGraph:
-        if not isinstance(item, FactorGraph):
-            raise InputError(f"got a {type(item).__name__}; give a FactorGraph")
-        return item
-
     def encode(self, item: FactorGraph) -> Tensors:
         names = [kind.name for kind in self.types]
         for name in item.factors.keys() - names:

@@ -83,9 +83,6 @@ class RegressionCodec(GraphCodec):
     def label(self, record: Record) -> list[float] | None:
         return real_targets(record, [target.name for target in self.targets])
 
-    def decide(self, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return np.zeros(0), np.zeros(0)
-
     def errors(self, outputs: Sequence[np.ndarray], targets: Sequence[Any]) -> dict[str, float]:
         """Each target's mean absolute error, over the items that have it."""
         columns = zip(self.targets, np.transpose(outputs), np.array(targets, np.float64).T, strict=True)

@@ -46,9 +46,7 @@ class MotionCodec(Codec):
         return poses
 
     def accept(self, item: Any) -> Clip:
-        if not isinstance(item, Clip):
-            raise InputError(f"got a {type(item).__name__}; give a Clip")
-        frames, joints, _ = item.rotations.shape
+        frames, joints, _ = super().accept(item).rotations.shape
         if frames < self.past or joints != len(self.skeleton.parents):
             raise InputError(
                 f"the clip has {frames} frames of {joints} joints at the model's rate; "
@@ -62,9 +60,6 @@ class MotionCodec(Codec):
     def offset(self, item: Clip) -> np.ndarray:
         """The network predicts the change from the last frame."""
         return self.poses(item.rotations[-1])
-
-    def decide(self, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return np.zeros(0), np.zeros(0)
 
     def errors(self, outputs: Sequence[np.ndarray], targets: Sequence[Any]) -> dict[str, float]:
         """The targets are the true rotations. The mean distance over the joints, and the norm of all Euler angles."""

@@ -1,6 +1,5 @@
 """Graph classification with PPGN."""
 
-import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,7 +19,7 @@ from graphkiln.train.batches import Batch
 from graphkiln.train.graph_data import GraphData, data_path, load_records, make_splits
 from graphkiln.train.networks.ppgn import PPGN
 from graphkiln.train.settings import TrainSettings
-from graphkiln.train.splits import labelled
+from graphkiln.train.splits import labelled, with_targets
 from graphkiln.train.tasks.base import Experiment
 from graphkiln.train.tasks.graphs import GraphTask, fit_encoding
 
@@ -43,10 +42,7 @@ class ClassificationTask(GraphTask):
         records, source = load_records(path, data)
         with located(path):
             column = find_field(records[0].fields, data.targets[0]) if data.targets else "target"
-        for k, record in enumerate(records):
-            with located(record.place):
-                records[k] = dataclasses.replace(record, target=class_of(record, column))
-        records = labelled(records, path)
+        records = labelled(with_targets(records, lambda record: class_of(record, column)), path)
         classes = tuple(sorted({record.target for record in records}, key=lambda c: (isinstance(c, str), c)))
         with located(path):
             if len(classes) < 2:

@@ -27,7 +27,7 @@ from graphkiln.train.networks.base import Network
 from graphkiln.train.networks.factor_network import FactorNetwork, edge_kind
 from graphkiln.train.networks.fgnn import fgnn_cost
 from graphkiln.train.settings import TrainSettings
-from graphkiln.train.splits import SplitChoice, Splits, choose_split, fingerprint, labelled, random_split
+from graphkiln.train.splits import SplitChoice, Splits, choose_split, fingerprint, labelled, random_split, with_targets
 from graphkiln.train.tasks.base import Experiment, Predict, Score, Task, finite_experiment
 
 
@@ -155,11 +155,7 @@ def _on_variables(graph: FactorGraph, variables: list[int]) -> FactorGraph:
 def _read(path: Path | None, options: ReadOptions) -> list[Record]:
     if path is None:
         raise InputError("this task needs factor graphs in JSON Lines; pass --data")
-    records = []
-    for record in read_factor_graphs(path, options):
-        with located(record.place):
-            records.append(dataclasses.replace(record, target=variable_labels(record)))
-    return records
+    return with_targets(read_factor_graphs(path, options), variable_labels)
 
 
 def _fit(records: Sequence[Record], symmetric: Sequence[str]) -> FactorCodec:

@@ -1,6 +1,5 @@
 """Graph regression with PPGN: many targets, some of them missing."""
 
-import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -18,7 +17,7 @@ from graphkiln.train.batches import Batch
 from graphkiln.train.graph_data import GraphData, data_path, load_records, make_splits
 from graphkiln.train.networks.ppgn import PPGN
 from graphkiln.train.settings import TrainSettings
-from graphkiln.train.splits import labelled
+from graphkiln.train.splits import labelled, with_targets
 from graphkiln.train.tasks.base import Experiment
 from graphkiln.train.tasks.graphs import GraphTask, fit_encoding
 
@@ -46,15 +45,11 @@ class RegressionTask(GraphTask):
     def prepare(cls, model: PPGNConfig, data: RegressionData, train: TrainSettings, path: Path | None) -> Experiment:
         records, source = load_records(path, data)
         with located(path):
-            names = _target_names(records, data.targets)
             columns = {key: None for record in records[:1000] for key in named_values(record)}
+            names = _target_names(columns, data.targets)
             for name in (*data.additive, *data.units):
                 find_field(columns, name)  # A misspelt one would be passed over.
-        values = []
-        for record in records:
-            with located(record.place):
-                values.append(real_targets(record, names))
-        records = labelled([dataclasses.replace(r, target=row) for r, row in zip(records, values, strict=True)], path)
+        records = labelled(with_targets(records, lambda record: real_targets(record, names)), path)
         with located(path):
             splits = make_splits(records, [0] * len(records), data, data_path(path), train.seed)
             encoding = fit_encoding(records, model, data)
@@ -79,8 +74,7 @@ class RegressionTask(GraphTask):
         yield trivial, self.codec.errors(self.codec.trivial_outputs(items, targets), targets)
 
 
-def _target_names(records: list[Record], chosen: Sequence[str]) -> list[str]:
-    columns = {key: None for record in records[:1000] for key in named_values(record)}
+def _target_names(columns: dict[str, None], chosen: Sequence[str]) -> list[str]:
     if chosen:
         return [find_field(columns, name) for name in chosen]
     if names := [name for name in columns if name == "target" or name.startswith("target_")]:
