@@ -52,10 +52,10 @@ build/server/installed: $(shell find runtime tools -name '*.py') .venv/installed
 		cp python_backend_stubs/$$(ls $(CURDIR)/build/server/lib | sed s/python//)/* backends/python/
 	touch $@
 
-# The demo outside the checkout: from that wheel, and from the last commit by its git URL.
+# The demo outside the checkout: from that wheel, and from the last commit by its git URL, in which pip 23 wants a host.
 install-check: server
 	set -e; folder=$$(mktemp -d); trap 'rm -rf $$folder' EXIT; cd $$folder; $(PYTHON) -m venv env; \
-	for source in file://$$(ls $(CURDIR)/build/wheel/*.whl) git+file://$(CURDIR); do \
+	for source in file://$$(ls $(CURDIR)/build/wheel/*.whl) git+file://localhost$(CURDIR); do \
 		env/bin/pip install --quiet -c $(CURDIR)/constraints.txt "graphkiln[train] @ $$source"; \
 		env/bin/graphkiln demo; env/bin/pip uninstall --quiet --yes graphkiln; \
 	done
