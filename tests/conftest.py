@@ -1,4 +1,4 @@
-"""An export takes some seconds, so the tests share one bundle for each network. Copy it before changing it."""
+"""An export takes some seconds, so all tests and workers share one bundle for each network. Copy it to change it."""
 
 import json
 import shutil
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import pytest
 import torch
+from filelock import FileLock
 
 from graphkiln.export import export
 from graphkiln.tools.cli import main
@@ -18,46 +19,57 @@ torch.set_num_threads(1)
 
 
 @pytest.fixture(scope="session")
-def shared(tmp_path_factory):
-    return tmp_path_factory.mktemp("shared")
+def shared(tmp_path_factory, request):
+    """One folder for the whole run. Each worker's own temporary folder lies in the run's."""
+    own = tmp_path_factory.getbasetemp()
+    folder = (own.parent if hasattr(request.config, "workerinput") else own) / "shared"
+    folder.mkdir(exist_ok=True)
+    return folder
 
 
 @pytest.fixture(scope="session")
-def graph_file(shared):
-    write_graph_text(shared / "graphs.txt", labelled_records())
-    return shared / "graphs.txt"
+def once(shared):
+    """`once(name, write)` is a shared path. The first worker to ask calls `write(path)`, and the others wait."""
+
+    def written(name, write):
+        with FileLock(shared / f"{name}.lock"):
+            if not (shared / name).exists():
+                write(shared / name)
+        return shared / name
+
+    return written
 
 
 @pytest.fixture(scope="session")
-def graph_checkpoint(shared):
-    graphs = [record.item for record in labelled_records()]
-    write_checkpoint(random_classifier(graphs, width=(48, 96), depth=1), shared / "ppgn", force=False)
-    return shared / "ppgn"
+def graph_file(once):
+    return once("graphs.txt", lambda file: write_graph_text(file, labelled_records()))
 
 
 @pytest.fixture(scope="session")
-def graph_bundle(shared, graph_checkpoint, graph_file):
-    export(graph_checkpoint, graph_file, out=shared / "ppgn.kiln", buckets=3, batch=4)
-    return shared / "ppgn.kiln"
+def graph_checkpoint(once):
+    checkpoint = random_classifier([record.item for record in labelled_records()], width=(48, 96), depth=1)
+    return once("ppgn", lambda out: write_checkpoint(checkpoint, out, force=False))
 
 
 @pytest.fixture(scope="session")
-def alist(shared):
-    (shared / "hamming.alist").write_text(HAMMING)
-    return shared / "hamming.alist"
+def graph_bundle(once, graph_checkpoint, graph_file):
+    return once("ppgn.kiln", lambda out: export(graph_checkpoint, graph_file, out=out, buckets=3, batch=4))
 
 
 @pytest.fixture(scope="session")
-def decoder_checkpoint(shared, alist):
+def alist(once):
+    return once("hamming.alist", lambda file: file.write_text(HAMMING))
+
+
+@pytest.fixture(scope="session")
+def decoder_checkpoint(once, alist):
     settings = {"width": 8, "repeats": 2, "epochs": 2, "words_per_epoch": 640, "held_out_words": 50, "warmup_steps": 0}
-    train("ldpc", alist, out=shared / "fgnn", settings=settings)
-    return shared / "fgnn"
+    return once("fgnn", lambda out: train("ldpc", alist, out=out, settings=settings))
 
 
 @pytest.fixture(scope="session")
-def decoder_bundle(shared, decoder_checkpoint, alist):
-    export(decoder_checkpoint, alist, out=shared / "fgnn.kiln", batch=4)
-    return shared / "fgnn.kiln"
+def decoder_bundle(once, decoder_checkpoint, alist):
+    return once("fgnn.kiln", lambda out: export(decoder_checkpoint, alist, out=out, batch=4))
 
 
 @pytest.fixture(params=["graph_bundle", "decoder_bundle"])
