@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+WORKERS ?= 2
 
-.PHONY: install demo test lint bench bindings server links gpu-check test-long install-check
+.PHONY: install demo test-quick test lint bench bindings server links gpu-check test-long install-check
 
 install: .venv/installed
 
@@ -13,12 +14,15 @@ install: .venv/installed
 demo: install
 	$(BIN)/graphkiln demo
 
+test-quick: install
+	$(BIN)/pytest -n $(WORKERS) -m 'not slow' $(ARGS)
+
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest -n $(WORKERS) $(ARGS)
 
 test-long: install
-	GRAPHKILN_LONG=1 $(BIN)/pytest -s tests/gate/test_sound_exports.py tests/runtime/test_serving.py \
-		tests/runtime/test_fuzzing.py tests/tools/test_interruptions.py
+	GRAPHKILN_LONG=1 $(BIN)/pytest -n $(WORKERS) --dist=worksteal -v -raP $(ARGS) tests/gate/test_sound_exports.py \
+		tests/runtime/test_serving.py tests/runtime/test_fuzzing.py tests/tools/test_interruptions.py
 
 bench: install
 	$(BIN)/python -m graphkiln.tools.bench.suite $(ARGS)

@@ -1,8 +1,14 @@
 """An export takes some seconds, so all tests and workers share one bundle for each network. Copy it to change it."""
 
 import json
+import os
 import shutil
 from dataclasses import dataclass
+
+# Each core has a worker, so a library's own threads would only spin while they wait for one another. These are
+# defaults: a test that asks for threads gets them. They must be set before the libraries load.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 import pytest
 import torch
@@ -16,6 +22,20 @@ from graphkiln.train.generated import write_graph_text
 from support import HAMMING, labelled_records, random_classifier
 
 torch.set_num_threads(1)
+
+SLOW_FILES = {"test_manual.py"}
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(items):
+    """Files with slow tests go first, so that no worker is left with a long one at the end."""
+    for item in items:
+        if item.path.name in SLOW_FILES:
+            item.add_marker(pytest.mark.slow)
+    yield
+    slow = {item.path for item in items if item.get_closest_marker("slow")}
+    quick = {item.path for item in items if not item.get_closest_marker("slow")}
+    items.sort(key=lambda item: (item.path in quick, item.path not in slow))
 
 
 @pytest.fixture(scope="session")

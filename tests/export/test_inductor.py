@@ -1,7 +1,11 @@
+import pytest
+
 from graphkiln.export import build
 from graphkiln.runtime import load, verify
 from graphkiln.runtime.bundle import open_bundle
 from support import fork_while_busy
+
+pytestmark = pytest.mark.slow
 
 
 def test_inductor_passes_parity_on_every_bucket_from_a_separate_engine_folder(bundle, tmp_path):

@@ -31,6 +31,7 @@ def lowered(request, tmp_path_factory, decoder_checkpoint, alist):
     return folder / "b"
 
 
+@pytest.mark.slow
 def test_the_precision_is_in_the_file_while_the_ends_stay_fp32(lowered):
     kinds = {"fp16": onnx.TensorProto.FLOAT16, "bf16": onnx.TensorProto.BFLOAT16, "int8": onnx.TensorProto.INT8}
     for file in lowered.glob("onnx/*.onnx"):
@@ -46,6 +47,7 @@ def test_the_precision_is_in_the_file_while_the_ends_stay_fp32(lowered):
         assert any(node.op_type == "QuantizeLinear" for node in graph.node) == file.name.startswith("int8")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", LOWER)
 def test_tensorrt_rtx_builds_every_lower_precision(lowered, precision, tmp_path):
     pytest.importorskip("tensorrt_rtx")
@@ -54,6 +56,7 @@ def test_tensorrt_rtx_builds_every_lower_precision(lowered, precision, tmp_path)
     assert min(built.layers.values()) > 5
 
 
+@pytest.mark.slow
 def test_a_backend_says_which_precision_it_cannot_run_or_only_emulates(lowered):
     assert verify(lowered, "onnxruntime-cpu", precision="int8").passed
     with pytest.warns(GraphkilnWarning, match="only emulates fp16"):
@@ -64,6 +67,7 @@ def test_a_backend_says_which_precision_it_cannot_run_or_only_emulates(lowered):
         build(lowered, "inductor-cpu", precision="int8")
 
 
+@pytest.mark.slow
 def test_a_network_that_overflows_fp16_only_on_the_largest_graph_is_refused(tmp_path):
     """The product is n times 60 times 60, which passes 65,504 at 19 nodes. The data stops at 16."""
     graphs = [ring(n) for n in range(4, 17)]
@@ -81,6 +85,7 @@ def test_a_network_that_overflows_fp16_only_on_the_largest_graph_is_refused(tmp_
     assert not (tmp_path / "b").exists()
 
 
+@pytest.mark.slow
 def test_an_int8_model_over_its_budget_is_refused_with_the_figures(tmp_path):
     """One channel is made huge and its reader tiny. That changes nothing in fp32, and drowns the rest in int8."""
     checkpoint = read_checkpoint(ROOT / "artifacts/ldpc")
@@ -133,6 +138,7 @@ def test_the_largest_items_must_keep_the_budget_by_themselves(graph_bundle):
     assert list(wrong_cases("int8", [flipped, edge], one_bucket=False)) == [edge]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "data"), [("mutag", "graphs/benchmark/MUTAG.zip"), ("ldpc", "ldpc/96.3.963.alist")])
 def test_each_shipped_checkpoint_passes_in_a_lower_precision(name, data, tmp_path):
     [report] = export(

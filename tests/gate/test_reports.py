@@ -134,6 +134,7 @@ def test_evaluate_exits_1_past_a_threshold(cli, graph_bundle, graph_file):
     assert [run("--min", typed).status for typed in ("acuracy=0.5", "accuracy=85%", "accuracy=nan")] == [2, 2, 2]
 
 
+@pytest.mark.slow
 def test_the_example_project_gets_a_test_for_each_backend_and_they_can_fail(decoder_bundle, broken, tmp_path):
     project = shutil.copytree(ROOT / "examples/gate", tmp_path / "project")
 

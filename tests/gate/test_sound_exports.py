@@ -16,6 +16,8 @@ from graphkiln.train.tasks.decoding import ChannelData, DecodingTask
 from graphkiln.train.tasks.factors import FactorTask
 from support import LONG, random_classifier, random_graph, randomised
 
+pytestmark = pytest.mark.slow
+
 
 def choose(rng, **options):
     return {name: values[rng.integers(len(values))] for name, values in options.items()}

@@ -22,6 +22,7 @@ def resident_mb():
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
 
 
+@pytest.mark.slow
 @on_linux
 @BACKENDS
 def test_eight_threads_get_right_answers_and_memory_does_not_grow(graph_bundle, backend):

@@ -7,6 +7,7 @@ from graphkiln.tools.bench.contenders import PlainOnnx
 from graphkiln.tools.bench.page import write_page
 
 
+@pytest.mark.slow
 def test_every_backend_and_peer_gets_every_figure(cli, graph_bundle, graph_file, tmp_path):
     flags = "--data", graph_file, "--items", 5, "--repeats", 1, "--threads", 1, "--peers", "onnx", "--json"
     run = cli("bench", graph_bundle, *flags).json

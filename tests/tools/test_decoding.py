@@ -63,6 +63,7 @@ def test_a_sweep_is_drawn(cli, decoder_checkpoint, alist, tmp_path):
     assert "mixture sum-product" in (tmp_path / "p.svg").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("db", "words", "ber", "fer"), [(1, 400, 3.97e-2, 0.477), (1.5, 1500, 8.64e-3, 0.116), (2, 8000, 1.19e-3, 0.0172)]
 )
@@ -74,6 +75,7 @@ def test_sum_product_matches_the_published_wimax_error_rates(db, words, ber, fer
     assert (found["bit_error_rate"], found["frame_error_rate"]) == pytest.approx((ber, fer), rel=0.3)
 
 
+@pytest.mark.slow
 def test_the_shipped_decoder_beats_the_authors_on_their_hardest_bursts(cli):
     flags = (
         "--data",

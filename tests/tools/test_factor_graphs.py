@@ -31,6 +31,7 @@ def served(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_varying_structure_is_learned_and_served_from_buckets_in_input_order(cli, served):
     [model, baseline] = cli("evaluate", served / "b", "--data", served / "g.jsonl", "--json").json["scores"]
     assert model["metrics"]["accuracy"] > 0.97 > 0.9 > baseline["metrics"]["accuracy"]
@@ -41,6 +42,7 @@ def test_varying_structure_is_learned_and_served_from_buckets_in_input_order(cli
         np.testing.assert_allclose(outputs, original(graph), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_answers_of_different_lengths_go_to_csv_but_not_to_an_array(cli, served, tmp_path):
     rows = list(csv.DictReader(io.StringIO(cli("predict", served / "b", served / "g.jsonl").out)))
     sizes = [json.loads(line)["num_variables"] for line in (served / "g.jsonl").read_text().splitlines()]
@@ -49,11 +51,13 @@ def test_answers_of_different_lengths_go_to_csv_but_not_to_an_array(cli, served,
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_tensorrt_rtx_builds_it(cli, served, tmp_path):
     pytest.importorskip("tensorrt_rtx")
     assert cli("build", served / "b", "--backend", "tensorrt-rtx", "--engine-dir", tmp_path).status == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("factors", "message"),
     [

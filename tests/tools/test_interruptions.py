@@ -17,6 +17,8 @@ import pytest
 from graphkiln.runtime.manifest import sha256
 from support import LONG
 
+pytestmark = pytest.mark.slow
+
 WATCHERS = []
 CHANGES = {"os.mkdir", "os.rename", "os.remove", "os.rmdir"}
 

@@ -40,6 +40,7 @@ def test_positions_are_the_bvh_librarys_less_the_roots_own_motion(tmp_path):
     np.testing.assert_allclose(bvh.skeleton.positions(bvh.clip.rotations), expected, atol=1e-9)
 
 
+@pytest.mark.slow
 def test_a_clip_is_continued_as_bvh_close_to_what_really_follows(cli, served, tmp_path):
     whole, given = write_bvh(tmp_path / "whole.bvh", 150, phase=2), write_bvh(tmp_path / "given.bvh", 100, phase=2)
     result = cli("predict", served / "b", given, "--out", tmp_path / "next.bvh", "--plot", tmp_path / "next.png")
@@ -56,6 +57,7 @@ def test_a_clip_is_continued_as_bvh_close_to_what_really_follows(cli, served, tm
     assert model["metrics"]["position_10"] < last["metrics"]["position_10"] / 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "message"),
     [
@@ -89,6 +91,7 @@ def test_human36m_is_split_by_subject_and_cut_by_the_protocol(tmp_path):
     assert [-window[9, 0, 0] for _, window in found.test_windows(10, 25)] == expected
 
 
+@pytest.mark.slow
 def test_body_parts_and_mirror_images_follow_the_skeleton():
     assert body_parts(H36M)[:2] == [[0, 1, 2, 3, 4, 5], [0, 6, 7, 8, 9, 10]]
     assert {joint for part in body_parts(H36M) for joint in part} == set(range(32))
@@ -98,6 +101,7 @@ def test_body_parts_and_mirror_images_follow_the_skeleton():
     np.testing.assert_allclose(mirrored, skeleton.positions(rotations)[partner] * [-1, 1, 1], atol=40)
 
 
+@pytest.mark.slow
 def test_repeating_the_last_frame_gives_the_known_errors():
     known = {
         "basketball": ([26.5, 49.2, 92.9, 112.8, 148.5, 199.5], [0.49, 0.82, 1.40, 1.64, 2.05, 2.83]),

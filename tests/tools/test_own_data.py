@@ -228,6 +228,7 @@ def test_a_qm9_import_asks_for_its_scaling_and_is_checked_against_the_users_outp
     assert cli(*command, *scaling, "--json").json["task"]["targets"][0]["unit"] == "debye"
 
 
+@pytest.mark.slow
 def test_a_model_that_needs_coordinates_refuses_input_without_them_and_ignores_rotation(cli, tmp_path):
     sdf = write_sdf(tmp_path / "3d.sdf", ["CCO", "c1ccncc1", "CC(=O)F", "C#N"], embed=True)
     export(ROOT / "artifacts/qm9", sdf, out=tmp_path / "b", buckets=2)
@@ -244,6 +245,7 @@ def test_a_model_that_needs_coordinates_refuses_input_without_them_and_ignores_r
             model.predict([Chem.RemoveHs(ethanol)])
 
 
+@pytest.mark.slow
 def test_qm9_from_sdf_is_the_same_as_from_the_arrays():
     checkpoint = read_checkpoint(ROOT / "artifacts/qm9")
     codec = checkpoint.task.codec
@@ -261,6 +263,7 @@ def test_qm9_from_sdf_is_the_same_as_from_the_arrays():
     )
 
 
+@pytest.mark.slow
 def test_someones_own_geometric_loop_ends_in_a_bundle_that_counts_triangles(tmp_path):
     error, trivial = runpy.run_path(ROOT / "examples/own_loop.py")["main"](tmp_path)
     assert error < trivial / 3

@@ -7,6 +7,8 @@ from graphkiln.runtime.readers.alist import read_alist
 from graphkiln.train.channel import transmit
 from support import real_data
 
+pytestmark = pytest.mark.slow
+
 GRAPH_SETS = {
     "benchmark/NCI1": 4110,
     "benchmark/IMDBBINARY": 1000,

@@ -68,6 +68,7 @@ def call(tmp_path_factory, graph_bundle, decoder_bundle):
             server.terminate()
 
 
+@pytest.mark.slow
 @needs_the_server
 def test_concurrent_clients_get_predicts_answers_and_a_bad_request_fails_alone(call, bundle):
     opened, model = open_bundle(bundle), f"models/{bundle.stem}"
@@ -94,6 +95,7 @@ def test_concurrent_clients_get_predicts_answers_and_a_bad_request_fails_alone(c
     assert call(f"{model}/infer", texts[:1])[0] == 200
 
 
+@pytest.mark.slow
 @needs_the_server
 def test_the_wheels_base_install_predicts_and_verifies_outside_the_checkout_without_pytorch(
     graph_bundle, graph_file, tmp_path

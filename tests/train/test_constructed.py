@@ -48,6 +48,7 @@ def test_on_higher_order_trees_with_zeros_it_finds_the_brute_force_optimum(seed)
     assert tuple(beliefs(model, 3)[-1].argmax(axis=1)) == best_by_brute_force(model, {})[1]
 
 
+@pytest.mark.slow
 def test_the_exported_bundle_does_both(cli, tmp_path):
     loopy = random_model(np.random.default_rng(1), cycles=3, least_states=2)
     (tmp_path / "m.uai").write_text(uai_text(loopy))

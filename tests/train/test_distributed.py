@@ -12,6 +12,8 @@ import torch
 from graphkiln.train import train
 from graphkiln.train.checkpoint import read_checkpoint
 
+pytestmark = pytest.mark.slow
+
 COMMON = {"epochs": 3, "width": 16, "threads": 1, "learning_rate": 1e-3, "warmup_steps": 0}
 RUNS = {
     "graph-classification": {"blocks": 2, "batch_size": 5},

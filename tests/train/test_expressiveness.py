@@ -121,6 +121,7 @@ def test_an_odd_number_of_graphs_and_a_broken_line_are_refused(cli, tmp_path):
         assert (result.status, message in result.err) == (2, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "test", "count"),
     [
@@ -135,6 +136,7 @@ def test_the_published_numbers_of_pairs_are_left(cli, name, test, count):
     assert len(left(cli, real_data(f"graphs/expressiveness/{name}.g6"), test, "--all-pairs")) == count
 
 
+@pytest.mark.slow
 def test_on_brec_2_fwl_separates_270_pairs_and_the_shipped_ppgn_at_least_250_of_them(cli):
     brec = real_data("graphs/expressiveness/brec.g6")
     by_test, by_network = (

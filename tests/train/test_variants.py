@@ -104,6 +104,7 @@ def test_the_presets_are_the_papers_architectures():
     assert PPGN(PPGNConfig.preset("mlp"), 3, 2).blocks[0].m2 is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["mp+lin", "generalised product"])
 def test_a_variant_exports_with_parity(name, tmp_path):
     rng = np.random.default_rng(0)
