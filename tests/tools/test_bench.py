@@ -1,14 +1,29 @@
 """What the benchmark reports, and what it refuses to time. Nothing here asserts a speed."""
 
+import json
+import shutil
+from dataclasses import asdict
+
 import numpy as np
 import pytest
 
-from graphkiln.tools.bench.contenders import PlainOnnx
+from graphkiln.runtime import CheckFailed
+from graphkiln.tools.bench import suite
+from graphkiln.tools.bench.contenders import EAGER, PlainOnnx
 from graphkiln.tools.bench.page import write_page
+from graphkiln.tools.bench.run import Timing
+
+
+@pytest.fixture
+def pages(tmp_path):
+    (tmp_path / "docs").mkdir()
+    for name in ("README.md", "docs/speed.md"):
+        (tmp_path / name).write_text("above\n<!-- make bench -->\nold\n<!-- end -->\nbelow")
+    return tmp_path
 
 
 @pytest.mark.slow
-def test_every_backend_and_peer_gets_every_figure(cli, graph_bundle, graph_file, tmp_path):
+def test_every_backend_and_peer_gets_every_figure(cli, graph_bundle, graph_file, pages):
     flags = "--data", graph_file, "--items", 5, "--repeats", 1, "--threads", 1, "--peers", "onnx", "--json"
     run = cli("bench", graph_bundle, *flags).json
     rows = {row["name"]: row for row in run["results"]}
@@ -21,13 +36,39 @@ def test_every_backend_and_peer_gets_every_figure(cli, graph_bundle, graph_file,
     assert rows["native-cpu"]["gflop_an_item"] < rows["eager PyTorch"]["gflop_an_item"]
     assert rows["native-cpu"]["peak_mb"] < rows["eager PyTorch"]["peak_mb"]
 
-    (tmp_path / "docs").mkdir()
-    for name in ("README.md", "docs/speed.md"):
-        (tmp_path / name).write_text("above\n<!-- make bench -->\nold\n<!-- end -->\nbelow")
-    table = write_page({"rings": run | {"auto": "native-cpu"}}, tmp_path)
+    table = write_page({"rings": run | {"auto": "native-cpu"}}, pages)
     assert f"| {rows['native-cpu']['speedup']:.1f} |" in table
-    assert (tmp_path / "README.md").read_text() == f"above\n<!-- make bench -->\n{table}\n<!-- end -->\nbelow"
-    assert (tmp_path / "docs/speed.png").stat().st_size > 1000
+    assert (pages / "README.md").read_text() == f"above\n<!-- make bench -->\n{table}\n<!-- end -->\nbelow"
+    assert (pages / "docs/speed.png").stat().st_size > 1000
+
+
+@pytest.mark.parametrize("name", ["decoder", "rings"])
+@pytest.mark.parametrize("refused", [{}, {"int8": "over its budget"}])
+@pytest.mark.parametrize("unit", ["", "words"])
+def test_the_headline_goes_by_what_a_run_recorded_and_not_by_its_name(pages, name, refused, unit):
+    rows = [
+        asdict(Timing(who, "fp32", 4 / ms, ms, ms, ms, ms, 0, ms, 0, items_per_second=1000 / ms, batch=1))
+        for who, ms in (("native-cpu", 1), (EAGER, 4))
+    ]
+    run = {"results": rows, "auto": "native-cpu", "threads": 1, "machine": {"cpu": "abacus"}, "peak_gflops": {}}
+    table = write_page({name: run | {"refused": refused, "batch_unit": unit}}, pages)
+    assert f"| {name} | 1.00 ms | 4.0 |  |  | {'refused' if refused else ''} |" in table
+    assert (f"| {name}, each side's best batch | 1,000 {unit}/s | 4.0 |" in table) == bool(unit)
+
+
+def test_the_suite_records_why_a_precision_was_refused(graph_checkpoint, graph_file, tmp_path, monkeypatch):
+    def export(checkpoint, data, *, precision="fp32", **options):
+        if precision != "fp32":
+            raise CheckFailed("over its budget")
+
+    monkeypatch.setattr(suite, "export", export)
+    monkeypatch.setattr(suite, "measure", lambda work, data, folder: {})
+    monkeypatch.setattr(suite, "write_page", lambda runs, root: "")
+    monkeypatch.setattr(suite, "WORK", {"rings": suite.Work(graph_file.name, "csl")})
+    monkeypatch.setattr("sys.argv", ["suite", f"--data={graph_file.parent}", f"--cache={tmp_path}", "--no-inductor"])
+    shutil.copytree(graph_checkpoint, tmp_path / "rings/checkpoint")
+    suite.main()
+    assert list(json.loads((tmp_path / "rings/figures.json").read_text())["refused"].values()) == ["over its budget"]
 
 
 def test_a_peer_with_wrong_answers_is_not_timed(cli, decoder_bundle, monkeypatch):

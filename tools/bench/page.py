@@ -29,11 +29,12 @@ def write_page(runs: dict[str, Any], root: Path) -> str:
     for name, run in runs.items():
         ours, lower, peers = _parts(run)
         ratios = [f"{peer['mean_ms'] / ours['mean_ms']:.1f}" if peer else "" for peer in peers]
-        lowered = f"{lower['speedup']:.1f} in {lower['precision']}" if lower else "refused" * (name != "decoder")
+        untimed = "refused" if run.get("refused") else ""
+        lowered = f"{lower['speedup']:.1f} in {lower['precision']}" if lower else untimed
         rows.append([name, f"{ours['p50_ms']:.2f} ms", *ratios, lowered])
-        if name == "decoder":
+        if unit := run.get("batch_unit"):
             ratios = [f"{ours['items_per_second'] / peer['items_per_second']:.1f}" if peer else "" for peer in peers]
-            rows.append(["decoder, each side's best batch", f"{ours['items_per_second']:,.0f} words/s", *ratios, ""])
+            rows.append([f"{name}, each side's best batch", f"{ours['items_per_second']:,.0f} {unit}/s", *ratios, ""])
     header = ["work", "graphkiln, fp32", "times eager PyTorch", f"times `{COMPILED}`", f"times {PLAIN_ONNX}"]
     last = list(runs.values())[-1]
     machine = ", ".join(f"{k} {v}" for k, v in last["machine"].items() if k in ("python", "torch") or "onnx" in k)

@@ -35,6 +35,7 @@ class Work:
     recipe: str = ""  # Without one, the shipped decoder.
     settings: dict[str, Any] = field(default_factory=dict)
     items: int = 100
+    batch_unit: str = ""  # What its items are called, if the headline is to show their rate in batches too.
 
 
 # The paper's networks, 3 blocks of 400. Brief training is enough to give a lower precision real weights.
@@ -45,12 +46,15 @@ WORK = {
     "NCI1": Work("graphs/benchmark/NCI1.zip", "paper-classification", _LONGER, 60),
     "IMDB-B": Work("graphs/benchmark/IMDBBINARY.zip", "paper-classification", _LONGER | {"epochs": 4}),
     "QM9": Work("graphs/qm9/qm9_12k.zip", "paper-qm9", _BRIEF | {"limit": 600, "batch_size": 8}),
-    "decoder": Work("ldpc/96.3.963.alist", items=512),
+    "decoder": Work("ldpc/96.3.963.alist", items=512, batch_unit="words"),
 }
 
 
-def prepare(work: Work, data: Path, folder: Path, *, inductor: bool) -> None:
-    """A default export and build; and a second bundle in the lower precision, if that passes on the timed items."""
+def prepare(work: Work, data: Path, folder: Path, *, inductor: bool) -> dict[str, str]:
+    """A default export and build; and a second bundle in the lower precision, if that passes on the timed items.
+
+    Returns the reason for each precision that export refused.
+    """
     checkpoint = folder / "checkpoint" if work.recipe else Path("artifacts/ldpc")
     with progress() as report:
         if not checkpoint.exists():
@@ -68,6 +72,8 @@ def prepare(work: Work, data: Path, folder: Path, *, inductor: bool) -> None:
                 export(checkpoint, items, out=out, precision=_LOWER, buckets=1, batch=1, report=report)
             except CheckFailed as error:
                 complain("warning", str(error))
+                return {_LOWER: str(error)}
+    return {}
 
 
 def measure(work: Work, data: Path, folder: Path) -> dict[str, Any]:
@@ -76,7 +82,7 @@ def measure(work: Work, data: Path, folder: Path) -> dict[str, Any]:
     opened += open_each(open_bundle(lower), "auto", None, _THREADS, None) if lower.exists() else ()
     with progress() as report, load(bundle) as model:
         result = benchmark(opened, data, ReadOptions(), items=work.items, repeats=2, peers=list(PEERS), report=report)
-        return {"auto": model.backend, **to_json(result)}
+        return {"auto": model.backend, "batch_unit": work.batch_unit, **to_json(result)}
 
 
 def main() -> None:
@@ -94,9 +100,9 @@ def main() -> None:
             parser.error(
                 f"set GRAPHKILN_DATA to a folder that holds {WORK[name].data}; docs/speed.md names the sources"
             )
-        prepare(WORK[name], data, arguments.cache / name, inductor=not arguments.no_inductor)
+        refused = prepare(WORK[name], data, arguments.cache / name, inductor=not arguments.no_inductor)
         if not arguments.prepare:
-            figures = measure(WORK[name], data, arguments.cache / name)
+            figures = measure(WORK[name], data, arguments.cache / name) | {"refused": refused}
             (arguments.cache / name / "figures.json").write_text(json.dumps(figures, indent=1))
     files = {name: file for name in WORK if (file := arguments.cache / name / "figures.json").exists()}
     if files and not arguments.prepare:
