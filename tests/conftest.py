@@ -38,6 +38,14 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: (item.path in quick, item.path not in slow))
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.get_closest_marker("never_skipped"):
+        report.outcome, report.longrepr = "failed", f"this test may not be skipped: {report.longrepr}"
+    return report
+
+
 @pytest.fixture(scope="session")
 def shared(tmp_path_factory, request):
     """One folder for the whole run. Each worker's own temporary folder lies in the run's."""

@@ -23,6 +23,8 @@ from graphkiln.train.checkpoint import Checkpoint
 from graphkiln.train.tasks.classification import ClassificationTask
 
 ROOT = Path(__file__).parent.parent
+FORMATS = ROOT / "tests/formats"
+RELEASE = FORMATS / "772a917"  # Written by that commit, through formats/record.py.
 # `make test-long` runs the checks that CI keeps short at their full length.
 LONG = bool(os.environ.get("GRAPHKILN_LONG"))
 
@@ -49,6 +51,24 @@ def real_data(name):
     if not os.environ.get("GRAPHKILN_DATA"):
         pytest.skip("needs the real data sets: set GRAPHKILN_DATA to their folder")
     return Path(os.environ["GRAPHKILN_DATA"], name)
+
+
+def stored_predictions(task):
+    """The input file and the flags of the release's `predict --json`, and its answers on each backend."""
+    return json.loads((RELEASE / task / "predict.json").read_text())
+
+
+def assert_same_answers(found, expected):
+    """Fields, their order and all decisions are equal; real numbers differ only as fp32 does between CPUs."""
+
+    def split(answers):
+        reals = []
+        return json.dumps(json.loads(json.dumps(answers), parse_float=lambda text: reals.append(float(text)))), reals
+
+    (our_rest, ours), (their_rest, theirs) = split(found), split(expected)
+    assert our_rest == their_rest
+    assert theirs
+    np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5)
 
 
 def random_graph(rng, n=None, labels=3, density=None, loops=False, features=False):

@@ -3,6 +3,7 @@
 import http.client
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -17,7 +18,7 @@ import pytest
 from graphkiln.runtime import load
 from graphkiln.runtime.bundle import open_bundle
 from graphkiln.tools.cli import main
-from support import ROOT
+from support import RELEASE, ROOT, assert_same_answers, stored_predictions
 
 SERVER = ROOT / "build/server"
 needs_the_server = pytest.mark.skipif(not (SERVER / "installed").exists(), reason="run `make server` first")
@@ -26,6 +27,7 @@ needs_the_server = pytest.mark.skipif(not (SERVER / "installed").exists(), reaso
 @pytest.fixture(scope="module")
 def call(tmp_path_factory, graph_bundle, decoder_bundle):
     folder = tmp_path_factory.mktemp("triton")
+    shutil.copytree(RELEASE / "triton", folder / "models")
     for bundle in (graph_bundle, decoder_bundle):
         assert main(["triton", str(bundle), "--out", str(folder / "models"), "--max-delay-us", "20000"]) == 0
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -93,6 +95,19 @@ def test_concurrent_clients_get_predicts_answers_and_a_bad_request_fails_alone(c
     [statistics] = call(f"{model}/stats")[1]["model_stats"]
     assert max(batch["batch_size"] for batch in statistics["batch_stats"]) > 2
     assert call(f"{model}/infer", texts[:1])[0] == 200
+
+
+@pytest.mark.slow
+@needs_the_server
+def test_a_repository_that_a_release_wrote_gives_that_releases_answers(call):
+    stored = stored_predictions("graph-classification")
+    status, body = call(
+        "models/stored/infer", (RELEASE / "graph-classification" / stored["input"]).read_text().splitlines()
+    )
+    assert status == 200, body
+    found, expected = {output["name"]: output["data"] for output in body["outputs"]}, stored["answers"]["native-cpu"]
+    assert_same_answers([{"id": k} | json.loads(text) for k, text in enumerate(found["answer"])], expected)
+    assert_same_answers(found["output"], [logit for answer in expected for logit in answer["logit"].values()])
 
 
 @pytest.mark.slow
