@@ -22,7 +22,8 @@ test: install
 
 test-long: install
 	GRAPHKILN_LONG=1 $(BIN)/pytest -n $(WORKERS) --dist=worksteal -v -raP $(ARGS) tests/gate/test_sound_exports.py \
-		tests/runtime/test_serving.py tests/runtime/test_fuzzing.py tests/tools/test_interruptions.py
+		tests/runtime/test_serving.py tests/runtime/test_fuzzing.py tests/tools/test_interruptions.py \
+		tests/test_published_figures.py
 
 bench: install
 	$(BIN)/python -m graphkiln.tools.bench.suite $(ARGS)

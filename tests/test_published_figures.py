@@ -1,0 +1,58 @@
+"""The shipped checkpoints still score what the manual says."""
+
+import pytest
+
+from support import LONG, ROOT, real_data
+
+# The percentage of variables that agree with the exact MAP, and that of answers that break a budget.
+MAP = {"d1": (97.68, 6), "d2": (97.00, 9), "d3": (98.30, 6), "d4": (99.95, 0)}
+MAP_INSTANCES = 10_000
+# The position error in millimetres, at frames 10 and 25.
+MOTION = {
+    "basketball": (62.3, 127.9),
+    "jumping": (105.0, 181.0),
+    "running": (31.0, 56.1),
+    "soccer": (52.5, 103.6),
+    "walking": (18.7, 36.9),
+    "mean": (53.9, 101.1),
+}
+MOTION_ANGLES = 0.90, 1.24
+
+
+def test_these_are_the_manuals_figures():
+    manual = "".join(page.read_text() for page in ROOT.glob("docs/**/*.md"))
+    cells = [f"{agreement:.2f} ({broken})" for agreement, broken in MAP.values()]
+    cells += ["{:.1f}, {:.1f}".format(*errors) for errors in MOTION.values()] + [
+        "{:.2f}, {:.2f}".format(*MOTION_ANGLES)
+    ]
+    assert [cell for cell in cells if f"| {cell} |" not in manual] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", MAP)
+def test_the_map_solver_agrees_with_the_exact_map_as_published(cli, name):
+    """In full, to the printed digit. On the first part of the same instances, within three standard errors more."""
+    count = MAP_INSTANCES if LONG else 1000
+    settings = f"--set=sets={name}", f"--set=instances={count}", "--set=baselines=false"
+    [score] = cli("evaluate", ROOT / "artifacts/map", *settings, "--json").json["scores"]
+    found, (agreement, broken) = score["metrics"], MAP[name]
+    spread = 3 * (1 - count / MAP_INSTANCES) ** 0.5
+    assert 100 * found["standard_error"] < 0.1 * (MAP_INSTANCES / count) ** 0.5
+    assert 100 * found["agreement"] == pytest.approx(agreement, abs=0.01 + spread * 100 * found["standard_error"])
+    assert 100 * found["breaks_a_budget"] == pytest.approx(
+        broken, abs=0.5 + spread * (broken * (100 - broken) / count) ** 0.5
+    )
+
+
+@pytest.mark.slow
+def test_the_motion_network_errs_as_published(cli):
+    scores = cli("evaluate", ROOT / "artifacts/motion", "--data", real_data("motion/cmu_mocap"), "--json").json[
+        "scores"
+    ]
+    found = {score["condition"]["action"]: score["metrics"] for score in scores if score["method"] == "model"}
+    assert set(found) == set(MOTION)
+    for action, published in MOTION.items():
+        assert (found[action]["position_10"], found[action]["position_25"]) == pytest.approx(published, abs=0.051), (
+            action
+        )
+    assert (found["mean"]["angle_10"], found["mean"]["angle_25"]) == pytest.approx(MOTION_ANGLES, abs=0.0051)
