@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 WORKERS ?= 2
 
-.PHONY: install demo test-quick test lint bench bindings server links gpu-check test-long install-check
+.PHONY: install demo test-quick test test-sanitized lint bench bindings server links gpu-check test-long install-check
 
 install: .venv/installed
 
@@ -19,6 +19,24 @@ test-quick: install
 
 test: install
 	$(BIN)/pytest -n $(WORKERS) $(ARGS)
+
+# The tests marked `kernels`, on a copy of the package whose extensions have AddressSanitizer and UBSan. Linux and GCC.
+# Python itself has neither, so the runtime is preloaded, and with it the C++ library, whose `throw` it must find.
+SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer
+test-sanitized: build/sanitized/built
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:malloc_context_size=5 UBSAN_OPTIONS=print_stacktrace=1 \
+	PYTHONPATH=$(CURDIR)/build/sanitized/lib:$(CURDIR)/tests $(BIN)/pytest -p sanitized -m kernels --capture=sys $(ARGS)
+
+# setup.py's own -O3 -g0 come after CXXFLAGS, so a wrapper overrules them: -O1 compiles five times faster, and -g1 puts
+# line numbers in a report. An extension that does not compile is only a warning to setup.py, and here an error.
+build/sanitized/built: $(shell find runtime train export tools -type f ! -name '*.pyc') .venv/installed
+	rm -rf $(@D) && mkdir -p $(@D)
+	printf '#!/bin/sh\nexec $(CXX) "$$@" -O1 -g1\n' > $(@D)/c++ && chmod +x $(@D)/c++
+	CXX=$(@D)/c++ CFLAGS='$(SANITIZE)' CXXFLAGS='$(SANITIZE)' LDFLAGS='$(SANITIZE)' $(BIN)/python setup.py \
+		egg_info --egg-base $(@D) build --build-base $(@D) --build-lib $(@D)/lib > $(@D)/log 2>&1 || ! cat $(@D)/log
+	! grep -B 30 'building extension .* failed' $(@D)/log
+	touch $@
 
 test-long: install
 	GRAPHKILN_LONG=1 $(BIN)/pytest -n $(WORKERS) --dist=worksteal -v -raP $(ARGS) tests/gate/test_sound_exports.py \
