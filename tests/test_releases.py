@@ -75,7 +75,7 @@ def test_a_releases_checkpoint_exports_to_a_bundle_that_gives_its_answers(cli, t
 
 @pytest.mark.slow
 def test_a_releases_own_loop_example_runs_unchanged(tmp_path):
-    error, trivial = runpy.run_path(RELEASE / "own_loop.py")["main"](tmp_path)
+    error, trivial = runpy.run_path(str(RELEASE / "own_loop.py"))["main"](tmp_path)
     assert error < trivial / 3
 
 
@@ -91,7 +91,7 @@ def test_a_releases_triton_model_answers_under_a_stand_in_for_the_server(monkeyp
     folder, stored = RELEASE / "triton/stored", stored_predictions("graph-classification")
     pairs = re.findall(r'key: "(\w+)" value { string_value: "(\w*)"', (folder / "config.pbtxt").read_text())
     config = {"parameters": {key: {"string_value": value} for key, value in pairs}}
-    model = runpy.run_path(folder / "1/model.py")["TritonPythonModel"]()
+    model = runpy.run_path(str(folder / "1/model.py"))["TritonPythonModel"]()
     model.initialize({"model_config": json.dumps(config), "model_repository": str(folder), "model_version": "1"})
     lines = (RELEASE / "graph-classification" / stored["input"]).read_bytes().splitlines()
     [response] = model.execute([{"item": np.array(lines, object)[:, None]}])

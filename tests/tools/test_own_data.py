@@ -265,7 +265,7 @@ def test_qm9_from_sdf_is_the_same_as_from_the_arrays():
 
 @pytest.mark.slow
 def test_someones_own_geometric_loop_ends_in_a_bundle_that_counts_triangles(tmp_path):
-    error, trivial = runpy.run_path(ROOT / "examples/own_loop.py")["main"](tmp_path)
+    error, trivial = runpy.run_path(str(ROOT / "examples/own_loop.py"))["main"](tmp_path)
     assert error < trivial / 3
 
 
