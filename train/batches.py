@@ -15,9 +15,9 @@ from graphkiln.runtime.errors import located
 from graphkiln.runtime.records import Record
 from graphkiln.runtime.tensors import Dims, Layout, Tensors, corner, cover, dims_of, pad
 
-# In the unit of Task.cost: what one more forward pass costs in Python, and the most that one may hold.
-_PASS_COST = 5e7
-_LARGEST_PASS = 2e10
+# In the unit of Task.cost: the padding that costs as much as one more pass, and the most that a pass may hold.
+_CPU_PASS = 2e8, 2e10
+_GPU_PASS = 1e10, 5e10  # Launching a pass's kernels takes as long as it does on a CPU, and padding is far cheaper.
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,9 @@ class Batch:
     examples: Sequence[Example] = ()
 
     def to(self, device: torch.device) -> "Batch":
-        inputs = {name: tensor.to(device) for name, tensor in self.inputs.items()}
-        return dataclasses.replace(self, inputs=inputs, targets=self.targets.to(device))
+        queued = device.type == "cuda"  # A blocking copy would wait for all the GPU's earlier work.
+        inputs = {name: tensor.to(device, non_blocking=queued) for name, tensor in self.inputs.items()}
+        return dataclasses.replace(self, inputs=inputs, targets=self.targets.to(device, non_blocking=queued))
 
 
 class Batches(Protocol):
@@ -62,6 +63,7 @@ class Collator:
     form: str
     cost: Callable[[str, Dims], float]
     target: Callable[[Record], Any] = lambda record: 0
+    for_gpu: bool = False
 
     def encode(self, record: Record) -> Example:
         with located(record.place):
@@ -73,10 +75,11 @@ class Collator:
         """From the largest down, an item joins the open pass unless its padding costs more than a new one."""
         costs = [self.cost(self.form, example.dims) for example in examples]
         groups: list[list[Example]] = []
+        most_waste, largest = _GPU_PASS if self.for_gpu else _CPU_PASS
         padded = waste = math.inf
         for k in np.argsort(costs, kind="stable")[::-1]:
             waste += padded - costs[k]
-            if waste > 4 * _PASS_COST or padded * (len(groups[-1]) + 1) > _LARGEST_PASS:
+            if waste > most_waste or padded * (len(groups[-1]) + 1) > largest:
                 groups.append([])
                 padded, waste = costs[k], 0
             groups[-1].append(examples[k])

@@ -59,7 +59,7 @@ class Gradients:
         if processes() > 1:
             self.loss = DistributedDataParallel(self.loss, broadcast_buffers=False, find_unused_parameters=True)
 
-    def accumulate(self, passes: Sequence[Batch]) -> float:
+    def accumulate(self, passes: Sequence[Batch]) -> Tensor:
         """Returns the loss. A process that gets no item still takes part, with one that counts for nothing."""
         count, total = sum(len(batch.targets) for batch in passes), passes[0].targets.new_zeros((), dtype=torch.float)
         shares = [(share, len(share.targets) / count) for share in _shares(passes)] or [(passes[-1], 0.0)]
@@ -72,7 +72,7 @@ class Gradients:
             total += loss.detach()
         if processes() > 1:
             distributed.all_reduce(total)
-        return total.item()
+        return total
 
 
 def _shares(passes: Sequence[Batch]) -> Iterator[Batch]:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from graphkiln.runtime.errors import BackendUnavailable, CheckFailed, InputError
 from graphkiln.runtime.progress import Report
@@ -53,8 +53,10 @@ def fit(
                 if not rank():
                     report(note, step + 1, settings.epochs * steps)
 
+            train_loss = float(np.mean(torch.stack(losses).tolist()))
+            _require_finite(train_loss)
             scores = score(task, network, experiment.held_out["validation"])
-            entry = {"train_loss": float(np.mean(losses))} | {f"validation_{k}": v for k, v in scores.items()}
+            entry = {"train_loss": train_loss} | {f"validation_{k}": v for k, v in scores.items()}
             if experiment.watch_test:
                 entry |= {f"test_{k}": v for k, v in score(task, network, experiment.held_out["test"]).items()}
             _require_finite(sum(entry.values()))
@@ -89,10 +91,11 @@ def score(task: Task, network: nn.Module, batches: Sequence[Batch]) -> dict[str,
     return {"loss": total / len(outputs)} | task.codec.errors(outputs, targets)
 
 
-def take_step(gradients: Gradients, state: State, passes: list[Batch], settings: TrainSettings) -> float:
+def take_step(gradients: Gradients, state: State, passes: list[Batch], settings: TrainSettings) -> Tensor:
     state.network.zero_grad()
     total = gradients.accumulate(passes)
-    _require_finite(total)
+    if total.is_cpu:  # To read it from a GPU would stall every step, so there the epoch's end checks it.
+        _require_finite(total.item())
     if settings.clip:
         nn.utils.clip_grad_norm_(state.network.parameters(), settings.clip, foreach=True)
     for optimiser in state.optimisers:
@@ -125,14 +128,18 @@ def _reproducible(settings: TrainSettings, device: torch.device) -> Iterator[Non
     """Seed PyTorch, and give the caller's own settings back afterwards."""
     threads, deterministic = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
     warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    memory: Any = torch.utils.deterministic
+    fill = memory.fill_uninitialized_memory
     try:
         with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
             torch.manual_seed(settings.seed)
             torch.set_num_threads(settings.threads or threads)
             if device.type == "cuda":  # There a gather's gradient adds in any order by default.
                 torch.use_deterministic_algorithms(True, warn_only=True)
+                memory.fill_uninitialized_memory = False  # That mode would write most new tensors twice.
             yield
     finally:
         torch.set_num_threads(threads)
         if device.type == "cuda":
             torch.use_deterministic_algorithms(deterministic, warn_only=warn_only)
+            memory.fill_uninitialized_memory = fill

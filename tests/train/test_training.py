@@ -10,6 +10,7 @@ from graphkiln.train.optimisers import Muon
 from graphkiln.train.original import Original
 from graphkiln.train.recipe import built_in_recipes, load_recipe
 from graphkiln.train.splits import random_split
+from graphkiln.train.tasks.classification import ClassificationTask
 from support import authors_weights, labelled_records
 
 SMALL = {
@@ -68,6 +69,20 @@ def test_a_run_that_diverges_writes_no_checkpoint(tmp_path, graph_file):
     with pytest.raises(CheckFailed, match="diverged"):
         train("graph-classification", graph_file, out=tmp_path / "c", settings={"learning_rate": 1e12, "width": 8})
     assert not (tmp_path / "c").exists()
+
+
+def test_a_gpu_gets_the_same_items_in_fewer_passes(graph_file, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+
+    def first_step(device):
+        recipe = load_recipe("graph-classification", {"width": 400, "batch_size": 64, "device": device})
+        experiment = ClassificationTask.prepare(recipe.model, recipe.data, recipe.train, graph_file)
+        passes = next(experiment.batches.epoch(np.random.default_rng(0)))
+        return len(passes), sorted(example.record.id for batch in passes for example in batch.examples)
+
+    (on_cpu, items), (on_gpu, same) = first_step("cpu"), first_step("auto")
+    assert on_gpu < on_cpu
+    assert items == same
 
 
 def test_splits_are_disjoint_complete_and_stratified():

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, cuda
 
 from graphkiln.runtime import limits
 from graphkiln.runtime.errors import located
@@ -70,7 +70,8 @@ class GraphTask(Task):
 
         forms = list(self.codec.forms)
         require(data.form in ("auto", *forms), "data.form", data.form, f"auto or {forms[0]} for this network")
-        collators = [Collator(self.codec, f, self.cost, self.target) for f in forms if data.form in ("auto", f)]
+        gpu = train.device != "cpu" and cuda.is_available()
+        collators = [Collator(self.codec, f, self.cost, self.target, gpu) for f in forms if data.form in ("auto", f)]
         experiment = finite_experiment(self, min(collators, key=cost_of_sample), records, splits, train)
         return dataclasses.replace(experiment, watch_test=bool(data.fold))
 
