@@ -120,7 +120,14 @@ def choose_device(name: str) -> torch.device:
         raise BackendUnavailable("train.device is cuda, but PyTorch sees no GPU; set it to auto or cpu")
     if name == "cpu" or not torch.cuda.is_available():
         return torch.device("cpu")
-    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+    local, gpus = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+    # Every process refuses, or those with a GPU would wait for the others.
+    if (needed := int(os.environ.get("LOCAL_WORLD_SIZE", local + 1))) > gpus:
+        raise BackendUnavailable(
+            f"{needed} processes need a GPU each, and PyTorch sees {gpus}; "
+            f"pass --nproc-per-node {gpus} to torchrun, or set train.device to cpu"
+        )
+    return torch.device("cuda", local)
 
 
 @contextmanager

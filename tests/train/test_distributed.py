@@ -9,12 +9,14 @@ import sys
 import pytest
 import torch
 
+from graphkiln.runtime import BackendUnavailable
 from graphkiln.train import train
 from graphkiln.train.checkpoint import read_checkpoint
+from graphkiln.train.loop import choose_device
 
 pytestmark = pytest.mark.slow
 
-COMMON = {"epochs": 3, "width": 16, "threads": 1, "learning_rate": 1e-3, "warmup_steps": 0}
+COMMON = {"epochs": 3, "width": 16, "threads": 1, "device": "cpu", "learning_rate": 1e-3, "warmup_steps": 0}
 RUNS = {
     "graph-classification": {"blocks": 2, "batch_size": 5},
     "ldpc": {"repeats": 2, "batch_size": 1, "words_per_epoch": 6, "held_out_words": 4},  # One process gets no word.
@@ -65,3 +67,18 @@ def test_two_processes_give_one_processs_weights_and_resume(tmp_path, graph_file
         torch.testing.assert_close(two.network.state_dict(), one.network.state_dict(), rtol=0, atol=1e-5)
         for ours, theirs in zip(two.training["history"], one.training["history"], strict=True):
             assert ours == pytest.approx(theirs, rel=1e-4)
+
+
+@pytest.mark.parametrize("local", [0, 1])
+def test_each_process_needs_a_gpu_of_its_own(monkeypatch, local):
+    monkeypatch.setenv("LOCAL_RANK", str(local))
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    assert choose_device("auto") == torch.device("cuda", local)
+
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    for name in ("auto", "cuda"):
+        with pytest.raises(BackendUnavailable, match=r"2 processes need a GPU each.*--nproc-per-node 1"):
+            choose_device(name)
+    assert choose_device("cpu") == torch.device("cpu")
