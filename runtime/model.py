@@ -31,6 +31,7 @@ class Model:
 
     @property
     def precision(self) -> str:
+        """The precision in use: fp32, fp16, bf16 or int8."""
         return self._backend.precision
 
     def predict(self, items: Iterable[Any]) -> Any:

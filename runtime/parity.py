@@ -41,6 +41,11 @@ class Failure:
 
 @dataclass(frozen=True)
 class ParityReport:
+    """How one backend did in one precision: whether it met the `criterion`, and its `failures` if not.
+
+    Errors are in units of each output's spread. `agreement` is the share of decisions that are the original's.
+    """
+
     backend: str
     precision: str
     status: Literal["passed", "failed", "emulated"]  # The last is a pass that no GPU has seen.

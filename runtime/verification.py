@@ -20,6 +20,12 @@ EMULATION = "emulation"
 
 @dataclass(frozen=True)
 class Verification:
+    """What `verify` found: `passed`, and all `failures`, each with a `message`.
+
+    `results` has a `ParityReport` for each backend and precision that ran, and for each other one an entry
+    with the status "not run" and a `reason`. `problems` names what was required and did not run.
+    """
+
     bundle: str
     status: Literal["passed", "failed", "emulated"]
     results: tuple[ParityReport | NotRun, ...]

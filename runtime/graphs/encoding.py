@@ -84,6 +84,7 @@ class GraphEncoding:
 
     @property
     def channels(self) -> int:
+        """The number of input channels, which `PPGN` takes."""
         return self.starts[-1] + self.distances
 
     @property

@@ -9,6 +9,8 @@ from graphkiln.runtime.tasks.steps import Pooling
 
 @dataclass(frozen=True)
 class PPGNConfig:
+    """The architecture of a `PPGN`. Each field is the `model` setting of that name in docs/training.md."""
+
     width: int | tuple[int, ...] = 64  # b: one for all blocks, or a list with one for each.
     blocks: int = 3  # Not read if `width` is a list.
     depth: int = 2  # d: the layers in m1 and m2.
