@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import runpy
 import shlex
 import subprocess
 import sys
@@ -99,6 +100,13 @@ def test_every_flag_and_link_in_the_manual_exists():
             if anchor:
                 headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
                 assert anchor in [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings], (page, anchor)
+
+
+def test_the_python_reference_is_current_and_names_no_private_module():
+    text = (ROOT / "docs/python.md").read_text("utf-8")
+    current = runpy.run_path(str(ROOT / "docs/python_reference.py"))["page"]()
+    assert text == current, "run .venv/bin/python docs/python_reference.py"
+    assert not re.findall(r"graphkiln\.\w+\.\w+", text)
 
 
 def test_the_stated_limits_are_the_real_ones():
