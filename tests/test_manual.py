@@ -19,7 +19,7 @@ from graphkiln.tools.cli import app, main
 from samples import random_line, write_bvh, write_sdf
 from support import HAMMING, ROOT, labelled_records
 
-PAGES = [ROOT / "README.md", ROOT / "artifacts/README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "artifacts/README.md", *sorted(ROOT.glob("docs/*.md"))]
 SHORTER = {
     "graph-classification": "epochs=3 width=16 blocks=2 learning_rate=0.02",
     "ldpc": "epochs=1 repeats=1 words_per_epoch=64 held_out_words=10",
