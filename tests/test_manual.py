@@ -102,6 +102,19 @@ def test_every_flag_and_link_in_the_manual_exists():
                 assert anchor in [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings], (page, anchor)
 
 
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_every_make_target_and_source_path_on_a_page_exists(page):
+    text, targets = page.read_text(), re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
+    assert [target for target in re.findall(r"`make ([\w-]+)", text) if target not in targets] == []
+    paths = re.findall(r"`((?:runtime|train|export|tools|tests|examples)/[a-z_/.]*)`", text)
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
+def test_the_readme_leads_to_every_page():
+    linked = {ROOT / path for path in re.findall(r"\]\(([^)#]+)", PAGES[0].read_text())}
+    assert set(PAGES[1:]) <= linked
+
+
 def test_the_python_reference_is_current_and_names_no_private_module():
     text = (ROOT / "docs/python.md").read_text("utf-8")
     current = runpy.run_path(str(ROOT / "docs/python_reference.py"))["page"]()
