@@ -13,14 +13,12 @@ from typing import IO, Any, ClassVar
 import numpy as np
 
 from graphkiln.runtime.errors import BackendUnavailable, InputError
-from graphkiln.runtime.errors import InputError
 from graphkiln.runtime.readers.json_lines import read_item
 from graphkiln.runtime.records import ReadOptions, Record, allow_flags
-from graphkiln.runtime.schema import parse, unknown
-from graphkiln.runtime.tasks.host_path import HostPath
-from graphkiln.runtime.tasks.steps import Network
 from graphkiln.runtime.registry import registered
 from graphkiln.runtime.schema import parse
+from graphkiln.runtime.tasks.host_path import HostPath
+from graphkiln.runtime.tasks.steps import Network
 from graphkiln.runtime.tensors import Dims, Layout, Tensors, TensorSpec, corner
 
 

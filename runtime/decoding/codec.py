@@ -15,12 +15,11 @@ from graphkiln.runtime.errors import InputError
 from graphkiln.runtime.readers.files import File, only_file
 from graphkiln.runtime.readers.json_lines import SUFFIXES, read_json_lines
 from graphkiln.runtime.readers.matrices import row_records
-from graphkiln.runtime.records import ReadOptions, Record, attempt, checked
+from graphkiln.runtime.records import ReadOptions, Record, allow_flags, attempt, checked
 from graphkiln.runtime.schema import parse
 from graphkiln.runtime.tasks.decoding.steps import decoder
 from graphkiln.runtime.tasks.factors.config import FGNNConfig
 from graphkiln.runtime.tasks.steps import Network
-from graphkiln.runtime.records import ReadOptions, Record, allow_flags, attempt, checked
 from graphkiln.runtime.tensors import Layout, Tensors, TensorSpec
 
 

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from graphkiln.runtime.errors import InputError
+from graphkiln.runtime.graphs.convert import as_graph
 from graphkiln.runtime.graphs.graph import Graph
 from graphkiln.runtime.scaling import Scaling
 from graphkiln.runtime.tensors import Layout, Tensors, TensorSpec
@@ -40,8 +41,6 @@ class GraphEncoding:
     @classmethod
     def fit(cls, graphs: Sequence[Any], style: Style = "paper") -> "GraphEncoding":
         """The vocabularies and the feature scaling of a data set. All columns of a PyG graph count as features."""
-        from graphkiln.runtime.graphs.convert import as_graph  # It imports this module.
-
         graphs = [as_graph(graph, cls()) for graph in graphs]
 
         def joined(name: str) -> np.ndarray:

@@ -99,7 +99,7 @@ def read_sdf(file: File, table: File | None, style: MoleculeStyle, options: Grap
 
 
 def read_qm9_arrays(file: File, style: MoleculeStyle, options: GraphOptions) -> Iterator[Record]:
-    """QM9 as concatenated per-atom and per-bond arrays; docs/molecules.md lists them. It needs no RDKit."""
+    """QM9 as concatenated per-atom and per-bond arrays; docs/inputs.md lists them. It needs no RDKit."""
     try:
         with file.open() as stream, np.load(stream) as archive:
             unpacked = sum(member.file_size for member in archive.zip.infolist())

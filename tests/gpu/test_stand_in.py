@@ -194,7 +194,7 @@ def test_an_old_driver_is_named(driver, engines, monkeypatch):
         raise TypeError("pybind11::init(): factory function returned nullptr")
 
     monkeypatch.setattr(sys.modules["tensorrt"], "Runtime", refuse)
-    with pytest.raises(BackendUnavailable, match="does not start .* check the driver"):
+    with pytest.raises(BackendUnavailable, match=r"does not start .* check the driver"):
         load(**engines)
     driver.version = 12040
     with pytest.raises(BackendUnavailable, match=r"driver is for CUDA 12\.4, .* upgrade the driver"):
