@@ -1,1 +1,0 @@
-"""Binary linear codes, and received words as inputs."""

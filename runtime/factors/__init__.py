@@ -1,1 +1,0 @@
-"""Factor graphs and graphical models as inputs."""

@@ -1,1 +1,0 @@
-"""Graphs as inputs: the type, its encoding, and the tasks that take it."""

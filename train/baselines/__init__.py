@@ -1,1 +1,0 @@
-"""Classical methods that the networks are measured against."""
