@@ -8,15 +8,15 @@ from pathlib import Path
 
 from graphkiln.export.builders.base import Builder
 from graphkiln.export.tuning import time_backends, time_buckets
-from graphkiln.runtime.atomic import publish
 from graphkiln.runtime.backends import BACKENDS, NotRun, backend_class, ready_class, resolve
-from graphkiln.runtime.bundle import Bundle, open_bundle
-from graphkiln.runtime.engines import EngineKey, EnginesManifest, engine_root
 from graphkiln.runtime.errors import BackendUnavailable, GraphkilnWarning, InputError
-from graphkiln.runtime.manifest import write_manifest
-from graphkiln.runtime.parity import ParityReport, check_parity
+from graphkiln.runtime.parity.check import ParityReport, check_parity
 from graphkiln.runtime.progress import Report, silent
 from graphkiln.runtime.schema import unknown
+from graphkiln.runtime.store.atomic import publish
+from graphkiln.runtime.store.bundle import Bundle, open_bundle
+from graphkiln.runtime.store.engines import EngineKey, EnginesManifest, engine_root
+from graphkiln.runtime.store.manifest import write_manifest
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from graphkiln.runtime.bundle import Bucket
 from graphkiln.runtime.errors import CheckFailed, located
-from graphkiln.runtime.golden import Case
 from graphkiln.runtime.progress import Report
-from graphkiln.runtime.records import Record
-from graphkiln.runtime.tensors import Dims, dims_of
+from graphkiln.runtime.store.bundle import Bucket
+from graphkiln.runtime.store.golden import Case
+from graphkiln.runtime.tasks.tensors import Dims, dims_of
+from graphkiln.runtime.text.records import Record
 from graphkiln.train.checkpoint import Checkpoint
 from graphkiln.train.original import Original
 

@@ -20,12 +20,19 @@ from graphkiln.export.onnx.weights import SharedWeights
 from graphkiln.export.planning import plan_buckets
 from graphkiln.export.precision import calibrate
 from graphkiln.export.static import StaticNetwork
-from graphkiln.runtime.atomic import check_target, publish
 from graphkiln.runtime.backends.base import Backend
 from graphkiln.runtime.backends.native.cpu.backend import NativeCpu
 from graphkiln.runtime.backends.onnxruntime.cpu import OnnxRuntimeCpu
 from graphkiln.runtime.backends.onnxruntime.emulation import Emulation
-from graphkiln.runtime.bundle import (
+from graphkiln.runtime.errors import BackendUnavailable, InputError, located
+from graphkiln.runtime.parity.check import ParityReport, check_parity
+from graphkiln.runtime.parity.comparison import measure_spread
+from graphkiln.runtime.parity.criteria import DEFAULT_BUDGET
+from graphkiln.runtime.parity.fingerprints import Fingerprints
+from graphkiln.runtime.progress import Report, silent
+from graphkiln.runtime.schema import require, unknown
+from graphkiln.runtime.store.atomic import check_target, publish
+from graphkiln.runtime.store.bundle import (
     CHECKPOINT,
     GOLDEN,
     PRECISIONS,
@@ -36,21 +43,14 @@ from graphkiln.runtime.bundle import (
     onnx_name,
     open_bundle,
 )
-from graphkiln.runtime.codec import dump_codec
-from graphkiln.runtime.comparison import measure_spread
-from graphkiln.runtime.criteria import DEFAULT_BUDGET
-from graphkiln.runtime.errors import BackendUnavailable, InputError, located
-from graphkiln.runtime.fingerprints import Fingerprints
-from graphkiln.runtime.golden import write_cases
-from graphkiln.runtime.manifest import write_manifest
-from graphkiln.runtime.parity import ParityReport, check_parity
-from graphkiln.runtime.progress import Report, silent
-from graphkiln.runtime.records import ReadOptions, Record
-from graphkiln.runtime.schema import require, unknown
+from graphkiln.runtime.store.golden import write_cases
+from graphkiln.runtime.store.manifest import write_manifest
+from graphkiln.runtime.tasks.codec import dump_codec
 from graphkiln.runtime.tasks.steps import Network, Pairs
-from graphkiln.runtime.tensors import Dims, cover, dims_of
+from graphkiln.runtime.tasks.tensors import Dims, cover, dims_of
+from graphkiln.runtime.text.records import ReadOptions, Record
 from graphkiln.train.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
-from graphkiln.train.tasks.base import Task
+from graphkiln.train.task import Task
 
 _REAL_CASES = 128
 _PLANNED_ITEMS = 5000

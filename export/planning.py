@@ -6,8 +6,8 @@ from typing import Protocol
 
 import numpy as np
 
-from graphkiln.runtime.bundle import Bucket
-from graphkiln.runtime.tensors import Dims, cover
+from graphkiln.runtime.store.bundle import Bucket
+from graphkiln.runtime.tasks.tensors import Dims, cover
 
 # One more shape has to save this share of the total cost.
 _LEAST_GAIN = 0.002

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from graphkiln.export.precision import lower
-from graphkiln.runtime.tensors import Dims, Layout, pad
+from graphkiln.runtime.tasks.tensors import Dims, Layout, pad
 from graphkiln.train.checkpoint import Checkpoint
 
 

@@ -9,10 +9,10 @@ from graphkiln.runtime.backends import BACKENDS, ready_class
 from graphkiln.runtime.backends.base import Backend
 from graphkiln.runtime.backends.routing import Forms
 from graphkiln.runtime.backends.static import StaticBackend
-from graphkiln.runtime.bundle import Bucket
 from graphkiln.runtime.errors import BackendUnavailable
 from graphkiln.runtime.model import Model
-from graphkiln.runtime.tensors import Tensors
+from graphkiln.runtime.store.bundle import Bucket
+from graphkiln.runtime.tasks.tensors import Tensors
 
 _TIMED_CASES = 32
 _PASSES = 3  # The best one counts. The first also opens the buckets.

@@ -1,13 +1,13 @@
 """Run and verify exported bundles. Nothing here needs PyTorch."""
 
-from graphkiln.runtime.decoding.word import Word
 from graphkiln.runtime.errors import BackendUnavailable, CheckFailed, GraphkilnError, GraphkilnWarning, InputError
-from graphkiln.runtime.factors.graph import FactorGraph
-from graphkiln.runtime.graphs.graph import Graph
 from graphkiln.runtime.model import Model, load
-from graphkiln.runtime.motion.skeleton import Clip
-from graphkiln.runtime.parity import ParityReport
-from graphkiln.runtime.verification import Verification, verify
+from graphkiln.runtime.parity.check import ParityReport
+from graphkiln.runtime.parity.verification import Verification, verify
+from graphkiln.runtime.tasks.decoding.word import Word
+from graphkiln.runtime.tasks.factors.graph import FactorGraph
+from graphkiln.runtime.tasks.graphs.graph import Graph
+from graphkiln.runtime.tasks.motion.skeleton import Clip
 
 __all__ = [
     "BackendUnavailable",

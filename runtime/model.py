@@ -9,9 +9,9 @@ import numpy as np
 
 from graphkiln.runtime.backends import open_backend
 from graphkiln.runtime.backends.base import Backend
-from graphkiln.runtime.bundle import open_bundle
 from graphkiln.runtime.errors import CheckFailed, GraphkilnError, InputError
-from graphkiln.runtime.records import Record
+from graphkiln.runtime.store.bundle import open_bundle
+from graphkiln.runtime.text.records import Record
 
 # Items are encoded and grouped this many at a time, which bounds the memory of a long stream.
 _WINDOW = 512

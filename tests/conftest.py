@@ -18,7 +18,7 @@ from graphkiln.export import export
 from graphkiln.tools.cli import main
 from graphkiln.train import train
 from graphkiln.train.checkpoint import write_checkpoint
-from graphkiln.train.generated import write_graph_text
+from graphkiln.train.tasks.graphs.generated import write_graph_text
 from support import HAMMING, labelled_records, random_classifier
 
 torch.set_num_threads(1)

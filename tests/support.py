@@ -14,13 +14,13 @@ import pytest
 import torch
 
 from graphkiln.runtime import Graph
-from graphkiln.runtime.factors.model import GraphicalModel
-from graphkiln.runtime.graphs.encoding import GraphEncoding
-from graphkiln.runtime.manifest import SEAL, seal_of, sha256
-from graphkiln.runtime.records import Record
+from graphkiln.runtime.store.manifest import SEAL, seal_of, sha256
+from graphkiln.runtime.tasks.factors.model import GraphicalModel
 from graphkiln.runtime.tasks.graphs.config import PPGNConfig
+from graphkiln.runtime.tasks.graphs.encoding import GraphEncoding
+from graphkiln.runtime.text.records import Record
 from graphkiln.train.checkpoint import Checkpoint
-from graphkiln.train.tasks.classification import ClassificationTask
+from graphkiln.train.tasks.graphs.classification import ClassificationTask
 
 ROOT = Path(__file__).parent.parent
 FORMATS = ROOT / "tests/formats"
@@ -226,7 +226,7 @@ import os, sys, threading
 import numpy as np
 from graphkiln.runtime import BackendUnavailable, load
 from graphkiln.runtime.backends.onnxruntime import cpu as onnxruntime_cpu
-from graphkiln.runtime.bundle import open_bundle
+from graphkiln.runtime.store.bundle import open_bundle
 
 onnxruntime_cpu._WORTH_SHARING = 0  # Or so small a network would get no thread pool.
 case = open_bundle(sys.argv[1]).cases()[0]

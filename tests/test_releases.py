@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 from graphkiln.runtime import verify
-from graphkiln.runtime.bundle import open_bundle
-from graphkiln.runtime.manifest import VERSIONS
+from graphkiln.runtime.store.bundle import open_bundle
+from graphkiln.runtime.store.manifest import VERSIONS
 from graphkiln.train.checkpoint import read_checkpoint
 from graphkiln.train.original import Original
 from samples import write_bvh

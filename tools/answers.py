@@ -12,9 +12,9 @@ from typing import IO, Any, TypeAlias
 
 import numpy as np
 
-from graphkiln.runtime.codec import Codec
 from graphkiln.runtime.errors import InputError
-from graphkiln.runtime.records import Record
+from graphkiln.runtime.tasks.codec import Codec
+from graphkiln.runtime.text.records import Record
 from graphkiln.tools.plain import plain, to_json
 
 Answers: TypeAlias = Iterator[tuple[Record, np.ndarray | str]]  # Or, for an item that was skipped, the reason.

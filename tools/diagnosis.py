@@ -7,9 +7,9 @@ from importlib import metadata
 
 from graphkiln.runtime.backends import BACKENDS, backend_class, ready_class
 from graphkiln.runtime.backends.base import Backend
-from graphkiln.runtime.bundle import PRECISIONS
-from graphkiln.runtime.cpu import cpu_name
+from graphkiln.runtime.backends.cpu import cpu_name
 from graphkiln.runtime.errors import BackendUnavailable
+from graphkiln.runtime.store.bundle import PRECISIONS
 
 _PACKAGES = (
     "graphkiln",

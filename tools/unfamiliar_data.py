@@ -3,10 +3,10 @@
 from itertools import islice
 from pathlib import Path
 
-from graphkiln.runtime.bundle import open_bundle
-from graphkiln.runtime.codec import Codec
-from graphkiln.runtime.manifest import kind_of
-from graphkiln.runtime.records import ReadOptions, Record
+from graphkiln.runtime.store.bundle import open_bundle
+from graphkiln.runtime.store.manifest import kind_of
+from graphkiln.runtime.tasks.codec import Codec
+from graphkiln.runtime.text.records import ReadOptions, Record
 from graphkiln.tools.console import complain
 
 SAMPLE = 512

@@ -9,14 +9,14 @@ from typing import Any
 
 from torch import Tensor
 
-from graphkiln.runtime.atomic import publish
-from graphkiln.runtime.bundle import CHECKPOINT, open_bundle
 from graphkiln.runtime.errors import InputError, located
-from graphkiln.runtime.manifest import NAME, WEIGHTS, CheckpointManifest, kind_of, read_manifest, write_manifest
 from graphkiln.runtime.schema import parse
+from graphkiln.runtime.store.atomic import publish
+from graphkiln.runtime.store.bundle import CHECKPOINT, open_bundle
+from graphkiln.runtime.store.manifest import NAME, WEIGHTS, CheckpointManifest, kind_of, read_manifest, write_manifest
+from graphkiln.train.data.splits import Splits
 from graphkiln.train.networks.base import Network
-from graphkiln.train.splits import Splits
-from graphkiln.train.tasks.base import Task, task_class
+from graphkiln.train.task import Task, task_class
 
 SPLITS = "splits.json"
 

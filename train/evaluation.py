@@ -7,16 +7,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from graphkiln.runtime.bundle import open_bundle
-from graphkiln.runtime.codec import dump_codec
 from graphkiln.runtime.errors import CheckFailed, InputError
-from graphkiln.runtime.manifest import kind_of
 from graphkiln.runtime.model import load, stream
-from graphkiln.runtime.records import ReadOptions
 from graphkiln.runtime.schema import parse
+from graphkiln.runtime.store.bundle import open_bundle
+from graphkiln.runtime.store.manifest import kind_of
+from graphkiln.runtime.tasks.codec import dump_codec
+from graphkiln.runtime.text.records import ReadOptions
 from graphkiln.train.checkpoint import read_checkpoint
 from graphkiln.train.original import predict_batched
-from graphkiln.train.tasks.base import Predict, Score
+from graphkiln.train.task import Predict, Score
 
 
 @dataclasses.dataclass(frozen=True)

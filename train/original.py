@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from graphkiln.runtime.records import Record
-from graphkiln.runtime.tensors import dims_of
-from graphkiln.train.batches import Collator, to_torch
+from graphkiln.runtime.tasks.tensors import dims_of
+from graphkiln.runtime.text.records import Record
 from graphkiln.train.checkpoint import Checkpoint
+from graphkiln.train.data.batches import Collator, to_torch
 
 _WINDOW = 512
 

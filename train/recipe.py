@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from graphkiln.runtime.errors import InputError, located
-from graphkiln.runtime.readers.files import File
 from graphkiln.runtime.schema import parse, unknown
+from graphkiln.runtime.text.files import File
 from graphkiln.train.settings import TrainSettings
-from graphkiln.train.tasks.base import task_class
+from graphkiln.train.task import task_class
 
 _SECTIONS = ("model", "data", "train")
 

@@ -11,14 +11,14 @@ from typing import Any, ClassVar, Self, TypeAlias
 import numpy as np
 from torch import Tensor
 
-from graphkiln.runtime.codec import Codec
-from graphkiln.runtime.records import ReadOptions, Record
-from graphkiln.runtime.registry import registered
-from graphkiln.runtime.tensors import Dims
-from graphkiln.train.batches import Batch, Batches, Collator, Shuffled
+from graphkiln.runtime.tasks.codec import Codec
+from graphkiln.runtime.tasks.registry import registered
+from graphkiln.runtime.tasks.tensors import Dims
+from graphkiln.runtime.text.records import ReadOptions, Record
+from graphkiln.train.data.batches import Batch, Batches, Collator, Shuffled
+from graphkiln.train.data.splits import Splits
 from graphkiln.train.networks.base import Network
 from graphkiln.train.settings import TrainSettings
-from graphkiln.train.splits import Splits
 
 Predict: TypeAlias = Callable[[Sequence[Record]], list[np.ndarray]]
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
-from graphkiln.runtime.bundle import Bundle
-from graphkiln.runtime.engines import EngineKey
 from graphkiln.runtime.errors import InputError
 from graphkiln.runtime.progress import Report
+from graphkiln.runtime.store.bundle import Bundle
+from graphkiln.runtime.store.engines import EngineKey
 
 
 @dataclass(frozen=True)

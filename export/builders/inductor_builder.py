@@ -13,9 +13,9 @@ from graphkiln.export.builders.base import Builder
 from graphkiln.export.static import StaticNetwork, capture, quiet
 from graphkiln.runtime.backends.inductor.cpu import InductorCpu
 from graphkiln.runtime.backends.inductor.cuda import InductorCuda, exact_fp32
-from graphkiln.runtime.engines import CannotBuild
 from graphkiln.runtime.errors import BackendUnavailable
 from graphkiln.runtime.progress import Report
+from graphkiln.runtime.store.engines import CannotBuild
 from graphkiln.train.checkpoint import read_checkpoint
 
 

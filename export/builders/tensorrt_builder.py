@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from graphkiln.export.builders.base import Builder
-from graphkiln.runtime.atomic import publish
 from graphkiln.runtime.backends.tensorrt.library import import_tensorrt, shared_logger, start
 from graphkiln.runtime.backends.tensorrt.runner import TensorRtRtx
-from graphkiln.runtime.bundle import Bucket
 from graphkiln.runtime.errors import CheckFailed
 from graphkiln.runtime.progress import Report
+from graphkiln.runtime.store.atomic import publish
+from graphkiln.runtime.store.bundle import Bucket
 
 _FUSED_LAYER = re.compile(r"^(?:Name: .*?, LayerType: |Layer\()", re.MULTILINE)
 

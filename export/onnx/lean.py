@@ -13,9 +13,9 @@ import onnx
 import onnx_ir as ir
 from onnx import TensorProto, helper, numpy_helper
 
-from graphkiln.runtime.bundle import OUTPUT, Bucket
+from graphkiln.runtime.store.bundle import OUTPUT, Bucket
 from graphkiln.runtime.tasks import steps as s
-from graphkiln.runtime.tensors import Layout
+from graphkiln.runtime.tasks.tensors import Layout
 
 OPSET = 18  # The oldest that has all that is needed, and so the one with most CUDA kernels in ONNX Runtime.
 FLOAT = TensorProto.FLOAT

@@ -8,9 +8,9 @@ from onnxscript import optimizer
 
 from graphkiln.export.onnx.lean import OPSET
 from graphkiln.export.static import StaticNetwork, capture, quiet
-from graphkiln.runtime.bundle import OUTPUT, Bucket
 from graphkiln.runtime.errors import CheckFailed
-from graphkiln.runtime.tensors import Layout
+from graphkiln.runtime.store.bundle import OUTPUT, Bucket
+from graphkiln.runtime.tasks.tensors import Layout
 
 
 def convert(network: StaticNetwork) -> ir.Model:

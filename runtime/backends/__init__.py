@@ -13,10 +13,10 @@ from typing import Any, Literal
 from graphkiln.runtime import limits
 from graphkiln.runtime.backends.base import Backend
 from graphkiln.runtime.backends.cuda.presence import require_gpu
-from graphkiln.runtime.bundle import Bundle
-from graphkiln.runtime.engines import StaleEngines, built_engines, engine_root, find_engines
 from graphkiln.runtime.errors import BackendUnavailable, GraphkilnWarning, InputError
 from graphkiln.runtime.schema import require, unknown
+from graphkiln.runtime.store.bundle import Bundle
+from graphkiln.runtime.store.engines import StaleEngines, built_engines, engine_root, find_engines
 
 ALL = "all"
 

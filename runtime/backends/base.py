@@ -11,11 +11,11 @@ from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
-from graphkiln.runtime.bundle import Bundle
-from graphkiln.runtime.engines import EngineKey
 from graphkiln.runtime.errors import BackendUnavailable, InputError
-from graphkiln.runtime.records import attempt
-from graphkiln.runtime.tensors import Dims, Tensors, dims_of
+from graphkiln.runtime.store.bundle import Bundle
+from graphkiln.runtime.store.engines import EngineKey
+from graphkiln.runtime.tasks.tensors import Dims, Tensors, dims_of
+from graphkiln.runtime.text.records import attempt
 
 T = TypeVar("T")
 

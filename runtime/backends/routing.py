@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from graphkiln.runtime.bundle import Bucket
-from graphkiln.runtime.codec import Codec
-from graphkiln.runtime.tensors import Dims, Tensors, dims_of
+from graphkiln.runtime.store.bundle import Bucket
+from graphkiln.runtime.tasks.codec import Codec
+from graphkiln.runtime.tasks.tensors import Dims, Tensors, dims_of
 
 
 class Forms(dict[str, tuple[Tensors, Dims]]):

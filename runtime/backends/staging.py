@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from graphkiln.runtime.bundle import OUTPUT, Bucket
-from graphkiln.runtime.codec import Codec
-from graphkiln.runtime.tensors import Tensors
+from graphkiln.runtime.store.bundle import OUTPUT, Bucket
+from graphkiln.runtime.tasks.codec import Codec
+from graphkiln.runtime.tasks.tensors import Tensors
 
 ALIGNMENT = 256  # TensorRT's, for every tensor.
 

@@ -14,9 +14,9 @@ from graphkiln.runtime.backends.cuda.presence import require_gpu
 from graphkiln.runtime.backends.pool import Pool, Worker, one_behind
 from graphkiln.runtime.backends.routing import Forms, Router
 from graphkiln.runtime.backends.staging import Staging
-from graphkiln.runtime.bundle import OUTPUT, Bucket, Bundle
+from graphkiln.runtime.store.bundle import OUTPUT, Bucket, Bundle
 from graphkiln.runtime.tasks.host_path import HostPath
-from graphkiln.runtime.tensors import Dims, Tensors, dims_of, pad
+from graphkiln.runtime.tasks.tensors import Dims, Tensors, dims_of, pad
 
 Runner: TypeAlias = Callable[[Tensors], np.ndarray]  # From padded inputs to a row for each slot.
 

@@ -10,14 +10,14 @@ import numpy as np
 from graphkiln.runtime.backends.base import Backend
 from graphkiln.runtime.backends.routing import Forms
 from graphkiln.runtime.backends.static import StaticBackend
-from graphkiln.runtime.bundle import Bucket, explain_bucket
-from graphkiln.runtime.codec import Codec
-from graphkiln.runtime.comparison import Deviation, compare
-from graphkiln.runtime.criteria import TaskError, agreement, judge, mean_error, wrong_cases
 from graphkiln.runtime.errors import CheckFailed, located
-from graphkiln.runtime.fingerprints import Fingerprints
-from graphkiln.runtime.golden import Case
+from graphkiln.runtime.parity.comparison import Deviation, compare
+from graphkiln.runtime.parity.criteria import TaskError, agreement, judge, mean_error, wrong_cases
+from graphkiln.runtime.parity.fingerprints import Fingerprints
 from graphkiln.runtime.schema import require
+from graphkiln.runtime.store.bundle import Bucket, explain_bucket
+from graphkiln.runtime.store.golden import Case
+from graphkiln.runtime.tasks.codec import Codec
 
 _MOST_FAILURES = 20
 _ONE_ALONE_IN = 5  # A call with one item takes a path of its own.

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from graphkiln.runtime.codec import Codec
-from graphkiln.runtime.golden import Case
+from graphkiln.runtime.store.golden import Case
+from graphkiln.runtime.tasks.codec import Codec
 
 FP32_TOLERANCE = 1e-4
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from graphkiln.runtime.codec import Codec
-from graphkiln.runtime.comparison import FP32_TOLERANCE, Deviation
+from graphkiln.runtime.parity.comparison import FP32_TOLERANCE, Deviation
+from graphkiln.runtime.tasks.codec import Codec
 
 DEFAULT_BUDGET = 0.02
 _LEAST_AGREEMENT = 0.99

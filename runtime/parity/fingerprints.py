@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from graphkiln.runtime.bundle import Bucket
-from graphkiln.runtime.tensors import Tensors
+from graphkiln.runtime.store.bundle import Bucket
+from graphkiln.runtime.tasks.tensors import Tensors
 
 FILE = "onnx/blocks.json"
 _PROJECTIONS = 4

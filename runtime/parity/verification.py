@@ -9,11 +9,11 @@ from typing import Any, Literal
 from graphkiln.runtime.backends import ALL, BACKENDS, NotRun, open_each
 from graphkiln.runtime.backends.base import Backend
 from graphkiln.runtime.backends.native.cuda.library import import_triton
-from graphkiln.runtime.bundle import Bundle, open_bundle
 from graphkiln.runtime.errors import BackendUnavailable, InputError
-from graphkiln.runtime.fingerprints import Fingerprints
-from graphkiln.runtime.parity import Failure, ParityReport, check_parity
+from graphkiln.runtime.parity.check import Failure, ParityReport, check_parity
+from graphkiln.runtime.parity.fingerprints import Fingerprints
 from graphkiln.runtime.schema import unknown
+from graphkiln.runtime.store.bundle import Bundle, open_bundle
 
 EMULATION = "emulation"
 

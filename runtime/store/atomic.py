@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from graphkiln.runtime.errors import InputError
-from graphkiln.runtime.manifest import is_ours, kind_of
+from graphkiln.runtime.store.manifest import is_ours, kind_of
 
 
 def check_target(target: Path, *, force: bool, folder: bool, inputs: Iterable[object] = ()) -> None:

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from graphkiln.runtime.codec import Codec, load_codec
 from graphkiln.runtime.errors import InputError, located
-from graphkiln.runtime.golden import Case, read_cases
-from graphkiln.runtime.manifest import NAME, WEIGHTS, CheckpointManifest, read_manifest
+from graphkiln.runtime.store.golden import Case, read_cases
+from graphkiln.runtime.store.manifest import NAME, WEIGHTS, CheckpointManifest, read_manifest
+from graphkiln.runtime.tasks.codec import Codec, load_codec
 from graphkiln.runtime.tasks.steps import Network
-from graphkiln.runtime.tensors import Dims, cover
+from graphkiln.runtime.tasks.tensors import Dims, cover
 
 CHECKPOINT = "checkpoint"
 GOLDEN = "golden.jsonl.gz"

@@ -7,9 +7,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from graphkiln.runtime.bundle import Bundle
 from graphkiln.runtime.errors import BackendUnavailable, InputError
-from graphkiln.runtime.manifest import NAME, read_manifest
+from graphkiln.runtime.store.bundle import Bundle
+from graphkiln.runtime.store.manifest import NAME, read_manifest
 
 ENGINES = "engines"
 

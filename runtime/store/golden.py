@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from graphkiln.runtime.codec import Codec
+from graphkiln.runtime.tasks.codec import Codec
 
 
 @dataclass(frozen=True)

@@ -13,13 +13,13 @@ from typing import IO, Any, ClassVar
 import numpy as np
 
 from graphkiln.runtime.errors import BackendUnavailable, InputError
-from graphkiln.runtime.readers.json_lines import read_item
-from graphkiln.runtime.records import ReadOptions, Record, allow_flags
-from graphkiln.runtime.registry import registered
 from graphkiln.runtime.schema import parse
 from graphkiln.runtime.tasks.host_path import HostPath
+from graphkiln.runtime.tasks.registry import registered
 from graphkiln.runtime.tasks.steps import Network
-from graphkiln.runtime.tensors import Dims, Layout, Tensors, TensorSpec, corner
+from graphkiln.runtime.tasks.tensors import Dims, Layout, Tensors, TensorSpec, corner
+from graphkiln.runtime.text.json_lines import read_item
+from graphkiln.runtime.text.records import ReadOptions, Record, allow_flags
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from graphkiln.runtime.tasks.steps import Step
-from graphkiln.runtime.tensors import Dims
+from graphkiln.runtime.tasks.tensors import Dims
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,19 +12,29 @@ class Halves(NamedTuple):
 
 TASKS = {
     "graph-classification": Halves(
-        "graphkiln.runtime.graphs.classification:ClassificationCodec",
-        "graphkiln.train.tasks.classification:ClassificationTask",
+        "graphkiln.runtime.tasks.graphs.classification:ClassificationCodec",
+        "graphkiln.train.tasks.graphs.classification:ClassificationTask",
     ),
     "graph-regression": Halves(
-        "graphkiln.runtime.graphs.regression:RegressionCodec", "graphkiln.train.tasks.regression:RegressionTask"
+        "graphkiln.runtime.tasks.graphs.regression:RegressionCodec",
+        "graphkiln.train.tasks.graphs.regression:RegressionTask",
     ),
-    "factor-graph": Halves("graphkiln.runtime.factors.codec:FactorCodec", "graphkiln.train.tasks.factors:FactorTask"),
-    "map": Halves("graphkiln.runtime.factors.codec:FactorCodec", "graphkiln.train.tasks.map_inference:MapTask"),
+    "factor-graph": Halves(
+        "graphkiln.runtime.tasks.factors.codec:FactorCodec", "graphkiln.train.tasks.factors.task:FactorTask"
+    ),
+    "map": Halves(
+        "graphkiln.runtime.tasks.factors.codec:FactorCodec", "graphkiln.train.tasks.factors.map_inference:MapTask"
+    ),
     "max-product": Halves(
-        "graphkiln.runtime.factors.potentials:PotentialCodec", "graphkiln.train.tasks.max_product:MaxProductTask"
+        "graphkiln.runtime.tasks.factors.potentials:PotentialCodec",
+        "graphkiln.train.tasks.factors.max_product:MaxProductTask",
     ),
-    "motion": Halves("graphkiln.runtime.motion.codec:MotionCodec", "graphkiln.train.tasks.motion:MotionTask"),
-    "ldpc": Halves("graphkiln.runtime.decoding.codec:DecoderCodec", "graphkiln.train.tasks.decoding:DecodingTask"),
+    "motion": Halves(
+        "graphkiln.runtime.tasks.motion.codec:MotionCodec", "graphkiln.train.tasks.motion.task:MotionTask"
+    ),
+    "ldpc": Halves(
+        "graphkiln.runtime.tasks.decoding.codec:DecoderCodec", "graphkiln.train.tasks.decoding.task:DecodingTask"
+    ),
 }
 
 

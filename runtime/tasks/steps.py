@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 
 from graphkiln.runtime.errors import BackendUnavailable, InputError
-from graphkiln.runtime.tensors import Tensors
+from graphkiln.runtime.tasks.tensors import Tensors
 
 Pooling = Literal["max", "sum", "mean"]
 

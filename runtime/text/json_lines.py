@@ -7,9 +7,9 @@ from typing import Any
 
 from graphkiln.runtime import limits
 from graphkiln.runtime.errors import InputError
-from graphkiln.runtime.readers.files import File
-from graphkiln.runtime.records import Record, attempt, find_field, normal
 from graphkiln.runtime.schema import unknown
+from graphkiln.runtime.text.files import File
+from graphkiln.runtime.text.records import Record, attempt, find_field, normal
 
 SUFFIXES = (".jsonl", ".json", ".ndjson")
 

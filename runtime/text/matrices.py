@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from graphkiln.runtime.errors import InputError
-from graphkiln.runtime.readers.files import File, files_in
-from graphkiln.runtime.readers.numbers import Row, rows
-from graphkiln.runtime.records import ReadOptions, Record, attempt, checked
+from graphkiln.runtime.text.files import File, files_in
+from graphkiln.runtime.text.numbers import Row, rows
+from graphkiln.runtime.text.records import ReadOptions, Record, attempt, checked
 
 _MAPPED_ROWS = 4096
 

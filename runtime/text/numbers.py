@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from graphkiln.runtime.errors import InputError
-from graphkiln.runtime.readers.files import File
+from graphkiln.runtime.text.files import File
 
 _MOST_TITLE_LINES = 5
 # How spreadsheets, R and Python write a value that is missing. These are bad data, never a comment or a title.

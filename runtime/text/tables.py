@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, islice
 
 from graphkiln.runtime.errors import InputError
-from graphkiln.runtime.readers.files import File
-from graphkiln.runtime.records import normal
+from graphkiln.runtime.text.files import File
+from graphkiln.runtime.text.records import normal
 
 _HEADER_WITHIN = 20  # Lines.
 

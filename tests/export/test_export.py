@@ -9,7 +9,7 @@ from graphkiln.export import build, export
 from graphkiln.export.planning import plan_buckets, plan_shapes
 from graphkiln.runtime import CheckFailed
 from graphkiln.runtime.backends.routing import Forms
-from graphkiln.runtime.bundle import open_bundle
+from graphkiln.runtime.store.bundle import open_bundle
 from graphkiln.train.original import Original
 from support import ROOT, labelled_records, random_classifier, ring
 

@@ -2,7 +2,7 @@ import pytest
 
 from graphkiln.export import build
 from graphkiln.runtime import load, verify
-from graphkiln.runtime.bundle import open_bundle
+from graphkiln.runtime.store.bundle import open_bundle
 from support import fork_while_busy
 
 pytestmark = pytest.mark.slow

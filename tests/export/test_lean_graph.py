@@ -7,8 +7,8 @@ import pytest
 
 from graphkiln.export import build, export
 from graphkiln.export.onnx.lean import lean_graph
-from graphkiln.runtime.bundle import Bucket
-from graphkiln.runtime.tensors import pad
+from graphkiln.runtime.store.bundle import Bucket
+from graphkiln.runtime.tasks.tensors import pad
 from graphkiln.train.checkpoint import write_checkpoint
 from graphkiln.train.original import Original
 from support import AWKWARD_PPGNS, awkward_ppgn, random_classifier, random_graph, steps_of

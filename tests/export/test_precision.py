@@ -7,10 +7,10 @@ import torch
 
 from graphkiln.export import build, export
 from graphkiln.runtime import BackendUnavailable, CheckFailed, GraphkilnWarning, load, verify
-from graphkiln.runtime.bundle import open_bundle
-from graphkiln.runtime.comparison import compare
-from graphkiln.runtime.criteria import judge, wrong_cases
-from graphkiln.runtime.golden import Case
+from graphkiln.runtime.parity.comparison import compare
+from graphkiln.runtime.parity.criteria import judge, wrong_cases
+from graphkiln.runtime.store.bundle import open_bundle
+from graphkiln.runtime.store.golden import Case
 from graphkiln.train.checkpoint import read_checkpoint, write_checkpoint
 from support import ROOT, random_classifier, real_data, ring
 

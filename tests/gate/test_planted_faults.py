@@ -10,9 +10,9 @@ from onnx import helper, numpy_helper
 
 from graphkiln.export import export
 from graphkiln.runtime.backends.onnxruntime.cpu import OnnxRuntimeCpu
-from graphkiln.runtime.bundle import open_bundle
-from graphkiln.runtime.graphs import colours
-from graphkiln.runtime.graphs.encoding import GraphEncoding
+from graphkiln.runtime.store.bundle import open_bundle
+from graphkiln.runtime.tasks.graphs import colours
+from graphkiln.runtime.tasks.graphs.encoding import GraphEncoding
 from graphkiln.train import PPGN, PPGNConfig, Target, save_checkpoint
 from support import edit_manifest, edit_onnx, randomised, ring, weight_of
 

@@ -7,13 +7,13 @@ import pytest
 
 from graphkiln.export import export
 from graphkiln.runtime import FactorGraph, verify
-from graphkiln.runtime.bundle import open_bundle
-from graphkiln.runtime.factors.codec import FactorCodec, FactorType
-from graphkiln.runtime.scaling import Scaling
+from graphkiln.runtime.store.bundle import open_bundle
+from graphkiln.runtime.tasks.factors.codec import FactorCodec, FactorType
 from graphkiln.runtime.tasks.factors.config import FGNNConfig
+from graphkiln.runtime.tasks.scaling import Scaling
 from graphkiln.train.checkpoint import Checkpoint, write_checkpoint
-from graphkiln.train.tasks.decoding import ChannelData, DecodingTask
-from graphkiln.train.tasks.factors import FactorTask
+from graphkiln.train.tasks.decoding.task import ChannelData, DecodingTask
+from graphkiln.train.tasks.factors.task import FactorTask
 from support import LONG, random_classifier, random_graph, randomised
 
 pytestmark = pytest.mark.slow

@@ -20,7 +20,7 @@ from graphkiln.runtime import BackendUnavailable, GraphkilnWarning, load, verify
 from graphkiln.runtime.backends.native.cuda import backend, interpreter, kernels, launches
 from graphkiln.runtime.backends.native.cuda.launches import Plan, Program
 from graphkiln.runtime.backends.native.cuda.packing import Capacity
-from graphkiln.runtime.records import ReadOptions
+from graphkiln.runtime.text.records import ReadOptions
 from graphkiln.train import train
 from graphkiln.train.checkpoint import read_checkpoint, write_checkpoint
 from graphkiln.train.original import Original

@@ -14,8 +14,8 @@ from graphkiln.runtime import BackendUnavailable, InputError, Model, load, verif
 from graphkiln.runtime.backends.cuda.lane import Lane
 from graphkiln.runtime.backends.inductor.cuda import InductorCuda
 from graphkiln.runtime.backends.onnxruntime import cuda as onnxruntime_cuda
-from graphkiln.runtime.bundle import open_bundle
-from graphkiln.runtime.parity import check_parity
+from graphkiln.runtime.parity.check import check_parity
+from graphkiln.runtime.store.bundle import open_bundle
 from stand_in.device import Driver, Stream, Violation
 from stand_in.frameworks import InferenceSession, OrtValue, install_torch_cuda
 from support import ring

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from graphkiln.runtime.cpu import usable_cores
+from graphkiln.runtime.backends.cpu import usable_cores
 
 V1 = "5:cpuset:/other\n4:cpu,cpuacct:/docker/abc\n0::/\n"
 

@@ -10,17 +10,17 @@ import numpy as np
 import pytest
 
 from graphkiln.runtime import InputError
-from graphkiln.runtime.factors.codec import read_factor_graphs
-from graphkiln.runtime.factors.graph import plain_factors
-from graphkiln.runtime.graphs.graph import parts_of
-from graphkiln.runtime.graphs.molecules import MoleculeStyle
-from graphkiln.runtime.readers.alist import read_alist
-from graphkiln.runtime.readers.files import File
-from graphkiln.runtime.readers.graphs import read_graphs
-from graphkiln.runtime.readers.matrices import read_rows
-from graphkiln.runtime.readers.motion import read_exponential_map
-from graphkiln.runtime.readers.uai import read_uai
-from graphkiln.runtime.records import ReadOptions
+from graphkiln.runtime.tasks.decoding.alist import read_alist
+from graphkiln.runtime.tasks.factors.codec import read_factor_graphs
+from graphkiln.runtime.tasks.factors.graph import plain_factors
+from graphkiln.runtime.tasks.factors.uai import read_uai
+from graphkiln.runtime.tasks.graphs.graph import parts_of
+from graphkiln.runtime.tasks.graphs.molecules import MoleculeStyle
+from graphkiln.runtime.tasks.graphs.readers.graphs import read_graphs
+from graphkiln.runtime.tasks.motion.readers import read_exponential_map
+from graphkiln.runtime.text.files import File
+from graphkiln.runtime.text.matrices import read_rows
+from graphkiln.runtime.text.records import ReadOptions
 from support import HAMMING, LONG
 
 
@@ -166,10 +166,12 @@ def test_the_limits_refuse_before_any_large_allocation(tmp_path):
 import resource, sys
 from pathlib import Path
 from graphkiln.runtime import InputError
-from graphkiln.runtime.factors.codec import read_factor_graphs
-from graphkiln.runtime.graphs.molecules import MoleculeStyle
-from graphkiln.runtime.readers import alist, graphs, uai
-from graphkiln.runtime.records import ReadOptions
+from graphkiln.runtime.tasks.factors.codec import read_factor_graphs
+from graphkiln.runtime.tasks.graphs.molecules import MoleculeStyle
+from graphkiln.runtime.tasks.decoding import alist
+from graphkiln.runtime.tasks.graphs.readers import graphs
+from graphkiln.runtime.tasks.factors import uai
+from graphkiln.runtime.text.records import ReadOptions
 import networkx
 
 size = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()

@@ -5,10 +5,10 @@ import torch
 from torch_geometric.data import Batch, Data
 
 from graphkiln.runtime import Graph, InputError
-from graphkiln.runtime.graphs.colours import colour
-from graphkiln.runtime.graphs.convert import as_graph
-from graphkiln.runtime.graphs.encoding import GraphEncoding
-from graphkiln.runtime.scaling import Scaling
+from graphkiln.runtime.tasks.graphs.colours import colour
+from graphkiln.runtime.tasks.graphs.convert import as_graph
+from graphkiln.runtime.tasks.graphs.encoding import GraphEncoding
+from graphkiln.runtime.tasks.scaling import Scaling
 from support import random_graph
 
 LABELLED = GraphEncoding(node_labels=(1, 4, 7))

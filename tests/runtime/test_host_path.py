@@ -8,11 +8,11 @@ import pytest
 from graphkiln.runtime import Graph, InputError, load
 from graphkiln.runtime.backends.native.cuda import packing
 from graphkiln.runtime.backends.staging import Staging
-from graphkiln.runtime.bundle import Bucket
-from graphkiln.runtime.graphs import graph as graph_module
-from graphkiln.runtime.graphs.encoding import GraphEncoding
-from graphkiln.runtime.graphs.regression import RegressionCodec, Target
-from graphkiln.runtime.tensors import dims_of, pad
+from graphkiln.runtime.store.bundle import Bucket
+from graphkiln.runtime.tasks.graphs import graph as graph_module
+from graphkiln.runtime.tasks.graphs.encoding import GraphEncoding
+from graphkiln.runtime.tasks.graphs.regression import RegressionCodec, Target
+from graphkiln.runtime.tasks.tensors import dims_of, pad
 from support import random_graph, ring
 
 pytestmark = pytest.mark.kernels

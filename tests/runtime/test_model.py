@@ -9,11 +9,11 @@ import pytest
 from graphkiln.runtime import Graph, InputError, Word, load
 from graphkiln.runtime.backends import open_backend
 from graphkiln.runtime.backends.routing import Forms, Router
-from graphkiln.runtime.bundle import Bucket, open_bundle
-from graphkiln.runtime.graphs.graph import select_nodes
 from graphkiln.runtime.model import stream
-from graphkiln.runtime.records import Record
-from graphkiln.runtime.tensors import dims_of, pad
+from graphkiln.runtime.store.bundle import Bucket, open_bundle
+from graphkiln.runtime.tasks.graphs.graph import select_nodes
+from graphkiln.runtime.tasks.tensors import dims_of, pad
+from graphkiln.runtime.text.records import Record
 from graphkiln.train.checkpoint import read_checkpoint
 from graphkiln.train.original import Original
 from support import random_graph, ring
@@ -124,7 +124,7 @@ import sys
 sys.modules.update(dict.fromkeys(["torch", "onnx", "onnxscript", "onnx_ir", "scipy", "networkx"]))
 import numpy as np
 from graphkiln.runtime import load
-from graphkiln.runtime.bundle import open_bundle
+from graphkiln.runtime.store.bundle import open_bundle
 from graphkiln.tools.cli import main
 
 case = open_bundle(sys.argv[1]).cases()[0]

@@ -12,17 +12,17 @@ from graphkiln.runtime import BackendUnavailable, Graph, InputError, Word, load
 from graphkiln.runtime.backends import _ranking
 from graphkiln.runtime.backends.native.cpu import library
 from graphkiln.runtime.backends.native.cpu.program import Machine
-from graphkiln.runtime.bundle import open_bundle
-from graphkiln.runtime.engines import EngineKey, EnginesManifest
-from graphkiln.runtime.manifest import write_manifest
+from graphkiln.runtime.store.bundle import open_bundle
+from graphkiln.runtime.store.engines import EngineKey, EnginesManifest
+from graphkiln.runtime.store.manifest import write_manifest
 from graphkiln.runtime.tasks.factors.config import FGNNConfig
 from graphkiln.runtime.tasks.graphs.config import PPGNConfig
 from graphkiln.runtime.tasks.graphs.steps import ppgn
 from graphkiln.runtime.tasks.steps import Layer, Linear, Load
 from graphkiln.train.checkpoint import Checkpoint
-from graphkiln.train.codes import varied_code
 from graphkiln.train.original import Original
-from graphkiln.train.tasks.decoding import ChannelData, DecodingTask
+from graphkiln.train.tasks.decoding.codes import varied_code
+from graphkiln.train.tasks.decoding.task import ChannelData, DecodingTask
 from support import (
     AWKWARD_PPGNS,
     awkward_ppgn,

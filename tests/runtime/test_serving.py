@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from graphkiln.runtime import InputError, load
-from graphkiln.runtime.bundle import open_bundle
+from graphkiln.runtime.store.bundle import open_bundle
 from support import LONG, fork_while_busy, ring
 
 BACKENDS = pytest.mark.parametrize("backend", ["native-cpu", "onnxruntime-cpu"])

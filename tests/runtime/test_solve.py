@@ -3,8 +3,8 @@ import json
 import numpy as np
 import pytest
 
-from graphkiln.runtime.factors.max_product import Messages, solve
-from graphkiln.runtime.factors.model import GraphicalModel
+from graphkiln.runtime.tasks.factors.max_product import Messages, solve
+from graphkiln.runtime.tasks.factors.model import GraphicalModel
 from support import best_by_brute_force, plain_max_product, random_model, real_data
 
 UAI = "MARKOV\n3\n2 3 2\n3\n2 1 0\n1 2\n0\n\n6\n 1 2\n 3 4\n 0 9\n2\n 0.5 0.25\n1\n 2\n"
@@ -94,7 +94,7 @@ def test_a_malformed_model_or_evidence_exits_2(cli, tmp_path, text, evidence, me
 
 
 def test_every_real_model_is_read_as_its_known_optimum_scores_it(cli):
-    from graphkiln.runtime.readers.uai import read_uai
+    from graphkiln.runtime.tasks.factors.uai import read_uai
 
     known = json.loads(real_data("uai/map_solutions.json").read_text())
     assert len(known) == 11

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from graphkiln.runtime import InputError, load
-from graphkiln.runtime.atomic import publish
+from graphkiln.runtime.store.atomic import publish
 from support import edit_manifest
 
 

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 from graphkiln.runtime import Word, load
-from graphkiln.runtime.graphs.classification import ClassificationCodec
-from graphkiln.runtime.graphs.encoding import GraphEncoding
-from graphkiln.runtime.records import Record
+from graphkiln.runtime.tasks.graphs.classification import ClassificationCodec
+from graphkiln.runtime.tasks.graphs.encoding import GraphEncoding
+from graphkiln.runtime.text.records import Record
 from graphkiln.tools.answers import write_csv
 from graphkiln.tools.options import parse_settings
 from graphkiln.tools.plain import plain
-from graphkiln.train.generated import write_graph_text
+from graphkiln.train.tasks.graphs.generated import write_graph_text
 from support import labelled_records, ring
 
 

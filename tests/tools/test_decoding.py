@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 
 from graphkiln.runtime import Word, load
-from graphkiln.runtime.decoding.code import Code
-from graphkiln.runtime.readers.alist import read_alist
-from graphkiln.train.baselines.decoders import min_sum, sum_product
-from graphkiln.train.channel import mixture_llr, transmit
-from graphkiln.train.codes import seeded_code
-from graphkiln.train.error_rates import error_rates
+from graphkiln.runtime.tasks.decoding.alist import read_alist
+from graphkiln.runtime.tasks.decoding.code import Code
+from graphkiln.train.tasks.decoding.baselines import min_sum, sum_product
+from graphkiln.train.tasks.decoding.channel import mixture_llr, transmit
+from graphkiln.train.tasks.decoding.codes import seeded_code
+from graphkiln.train.tasks.decoding.error_rates import error_rates
 from support import ROOT, real_data
 
 

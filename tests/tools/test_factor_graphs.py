@@ -8,14 +8,14 @@ import torch
 
 from graphkiln.export import export
 from graphkiln.runtime import FactorGraph, InputError, load
-from graphkiln.runtime.factors.tables import factor_tables
 from graphkiln.runtime.tasks.factors.config import FGNNConfig
+from graphkiln.runtime.tasks.factors.tables import factor_tables
 from graphkiln.train import train
-from graphkiln.train.batches import structure_inputs
 from graphkiln.train.checkpoint import read_checkpoint
-from graphkiln.train.networks.fgnn import FGNN
-from graphkiln.train.networks.fgnn_layer import EdgeKind
-from graphkiln.train.networks.structure import Structure
+from graphkiln.train.data.batches import structure_inputs
+from graphkiln.train.networks.fgnn.layer import EdgeKind
+from graphkiln.train.networks.fgnn.network import FGNN
+from graphkiln.train.networks.fgnn.structure import Structure
 from graphkiln.train.original import Original
 from samples import random_line
 from support import randomised

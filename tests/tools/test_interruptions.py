@@ -14,7 +14,7 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 
-from graphkiln.runtime.manifest import sha256
+from graphkiln.runtime.store.manifest import sha256
 from support import LONG
 
 pytestmark = pytest.mark.slow

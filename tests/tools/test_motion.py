@@ -4,13 +4,13 @@ import pytest
 from scipy.spatial.transform import Rotation
 
 from graphkiln.export import export
-from graphkiln.runtime.motion.codec import MotionCodec
-from graphkiln.runtime.motion.skeleton import Clip, euler_angles, matrices
-from graphkiln.runtime.readers.files import File
-from graphkiln.runtime.readers.motion import read_bvh
+from graphkiln.runtime.tasks.motion.codec import MotionCodec
+from graphkiln.runtime.tasks.motion.readers import read_bvh
+from graphkiln.runtime.tasks.motion.skeleton import Clip, euler_angles, matrices
+from graphkiln.runtime.text.files import File
 from graphkiln.train import train
-from graphkiln.train.body_parts import body_parts, mirror_partners
-from graphkiln.train.motion_data import H36M, read_recordings
+from graphkiln.train.tasks.motion.body_parts import body_parts, mirror_partners
+from graphkiln.train.tasks.motion.data import H36M, read_recordings
 from samples import write_bvh
 from support import real_data
 

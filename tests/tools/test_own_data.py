@@ -17,16 +17,16 @@ from rdkit import Chem
 
 from graphkiln.export import export
 from graphkiln.runtime import InputError, load
-from graphkiln.runtime.graphs.graph import parts_of
-from graphkiln.runtime.graphs.molecules import MoleculeStyle
-from graphkiln.runtime.readers.graphs import read_graphs
-from graphkiln.runtime.readers.numbers import real_cell
-from graphkiln.runtime.records import ReadOptions
+from graphkiln.runtime.tasks.graphs.graph import parts_of
+from graphkiln.runtime.tasks.graphs.molecules import MoleculeStyle
+from graphkiln.runtime.tasks.graphs.readers.graphs import read_graphs
+from graphkiln.runtime.text.numbers import real_cell
+from graphkiln.runtime.text.records import ReadOptions
 from graphkiln.train import train
 from graphkiln.train.checkpoint import read_checkpoint
-from graphkiln.train.cross_validation import summarise
 from graphkiln.train.original import Original, predict_batched
-from graphkiln.train.tasks.classification import roc_auc
+from graphkiln.train.tasks.graphs.classification import roc_auc
+from graphkiln.train.tasks.graphs.cross_validation import summarise
 from samples import write_sdf
 from support import ROOT, authors_weights, real_data
 

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from graphkiln.runtime.readers.alist import read_alist
-from graphkiln.train.channel import transmit
+from graphkiln.runtime.tasks.decoding.alist import read_alist
+from graphkiln.train.tasks.decoding.channel import transmit
 from support import real_data
 
 pytestmark = pytest.mark.slow

@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 from graphkiln.runtime import load
-from graphkiln.runtime.bundle import open_bundle
+from graphkiln.runtime.store.bundle import open_bundle
 from graphkiln.tools.cli import main
 from support import RELEASE, ROOT, assert_same_answers, stored_predictions
 

@@ -6,12 +6,12 @@ import torch
 
 from graphkiln.runtime import InputError, load
 from graphkiln.runtime.backends import open_backend
-from graphkiln.runtime.bundle import open_bundle
-from graphkiln.runtime.factors.model import GraphicalModel
-from graphkiln.runtime.tensors import dims_of
-from graphkiln.train.batches import to_torch
-from graphkiln.train.networks.constructed import decompose
-from graphkiln.train.tasks.max_product import MaxProductTask
+from graphkiln.runtime.store.bundle import open_bundle
+from graphkiln.runtime.tasks.factors.model import GraphicalModel
+from graphkiln.runtime.tasks.tensors import dims_of
+from graphkiln.train.data.batches import to_torch
+from graphkiln.train.tasks.factors.constructed import decompose
+from graphkiln.train.tasks.factors.max_product import MaxProductTask
 from support import best_by_brute_force, plain_max_product, random_model, uai_text
 
 

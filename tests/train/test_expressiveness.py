@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from graphkiln.runtime import Graph
-from graphkiln.runtime.graphs.graph import select_nodes
+from graphkiln.runtime.tasks.graphs.graph import select_nodes
 from graphkiln.train.checkpoint import write_checkpoint
-from graphkiln.train.expressiveness.polynomials import power_sums
-from graphkiln.train.expressiveness.wl import TESTS, equivalence_classes
+from graphkiln.train.tasks.graphs.expressiveness.polynomials import power_sums
+from graphkiln.train.tasks.graphs.expressiveness.wl import TESTS, equivalence_classes
 from support import ROOT, random_classifier, random_graph, real_data, ring
 
 CELLS = list(itertools.product(range(4), repeat=2))

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 import torch
 
-from graphkiln.runtime.decoding.code import Code
-from graphkiln.runtime.factors.tables import factor_tables
-from graphkiln.train.baselines.decoders import sum_product
-from graphkiln.train.channel import transmit
-from graphkiln.train.codes import seeded_code
-from graphkiln.train.networks.fgnn_layer import EdgeKind, FactorToVariable, Message, VariableToFactor
-from graphkiln.train.networks.structure import Structure
+from graphkiln.runtime.tasks.decoding.code import Code
+from graphkiln.runtime.tasks.factors.tables import factor_tables
+from graphkiln.train.networks.fgnn.layer import EdgeKind, FactorToVariable, Message, VariableToFactor
+from graphkiln.train.networks.fgnn.structure import Structure
+from graphkiln.train.tasks.decoding.baselines import sum_product
+from graphkiln.train.tasks.decoding.channel import transmit
+from graphkiln.train.tasks.decoding.codes import seeded_code
 from support import randomised
 
 KINDS = [EdgeKind("shared"), EdgeKind("position", 5), EdgeKind("type", 3), EdgeKind("features", 4, 2)]

@@ -3,10 +3,10 @@ import itertools
 import numpy as np
 import pytest
 
-from graphkiln.train.baselines import map_solvers
-from graphkiln.train.map_instances import Instances, draw, exact_map
 from graphkiln.train.recipe import load_recipe
-from graphkiln.train.tasks.map_inference import MapTask
+from graphkiln.train.tasks.factors import map_solvers
+from graphkiln.train.tasks.factors.map_inference import MapTask
+from graphkiln.train.tasks.factors.map_instances import Instances, draw, exact_map
 
 STATES = np.array(list(itertools.product((0, 1), repeat=12)))
 

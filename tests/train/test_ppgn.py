@@ -3,8 +3,8 @@ import pytest
 import torch
 
 from graphkiln.runtime import Graph
-from graphkiln.runtime.graphs.graph import select_nodes
-from graphkiln.train.batches import to_torch
+from graphkiln.runtime.tasks.graphs.graph import select_nodes
+from graphkiln.train.data.batches import to_torch
 from graphkiln.train.networks.gather import masked_max
 from graphkiln.train.original import Original
 from support import random_classifier, random_graph, ring

@@ -5,12 +5,12 @@ import torch
 from graphkiln.runtime import CheckFailed, InputError
 from graphkiln.train import PPGN, GraphEncoding, PPGNConfig, collate, import_checkpoint, save_checkpoint, train
 from graphkiln.train.checkpoint import read_checkpoint
-from graphkiln.train.loop import score
-from graphkiln.train.optimisers import Muon
+from graphkiln.train.data.splits import random_split
+from graphkiln.train.loop.epochs import score
+from graphkiln.train.loop.optimisers import Muon
 from graphkiln.train.original import Original
 from graphkiln.train.recipe import built_in_recipes, load_recipe
-from graphkiln.train.splits import random_split
-from graphkiln.train.tasks.classification import ClassificationTask
+from graphkiln.train.tasks.graphs.classification import ClassificationTask
 from support import authors_weights, labelled_records
 
 SMALL = {
@@ -59,7 +59,7 @@ def test_the_best_epoch_is_kept_and_not_the_last(tmp_path, graph_file, monkeypat
         seen.append(next(network.parameters()).detach().clone())
         return score(task, network, batches) | {"error_rate": abs(len(seen) - 2)}
 
-    monkeypatch.setattr("graphkiln.train.loop.score", second_is_best)
+    monkeypatch.setattr("graphkiln.train.loop.epochs.score", second_is_best)
     train("graph-classification", graph_file, out=tmp_path / "c", settings=SMALL["graph-classification"])
     kept = next(read_checkpoint(tmp_path / "c").network.parameters())
     assert [torch.equal(kept, weight) for weight in seen] == [False, True, False, False]

@@ -7,13 +7,13 @@ import pytest
 import torch
 
 from graphkiln.export import export
-from graphkiln.runtime.graphs.graph import select_nodes
+from graphkiln.runtime.tasks.graphs.graph import select_nodes
 from graphkiln.train import PPGN, PPGNConfig
-from graphkiln.train.batches import to_torch
 from graphkiln.train.checkpoint import write_checkpoint
-from graphkiln.train.networks.equivariant import Equivariant
-from graphkiln.train.networks.pairs import DensePairs
-from graphkiln.train.networks.triples import Triples
+from graphkiln.train.data.batches import to_torch
+from graphkiln.train.networks.ppgn.equivariant import Equivariant
+from graphkiln.train.networks.ppgn.pairs import DensePairs
+from graphkiln.train.networks.ppgn.triples import Triples
 from graphkiln.train.original import Original
 from graphkiln.train.recipe import load_recipe
 from support import random_classifier, random_graph
@@ -52,7 +52,7 @@ def test_padding_and_node_order_change_nothing_and_all_forms_have_the_same_gradi
 
 
 def test_gradients_are_right_by_finite_differences_also_when_blocks_are_recomputed(monkeypatch):
-    monkeypatch.setattr("graphkiln.train.networks.ppgn._TOO_MANY_TO_KEEP", 0)
+    monkeypatch.setattr("graphkiln.train.networks.ppgn.network._TOO_MANY_TO_KEEP", 0)
     network = random_classifier([random_graph(np.random.default_rng(0), 3, labels=0)], width=3, blocks=2).network
     x = torch.randn(1, 3, 3, 2, dtype=torch.float64, generator=torch.Generator().manual_seed(0), requires_grad=True)
     assert torch.autograd.gradcheck(network.double().train(), x)

@@ -10,17 +10,17 @@ import numpy as np
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from graphkiln.runtime.backends.cpu import has_bf16
 from graphkiln.runtime.backends.native.cpu.backend import NativeCpu
 from graphkiln.runtime.backends.native.cpu.library import best_library
 from graphkiln.runtime.backends.native.cpu.program import Machine
 from graphkiln.runtime.backends.routing import Forms
 from graphkiln.runtime.backends.static import StaticBackend
-from graphkiln.runtime.cpu import has_bf16
 from graphkiln.runtime.errors import BackendUnavailable
 from graphkiln.runtime.tasks.steps import Layer, Linear, Load, Step
 from graphkiln.tools.bench.contenders import Contender, Ours
-from graphkiln.train.batches import to_torch
 from graphkiln.train.checkpoint import Checkpoint
+from graphkiln.train.data.batches import to_torch
 
 _TYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 

@@ -11,9 +11,9 @@ import numpy as np
 from graphkiln.runtime.backends import BACKENDS
 from graphkiln.runtime.backends.base import Backend
 from graphkiln.runtime.backends.static import StaticBackend
-from graphkiln.runtime.codec import Codec
 from graphkiln.runtime.model import Model
-from graphkiln.runtime.tensors import Tensors, cover, dims_of, pad
+from graphkiln.runtime.tasks.codec import Codec
+from graphkiln.runtime.tasks.tensors import Tensors, cover, dims_of, pad
 
 EAGER, COMPILED, PLAIN_ONNX = "eager PyTorch", "torch.compile", "plain ONNX"
 PEERS = {"eager": EAGER, "compile": COMPILED, "onnx": PLAIN_ONNX}

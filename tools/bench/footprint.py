@@ -9,8 +9,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from graphkiln.runtime.backends import BACKENDS, open_backend
-from graphkiln.runtime.bundle import open_bundle
 from graphkiln.runtime.errors import CheckFailed
+from graphkiln.runtime.store.bundle import open_bundle
 from graphkiln.tools.bench.contenders import COMPILED, PLAIN_ONNX, Contender, Ours, PlainOnnx
 
 ITEMS = "items.jsonl"

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from graphkiln.export.static import StaticNetwork, capture, quiet
-from graphkiln.runtime.tensors import Tensors
+from graphkiln.runtime.tasks.tensors import Tensors
 from graphkiln.tools.bench.contenders import COMPILED, EAGER, Peer, PlainOnnx
 from graphkiln.train.checkpoint import Checkpoint
 

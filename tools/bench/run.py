@@ -16,15 +16,15 @@ import torch
 from graphkiln.export.cases import make_cases, sample
 from graphkiln.runtime.backends import NotRun
 from graphkiln.runtime.backends.base import Backend
-from graphkiln.runtime.bundle import Bundle
-from graphkiln.runtime.comparison import compare, measure_spread
-from graphkiln.runtime.cpu import usable_cores
-from graphkiln.runtime.criteria import wrong_cases
+from graphkiln.runtime.backends.cpu import usable_cores
 from graphkiln.runtime.errors import BackendUnavailable, CheckFailed
-from graphkiln.runtime.golden import Case
+from graphkiln.runtime.parity.comparison import compare, measure_spread
+from graphkiln.runtime.parity.criteria import wrong_cases
 from graphkiln.runtime.progress import Report
-from graphkiln.runtime.records import ReadOptions
 from graphkiln.runtime.schema import unknown
+from graphkiln.runtime.store.bundle import Bundle
+from graphkiln.runtime.store.golden import Case
+from graphkiln.runtime.text.records import ReadOptions
 from graphkiln.tools.bench import footprint
 from graphkiln.tools.bench.arithmetic import Counter, peak
 from graphkiln.tools.bench.contenders import COMPILED, PEERS, Contender, Ours, PlainOnnx

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
-from graphkiln.train.distributed import Gradients
-from graphkiln.train.loop import take_step
-from graphkiln.train.optimisers import make_optimisers
+from graphkiln.train.loop.distributed import Gradients
+from graphkiln.train.loop.epochs import take_step
+from graphkiln.train.loop.optimisers import make_optimisers
+from graphkiln.train.loop.state import Progress, State
 from graphkiln.train.recipe import load_recipe
-from graphkiln.train.state import Progress, State
-from graphkiln.train.tasks.base import task_class
+from graphkiln.train.task import task_class
 
 
 def seconds_per_step(data: Path, steps: int) -> dict[str, float]:

@@ -12,18 +12,18 @@ from graphkiln.export.building import build
 from graphkiln.export.cases import sample
 from graphkiln.export.exporter import export
 from graphkiln.runtime.backends import ALL, open_each
-from graphkiln.runtime.bundle import open_bundle
-from graphkiln.runtime.cpu import has_bf16
+from graphkiln.runtime.backends.cpu import has_bf16
 from graphkiln.runtime.errors import CheckFailed
 from graphkiln.runtime.model import load
-from graphkiln.runtime.records import ReadOptions
+from graphkiln.runtime.store.bundle import open_bundle
+from graphkiln.runtime.text.records import ReadOptions
 from graphkiln.tools.bench.contenders import PEERS
 from graphkiln.tools.bench.page import write_page
 from graphkiln.tools.bench.run import benchmark
 from graphkiln.tools.console import complain, progress
 from graphkiln.tools.plain import to_json
 from graphkiln.train.checkpoint import read_checkpoint
-from graphkiln.train.training import train
+from graphkiln.train.loop.training import train
 
 _THREADS = 2
 _LOWER = "bf16" if has_bf16() else "int8"

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from graphkiln.runtime.backends import ALL, open_each
-from graphkiln.runtime.bundle import open_bundle
+from graphkiln.runtime.store.bundle import open_bundle
 from graphkiln.tools import options as flags
 from graphkiln.tools.console import print_fields, print_json, print_table, progress, say
 from graphkiln.tools.plain import to_json

@@ -9,8 +9,8 @@ from typing import Annotated, Any
 from typer import Option
 
 from graphkiln.runtime.backends import open_backend
-from graphkiln.runtime.bundle import open_bundle
-from graphkiln.runtime.records import ReadOptions
+from graphkiln.runtime.store.bundle import open_bundle
+from graphkiln.runtime.text.records import ReadOptions
 from graphkiln.tools import options as flags
 from graphkiln.tools.cli.verify import show_parity
 from graphkiln.tools.console import print_json, print_table, progress, say
@@ -31,7 +31,7 @@ def demo(
     json: flags.Json = False,
 ) -> None:
     """Train, export, verify, evaluate and time both networks."""
-    from graphkiln.train.generated import skip_link_graphs, write_graph_text
+    from graphkiln.train.tasks.graphs.generated import skip_link_graphs, write_graph_text
 
     code, graphs = (data, None) if data and data.suffix.lower() == ".alist" else (None, data)
     results = {}
@@ -57,7 +57,7 @@ def _run(recipe: str, data: Path | None, folder: Path) -> dict[str, Any]:
     from graphkiln.export.exporter import export
     from graphkiln.tools.bench.run import benchmark
     from graphkiln.train.evaluation import evaluate
-    from graphkiln.train.training import train
+    from graphkiln.train.loop.training import train
 
     checkpoint, bundle = folder / "checkpoint", folder / "bundle"
     with progress() as report, warnings.catch_warnings():

@@ -21,7 +21,7 @@ def distinguish(
     json: flags.Json = False,
 ) -> None:
     """Count the pairs of graphs that a WL test or a network tells apart."""
-    from graphkiln.train.expressiveness.separation import distinguish as run
+    from graphkiln.train.tasks.graphs.expressiveness.separation import distinguish as run
 
     options = flags.read_options(label_map, ignore, smiles_column=smiles_column)
     with progress() as report:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from graphkiln.runtime.criteria import DEFAULT_BUDGET
+from graphkiln.runtime.parity.criteria import DEFAULT_BUDGET
 from graphkiln.tools import options as flags
 from graphkiln.tools.cli.inspect import describe
 from graphkiln.tools.cli.verify import show_parity

@@ -24,7 +24,7 @@ def import_(
     json: flags.Json = False,
 ) -> None:
     """Read a checkpoint of the PPGN authors' code; the architecture is worked out from the weights."""
-    from graphkiln.train.authors import import_checkpoint
+    from graphkiln.train.tasks.graphs.authors import import_checkpoint
 
     means, stds = flags.numbers("--mean", mean), flags.numbers("--std", std)
     import_checkpoint(

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from graphkiln.runtime.bundle import CHECKPOINT, open_bundle
-from graphkiln.runtime.engines import built_engines, engine_root
-from graphkiln.runtime.manifest import CheckpointManifest, format_of, read_manifest
+from graphkiln.runtime.store.bundle import CHECKPOINT, open_bundle
+from graphkiln.runtime.store.engines import built_engines, engine_root
+from graphkiln.runtime.store.manifest import CheckpointManifest, format_of, read_manifest
 from graphkiln.tools import options as flags
 from graphkiln.tools.console import print_fields, print_json, print_table, say
 from graphkiln.tools.plain import to_json

@@ -13,13 +13,13 @@ from typing import Annotated
 import numpy as np
 from typer import Argument, Option
 
-from graphkiln.runtime.atomic import check_target, publish
 from graphkiln.runtime.backends import open_backend
-from graphkiln.runtime.bundle import open_bundle
 from graphkiln.runtime.errors import GraphkilnError, InputError
 from graphkiln.runtime.model import Model, attempts, stream
-from graphkiln.runtime.motion.codec import MotionCodec
-from graphkiln.runtime.records import Record
+from graphkiln.runtime.store.atomic import check_target, publish
+from graphkiln.runtime.store.bundle import open_bundle
+from graphkiln.runtime.tasks.motion.codec import MotionCodec
+from graphkiln.runtime.text.records import Record
 from graphkiln.tools import options as flags
 from graphkiln.tools.answers import Answers, write_jsonl, writer_for
 from graphkiln.tools.console import complain, print_json

@@ -5,10 +5,10 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from graphkiln.runtime.atomic import check_target
 from graphkiln.runtime.errors import InputError, located
-from graphkiln.runtime.factors import max_product
-from graphkiln.runtime.readers.uai import read_evidence, read_uai
+from graphkiln.runtime.store.atomic import check_target
+from graphkiln.runtime.tasks.factors import max_product
+from graphkiln.runtime.tasks.factors.uai import read_evidence, read_uai
 from graphkiln.tools import options as flags
 from graphkiln.tools.console import print_json, say
 from graphkiln.tools.plain import counted
@@ -29,7 +29,7 @@ def solve(
     found = max_product.solve(tables, observed, iterations=iterations or 200, damping=damping)
     if fgnn:
         from graphkiln.train.checkpoint import Checkpoint, write_checkpoint
-        from graphkiln.train.tasks.max_product import MaxProductTask
+        from graphkiln.train.tasks.factors.max_product import MaxProductTask
 
         if observed:
             raise InputError("the constructed FGNN takes no evidence; leave out --evidence or --fgnn")

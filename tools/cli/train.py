@@ -33,9 +33,9 @@ def train(
     pass --set split=scaffold. docs/training.md lists all settings.
     """
     from graphkiln.tools.plots import check_picture, plot_curves
-    from graphkiln.train.cross_validation import cross_validate as run_folds
-    from graphkiln.train.distributed import rank
-    from graphkiln.train.training import train as run
+    from graphkiln.train.loop.distributed import rank
+    from graphkiln.train.loop.training import train as run
+    from graphkiln.train.tasks.graphs.cross_validation import cross_validate as run_folds
 
     columns = {"targets": target, "smiles_column": smiles_column, "id_column": id_column, "split_column": split_column}
     changes = flags.parse_settings(settings) | {f"data.{name}": value for name, value in columns.items() if value}

@@ -8,7 +8,7 @@ from typer import Option
 
 from graphkiln.tools import options as flags
 from graphkiln.tools.console import print_json, say
-from graphkiln.tools.triton_repository import Serving, write_model
+from graphkiln.tools.triton.repository import Serving, write_model
 
 
 def triton(

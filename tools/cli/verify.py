@@ -7,9 +7,9 @@ import typer
 from typer import Option
 
 from graphkiln.runtime.backends import ALL, NotRun
-from graphkiln.runtime.bundle import open_bundle
-from graphkiln.runtime.parity import ParityReport
-from graphkiln.runtime.verification import Verification, backends_to_verify, golden_check, verify_each
+from graphkiln.runtime.parity.check import ParityReport
+from graphkiln.runtime.parity.verification import Verification, backends_to_verify, golden_check, verify_each
+from graphkiln.runtime.store.bundle import open_bundle
 from graphkiln.tools import options as flags
 from graphkiln.tools.console import print_json, progress, say
 from graphkiln.tools.gate import reports as gate

@@ -5,9 +5,9 @@ import math
 from collections.abc import Iterable, Sequence
 
 from graphkiln.runtime.backends import NotRun
-from graphkiln.runtime.comparison import FP32_TOLERANCE
-from graphkiln.runtime.parity import ParityReport
-from graphkiln.runtime.verification import Verification
+from graphkiln.runtime.parity.check import ParityReport
+from graphkiln.runtime.parity.comparison import FP32_TOLERANCE
+from graphkiln.runtime.parity.verification import Verification
 from graphkiln.tools.plain import plain
 
 _STYLE = """

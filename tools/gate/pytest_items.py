@@ -9,10 +9,10 @@ from typing import Any
 import pytest
 
 from graphkiln.runtime.backends import ALL, BACKENDS, NotRun
-from graphkiln.runtime.bundle import Bundle, open_bundle
 from graphkiln.runtime.errors import BackendUnavailable, CheckFailed, GraphkilnError
+from graphkiln.runtime.parity.verification import EMULATION, backends_to_verify, verify
 from graphkiln.runtime.schema import unknown
-from graphkiln.runtime.verification import EMULATION, backends_to_verify, verify
+from graphkiln.runtime.store.bundle import Bundle, open_bundle
 from graphkiln.tools.gate.reports import in_full, save_inputs
 from graphkiln.tools.plain import plain
 

@@ -8,17 +8,17 @@ from pathlib import Path
 import numpy as np
 
 from graphkiln.runtime.backends.base import Backend
-from graphkiln.runtime.bundle import Bundle, open_bundle
-from graphkiln.runtime.codec import Codec
-from graphkiln.runtime.comparison import measure_spread
 from graphkiln.runtime.errors import InputError
-from graphkiln.runtime.fingerprints import Fingerprints
-from graphkiln.runtime.golden import Case
-from graphkiln.runtime.manifest import kind_of
 from graphkiln.runtime.model import load, stream
-from graphkiln.runtime.parity import ParityReport, check_parity
+from graphkiln.runtime.parity.check import ParityReport, check_parity
+from graphkiln.runtime.parity.comparison import measure_spread
+from graphkiln.runtime.parity.fingerprints import Fingerprints
 from graphkiln.runtime.progress import Report
-from graphkiln.runtime.records import ReadOptions, Record
+from graphkiln.runtime.store.bundle import Bundle, open_bundle
+from graphkiln.runtime.store.golden import Case
+from graphkiln.runtime.store.manifest import kind_of
+from graphkiln.runtime.tasks.codec import Codec
+from graphkiln.runtime.text.records import ReadOptions, Record
 
 
 def check_against(

@@ -8,12 +8,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from xml.etree import ElementTree
 
-from graphkiln.runtime.atomic import check_target, publish
 from graphkiln.runtime.backends import NotRun
-from graphkiln.runtime.codec import Codec
 from graphkiln.runtime.errors import GraphkilnError, InputError
-from graphkiln.runtime.parity import Failure, ParityReport
-from graphkiln.runtime.verification import Verification
+from graphkiln.runtime.parity.check import Failure, ParityReport
+from graphkiln.runtime.parity.verification import Verification
+from graphkiln.runtime.store.atomic import check_target, publish
+from graphkiln.runtime.tasks.codec import Codec
 from graphkiln.tools.gate.page import as_html
 from graphkiln.tools.plain import plain, to_json
 

@@ -14,9 +14,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from graphkiln.runtime.atomic import publish
 from graphkiln.runtime.backends import BACKENDS
-from graphkiln.runtime.engines import CannotBuild
+from graphkiln.runtime.store.atomic import publish
+from graphkiln.runtime.store.engines import CannotBuild
 from graphkiln.tools.diagnosis import diagnose
 from graphkiln.tools.plain import to_json
 

@@ -17,24 +17,24 @@ from graphkiln.export.cases import make_cases
 from graphkiln.runtime.backends import BACKENDS, open_backend
 from graphkiln.runtime.backends.base import Backend
 from graphkiln.runtime.backends.native.cuda.backend import NativeCuda
-from graphkiln.runtime.bundle import Bucket, Bundle, BundleManifest, open_bundle
-from graphkiln.runtime.comparison import measure_spread
-from graphkiln.runtime.criteria import DEFAULT_BUDGET
-from graphkiln.runtime.engines import engine_root
 from graphkiln.runtime.errors import CheckFailed
-from graphkiln.runtime.golden import Case
-from graphkiln.runtime.graphs.encoding import GraphEncoding
-from graphkiln.runtime.graphs.regression import Target
 from graphkiln.runtime.model import Model
-from graphkiln.runtime.parity import check_parity
+from graphkiln.runtime.parity.check import check_parity
+from graphkiln.runtime.parity.comparison import measure_spread
+from graphkiln.runtime.parity.criteria import DEFAULT_BUDGET
 from graphkiln.runtime.progress import silent
-from graphkiln.runtime.records import ReadOptions, Record
+from graphkiln.runtime.store.bundle import Bucket, Bundle, BundleManifest, open_bundle
+from graphkiln.runtime.store.engines import engine_root
+from graphkiln.runtime.store.golden import Case
 from graphkiln.runtime.tasks.graphs.config import PPGNConfig
+from graphkiln.runtime.tasks.graphs.encoding import GraphEncoding
+from graphkiln.runtime.tasks.graphs.regression import Target
 from graphkiln.runtime.tasks.graphs.steps import ppgn
 from graphkiln.runtime.tasks.steps import Network
+from graphkiln.runtime.text.records import ReadOptions, Record
 from graphkiln.train.checkpoint import Checkpoint, write_checkpoint
-from graphkiln.train.generated import molecule_like_graphs, write_graph_text
-from graphkiln.train.tasks.regression import RegressionTask
+from graphkiln.train.tasks.graphs.generated import molecule_like_graphs, write_graph_text
+from graphkiln.train.tasks.graphs.regression import RegressionTask
 
 _CONFIG = PPGNConfig.preset("network-1")
 

@@ -5,12 +5,12 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from graphkiln.runtime.atomic import check_target, publish
 from graphkiln.runtime.backends import BACKENDS
-from graphkiln.runtime.bundle import open_bundle
 from graphkiln.runtime.errors import InputError
-from graphkiln.runtime.manifest import write_manifest
 from graphkiln.runtime.schema import unknown
+from graphkiln.runtime.store.atomic import check_target, publish
+from graphkiln.runtime.store.bundle import open_bundle
+from graphkiln.runtime.store.manifest import write_manifest
 
 BUNDLE = "bundle"
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")

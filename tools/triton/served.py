@@ -9,12 +9,12 @@ import numpy as np
 import triton_python_backend_utils as triton
 
 from graphkiln.runtime.backends import open_backend
-from graphkiln.runtime.bundle import open_bundle
 from graphkiln.runtime.errors import GraphkilnError, InputError
 from graphkiln.runtime.model import Model, attempts
-from graphkiln.runtime.records import Record, attempt
+from graphkiln.runtime.store.bundle import open_bundle
+from graphkiln.runtime.text.records import Record, attempt
 from graphkiln.tools.plain import plain
-from graphkiln.tools.triton_repository import BUNDLE
+from graphkiln.tools.triton.repository import BUNDLE
 
 
 class Served:

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphkiln.runtime.codec import Codec
 from graphkiln.runtime.errors import located
-from graphkiln.runtime.records import Record
-from graphkiln.runtime.tensors import Dims, Layout, Tensors, corner, cover, dims_of, pad
+from graphkiln.runtime.tasks.codec import Codec
+from graphkiln.runtime.tasks.tensors import Dims, Layout, Tensors, corner, cover, dims_of, pad
+from graphkiln.runtime.text.records import Record
 
 # In the unit of Task.cost: the padding that costs as much as one more pass, and the most that a pass may hold.
 _CPU_PASS = 2e8, 2e10

@@ -11,8 +11,8 @@ from typing import Any, Literal
 import numpy as np
 
 from graphkiln.runtime.errors import GraphkilnWarning, InputError, located
-from graphkiln.runtime.records import Record
 from graphkiln.runtime.schema import require
+from graphkiln.runtime.text.records import Record
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from graphkiln.train.batches import Batch
-from graphkiln.train.tasks.base import Task
+from graphkiln.train.data.batches import Batch
+from graphkiln.train.task import Task
 
 
 def rank() -> int:

@@ -14,14 +14,14 @@ from torch import Tensor, nn
 
 from graphkiln.runtime.errors import BackendUnavailable, CheckFailed, InputError
 from graphkiln.runtime.progress import Report
-from graphkiln.train.batches import Batch
 from graphkiln.train.checkpoint import read_checkpoint
-from graphkiln.train.distributed import Gradients, leading, rank
+from graphkiln.train.data.batches import Batch
+from graphkiln.train.loop.distributed import Gradients, leading, rank
+from graphkiln.train.loop.optimisers import make_optimisers
+from graphkiln.train.loop.state import Progress, State
 from graphkiln.train.networks.base import Network
-from graphkiln.train.optimisers import make_optimisers
 from graphkiln.train.settings import TrainSettings
-from graphkiln.train.state import Progress, State
-from graphkiln.train.tasks.base import Experiment, Task
+from graphkiln.train.task import Experiment, Task
 
 
 def fit(

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from graphkiln.runtime.atomic import publish
 from graphkiln.runtime.errors import InputError
-from graphkiln.runtime.manifest import read_manifest, write_manifest
+from graphkiln.runtime.store.atomic import publish
+from graphkiln.runtime.store.manifest import read_manifest, write_manifest
 from graphkiln.train.checkpoint import read_tensors, write_tensors
 
 _TENSORS = "state.safetensors"

@@ -7,15 +7,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from graphkiln.runtime.atomic import check_target, discard
 from graphkiln.runtime.errors import InputError
-from graphkiln.runtime.manifest import is_ours
 from graphkiln.runtime.progress import Report, silent
+from graphkiln.runtime.store.atomic import check_target, discard
+from graphkiln.runtime.store.manifest import is_ours
 from graphkiln.train.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
-from graphkiln.train.distributed import join, leading
-from graphkiln.train.loop import choose_device, fit, score
+from graphkiln.train.loop.distributed import join, leading
+from graphkiln.train.loop.epochs import choose_device, fit, score
 from graphkiln.train.recipe import Recipe, load_recipe
-from graphkiln.train.tasks.base import Experiment, task_class
+from graphkiln.train.task import Experiment, task_class
 
 
 def train(

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from graphkiln.runtime.backends.cpu import has_bf16, instruction_set, is_forked, usable_cores
 from graphkiln.runtime.backends.static import Runner, StaticBackend
-from graphkiln.runtime.bundle import Bucket, Bundle
-from graphkiln.runtime.cpu import has_bf16, instruction_set, is_forked, usable_cores
 from graphkiln.runtime.errors import BackendUnavailable
-from graphkiln.runtime.tensors import Dims, Tensors, corner, cover
+from graphkiln.runtime.store.bundle import Bucket, Bundle
+from graphkiln.runtime.tasks.tensors import Dims, Tensors, corner, cover
 
 
 class Packages(dict[str, Any]):

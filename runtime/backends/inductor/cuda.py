@@ -10,9 +10,9 @@ import torch
 
 from graphkiln.runtime.backends.inductor.cpu import Packages, refuse_int8
 from graphkiln.runtime.backends.static import GpuBackend, Runner
-from graphkiln.runtime.bundle import OUTPUT, Bucket, Bundle
 from graphkiln.runtime.errors import BackendUnavailable
-from graphkiln.runtime.tensors import Tensors
+from graphkiln.runtime.store.bundle import OUTPUT, Bucket, Bundle
+from graphkiln.runtime.tasks.tensors import Tensors
 
 # PyTorch allows one capture at a time in a process.
 _CAPTURING = threading.Lock()

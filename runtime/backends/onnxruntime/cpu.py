@@ -3,12 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from graphkiln.runtime.backends.cpu import cpu_name, usable_cores
 from graphkiln.runtime.backends.onnxruntime.library import ort
 from graphkiln.runtime.backends.static import Runner, StaticBackend
-from graphkiln.runtime.bundle import OUTPUT, TAPS, Bucket
-from graphkiln.runtime.cpu import cpu_name, usable_cores
 from graphkiln.runtime.errors import BackendUnavailable
-from graphkiln.runtime.tensors import Tensors, pad
+from graphkiln.runtime.store.bundle import OUTPUT, TAPS, Bucket
+from graphkiln.runtime.tasks.tensors import Tensors, pad
 
 # Below this cost a run's operators take microseconds each, and handing them to other threads loses time.
 _WORTH_SHARING = 1e8

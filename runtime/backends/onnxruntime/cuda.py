@@ -13,9 +13,9 @@ import numpy as np
 from graphkiln.runtime.backends.onnxruntime.library import installed_packages, ort
 from graphkiln.runtime.backends.staging import Staging
 from graphkiln.runtime.backends.static import GpuBackend, Runner
-from graphkiln.runtime.bundle import OUTPUT, Bucket, Bundle
 from graphkiln.runtime.errors import BackendUnavailable
-from graphkiln.runtime.tensors import Tensors
+from graphkiln.runtime.store.bundle import OUTPUT, Bucket, Bundle
+from graphkiln.runtime.tasks.tensors import Tensors
 
 PROVIDER = "CUDAExecutionProvider"
 _NEEDS = "it needs the CUDA and cuDNN libraries, which pip install 'onnxruntime-gpu[cuda,cudnn]' brings"

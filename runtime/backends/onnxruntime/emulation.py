@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from graphkiln.runtime.backends.onnxruntime.cpu import OnnxRuntimeCpu
-from graphkiln.runtime.bundle import Bucket
+from graphkiln.runtime.store.bundle import Bucket
 
 _LOW = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _FLOAT = ir.DataType.FLOAT

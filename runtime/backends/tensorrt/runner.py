@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from graphkiln.runtime.atomic import publish
 from graphkiln.runtime.backends.cuda.driver import Driver
 from graphkiln.runtime.backends.cuda.lane import LaneWorker
 from graphkiln.runtime.backends.pool import Pool
 from graphkiln.runtime.backends.staging import Staging
 from graphkiln.runtime.backends.static import BucketWorker, GpuBackend, Runner, StaticBackend
 from graphkiln.runtime.backends.tensorrt.library import import_tensorrt, shared_logger, start
-from graphkiln.runtime.bundle import OUTPUT, Bucket, Bundle, explain_bucket
 from graphkiln.runtime.errors import BackendUnavailable, InputError
-from graphkiln.runtime.tensors import Dims, Tensors
+from graphkiln.runtime.store.atomic import publish
+from graphkiln.runtime.store.bundle import OUTPUT, Bucket, Bundle, explain_bucket
+from graphkiln.runtime.tasks.tensors import Dims, Tensors
 
 _RTX_TARGETS = {(8, 0), (8, 6), (8, 9), (12, 0), (12, 1)}  # Of its support matrix, those that default engines run on.
 

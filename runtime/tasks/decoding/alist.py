@@ -7,10 +7,10 @@ columns. Indices start at 1, and lists may be padded with 0.
 from pathlib import Path
 
 from graphkiln.runtime import limits
-from graphkiln.runtime.decoding.code import Code
 from graphkiln.runtime.errors import InputError, located
-from graphkiln.runtime.readers.files import only_file
-from graphkiln.runtime.readers.numbers import Numbers, rows
+from graphkiln.runtime.tasks.decoding.code import Code
+from graphkiln.runtime.text.files import only_file
+from graphkiln.runtime.text.numbers import Numbers, rows
 
 
 def read_alist(path: Path) -> Code:

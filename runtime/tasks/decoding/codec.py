@@ -8,19 +8,19 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from graphkiln.runtime.codec import Codec
-from graphkiln.runtime.decoding.code import Code
-from graphkiln.runtime.decoding.word import Word
 from graphkiln.runtime.errors import InputError
-from graphkiln.runtime.readers.files import File, only_file
-from graphkiln.runtime.readers.json_lines import SUFFIXES, read_json_lines
-from graphkiln.runtime.readers.matrices import row_records
-from graphkiln.runtime.records import ReadOptions, Record, allow_flags, attempt, checked
 from graphkiln.runtime.schema import parse
+from graphkiln.runtime.tasks.codec import Codec
+from graphkiln.runtime.tasks.decoding.code import Code
 from graphkiln.runtime.tasks.decoding.steps import decoder
+from graphkiln.runtime.tasks.decoding.word import Word
 from graphkiln.runtime.tasks.factors.config import FGNNConfig
 from graphkiln.runtime.tasks.steps import Network
-from graphkiln.runtime.tensors import Layout, Tensors, TensorSpec
+from graphkiln.runtime.tasks.tensors import Layout, Tensors, TensorSpec
+from graphkiln.runtime.text.files import File, only_file
+from graphkiln.runtime.text.json_lines import SUFFIXES, read_json_lines
+from graphkiln.runtime.text.matrices import row_records
+from graphkiln.runtime.text.records import ReadOptions, Record, allow_flags, attempt, checked
 
 
 @dataclass(frozen=True)

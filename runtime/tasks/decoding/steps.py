@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from graphkiln.runtime.decoding.code import Code
+from graphkiln.runtime.tasks.decoding.code import Code
 from graphkiln.runtime.tasks.factors.config import FGNNConfig
 from graphkiln.runtime.tasks.steps import Edges, LayerNorm, Linear, Load, Network, Reduce, Step, Steps, require_known
-from graphkiln.runtime.tensors import Tensors
+from graphkiln.runtime.tasks.tensors import Tensors
 
 # A larger LLR says nothing more, and would lie outside all that the network has seen.
 LARGEST_LLR = 100.0

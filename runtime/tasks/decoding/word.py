@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from graphkiln.runtime import arrays
 from graphkiln.runtime.errors import InputError
+from graphkiln.runtime.tasks import arrays
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,16 +8,16 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from graphkiln.runtime.codec import Codec
 from graphkiln.runtime.errors import InputError, located
-from graphkiln.runtime.factors.graph import FactorGraph, Factors, plain_factors
-from graphkiln.runtime.factors.tables import factor_tables
-from graphkiln.runtime.readers.files import only_file
-from graphkiln.runtime.readers.json_lines import SUFFIXES, read_json_lines
-from graphkiln.runtime.records import ReadOptions, Record, checked, field_name
-from graphkiln.runtime.scaling import Scaling
 from graphkiln.runtime.schema import unknown
-from graphkiln.runtime.tensors import Layout, Tensors, TensorSpec
+from graphkiln.runtime.tasks.codec import Codec
+from graphkiln.runtime.tasks.factors.graph import FactorGraph, Factors, plain_factors
+from graphkiln.runtime.tasks.factors.tables import factor_tables
+from graphkiln.runtime.tasks.scaling import Scaling
+from graphkiln.runtime.tasks.tensors import Layout, Tensors, TensorSpec
+from graphkiln.runtime.text.files import only_file
+from graphkiln.runtime.text.json_lines import SUFFIXES, read_json_lines
+from graphkiln.runtime.text.records import ReadOptions, Record, checked, field_name
 
 NO_FACTORS = Factors((), np.zeros((0, 0)), np.zeros((0, 0)))
 

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from graphkiln.runtime import arrays, limits
+from graphkiln.runtime import limits
 from graphkiln.runtime.errors import InputError, located
 from graphkiln.runtime.schema import unknown
+from graphkiln.runtime.tasks import arrays
 
 _KEYS = ("scopes", "features", "edge_features")
 

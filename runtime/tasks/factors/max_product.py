@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from graphkiln.runtime.factors.model import GraphicalModel
 from graphkiln.runtime.schema import require
+from graphkiln.runtime.tasks.factors.model import GraphicalModel
 
 _TOLERANCE = 1e-9
 _DECODE_EVERY = 10

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from graphkiln.runtime import limits
-from graphkiln.runtime.tensors import Tensors
+from graphkiln.runtime.tasks.tensors import Tensors
 
 
 def factor_tables(scopes: Sequence[Sequence[int]], variables: int, arity: int = 1) -> Tensors:

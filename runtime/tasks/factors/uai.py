@@ -12,9 +12,9 @@ import numpy as np
 
 from graphkiln.runtime import limits
 from graphkiln.runtime.errors import InputError, located
-from graphkiln.runtime.factors.model import GraphicalModel
-from graphkiln.runtime.readers.files import only_file
-from graphkiln.runtime.readers.numbers import Numbers, Row, rows
+from graphkiln.runtime.tasks.factors.model import GraphicalModel
+from graphkiln.runtime.text.files import only_file
+from graphkiln.runtime.text.numbers import Numbers, Row, rows
 
 _KINDS = ("markov", "bayes")
 _MOST_ARITY = 30

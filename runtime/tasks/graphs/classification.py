@@ -9,9 +9,9 @@ from typing import Any, ClassVar
 import numpy as np
 
 from graphkiln.runtime.errors import InputError
-from graphkiln.runtime.graphs.codec import GraphCodec
-from graphkiln.runtime.records import Record, field_name
-from graphkiln.runtime.tensors import TensorSpec
+from graphkiln.runtime.tasks.graphs.codec import GraphCodec
+from graphkiln.runtime.tasks.tensors import TensorSpec
+from graphkiln.runtime.text.records import Record, field_name
 
 
 def class_of(record: Record, column: str) -> int | str | None:

@@ -10,21 +10,21 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from graphkiln.runtime.codec import Codec
-from graphkiln.runtime.graphs.colours import colour, colour_layout
-from graphkiln.runtime.graphs.convert import as_graph
-from graphkiln.runtime.graphs.encoding import GraphEncoding
-from graphkiln.runtime.graphs.graph import Graph, parts_of
-from graphkiln.runtime.graphs.molecules import MoleculeStyle
-from graphkiln.runtime.readers.graphs import read_graphs
-from graphkiln.runtime.records import ReadOptions, Record
 from graphkiln.runtime.schema import parse
+from graphkiln.runtime.tasks.codec import Codec
+from graphkiln.runtime.tasks.graphs.colours import colour, colour_layout
 from graphkiln.runtime.tasks.graphs.compiled import compiled_path
 from graphkiln.runtime.tasks.graphs.config import PPGNConfig
+from graphkiln.runtime.tasks.graphs.convert import as_graph
+from graphkiln.runtime.tasks.graphs.encoding import GraphEncoding
+from graphkiln.runtime.tasks.graphs.graph import Graph, parts_of
+from graphkiln.runtime.tasks.graphs.molecules import MoleculeStyle
+from graphkiln.runtime.tasks.graphs.readers.graphs import read_graphs
 from graphkiln.runtime.tasks.graphs.steps import ppgn
 from graphkiln.runtime.tasks.host_path import HostPath
 from graphkiln.runtime.tasks.steps import Network
-from graphkiln.runtime.tensors import Dims, Layout, Tensors
+from graphkiln.runtime.tasks.tensors import Dims, Layout, Tensors
+from graphkiln.runtime.text.records import ReadOptions, Record
 
 # Label frequencies are compared only on this many nodes, and differ grossly at this total variation.
 _ENOUGH_NODES = 100

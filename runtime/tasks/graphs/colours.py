@@ -8,7 +8,7 @@ from functools import cache
 
 import numpy as np
 
-from graphkiln.runtime.tensors import Layout, Tensors, TensorSpec
+from graphkiln.runtime.tasks.tensors import Layout, Tensors, TensorSpec
 
 
 def colour_layout(dense: Layout, rounds: int) -> Layout:

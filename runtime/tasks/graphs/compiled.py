@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from graphkiln.runtime.graphs import graph
-from graphkiln.runtime.graphs.encoding import GraphEncoding
+from graphkiln.runtime.tasks.graphs import graph
+from graphkiln.runtime.tasks.graphs.encoding import GraphEncoding
 from graphkiln.runtime.tasks.host_path import HostPath
 from graphkiln.runtime.tasks.steps import Pairs, Step
-from graphkiln.runtime.tensors import Dims
+from graphkiln.runtime.tasks.tensors import Dims
 
 
 def compiled_path(

@@ -4,10 +4,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from graphkiln.runtime import arrays
 from graphkiln.runtime.errors import InputError
-from graphkiln.runtime.graphs.graph import Graph
-from graphkiln.runtime.scaling import Scaling
+from graphkiln.runtime.tasks import arrays
+from graphkiln.runtime.tasks.graphs.graph import Graph
+from graphkiln.runtime.tasks.scaling import Scaling
 
 _NODE_ATTRIBUTES = {"label": "node_labels", "features": "node_features", "position": "positions"}
 _EDGE_ATTRIBUTES = {"label": "edge_labels", "features": "edge_features", "weight": "edge_features"}

@@ -9,10 +9,10 @@ from typing import Any, Literal
 import numpy as np
 
 from graphkiln.runtime.errors import InputError
-from graphkiln.runtime.graphs.convert import as_graph
-from graphkiln.runtime.graphs.graph import Graph
-from graphkiln.runtime.scaling import Scaling
-from graphkiln.runtime.tensors import Layout, Tensors, TensorSpec
+from graphkiln.runtime.tasks.graphs.convert import as_graph
+from graphkiln.runtime.tasks.graphs.graph import Graph
+from graphkiln.runtime.tasks.scaling import Scaling
+from graphkiln.runtime.tasks.tensors import Layout, Tensors, TensorSpec
 
 Style = Literal["paper", "authors"]
 # PPGN's radial basis covers these distances, evenly in their logarithm. In angstrom, that is any small molecule.

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from graphkiln.runtime import arrays, limits
+from graphkiln.runtime import limits
 from graphkiln.runtime.errors import InputError
+from graphkiln.runtime.tasks import arrays
 
 try:
     HOST: Any = import_module("graphkiln.runtime.tasks.graphs._host")

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from graphkiln.runtime.errors import InputError
-from graphkiln.runtime.graphs.graph import Graph
+from graphkiln.runtime.tasks.graphs.graph import Graph
 
 _HYBRIDISATIONS = {"SP": 1, "SP2": 2, "SP3": 3}
 

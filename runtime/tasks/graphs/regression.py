@@ -9,12 +9,12 @@ from typing import Any, ClassVar
 import numpy as np
 
 from graphkiln.runtime.errors import InputError
-from graphkiln.runtime.graphs.codec import GraphCodec
-from graphkiln.runtime.graphs.graph import Graph
-from graphkiln.runtime.readers.numbers import real_cell
-from graphkiln.runtime.records import Record, field_name
 from graphkiln.runtime.schema import require
-from graphkiln.runtime.tensors import TensorSpec
+from graphkiln.runtime.tasks.graphs.codec import GraphCodec
+from graphkiln.runtime.tasks.graphs.graph import Graph
+from graphkiln.runtime.tasks.tensors import TensorSpec
+from graphkiln.runtime.text.numbers import real_cell
+from graphkiln.runtime.text.records import Record, field_name
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from graphkiln.runtime.graphs.encoding import RADIAL_RANGE, GraphEncoding
 from graphkiln.runtime.tasks.graphs.config import PPGNConfig
+from graphkiln.runtime.tasks.graphs.encoding import RADIAL_RANGE, GraphEncoding
 from graphkiln.runtime.tasks.steps import (
     Layer,
     Linear,
@@ -21,7 +21,7 @@ from graphkiln.runtime.tasks.steps import (
     Twin,
     require_known,
 )
-from graphkiln.runtime.tensors import Tensors
+from graphkiln.runtime.tasks.tensors import Tensors
 
 _BLOCK_SETTINGS = "width", "blocks", "depth", "relu_after_m4", "normalise", "epsilon", "sum_scale"
 _OTHER_SETTINGS = "radial_basis", "pooling", "head", "head_widths"

@@ -8,14 +8,14 @@ from typing import IO, Any, ClassVar
 
 import numpy as np
 
-from graphkiln.runtime.codec import Codec
 from graphkiln.runtime.errors import InputError
-from graphkiln.runtime.motion.skeleton import Clip, Skeleton, euler_angles
-from graphkiln.runtime.readers.files import File, files_in
-from graphkiln.runtime.readers.json_lines import read_json_lines
-from graphkiln.runtime.readers.motion import read_bvh, read_exponential_map
-from graphkiln.runtime.records import ReadOptions, Record, attempt, checked
-from graphkiln.runtime.tensors import Layout, Tensors, TensorSpec
+from graphkiln.runtime.tasks.codec import Codec
+from graphkiln.runtime.tasks.motion.readers import read_bvh, read_exponential_map
+from graphkiln.runtime.tasks.motion.skeleton import Clip, Skeleton, euler_angles
+from graphkiln.runtime.tasks.tensors import Layout, Tensors, TensorSpec
+from graphkiln.runtime.text.files import File, files_in
+from graphkiln.runtime.text.json_lines import read_json_lines
+from graphkiln.runtime.text.records import ReadOptions, Record, attempt, checked
 
 REPORTED_FRAMES = (2, 4, 8, 10, 14, 25)  # Mao et al.'s, which they call 80 to 1000 ms.
 

@@ -9,11 +9,11 @@ from typing import IO, Any
 
 import numpy as np
 
-from graphkiln.runtime import arrays
 from graphkiln.runtime.errors import InputError, located
-from graphkiln.runtime.motion.skeleton import Clip, Skeleton
-from graphkiln.runtime.readers.files import File
-from graphkiln.runtime.readers.numbers import read_table
+from graphkiln.runtime.tasks import arrays
+from graphkiln.runtime.tasks.motion.skeleton import Clip, Skeleton
+from graphkiln.runtime.text.files import File
+from graphkiln.runtime.text.numbers import read_table
 
 RATE_TOLERANCE = 0.05  # Exporters round the frame time: 0.008 stands for 1/120.
 _FRAMES = re.compile(r"^\s*Frames\s*:\s*(\d+)", re.IGNORECASE | re.MULTILINE)

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from graphkiln.runtime import arrays
 from graphkiln.runtime.errors import InputError
+from graphkiln.runtime.tasks import arrays
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from graphkiln.runtime.tasks.factors.config import Aggregate
+from graphkiln.train.networks.fgnn.structure import Structure
 from graphkiln.train.networks.gather import masked_max, take
 from graphkiln.train.networks.mlp import MLP
-from graphkiln.train.networks.structure import Structure
 
 
 @dataclass(frozen=True)

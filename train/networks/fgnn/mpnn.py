@@ -8,9 +8,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from graphkiln.train.networks.fgnn_layer import max_at_variables
+from graphkiln.train.networks.fgnn.layer import max_at_variables
+from graphkiln.train.networks.fgnn.structure import Structure
 from graphkiln.train.networks.gather import masked_max, take
-from graphkiln.train.networks.structure import Structure
 
 
 class PairwiseMessages(nn.Module):

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from graphkiln.runtime.tasks.factors.config import FGNNConfig
-from graphkiln.train.networks.fgnn_layer import (
+from graphkiln.train.networks.fgnn.layer import (
     EdgeKind,
     FactorToVariable,
     Message,
     VariableToFactor,
 )
+from graphkiln.train.networks.fgnn.mpnn import PairwiseLayer
+from graphkiln.train.networks.fgnn.structure import Structure
 from graphkiln.train.networks.mlp import MLP
-from graphkiln.train.networks.mpnn import PairwiseLayer
-from graphkiln.train.networks.structure import Structure
 
 
 class Update(nn.Module):

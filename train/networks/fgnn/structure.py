@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 class Structure:
-    """From the tables of `runtime.factors.tables`, each with a leading batch dimension.
+    """From the tables of `runtime.tasks.factors.tables`, each with a leading batch dimension.
 
     A batch dimension of 1 means one structure for all items. A mask may be left out if its table has no
     padding. `edge_features` (B, factors, arity, E) are the t of Q(t); an edge type is a one-hot row.

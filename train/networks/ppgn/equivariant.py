@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from graphkiln.train.networks.pairs import DensePairs
+from graphkiln.train.networks.ppgn.pairs import DensePairs
 
 
 class Equivariant(nn.Module):

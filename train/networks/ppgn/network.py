@@ -8,14 +8,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from graphkiln.runtime.graphs.encoding import RADIAL_RANGE
 from graphkiln.runtime.tasks.graphs.config import PPGNConfig
+from graphkiln.runtime.tasks.graphs.encoding import RADIAL_RANGE
 from graphkiln.train.networks.base import Network
-from graphkiln.train.networks.equivariant import Equivariant
 from graphkiln.train.networks.gather import take
 from graphkiln.train.networks.mlp import MLP
-from graphkiln.train.networks.pairs import ColourPairs, DensePairs, Pairs
-from graphkiln.train.networks.triples import Triples
+from graphkiln.train.networks.ppgn.equivariant import Equivariant
+from graphkiln.train.networks.ppgn.pairs import ColourPairs, DensePairs, Pairs
+from graphkiln.train.networks.ppgn.triples import Triples
 
 # Above this many values in a block's output, training recomputes the block rather than keep its insides.
 _TOO_MANY_TO_KEEP = 2e7

@@ -81,7 +81,7 @@ class DensePairs(Pairs):
 
 
 class ColourPairs(Pairs):
-    """A row is a colour class. The tensors are one round's, from `runtime.graphs.colours`."""
+    """A row is a colour class. The tensors are one round's, from `runtime.tasks.graphs.colours`."""
 
     def __init__(self, index: Tensor, pick: Tensor, size: Tensor, mask: Tensor) -> None:
         self.real = (mask[:, :, None] > 0) & (mask[:, None, :] > 0)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from graphkiln.train.networks.pairs import DensePairs, Pairs
+from graphkiln.train.networks.ppgn.pairs import DensePairs, Pairs
 
 
 class Triples(Pairs):

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from graphkiln.runtime.decoding.code import Code
-from graphkiln.runtime.decoding.codec import DecoderCodec
 from graphkiln.runtime.errors import InputError, located
-from graphkiln.runtime.records import ReadOptions
+from graphkiln.runtime.tasks.decoding.code import Code
+from graphkiln.runtime.tasks.decoding.codec import DecoderCodec
+from graphkiln.runtime.text.records import ReadOptions
 
 BURST_PROBABILITY = 0.05
 

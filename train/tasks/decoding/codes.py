@@ -3,9 +3,9 @@
 import numpy as np
 from torch import Tensor
 
-from graphkiln.runtime.decoding.code import Code
-from graphkiln.runtime.factors.tables import factor_tables
-from graphkiln.train.batches import structure_inputs
+from graphkiln.runtime.tasks.decoding.code import Code
+from graphkiln.runtime.tasks.factors.tables import factor_tables
+from graphkiln.train.data.batches import structure_inputs
 
 
 def random_code(rng: np.random.Generator, bit_degrees: np.ndarray, checks: int) -> Code:

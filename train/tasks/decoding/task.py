@@ -14,27 +14,27 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from graphkiln.runtime.codec import Codec
-from graphkiln.runtime.decoding.code import Code
-from graphkiln.runtime.decoding.codec import DecoderCodec
-from graphkiln.runtime.decoding.word import Word
 from graphkiln.runtime.errors import GraphkilnWarning, InputError
-from graphkiln.runtime.readers.alist import read_alist
-from graphkiln.runtime.records import ReadOptions, Record
 from graphkiln.runtime.schema import require
+from graphkiln.runtime.tasks.codec import Codec
+from graphkiln.runtime.tasks.decoding.alist import read_alist
+from graphkiln.runtime.tasks.decoding.code import Code
+from graphkiln.runtime.tasks.decoding.codec import DecoderCodec
+from graphkiln.runtime.tasks.decoding.word import Word
 from graphkiln.runtime.tasks.factors.config import FGNNConfig
-from graphkiln.runtime.tensors import Dims
-from graphkiln.train.baselines.decoders import min_sum, sum_product
-from graphkiln.train.batches import Batch, Collator
-from graphkiln.train.channel import BURST_PROBABILITY, mixture_llr, read_recorded, transmit
-from graphkiln.train.codes import code_inputs, seeded_code, varied_code
-from graphkiln.train.error_rates import error_rates
-from graphkiln.train.networks.decoder import Decoder
-from graphkiln.train.networks.fgnn import fgnn_cost
-from graphkiln.train.networks.fgnn_layer import EdgeKind
+from graphkiln.runtime.tasks.tensors import Dims
+from graphkiln.runtime.text.records import ReadOptions, Record
+from graphkiln.train.data.batches import Batch, Collator
+from graphkiln.train.data.splits import Splits, fingerprint
+from graphkiln.train.networks.fgnn.layer import EdgeKind
+from graphkiln.train.networks.fgnn.network import fgnn_cost
 from graphkiln.train.settings import TrainSettings
-from graphkiln.train.splits import Splits, fingerprint
-from graphkiln.train.tasks.base import Experiment, Predict, Score, Stream, Task
+from graphkiln.train.task import Experiment, Predict, Score, Stream, Task
+from graphkiln.train.tasks.decoding.baselines import min_sum, sum_product
+from graphkiln.train.tasks.decoding.channel import BURST_PROBABILITY, mixture_llr, read_recorded, transmit
+from graphkiln.train.tasks.decoding.codes import code_inputs, seeded_code, varied_code
+from graphkiln.train.tasks.decoding.error_rates import error_rates
+from graphkiln.train.tasks.decoding.network import Decoder
 
 
 def _require_channel(settings: "ChannelData | Sweep") -> None:

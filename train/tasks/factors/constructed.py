@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 
 from graphkiln.runtime.errors import InputError
-from graphkiln.runtime.factors.potentials import Capacity
+from graphkiln.runtime.tasks.factors.potentials import Capacity
 from graphkiln.train.networks.base import Network
-from graphkiln.train.networks.factor_network import real_rows, structures_of
-from graphkiln.train.networks.fgnn_layer import EdgeKind, FactorToVariable, Message, VariableToFactor
+from graphkiln.train.networks.fgnn.layer import EdgeKind, FactorToVariable, Message, VariableToFactor
+from graphkiln.train.tasks.factors.network import real_rows, structures_of
 
 MOST_WEIGHTS = 20_000_000
 

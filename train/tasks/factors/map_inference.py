@@ -10,19 +10,19 @@ import numpy as np
 import torch
 
 from graphkiln.runtime.errors import InputError
-from graphkiln.runtime.factors.codec import FactorCodec, FactorType
-from graphkiln.runtime.factors.graph import FactorGraph
-from graphkiln.runtime.records import ReadOptions, Record
-from graphkiln.runtime.scaling import Scaling
 from graphkiln.runtime.schema import require
+from graphkiln.runtime.tasks.factors.codec import FactorCodec, FactorType
 from graphkiln.runtime.tasks.factors.config import FGNNConfig
-from graphkiln.train.baselines import map_solvers
-from graphkiln.train.batches import Batch, to_torch
-from graphkiln.train.map_instances import WINDOW, Instances, MapSet, draw, exact_map
+from graphkiln.runtime.tasks.factors.graph import FactorGraph
+from graphkiln.runtime.tasks.scaling import Scaling
+from graphkiln.runtime.text.records import ReadOptions, Record
+from graphkiln.train.data.batches import Batch, to_torch
+from graphkiln.train.data.splits import SplitChoice, Splits
 from graphkiln.train.settings import TrainSettings
-from graphkiln.train.splits import SplitChoice, Splits
-from graphkiln.train.tasks.base import Experiment, Predict, Score, Stream
-from graphkiln.train.tasks.factors import FactorTask
+from graphkiln.train.task import Experiment, Predict, Score, Stream
+from graphkiln.train.tasks.factors import map_solvers
+from graphkiln.train.tasks.factors.map_instances import WINDOW, Instances, MapSet, draw, exact_map
+from graphkiln.train.tasks.factors.task import FactorTask
 
 _GROUP = 250  # Instances that are drawn and solved together.
 _SOLVERS = {

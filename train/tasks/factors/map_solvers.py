@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from graphkiln.train.map_instances import Instances
+from graphkiln.train.tasks.factors.map_instances import Instances
 
 _ITERATIONS = 100
 # A factor's scope, and its messages (B, arity) from those that arrive.

@@ -9,18 +9,18 @@ from typing import Any, ClassVar
 import numpy as np
 
 from graphkiln.runtime.errors import InputError, located
-from graphkiln.runtime.factors.max_product import solve
-from graphkiln.runtime.factors.model import GraphicalModel
-from graphkiln.runtime.factors.potentials import Capacity, PotentialCodec
-from graphkiln.runtime.readers.uai import read_uai
-from graphkiln.runtime.records import ReadOptions, Record
 from graphkiln.runtime.tasks.factors.config import FGNNConfig
-from graphkiln.runtime.tensors import Dims
-from graphkiln.train.networks.constructed import MaxProductNetwork
+from graphkiln.runtime.tasks.factors.max_product import solve
+from graphkiln.runtime.tasks.factors.model import GraphicalModel
+from graphkiln.runtime.tasks.factors.potentials import Capacity, PotentialCodec
+from graphkiln.runtime.tasks.factors.uai import read_uai
+from graphkiln.runtime.tasks.tensors import Dims
+from graphkiln.runtime.text.records import ReadOptions, Record
+from graphkiln.train.data.splits import Splits
 from graphkiln.train.settings import TrainSettings
-from graphkiln.train.splits import Splits
-from graphkiln.train.tasks.base import Experiment, Predict, Score
-from graphkiln.train.tasks.factors import FactorTask
+from graphkiln.train.task import Experiment, Predict, Score
+from graphkiln.train.tasks.factors.constructed import MaxProductNetwork
+from graphkiln.train.tasks.factors.task import FactorTask
 
 
 @dataclass(frozen=True)

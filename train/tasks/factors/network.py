@@ -5,12 +5,12 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from graphkiln.runtime.factors.codec import FactorCodec, FactorType
+from graphkiln.runtime.tasks.factors.codec import FactorCodec, FactorType
 from graphkiln.runtime.tasks.factors.config import FGNNConfig
 from graphkiln.train.networks.base import Network
-from graphkiln.train.networks.fgnn import FGNN
-from graphkiln.train.networks.fgnn_layer import EdgeKind
-from graphkiln.train.networks.structure import Structure
+from graphkiln.train.networks.fgnn.layer import EdgeKind
+from graphkiln.train.networks.fgnn.network import FGNN
+from graphkiln.train.networks.fgnn.structure import Structure
 
 _MIXTURE = 4  # The matrices that Q(t) mixes, where edges have features.
 

@@ -15,20 +15,28 @@ from torch.nn import functional
 
 from graphkiln.runtime import limits
 from graphkiln.runtime.errors import InputError, located
-from graphkiln.runtime.factors.codec import FactorCodec, FactorType, read_factor_graphs, variable_labels
-from graphkiln.runtime.factors.graph import FactorGraph, plain_factors
-from graphkiln.runtime.records import ReadOptions, Record
-from graphkiln.runtime.scaling import Scaling
 from graphkiln.runtime.schema import require, unknown
+from graphkiln.runtime.tasks.factors.codec import FactorCodec, FactorType, read_factor_graphs, variable_labels
 from graphkiln.runtime.tasks.factors.config import FGNNConfig
-from graphkiln.runtime.tensors import Dims
-from graphkiln.train.batches import Batch, Collator
+from graphkiln.runtime.tasks.factors.graph import FactorGraph, plain_factors
+from graphkiln.runtime.tasks.scaling import Scaling
+from graphkiln.runtime.tasks.tensors import Dims
+from graphkiln.runtime.text.records import ReadOptions, Record
+from graphkiln.train.data.batches import Batch, Collator
+from graphkiln.train.data.splits import (
+    SplitChoice,
+    Splits,
+    choose_split,
+    fingerprint,
+    labelled,
+    random_split,
+    with_targets,
+)
 from graphkiln.train.networks.base import Network
-from graphkiln.train.networks.factor_network import FactorNetwork, edge_kind
-from graphkiln.train.networks.fgnn import fgnn_cost
+from graphkiln.train.networks.fgnn.network import fgnn_cost
 from graphkiln.train.settings import TrainSettings
-from graphkiln.train.splits import SplitChoice, Splits, choose_split, fingerprint, labelled, random_split, with_targets
-from graphkiln.train.tasks.base import Experiment, Predict, Score, Task, finite_experiment
+from graphkiln.train.task import Experiment, Predict, Score, Task, finite_experiment
+from graphkiln.train.tasks.factors.network import FactorNetwork, edge_kind
 
 
 @dataclass(frozen=True)

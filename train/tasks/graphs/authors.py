@@ -15,25 +15,25 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from graphkiln.runtime import arrays
-from graphkiln.runtime.atomic import check_target
-from graphkiln.runtime.comparison import FP32_TOLERANCE, compare, measure_spread
 from graphkiln.runtime.errors import CheckFailed, InputError, located
-from graphkiln.runtime.golden import Case
-from graphkiln.runtime.graphs.codec import Source
-from graphkiln.runtime.graphs.encoding import GraphEncoding
-from graphkiln.runtime.graphs.molecules import MoleculeStyle
-from graphkiln.runtime.graphs.regression import Target
-from graphkiln.runtime.readers.matrices import read_rows
-from graphkiln.runtime.records import ReadOptions
-from graphkiln.runtime.scaling import Scaling
+from graphkiln.runtime.parity.comparison import FP32_TOLERANCE, compare, measure_spread
+from graphkiln.runtime.store.atomic import check_target
+from graphkiln.runtime.store.golden import Case
+from graphkiln.runtime.tasks import arrays
+from graphkiln.runtime.tasks.graphs.codec import Source
 from graphkiln.runtime.tasks.graphs.config import PPGNConfig
+from graphkiln.runtime.tasks.graphs.encoding import GraphEncoding
+from graphkiln.runtime.tasks.graphs.molecules import MoleculeStyle
+from graphkiln.runtime.tasks.graphs.regression import Target
+from graphkiln.runtime.tasks.scaling import Scaling
+from graphkiln.runtime.text.matrices import read_rows
+from graphkiln.runtime.text.records import ReadOptions
 from graphkiln.train.checkpoint import Checkpoint, write_checkpoint
 from graphkiln.train.original import Original
 from graphkiln.train.recipe import load_recipe
-from graphkiln.train.tasks.classification import ClassificationTask
-from graphkiln.train.tasks.graphs import GraphTask
-from graphkiln.train.tasks.regression import RegressionTask
+from graphkiln.train.tasks.graphs.classification import ClassificationTask
+from graphkiln.train.tasks.graphs.regression import RegressionTask
+from graphkiln.train.tasks.graphs.task import GraphTask
 
 _NOT_THEIRS = "is it a checkpoint of the PPGN authors' PyTorch code?"
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from graphkiln.runtime.graphs.encoding import GraphEncoding
-from graphkiln.runtime.graphs.graph import NODE_PARTS, Graph, parts_of, select_nodes
+from graphkiln.runtime.tasks.graphs.encoding import GraphEncoding
+from graphkiln.runtime.tasks.graphs.graph import NODE_PARTS, Graph, parts_of, select_nodes
 
 
 def graph_edge_cases(

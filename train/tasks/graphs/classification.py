@@ -11,17 +11,17 @@ from torch import Tensor
 from torch.nn import functional
 
 from graphkiln.runtime.errors import InputError, located
-from graphkiln.runtime.graphs.classification import ClassificationCodec, class_of
-from graphkiln.runtime.records import Record, find_field
 from graphkiln.runtime.schema import require
+from graphkiln.runtime.tasks.graphs.classification import ClassificationCodec, class_of
 from graphkiln.runtime.tasks.graphs.config import PPGNConfig
-from graphkiln.train.batches import Batch
-from graphkiln.train.graph_data import GraphData, data_path, load_records, make_splits
-from graphkiln.train.networks.ppgn import PPGN
+from graphkiln.runtime.text.records import Record, find_field
+from graphkiln.train.data.batches import Batch
+from graphkiln.train.data.splits import labelled, with_targets
+from graphkiln.train.networks.ppgn.network import PPGN
 from graphkiln.train.settings import TrainSettings
-from graphkiln.train.splits import labelled, with_targets
-from graphkiln.train.tasks.base import Experiment
-from graphkiln.train.tasks.graphs import GraphTask, fit_encoding
+from graphkiln.train.task import Experiment
+from graphkiln.train.tasks.graphs.data import GraphData, data_path, load_records, make_splits
+from graphkiln.train.tasks.graphs.task import GraphTask, fit_encoding
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ import numpy as np
 
 from graphkiln.runtime.errors import InputError
 from graphkiln.runtime.progress import Report
-from graphkiln.train.graph_data import FOLDS
+from graphkiln.train.loop.training import train
 from graphkiln.train.recipe import load_recipe
-from graphkiln.train.tasks.classification import ClassificationTask
-from graphkiln.train.training import train
+from graphkiln.train.tasks.graphs.classification import ClassificationTask
+from graphkiln.train.tasks.graphs.data import FOLDS
 
 
 @dataclass(frozen=True)

@@ -10,17 +10,17 @@ from typing import Any, Literal
 import numpy as np
 
 from graphkiln.runtime.errors import GraphkilnWarning, InputError, located
-from graphkiln.runtime.graphs.codec import Source
-from graphkiln.runtime.graphs.encoding import Style
-from graphkiln.runtime.graphs.molecules import MoleculeStyle
-from graphkiln.runtime.readers.downloads import locate
-from graphkiln.runtime.readers.files import files_in
-from graphkiln.runtime.readers.graphs import holds_molecules, read_graphs
-from graphkiln.runtime.readers.molecules import MoleculeRecord
-from graphkiln.runtime.readers.numbers import read_table
-from graphkiln.runtime.records import ReadOptions, Record, find_field
 from graphkiln.runtime.schema import require, unknown
-from graphkiln.train.splits import Splits, fingerprint, random_split
+from graphkiln.runtime.tasks.graphs.codec import Source
+from graphkiln.runtime.tasks.graphs.encoding import Style
+from graphkiln.runtime.tasks.graphs.molecules import MoleculeStyle
+from graphkiln.runtime.tasks.graphs.readers.downloads import locate
+from graphkiln.runtime.tasks.graphs.readers.graphs import holds_molecules, read_graphs
+from graphkiln.runtime.tasks.graphs.readers.molecules import MoleculeRecord
+from graphkiln.runtime.text.files import files_in
+from graphkiln.runtime.text.numbers import read_table
+from graphkiln.runtime.text.records import ReadOptions, Record, find_field
+from graphkiln.train.data.splits import Splits, fingerprint, random_split
 
 FOLDS = 10
 _PARTS = {"train": 0, "training": 0, "validation": 1, "valid": 1, "val": 1, "dev": 1, "test": 2, "testing": 2}

@@ -8,15 +8,15 @@ from typing import Any
 from torch import Tensor
 
 from graphkiln.runtime.errors import InputError, located
-from graphkiln.runtime.graphs.convert import as_graph
-from graphkiln.runtime.graphs.encoding import GraphEncoding
-from graphkiln.runtime.graphs.regression import Target
-from graphkiln.train.batches import to_torch
+from graphkiln.runtime.tasks.graphs.convert import as_graph
+from graphkiln.runtime.tasks.graphs.encoding import GraphEncoding
+from graphkiln.runtime.tasks.graphs.regression import Target
 from graphkiln.train.checkpoint import Checkpoint, write_checkpoint
-from graphkiln.train.networks.ppgn import PPGN
-from graphkiln.train.tasks.classification import ClassificationTask
-from graphkiln.train.tasks.graphs import GraphTask
-from graphkiln.train.tasks.regression import RegressionTask
+from graphkiln.train.data.batches import to_torch
+from graphkiln.train.networks.ppgn.network import PPGN
+from graphkiln.train.tasks.graphs.classification import ClassificationTask
+from graphkiln.train.tasks.graphs.regression import RegressionTask
+from graphkiln.train.tasks.graphs.task import GraphTask
 
 
 def collate(graphs: Sequence[Any], encoding: GraphEncoding) -> dict[str, Tensor]:

@@ -10,16 +10,16 @@ import numpy as np
 from torch import Tensor
 
 from graphkiln.runtime.errors import InputError, located
-from graphkiln.runtime.graphs.regression import RegressionCodec, Target, named_values, real_targets
-from graphkiln.runtime.records import Record, find_field
 from graphkiln.runtime.tasks.graphs.config import PPGNConfig
-from graphkiln.train.batches import Batch
-from graphkiln.train.graph_data import GraphData, data_path, load_records, make_splits
-from graphkiln.train.networks.ppgn import PPGN
+from graphkiln.runtime.tasks.graphs.regression import RegressionCodec, Target, named_values, real_targets
+from graphkiln.runtime.text.records import Record, find_field
+from graphkiln.train.data.batches import Batch
+from graphkiln.train.data.splits import labelled, with_targets
+from graphkiln.train.networks.ppgn.network import PPGN
 from graphkiln.train.settings import TrainSettings
-from graphkiln.train.splits import labelled, with_targets
-from graphkiln.train.tasks.base import Experiment
-from graphkiln.train.tasks.graphs import GraphTask, fit_encoding
+from graphkiln.train.task import Experiment
+from graphkiln.train.tasks.graphs.data import GraphData, data_path, load_records, make_splits
+from graphkiln.train.tasks.graphs.task import GraphTask, fit_encoding
 
 
 @dataclass(frozen=True)

@@ -14,20 +14,20 @@ from torch import Tensor, cuda
 
 from graphkiln.runtime import limits
 from graphkiln.runtime.errors import located
-from graphkiln.runtime.graphs.codec import GraphCodec, Source
-from graphkiln.runtime.graphs.encoding import GraphEncoding
-from graphkiln.runtime.graphs.graph import Graph
-from graphkiln.runtime.records import ReadOptions, Record
 from graphkiln.runtime.schema import require
+from graphkiln.runtime.tasks.graphs.codec import GraphCodec, Source
 from graphkiln.runtime.tasks.graphs.config import PPGNConfig
-from graphkiln.runtime.tensors import Dims
-from graphkiln.train.batches import Collator
-from graphkiln.train.graph_cases import graph_edge_cases, invented_graph
-from graphkiln.train.graph_data import GraphData, data_path, without_bad
-from graphkiln.train.networks.ppgn import PPGN
+from graphkiln.runtime.tasks.graphs.encoding import GraphEncoding
+from graphkiln.runtime.tasks.graphs.graph import Graph
+from graphkiln.runtime.tasks.tensors import Dims
+from graphkiln.runtime.text.records import ReadOptions, Record
+from graphkiln.train.data.batches import Collator
+from graphkiln.train.data.splits import SplitChoice, Splits, choose_split, labelled
+from graphkiln.train.networks.ppgn.network import PPGN
 from graphkiln.train.settings import TrainSettings
-from graphkiln.train.splits import SplitChoice, Splits, choose_split, labelled
-from graphkiln.train.tasks.base import Experiment, Predict, Score, Task, finite_experiment
+from graphkiln.train.task import Experiment, Predict, Score, Task, finite_experiment
+from graphkiln.train.tasks.graphs.cases import graph_edge_cases, invented_graph
+from graphkiln.train.tasks.graphs.data import GraphData, data_path, without_bad
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 from graphkiln.runtime.tasks.factors.config import FGNNConfig
 from graphkiln.train.networks.base import Network
-from graphkiln.train.networks.fgnn import FGNN
-from graphkiln.train.networks.fgnn_layer import EdgeKind
-from graphkiln.train.networks.structure import Structure
+from graphkiln.train.networks.fgnn.layer import EdgeKind
+from graphkiln.train.networks.fgnn.network import FGNN
+from graphkiln.train.networks.fgnn.structure import Structure
 
 _MIXTURE, _EDGE_FEATURES = 4, 8
 

@@ -13,23 +13,23 @@ import torch
 from torch import Tensor
 
 from graphkiln.runtime.errors import InputError, located
-from graphkiln.runtime.factors.tables import factor_tables
-from graphkiln.runtime.motion.codec import MotionCodec
-from graphkiln.runtime.motion.skeleton import Clip
-from graphkiln.runtime.readers.motion import RATE_TOLERANCE
-from graphkiln.runtime.records import ReadOptions, Record
 from graphkiln.runtime.schema import require
 from graphkiln.runtime.tasks.factors.config import FGNNConfig
-from graphkiln.runtime.tensors import Dims
-from graphkiln.train.batches import Batch, Collator, structure_inputs
-from graphkiln.train.body_parts import body_parts, bones, mirror_partners
-from graphkiln.train.motion_data import Recordings, read_recordings
-from graphkiln.train.networks.fgnn import fgnn_cost
-from graphkiln.train.networks.fgnn_layer import EdgeKind
-from graphkiln.train.networks.forecaster import Forecaster
+from graphkiln.runtime.tasks.factors.tables import factor_tables
+from graphkiln.runtime.tasks.motion.codec import MotionCodec
+from graphkiln.runtime.tasks.motion.readers import RATE_TOLERANCE
+from graphkiln.runtime.tasks.motion.skeleton import Clip
+from graphkiln.runtime.tasks.tensors import Dims
+from graphkiln.runtime.text.records import ReadOptions, Record
+from graphkiln.train.data.batches import Batch, Collator, structure_inputs
+from graphkiln.train.data.splits import Splits, fingerprint
+from graphkiln.train.networks.fgnn.layer import EdgeKind
+from graphkiln.train.networks.fgnn.network import fgnn_cost
 from graphkiln.train.settings import TrainSettings
-from graphkiln.train.splits import Splits, fingerprint
-from graphkiln.train.tasks.base import Experiment, Predict, Score, Task
+from graphkiln.train.task import Experiment, Predict, Score, Task
+from graphkiln.train.tasks.motion.body_parts import body_parts, bones, mirror_partners
+from graphkiln.train.tasks.motion.data import Recordings, read_recordings
+from graphkiln.train.tasks.motion.network import Forecaster
 
 _ANGLE_WEIGHT = 0.2  # Of a radian's error in the loss, against a position error of one deviation.
 

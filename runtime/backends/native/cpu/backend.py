@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from graphkiln.runtime.backends.base import Backend
+from graphkiln.runtime.backends.cpu import cpu_name, usable_cores
 from graphkiln.runtime.backends.native.cpu.library import best_library, best_variant
 from graphkiln.runtime.backends.native.cpu.program import Machine
-from graphkiln.runtime.bundle import Bundle
-from graphkiln.runtime.cpu import cpu_name, usable_cores
 from graphkiln.runtime.errors import BackendUnavailable
+from graphkiln.runtime.store.bundle import Bundle
 from graphkiln.runtime.tasks.steps import Network
-from graphkiln.runtime.tensors import Tensors
+from graphkiln.runtime.tasks.tensors import Tensors
 
 _HAS_INSTRUCTIONS = {"bf16": ("avx512bf16",), "int8": ("avx512bf16", "avx512", "avx2")}
 _ITEMS_A_THREAD = 32  # In one call. More would save nothing, and delay an interrupt.

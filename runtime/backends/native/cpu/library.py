@@ -6,7 +6,7 @@ from functools import cache
 from importlib.util import find_spec
 from typing import Any
 
-from graphkiln.runtime.cpu import cpu_flags
+from graphkiln.runtime.backends.cpu import cpu_flags
 from graphkiln.runtime.errors import BackendUnavailable
 
 _AVX2 = {"avx2", "fma"}

@@ -19,11 +19,11 @@ from graphkiln.runtime.backends.native.cuda.device import Device, Worker
 from graphkiln.runtime.backends.native.cuda.launches import Program
 from graphkiln.runtime.backends.native.cuda.packing import MOST_GRAPHS, WORDS_A_ROW, Capacity, most_words, pack
 from graphkiln.runtime.backends.pool import Pool, one_behind
-from graphkiln.runtime.bundle import Bundle
-from graphkiln.runtime.engines import StaleEngines
 from graphkiln.runtime.errors import BackendUnavailable
+from graphkiln.runtime.store.bundle import Bundle
+from graphkiln.runtime.store.engines import StaleEngines
 from graphkiln.runtime.tasks.steps import Pairs
-from graphkiln.runtime.tensors import Tensors
+from graphkiln.runtime.tasks.tensors import Tensors
 
 # A run of this many rows fills the GPU several times over. More would only take memory.
 BATCH_ROWS = 32768

@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from graphkiln.runtime.engines import CannotBuild
+from graphkiln.runtime.store.engines import CannotBuild
 
 _REMEDY = "in the checkout, run pip install '.[triton]'"
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphkiln.runtime.tensors import Tensors
+from graphkiln.runtime.tasks.tensors import Tensors
 
 BAND = RECORD = 4
 MOST_GRAPHS = 256

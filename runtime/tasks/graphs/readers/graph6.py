@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from graphkiln.runtime import limits
 from graphkiln.runtime.errors import InputError
-from graphkiln.runtime.graphs.graph import Graph
-from graphkiln.runtime.readers.files import File
-from graphkiln.runtime.records import Record, attempt
+from graphkiln.runtime.tasks.graphs.graph import Graph
+from graphkiln.runtime.text.files import File
+from graphkiln.runtime.text.records import Record, attempt
 
 
 def read_graph6(file: File) -> Iterator[Record]:

@@ -11,10 +11,10 @@ import numpy as np
 
 from graphkiln.runtime import limits
 from graphkiln.runtime.errors import InputError, located
-from graphkiln.runtime.graphs.graph import Graph
-from graphkiln.runtime.readers.files import File
-from graphkiln.runtime.readers.numbers import Row, rows
-from graphkiln.runtime.records import Record, attempt
+from graphkiln.runtime.tasks.graphs.graph import Graph
+from graphkiln.runtime.text.files import File
+from graphkiln.runtime.text.numbers import Row, rows
+from graphkiln.runtime.text.records import Record, attempt
 
 
 def is_graph_text(file: File) -> bool:

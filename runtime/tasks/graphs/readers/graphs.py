@@ -7,18 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from graphkiln.runtime.errors import InputError
-from graphkiln.runtime.graphs.graph import EDGE_PARTS, NODE_PARTS, Graph
-from graphkiln.runtime.graphs.molecules import MoleculeStyle
-from graphkiln.runtime.readers import molecules
-from graphkiln.runtime.readers.downloads import locate
-from graphkiln.runtime.readers.files import File, files_in
-from graphkiln.runtime.readers.graph6 import read_graph6
-from graphkiln.runtime.readers.graph_text import is_graph_text, read_graph_text
-from graphkiln.runtime.readers.json_lines import read_json_lines
-from graphkiln.runtime.readers.molecules import GraphOptions
-from graphkiln.runtime.readers.tudataset import read_tudataset, set_name
-from graphkiln.runtime.records import ReadOptions, Record, checked
 from graphkiln.runtime.schema import unknown
+from graphkiln.runtime.tasks.graphs.graph import EDGE_PARTS, NODE_PARTS, Graph
+from graphkiln.runtime.tasks.graphs.molecules import MoleculeStyle
+from graphkiln.runtime.tasks.graphs.readers import molecules
+from graphkiln.runtime.tasks.graphs.readers.downloads import locate
+from graphkiln.runtime.tasks.graphs.readers.graph6 import read_graph6
+from graphkiln.runtime.tasks.graphs.readers.graph_text import is_graph_text, read_graph_text
+from graphkiln.runtime.tasks.graphs.readers.molecules import GraphOptions
+from graphkiln.runtime.tasks.graphs.readers.tudataset import read_tudataset, set_name
+from graphkiln.runtime.text.files import File, files_in
+from graphkiln.runtime.text.json_lines import read_json_lines
+from graphkiln.runtime.text.records import ReadOptions, Record, checked
 
 _SUFFIXES = {
     **dict.fromkeys([".csv", ".tsv"], "table"),

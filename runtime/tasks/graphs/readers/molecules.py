@@ -8,11 +8,11 @@ import numpy as np
 
 from graphkiln.runtime import limits
 from graphkiln.runtime.errors import InputError, located
-from graphkiln.runtime.graphs.graph import Graph, select_nodes
-from graphkiln.runtime.graphs.molecules import Atoms, MoleculeStyle, rdkit, scaffold
-from graphkiln.runtime.readers.files import File
-from graphkiln.runtime.readers.tables import read_columns
-from graphkiln.runtime.records import Record, attempt, field_name, find_field, normal
+from graphkiln.runtime.tasks.graphs.graph import Graph, select_nodes
+from graphkiln.runtime.tasks.graphs.molecules import Atoms, MoleculeStyle, rdkit, scaffold
+from graphkiln.runtime.text.files import File
+from graphkiln.runtime.text.records import Record, attempt, field_name, find_field, normal
+from graphkiln.runtime.text.tables import read_columns
 
 _ID_COLUMNS = ("id", "mol_id", "molecule_id", "compound_id", "name", "title")
 _ELEMENTS = np.array(["*", "H", "He", "Li", "Be", "B", "C", "N", "O", "F"])

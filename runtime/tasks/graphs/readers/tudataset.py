@@ -10,10 +10,10 @@ from functools import partial
 import numpy as np
 
 from graphkiln.runtime.errors import InputError
-from graphkiln.runtime.graphs.graph import NODE_PARTS, Graph
-from graphkiln.runtime.readers.files import File
-from graphkiln.runtime.readers.numbers import read_table
-from graphkiln.runtime.records import Record, attempt
+from graphkiln.runtime.tasks.graphs.graph import NODE_PARTS, Graph
+from graphkiln.runtime.text.files import File
+from graphkiln.runtime.text.numbers import read_table
+from graphkiln.runtime.text.records import Record, attempt
 
 _PARTS = {
     "node_labels": "node_labels",

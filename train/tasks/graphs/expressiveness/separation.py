@@ -8,16 +8,16 @@ from pathlib import Path
 import numpy as np
 
 from graphkiln.runtime.errors import CheckFailed, InputError, located
-from graphkiln.runtime.graphs.graph import Graph, select_nodes
-from graphkiln.runtime.graphs.molecules import MoleculeStyle
 from graphkiln.runtime.progress import Report
-from graphkiln.runtime.readers.graphs import read_graphs
-from graphkiln.runtime.records import ReadOptions, Record
 from graphkiln.runtime.schema import unknown
+from graphkiln.runtime.tasks.graphs.graph import Graph, select_nodes
+from graphkiln.runtime.tasks.graphs.molecules import MoleculeStyle
+from graphkiln.runtime.tasks.graphs.readers.graphs import read_graphs
+from graphkiln.runtime.text.records import ReadOptions, Record
 from graphkiln.train.checkpoint import read_checkpoint
-from graphkiln.train.expressiveness.wl import TESTS, equivalence_classes
 from graphkiln.train.original import Original
-from graphkiln.train.tasks.graphs import GraphTask
+from graphkiln.train.tasks.graphs.expressiveness.wl import TESTS, equivalence_classes
+from graphkiln.train.tasks.graphs.task import GraphTask
 
 _MARGIN = 100  # A network separates a pair if the difference is this many times the noise of relabelling.
 _RELABELLINGS = 2

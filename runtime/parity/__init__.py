@@ -1,0 +1,1 @@
+"""Whether a backend answers as the original does."""

@@ -1,0 +1,1 @@
+"""Files, numbers and tables as people save them. Nothing here knows a task."""

@@ -1,0 +1,1 @@
+"""Serving a bundle from Triton Inference Server."""

@@ -1,0 +1,1 @@
+"""Batches and splits, for any task."""

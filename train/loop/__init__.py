@@ -1,0 +1,1 @@
+"""The one training loop, with its optimisers, its state and its processes."""

@@ -1,0 +1,1 @@
+"""FGNN: factor graph neural networks."""

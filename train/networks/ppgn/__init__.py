@@ -1,0 +1,1 @@
+"""PPGN: provably powerful graph networks."""

@@ -1,0 +1,1 @@
+"""Decoding binary linear codes, with FGNN."""

@@ -1,0 +1,1 @@
+"""Labels for the variables of factor graphs, and MAP inference, with FGNN."""

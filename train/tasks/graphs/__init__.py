@@ -1,0 +1,1 @@
+"""Classes and real targets for graphs and molecules, with PPGN."""

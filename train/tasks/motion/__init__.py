@@ -1,0 +1,1 @@
+"""Motion prediction, with FGNN."""
