@@ -23,15 +23,10 @@ from support import HAMMING, labelled_records, random_classifier
 
 torch.set_num_threads(1)
 
-SLOW_FILES = {"test_manual.py"}
-
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(items):
     """Files with slow tests go first, so that no worker is left with a long one at the end."""
-    for item in items:
-        if item.path.name in SLOW_FILES:
-            item.add_marker(pytest.mark.slow)
     yield
     slow = {item.path for item in items if item.get_closest_marker("slow")}
     quick = {item.path for item in items if not item.get_closest_marker("slow")}

@@ -82,6 +82,7 @@ def after_the_quick_start(tmp_path_factory):
         yield
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES[1:] if blocks(page)], ids=lambda page: page.stem)
 def test_a_page_runs(after_the_quick_start, page):
     run(page)

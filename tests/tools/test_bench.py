@@ -48,12 +48,12 @@ def test_every_backend_and_peer_gets_every_figure(cli, graph_bundle, graph_file,
 def test_the_headline_goes_by_what_a_run_recorded_and_not_by_its_name(pages, name, refused, unit):
     rows = [
         asdict(Timing(who, "fp32", 4 / ms, ms, ms, ms, ms, 0, ms, 0, items_per_second=1000 / ms, batch=1))
-        for who, ms in (("native-cpu", 1), (EAGER, 4))
+        for who, ms in (("native-cpu", 1), ("onnxruntime-cpu", 2), (EAGER, 4))
     ]
     run = {"results": rows, "auto": "native-cpu", "threads": 1, "machine": {"cpu": "abacus"}, "peak_gflops": {}}
     table = write_page({name: run | {"refused": refused, "batch_unit": unit}}, pages)
-    assert f"| {name} | 1.00 ms | 4.0 |  |  | {'refused' if refused else ''} |" in table
-    assert (f"| {name}, each side's best batch | 1,000 {unit}/s | 4.0 |" in table) == bool(unit)
+    assert f"| {name} | 1.00 ms | 2.00 ms | 4.0 |  |  | {'refused' if refused else ''} |" in table
+    assert (f"| {name}, each side's best batch | 1,000 {unit}/s | 500 {unit}/s | 4.0 |" in table) == bool(unit)
 
 
 def test_the_suite_records_why_a_precision_was_refused(graph_checkpoint, graph_file, tmp_path, monkeypatch):

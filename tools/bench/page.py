@@ -10,6 +10,7 @@ import numpy as np
 from graphkiln.tools.bench.contenders import COMPILED, EAGER, PLAIN_ONNX
 from graphkiln.tools.plots import panels
 
+_PORTABLE = "onnxruntime-cpu"
 _DETAILS = {
     "p50, ms": "{p50_ms:.2f}",
     "p99": "{p99_ms:.2f}",
@@ -28,17 +29,19 @@ def write_page(runs: dict[str, Any], root: Path) -> str:
     rows = []
     for name, run in runs.items():
         ours, lower, peers = _parts(run)
+        portable = next(row for row in run["results"] if row["name"] == _PORTABLE)
         ratios = [f"{peer['mean_ms'] / ours['mean_ms']:.1f}" if peer else "" for peer in peers]
         untimed = "refused" if run.get("refused") else ""
         lowered = f"{lower['speedup']:.1f} in {lower['precision']}" if lower else untimed
-        rows.append([name, f"{ours['p50_ms']:.2f} ms", *ratios, lowered])
+        rows.append([name, *(f"{row['p50_ms']:.2f} ms" for row in (ours, portable)), *ratios, lowered])
         if unit := run.get("batch_unit"):
             ratios = [f"{ours['items_per_second'] / peer['items_per_second']:.1f}" if peer else "" for peer in peers]
-            rows.append([f"{name}, each side's best batch", f"{ours['items_per_second']:,.0f} {unit}/s", *ratios, ""])
-    header = ["work", "graphkiln, fp32", "times eager PyTorch", f"times `{COMPILED}`", f"times {PLAIN_ONNX}"]
+            rates = [f"{row['items_per_second']:,.0f} {unit}/s" for row in (ours, portable)]
+            rows.append([f"{name}, each side's best batch", *rates, *ratios, ""])
     last = list(runs.values())[-1]
+    header = ["work", f"`{last['auto']}`, fp32", f"`{_PORTABLE}`", "times eager PyTorch", f"times `{COMPILED}`"]
     machine = ", ".join(f"{k} {v}" for k, v in last["machine"].items() if k in ("python", "torch") or "onnx" in k)
-    headline = _table([*header, "lower precision, times eager"], rows)
+    headline = _table([*header, f"times {PLAIN_ONNX}", "lower precision, times eager"], rows)
     headline += f"\n\n{last['threads']} cores of an {last['machine']['cpu']}; {machine}."
 
     details = [
