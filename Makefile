@@ -86,4 +86,4 @@ install-check: server
 # Installs nothing. It uses .venv if there is one, and otherwise the Python that it finds.
 GPU_PYTHON ?= $(if $(wildcard .venv/installed),$(BIN)/python,$(PYTHON))
 gpu-check: links
-	PYTHONPATH=build/typecheck $(GPU_PYTHON) -m graphkiln.tools.gpu_check $(ARGS)
+	PYTHONPATH=build/typecheck:$$PYTHONPATH $(GPU_PYTHON) -m graphkiln.tools.gpu_check $(ARGS)
