@@ -1,6 +1,6 @@
 """Dense PPGN as an ONNX graph that TensorRT fuses into few layers, written from the list of steps.
 
-Features are (batch, channels, pairs), so the matrix product needs a reshape and no transpose. m1 and m2 run as one
+Features are (batch, channels, n, n), so the matrix product needs no transpose. m1 and m2 run as one
 product, m4 as one on its joined input, and all blocks share one pooling and one head. Each layer's weights are stored
 as a trace stores them, and are joined by constant operators, so that the bundle holds one copy for all its files.
 """
@@ -55,54 +55,53 @@ class _Graph:
         self.constants: list[Any] = []
         self.values: dict[s.Step, str] = {}
         self.types: dict[str, int] = {}
-        rows, columns = (self.reshaped("node_mask", *shape) for shape in ((1, n, 1), (1, 1, n)))
-        self.both = self.reshaped(self.op("Mul", rows, columns), 1, n * n)
-        self.real = self.op("Greater", self.both, self.constant(0.0))
+        self.both = self.op("Mul", self.reshaped("node_mask", 1, n, 1), self.reshaped("node_mask", 1, 1, n))
 
     def translate(self, step: s.Step) -> str:
-        of, n, width = self.values.__getitem__, self.n, step.width
+        of, width = self.values.__getitem__, step.width
         match step:
             case s.Pairs():
                 return self._input(step)
             case s.Twin():
                 kind = self.low if step.layers[0].bulk else FLOAT
-                weights = [self.weight(layer, kind) for layer in step.layers]
-                weight = self.op("Transpose", self.op("Concat", *weights, axis=1))
+                weight = self.op("Concat", *(self.weight(layer, kind) for layer in step.layers), axis=1)
                 bias = self.op("Concat", *(self.bias([layer], kind) for layer in step.layers), axis=0)
-                x = self.cast(of(step.x), kind)
-                if isinstance(step.x, s.Twin):
-                    weight, x = (
-                        self.op("Reshape", weight, self.constant([2, width, -1])),
-                        self.reshaped(x, 2, -1, n * n),
-                    )
-                shape = [2, width, 1] if isinstance(step.x, s.Twin) else [2 * width, 1]
-                y = self.op("Add", self.op("MatMul", weight, x), self.op("Reshape", bias, self.constant(shape)))
+                y = self.linear(self.cast(of(step.x), kind), weight, bias, 2 * width, 1 + isinstance(step.x, s.Twin))
                 return self.op("Relu", y)
             case s.Product():
+                left, right = self.op("Split", self.cast(of(step.x), self.low), axis=1, num_outputs=2, outputs=2)
                 # A bias has made the padding non-zero, and the product would sum it.
-                x = self.cleared(self.reshaped(self.cast(of(step.x), self.low), 2 * width, n * n))
-                left, right = self.op("Split", self.reshaped(x, 2 * width, n, n), axis=1, num_outputs=2, outputs=2)
-                y = self.reshaped(self.op("MatMul", left, right), width, n * n)
-                return y if step.scale == 1 else self.op("Mul", y, self.constant(step.scale, self.low))
+                mask = self.cast(self.op("Mul", self.both, self.constant(float(step.scale))), self.low)
+                return self.op("MatMul", left, self.op("Mul", right, mask))
             case s.Linear():
                 # In a lower precision, the layer that reads the input stays apart, in fp32.
-                kinds = [self.low if layer.bulk else FLOAT for layer in step.layers]
-                total = self.op("Reshape", self.bias(step.layers, kinds[0]), self.constant([width, 1]))
+                kinds, parts = [self.low if layer.bulk else FLOAT for layer in step.layers], []
                 for kind in dict.fromkeys(kinds):
-                    own = [k for k in range(len(kinds)) if kinds[k] == kind]
-                    x = self.op("Concat", *(self.cast(of(step.inputs[k]), kind) for k in own), axis=1)
-                    weight = self.op("Transpose", self.joined([step.layers[k] for k in own], kind))
-                    total = self.op("Add", self.op("MatMul", weight, x), self.cast(total, kind))
-                return self.op("Relu", total) if step.relu else total
+                    inputs = [self.cast(of(x), kind) for x, own in zip(step.inputs, kinds, strict=True) if own == kind]
+                    layers = [layer for layer, own in zip(step.layers, kinds, strict=True) if own == kind]
+                    x, bias = self.op("Concat", *inputs, axis=1), self.bias(layers, kind)
+                    parts.append(self.cast(self.linear(x, self.joined(layers, kind), bias, width), self.low))
+                y = self.op("Add", *parts) if len(parts) > 1 else parts[0]
+                return self.op("Relu", y) if step.relu else y
             case s.Standardise():
-                count = self.op("Max", self.sums(self.both, self.both), self.constant(1.0))
-                x = self.cast(of(step.x), FLOAT)
+                x = self.reshaped(self.cast(of(step.x), FLOAT), width, -1)
+                count = self.op("Max", self.sums(self.reshaped(self.both, 1, -1)), self.constant(1.0))
                 for _ in range(2):  # Again for the first mean's rounding, which a nearly constant channel magnifies.
-                    x = self.op("Sub", x, self.op("Div", self.sums(x, self.both), count))
-                variance = self.op("Div", self.sums(self.op("Mul", x, x), self.both), count)
+                    x = self.op("Sub", x, self.op("Div", self.sums(x), count))
+                variance = self.op("Div", self.sums(self.op("Mul", x, x)), count)
                 y = self.op("Div", x, self.op("Sqrt", self.op("Add", variance, self.constant(step.epsilon))))
-                return self.cleared(self.op("Relu", y) if step.relu else y)
+                return self.cleared(self.reshaped(self.op("Relu", y) if step.relu else y, width, self.n, self.n))
         raise NotImplementedError(type(step).__name__)
+
+    def linear(self, x: str, weight: str, bias: str, width: int, groups: int = 1) -> str:
+        """ONNX Runtime fuses a convolution with its bias and ReLU, but in this opset that takes no bf16."""
+        n, weight = self.n, self.op("Transpose", weight)
+        if self.low == FLOAT:
+            return self.op("Conv", x, self.op("Reshape", weight, self.constant([width, -1, 1, 1])), bias, group=groups)
+        rows = [groups, width // groups] if groups > 1 else [width]
+        weight, bias = (self.op("Reshape", each, self.constant([*rows, -1])) for each in (weight, bias))
+        y = self.op("Add", self.op("MatMul", weight, self.reshaped(x, *rows[:-1], -1, n * n)), bias)
+        return self.reshaped(y, width, n, n)
 
     def _input(self, step: s.Pairs) -> str:
         n = self.n
@@ -120,7 +119,7 @@ class _Graph:
                     self.op("Exp", self.op("Neg", self.op("Min", self.op("Mul", away, away), self.constant(30.0))))
                 ]
             x = self.op("Concat", *parts, axis=1)
-        return self.cleared(x)
+        return self.cleared(self.reshaped(x, -1, n, n))
 
     def pool(self, pools: Sequence[s.Pool]) -> str:
         """(batch, 2 channels): every block's diagonal, and then every block's rest."""
@@ -130,25 +129,25 @@ class _Graph:
         nodes = np.arange(n, dtype=float)
         same = self.op("Cast", self.op("Equal", self.constant(nodes[:, None]), self.constant(nodes)), to=FLOAT)
         halves = self.op("Concat", same, self.op("Sub", self.constant(1.0), same), axis=0)
-        parts = self.op("Mul", self.both, self.op("Reshape", halves, self.constant([2, n * n])))  # (batch, 2, pairs)
+        parts = self.reshaped(self.op("Mul", self.both, self.op("Reshape", halves, self.constant([2, n, n]))), 2, -1)
         if how == "max":
             taken = self.op("Greater", self.reshaped(parts, 2, 1, n * n), self.constant(0.0))
             x = self.op("Where", taken, self.reshaped(x, 1, -1, n * n), self.constant(-np.inf, kind))
             x = self.cast(self.op("ReduceMax", x, self.constant([3]), keepdims=0), FLOAT)
             some = self.op("Greater", self.op("ReduceMax", parts, self.constant([2])), self.constant(0.0))
             return self.reshaped(self.op("Where", some, x, self.constant(0.0)), -1)
-        x = self.op("MatMul", parts, self.op("Transpose", x, perm=[0, 2, 1]))
+        x = self.op("MatMul", parts, self.op("Transpose", self.reshaped(x, -1, n * n), perm=[0, 2, 1]))
         if how == "sum":
             return self.reshaped(self.op("Mul", x, self.constant([[float(pool.scale)] for pool in pools[:2]])), -1)
         count = self.op("Max", self.op("ReduceSum", parts, self.constant([2])), self.constant(1.0))
         return self.reshaped(self.op("Div", x, count), -1)
 
-    def sums(self, x: str, weights: str) -> str:
+    def sums(self, x: str) -> str:
         """A product adds in blocks; ONNX Runtime's ReduceSum adds in one run, and drifts on large graphs."""
-        return self.op("MatMul", x, self.reshaped(weights, self.n * self.n, 1))
+        return self.op("MatMul", x, self.reshaped(self.both, -1, 1))
 
     def cleared(self, x: str) -> str:
-        return self.op("Where", self.real, x, self.constant(0.0, self.types[x]))
+        return self.op("Where", self.op("Greater", self.both, self.constant(0.0)), x, self.constant(0.0, self.types[x]))
 
     def weight(self, layer: s.Layer, kind: int) -> str:
         return self.constant(layer.weight.T, kind)
@@ -157,7 +156,8 @@ class _Graph:
         return self.op("Concat", *(self.weight(layer, kind) for layer in layers), axis=0)
 
     def bias(self, layers: Sequence[s.Layer], kind: int) -> str:
-        return self.constant(np.sum([layer.bias for layer in layers if layer.bias is not None], axis=0), kind)
+        biases = (layer.bias for layer in layers if layer.bias is not None)
+        return self.constant(sum(biases, np.zeros(len(layers[0].weight), np.float32)), kind)
 
     def reshaped(self, x: str, *shape: int) -> str:
         return self.op("Reshape", x, self.constant([self.batch, *shape]))
