@@ -22,6 +22,9 @@ def compiled_path(
     fitting = per_label.shape[1] in (0, max(1, len(encoding.node_labels))) and encoding.degrees >= 0
     if host is None or not fitting or any(len(each.deviation) != each.width for each in scalings):
         return None
+    # It adds the labels' shares in another order than NumPy. That shows in a target that they explain exactly.
+    if (np.abs(scale) < 1e-8 * most_nodes * np.abs(per_label).max(axis=1, initial=0)).any():
+        return None
     encoder = host.make_encoder(
         graph.Graph,
         encoding.style == "authors",
