@@ -21,8 +21,8 @@ def export(
         Path | None, Option(help="Items like those to be served; for a decoder, the code's alist file.")
     ] = None,
     precision: Annotated[
-        str, Option(help="fp32, fp16, bf16 or int8; several with commas, the default first.")
-    ] = "fp32",
+        list[str] | None, Option(help="fp32 (the default), fp16, bf16 or int8. Of several, the first is served.")
+    ] = None,
     budget: Annotated[
         float, Option(help="The share by which a lower precision may raise the task's error.")
     ] = DEFAULT_BUDGET,
@@ -51,7 +51,7 @@ def export(
             checkpoint,
             data,
             out=out,
-            precision=flags.split([precision.lower()]),
+            precision=[name.lower() for name in flags.split(precision or ["fp32"])],
             budget=budget,
             max_nodes=max_nodes,
             buckets=buckets,
