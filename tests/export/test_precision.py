@@ -52,7 +52,7 @@ def test_the_precision_is_in_the_file_while_the_ends_stay_fp32(lowered):
 def test_tensorrt_rtx_builds_every_lower_precision(lowered, precision, tmp_path):
     pytest.importorskip("tensorrt_rtx")
     built = build(lowered, "tensorrt-rtx", precision=precision, engine_dir=tmp_path)
-    assert built.engines == len(open_bundle(lowered).manifest.buckets)
+    assert built.engines == sum(bucket.form != "colour" for bucket in open_bundle(lowered).manifest.buckets)
     assert min(built.layers.values()) > 5
 
 

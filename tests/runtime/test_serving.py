@@ -80,6 +80,7 @@ def test_a_loaded_model_never_answers_from_a_bundle_that_replaced_its_own(graph_
         live.rename(live.with_name("old"))
         copy(graph_bundle)
         np.testing.assert_allclose(warm.predict([case.item])[0], case.expected, rtol=1e-3)
+        cold._backend.forget()  # As in a forked child. Until then native-cpu has all that it needs, from loading.
         with pytest.raises(InputError, match="replaced or removed"):
             cold.predict([case.item])
 
