@@ -8,6 +8,7 @@ from graphkiln.runtime.tasks.decoding.word import Word
 from graphkiln.runtime.tasks.factors.graph import FactorGraph
 from graphkiln.runtime.tasks.graphs.graph import Graph
 from graphkiln.runtime.tasks.motion.skeleton import Clip
+from graphkiln.runtime.tasks.reading import reading
 
 __all__ = [
     "BackendUnavailable",
@@ -23,5 +24,6 @@ __all__ = [
     "Verification",
     "Word",
     "load",
+    "reading",
     "verify",
 ]

@@ -3,6 +3,9 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+UNDECODED = "\N{REPLACEMENT CHARACTER}"  # What a byte becomes that is no text in the file's encoding.
+ENCODING_HINT = f"{UNDECODED} stands for a byte that is no text; name the file's encoding, as in --encoding cp1252"
+
 
 class GraphkilnError(Exception):
     """Base of every error that graphkiln raises on purpose."""
@@ -12,6 +15,10 @@ class GraphkilnError(Exception):
 
 class InputError(GraphkilnError, ValueError):
     """A file, item or setting is wrong. The message names the place, the value and the remedy."""
+
+    def __init__(self, message: str = "") -> None:
+        unexplained = UNDECODED in message and ENCODING_HINT not in message
+        super().__init__(f"{message}. {ENCODING_HINT}" if unexplained else message)
 
 
 class CheckFailed(GraphkilnError):

@@ -4,6 +4,8 @@ from graphkiln.runtime.errors import InputError
 
 THREADS = 1024
 NODES = 8192
+EDGES = 4_000_000  # Of a graph in a file, as it lists them.
+ATOMS = 2048  # Other than hydrogen. RDKit's search for rings takes memory by the square, and 20,000 crash it.
 VARIABLES = 1_000_000
 FACTORS = 4_000_000
 CODE_BITS = 65_536
@@ -15,3 +17,11 @@ UNPACKED_BYTES = 4_000_000_000
 def check_limit(what: str, size: int, limit: int) -> None:
     if size > limit:
         raise InputError(f"{what} is {size:,}, over graphkiln's limit of {limit:,}")
+
+
+def check_held(size: int, axis: str, most: int) -> None:
+    if size > most:
+        raise InputError(
+            f"the item has {size} {axis}, and the bundle holds at most {most}; "
+            "export it again with a larger --max-nodes"
+        )

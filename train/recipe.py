@@ -2,12 +2,13 @@
 
 import dataclasses
 import tomllib
-from collections.abc import Mapping
+import warnings
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from graphkiln.runtime.errors import InputError, located
+from graphkiln.runtime.errors import GraphkilnWarning, InputError, located
 from graphkiln.runtime.schema import parse, unknown
 from graphkiln.runtime.text.files import File
 from graphkiln.train.settings import TrainSettings
@@ -40,11 +41,12 @@ def built_in_recipes() -> dict[str, Path]:
 
 def load_recipe(name: str | Path, changes: Mapping[str, Any]) -> Recipe:
     """A built-in recipe or a TOML file. A key of `changes` is `section.name`, or a name alone."""
-    found = _read(name)
+    layers = _read(name)
+    found = layers[-1]
     with located(name):
         task = task_class(found.task)
     kinds: dict[str, Any] = dict(zip(_SECTIONS, (task.ModelSettings, task.DataSettings, TrainSettings), strict=True))
-    values = {section: dict(getattr(found, section)) for section in _SECTIONS}
+    changed: dict[str, dict[str, Any]] = {section: {} for section in _SECTIONS}
     keys = [f"{section}.{field.name}" for section, kind in kinds.items() for field in dataclasses.fields(kind)]
     presets = getattr(task.ModelSettings, "preset", None)
     keys += ["model.preset"] if presets else []
@@ -53,18 +55,45 @@ def load_recipe(name: str | Path, changes: Mapping[str, Any]) -> Recipe:
         if len(matches) != 1:
             raise unknown("setting", key, matches or keys)
         section, _, field = matches[0].partition(".")
-        values[section][field] = value
+        changed[section][field] = value
+    values: dict[str, dict[str, Any]] = {section: {} for section in _SECTIONS}
     with located(name):
-        if presets and "preset" in values["model"]:  # The recipe's other values change the preset's.
+        for layer in [*layers, _RecipeFile("", found.task, **changed)]:
+            if presets and "preset" in layer.model:
+                values["model"] = _under_preset(values["model"], layer.model, presets)
+            values = {section: values[section] | getattr(layer, section) for section in _SECTIONS}
+        if presets and "preset" in values["model"]:
             values["model"] = dataclasses.asdict(presets(str(values["model"].pop("preset")))) | values["model"]
-        return Recipe(found.task, **{s: parse(kinds[s], values[s], s) for s in _SECTIONS})
+        recipe = Recipe(found.task, **{s: parse(kinds[s], values[s], s) for s in _SECTIONS})
+    for section, own in changed.items():
+        for field, reason in getattr(getattr(recipe, section), "unread", {}).items():
+            if field in own:
+                warnings.warn(f"{section}.{field} has no effect, since {reason}", GraphkilnWarning, stacklevel=2)
+    return recipe
 
 
-def _read(name: str | Path) -> _RecipeFile:
+def _under_preset(earlier: dict[str, Any], later: dict[str, Any], presets: Callable[[str], Any]) -> dict[str, Any]:
+    """What is left of the earlier values once `later` names a preset.
+
+    Nothing, unless they changed a preset themselves. Then they still do, wherever the two presets agree: so an
+    ablation keeps its recipe's width.
+    """
+    if "preset" not in earlier:
+        return {}
+    old, new = (dataclasses.asdict(presets(str(each["preset"]))) for each in (earlier, later))
+    kept = {key: value for key, value in earlier.items() if key != "preset" and old.get(key) == new.get(key)}
+    if shown := [f"{key}={value}" for key, value in kept.items() if key not in later and value != new.get(key)]:
+        note = f"the recipe's {', '.join(shown)} still change the preset {later['preset']}"
+        warnings.warn(note, GraphkilnWarning, stacklevel=2)
+    return kept
+
+
+def _read(name: str | Path) -> list[_RecipeFile]:
+    """The recipe, after those that it is based on."""
     file = built_in_recipes().get(str(name), Path(name))
     if not file.is_file():
         raise InputError(f"{unknown('recipe', str(name), built_in_recipes())}, or give a TOML file")
-    text = "".join(line for _, line in File(file).lines())
+    text = "".join(line for _, line in File(file).lines("utf-8"))
     with located(file):
         try:
             tables = tomllib.loads(text)
@@ -74,8 +103,8 @@ def _read(name: str | Path) -> _RecipeFile:
         if not own.base and not own.task:
             raise InputError('a recipe needs `task = "NAME"`, or `base = "RECIPE"`, before its first table')
         if not own.base:
-            return own
+            return [own]
         if own.base not in built_in_recipes():
             raise unknown("base", own.base, built_in_recipes())
-    base = _read(own.base)
-    return _RecipeFile("", own.task or base.task, *(getattr(base, s) | getattr(own, s) for s in _SECTIONS))
+    bases = _read(own.base)
+    return [*bases, dataclasses.replace(own, task=own.task or bases[-1].task)]

@@ -34,6 +34,11 @@ class TrainSettings:
         require(self.threads <= limits.THREADS, "train.threads", self.threads, f"at most {limits.THREADS}")
         require(0 <= self.beta2 < 1, "train.beta2", self.beta2, "at least 0 and below 1")
 
+    @property
+    def unread(self) -> dict[str, str]:
+        """The settings that the others leave without effect, and why."""
+        return dict.fromkeys(["decay", "decay_every"], "the schedule is not step") if self.schedule != "step" else {}
+
     def rate(self, step: int, steps_per_epoch: int) -> float:
         if self.schedule == "linear":
             factor = 1 - step / (self.epochs * steps_per_epoch)

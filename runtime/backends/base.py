@@ -12,6 +12,7 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 
 from graphkiln.runtime.errors import BackendUnavailable, InputError
+from graphkiln.runtime.limits import check_held
 from graphkiln.runtime.store.bundle import Bundle
 from graphkiln.runtime.store.engines import EngineKey
 from graphkiln.runtime.tasks.tensors import Dims, Tensors, dims_of
@@ -88,14 +89,12 @@ class Backend(ABC):
         return None
 
     def encode(self, item: Any) -> tuple[Tensors, Dims]:
+        for axis, size in self.codec.sizes(item).items():
+            check_held(size, axis, self.largest[axis])
         tensors = self.codec.encode(item)
         dims = dims_of(next(iter(self.codec.forms.values())), tensors)
         for axis in sorted(dims, key=lambda axis: axis[-1].isdigit()):
-            if dims[axis] > self.largest[axis]:
-                raise InputError(
-                    f"the item has {dims[axis]} {axis}, and the bundle holds at most {self.largest[axis]}; "
-                    "export it again with a larger --max-nodes"
-                )
+            check_held(dims[axis], axis, self.largest[axis])
         return tensors, dims
 
     @abstractmethod

@@ -58,6 +58,8 @@ def _array(name: str, value: Any) -> np.ndarray:
         return np.asarray(value)
     except ValueError:
         raise InputError(f"the rows of {name} differ in length; make them equal") from None
+    except (TypeError, RuntimeError) as error:  # A tensor that is sparse, or of a type that NumPy lacks.
+        raise InputError(f"{name} is no plain array ({error}); make it dense, in float32 or int64") from None
 
 
 def _example(array: np.ndarray) -> str:

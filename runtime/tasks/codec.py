@@ -43,6 +43,10 @@ class Codec(ABC):
             raise InputError(f"got a {type(item).__name__}; give a {self.Item.__name__}")
         return item
 
+    def sizes(self, item: Any) -> Dims:
+        """Those of its dimensions that are known before it is encoded, so that one too large is refused at once."""
+        return {}
+
     @abstractmethod
     def encode(self, item: Any) -> Tensors:
         """An accepted item in the first form, unpadded, with floats in float64."""

@@ -1,17 +1,21 @@
 """The files behind a path, which may be a zip, a folder or a file."""
 
-import gzip
+import importlib
 import io
 import zipfile
-import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
 from graphkiln.runtime import limits
 from graphkiln.runtime.errors import InputError, located
+
+ENCODING = ContextVar("encoding", default="utf-8")  # Of the user's data files.
+_PACKERS = {".gz": "gzip", ".xz": "lzma", ".bz2": "bz2"}  # Imported on demand: a Python may be built without one.
+_PACKED_SAMPLE, _UNPACKED_SAMPLE = 1 << 18, 1 << 25
 
 
 @dataclass(frozen=True)
@@ -23,8 +27,12 @@ class File:
 
     @property
     def key(self) -> PurePosixPath:
-        """Its path in lower case and without .gz, by which formats are recognised."""
-        return PurePosixPath((self.member or self.path.as_posix()).lower().removesuffix(".gz"))
+        """Its path in lower case and without .gz, .xz or .bz2, by which formats are recognised."""
+        return self._name.with_suffix("") if self._name.suffix in _PACKERS else self._name
+
+    @property
+    def _name(self) -> PurePosixPath:
+        return PurePosixPath((self.member or self.path.as_posix()).lower())
 
     def __str__(self) -> str:
         return f"{self.path}:{PurePosixPath(self.member)}" if self.member else str(self.path)
@@ -34,28 +42,58 @@ class File:
         try:
             with ExitStack() as stack:
                 stream: Any = stack.enter_context(self.path.open("rb"))
+                size = self.path.stat().st_size
                 if self.member:
-                    stream = stack.enter_context(zipfile.ZipFile(stream).open(self.member))
-                if (self.member or self.path.name).lower().endswith(".gz"):
-                    stream = stack.enter_context(gzip.GzipFile(fileobj=stream))
+                    archive = zipfile.ZipFile(stream)
+                    stream = stack.enter_context(archive.open(self.member))
+                    size = archive.getinfo(self.member).file_size
+                if packer := _PACKERS.get(self._name.suffix):
+                    library = importlib.import_module(packer)
+                    with located(self):
+                        _check_unpacked_size(library, stream, size)
+                    stream = stack.enter_context(library.open(stream))
                 yield stream
-        except (OSError, EOFError, zipfile.BadZipFile, zlib.error, RuntimeError) as error:
+        except (InputError, MemoryError):
+            raise
+        except Exception as error:  # Each unpacker has kinds of its own.
             raise InputError(f"{self} cannot be read ({error}); check the file, or copy it again") from None
 
-    def lines(self) -> Iterator[tuple[int, str]]:
-        """Each line with its number, from 1."""
+    def lines(self, encoding: str = "") -> Iterator[tuple[int, str]]:
+        """Each line with its number, from 1. A byte that is no text becomes U+FFFD, and harms only its own field."""
+        encoding = encoding or ENCODING.get()
         with self.open() as stream:
-            text, number, total = io.TextIOWrapper(stream, encoding="utf-8-sig"), 0, 0
-            try:
-                while line := text.readline(limits.LINE_CHARACTERS + 1):
-                    number, total = number + 1, total + len(line)
-                    if len(line) > limits.LINE_CHARACTERS or total > limits.UNPACKED_BYTES:
-                        with located(f"{self}, line {number}"):
-                            limits.check_limit("the line's length", len(line), limits.LINE_CHARACTERS)
-                            limits.check_limit("the file's size", total, limits.UNPACKED_BYTES)
-                    yield number, line
-            except UnicodeDecodeError:
-                raise InputError(f"{self} is not UTF-8 text; if it is the right file, save it as UTF-8") from None
+            text, number, total = io.TextIOWrapper(stream, encoding, errors="replace"), 0, 0
+            packed = self._name.suffix in _PACKERS
+            while line := text.readline(limits.LINE_CHARACTERS + 1):
+                number, total = number + 1, total + len(line) * packed
+                if len(line) > limits.LINE_CHARACTERS or total > limits.UNPACKED_BYTES:
+                    with located(f"{self}, line {number}"):
+                        limits.check_limit("the line's length", len(line), limits.LINE_CHARACTERS)
+                        limits.check_limit("the unpacked size", total, limits.UNPACKED_BYTES)
+                if number < 3 and "\0" in (line if number == 1 else line[0]):
+                    raise InputError(
+                        f"{self} holds zero bytes, so it is not {encoding} text. If it is UTF-16, as Excel's "
+                        '"Unicode text" and PowerShell\'s output are, pass --encoding utf-16'
+                    )
+                yield number, line.removeprefix("\ufeff")  # Files that were joined have a mark on later lines too.
+
+
+class _Trickle(io.BytesIO):
+    """Gives little at a time, so that its position shows how much an unpacker has used."""
+
+    def read(self, size: int | None = -1) -> bytes:
+        return super().read(min(size, 128) if size is not None and size >= 0 else size)
+
+
+def _check_unpacked_size(library: Any, stream: IO[bytes], size: int) -> None:
+    """No header tells it, and to count it is the work itself. So it is scaled up from the file's start."""
+    start, unpacked = _Trickle(stream.read(_PACKED_SAMPLE)), 0
+    stream.seek(0)
+    with suppress(EOFError), library.open(start) as sample:
+        while unpacked < _UNPACKED_SAMPLE and (part := sample.read1(1 << 20)):
+            unpacked += len(part)
+    estimate = unpacked * size // max(1, start.tell())
+    limits.check_limit("the unpacked size, to judge by its start,", estimate, limits.UNPACKED_BYTES)
 
 
 def files_in(path: Path) -> list[File]:
@@ -69,8 +107,8 @@ def files_in(path: Path) -> list[File]:
         return [File(path)]
     try:
         with zipfile.ZipFile(path) as archive:
-            members = [member for member in archive.infolist() if not member.is_dir()]
-    except (zipfile.BadZipFile, NotImplementedError) as error:
+            members = [member for member in archive.infolist() if member.filename and not member.is_dir()]
+    except (zipfile.BadZipFile, NotImplementedError, ValueError) as error:
         raise InputError(f"{path} is not a whole zip file ({error}); copy it again") from None
     with located(path):
         limits.check_limit("the unpacked size", sum(m.file_size for m in members), limits.UNPACKED_BYTES)

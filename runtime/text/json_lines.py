@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from graphkiln.runtime import limits
-from graphkiln.runtime.errors import InputError
+from graphkiln.runtime.errors import UNDECODED, InputError
 from graphkiln.runtime.schema import unknown
+from graphkiln.runtime.text.cells import require_decoded
 from graphkiln.runtime.text.files import File
-from graphkiln.runtime.text.records import Record, attempt, find_field, normal
+from graphkiln.runtime.text.records import Record, attempt, find_field, normal, repeated
 
 SUFFIXES = (".jsonl", ".json", ".ndjson")
 
@@ -44,6 +45,8 @@ def _read_line(line: str, kind: Any, id_column: str) -> tuple[dict[str, Any], di
     own = {field.name: field for field in dataclasses.fields(kind)}
     values = {normal(key): entry for key, entry in value.items() if normal(key) in own}
     fields = {key: entry for key, entry in value.items() if normal(key) not in own}
+    if UNDECODED in line:
+        require_decoded("the item's text", json.dumps(values, ensure_ascii=False))
     for key, entry in fields.items():
         if isinstance(entry, list | dict) and normal(key) != "target":  # Perhaps a misspelt part of the item.
             raise unknown("key", key, [*own, "id", "target"])
@@ -55,7 +58,6 @@ def _read_line(line: str, kind: Any, id_column: str) -> tuple[dict[str, Any], di
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    keys = [normal(key) for key, _ in pairs]
-    if len(set(keys)) < len(keys):
-        raise InputError(f"the key {next(key for key in keys if keys.count(key) > 1)!r} stands twice; remove one")
+    if (twice := repeated(normal(key) for key, _ in pairs)) is not None:
+        raise InputError(f"the key {twice!r} stands twice; remove one")
     return dict(pairs)

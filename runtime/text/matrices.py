@@ -1,17 +1,24 @@
-"""Rows of real numbers, from a .npy file or from text."""
+"""Rows of real numbers, from a .npy file or from text: one at a time, in blocks, or whole."""
 
+import math
+import re
 from collections.abc import Iterator
-from itertools import dropwhile
+from dataclasses import replace
+from itertools import chain, dropwhile
 from pathlib import Path
 
 import numpy as np
 
 from graphkiln.runtime.errors import InputError
-from graphkiln.runtime.text.files import File, files_in
-from graphkiln.runtime.text.numbers import Row, rows
+from graphkiln.runtime.text.cells import is_missing, number
+from graphkiln.runtime.text.files import File, only_file
+from graphkiln.runtime.text.headers import Header, read_header
+from graphkiln.runtime.text.numbers import is_title
 from graphkiln.runtime.text.records import ReadOptions, Record, attempt, checked
+from graphkiln.runtime.text.tables import Line, Row, Table, is_comment, number_table
 
-_MAPPED_ROWS = 4096
+_MAPPED_VALUES = 1 << 19
+_BLOCK_CHARACTERS = 1 << 15
 
 
 def read_rows(path: Path) -> Iterator[tuple[str, np.ndarray]]:
@@ -20,22 +27,81 @@ def read_rows(path: Path) -> Iterator[tuple[str, np.ndarray]]:
 
 
 def row_records(path: Path) -> Iterator[Record]:
-    """A row that is not all numbers comes as its error."""
-    files = files_in(path)
-    if files != [File(path)]:
-        raise InputError(f"{path} is a folder or zip; give a .npy or text file with one row an item")
+    """A row that is not all numbers comes as its error. Infinity is a number here."""
+    file = only_file(path, (".csv", ".tsv", ".txt"))
     if path.suffix.lower() == ".npy":
-        for start in range(0, len(_load(path)), _MAPPED_ROWS):  # Mapped afresh, or all its pages would stay resident.
-            for index, row in enumerate(np.array(_load(path)[start : start + _MAPPED_ROWS]), start):
-                yield Record(row, None, index, f"{path}, row {index}")
+        count, width = _load(path).shape
+        step = max(1, _MAPPED_VALUES // width)
+        for start in range(0, count, step):  # Mapped afresh, or all its pages would stay resident.
+            for index, values in enumerate(np.array(_load(path)[start : start + step]), start):
+                yield Record(values, None, index, f"{path}, row {index}")
         return
-    for index, line in enumerate(dropwhile(_is_pandas_header, rows(files[0]))):
-        yield Record(attempt(lambda line: np.array(line.reals()), line), None, index, line.place)
+    table = number_table(file)
+    header, first = read_header(table, items=True)
+    for index, row in enumerate(chain(first, header.rows(table))):
+        name = row.fields[header.id] if header.id is not None and header.id < len(row.fields) else ""
+        found = attempt(lambda row: np.array(header.pick(row).reals(infinite=True)), row)
+        yield Record(found, None, int(name) if re.fullmatch(r"0|[1-9]\d{0,14}", name) else name or index, row.place)
 
 
-def _is_pandas_header(row: Row) -> bool:
-    """pandas names the columns of a plain array 0, 1, 2 and so on."""
-    return len(row.fields) > 2 and row.fields == list(map(str, range(len(row.fields))))
+def blocks(
+    file: File, *, whole: bool, width: int | None = None, items: bool = False
+) -> Iterator[tuple[np.ndarray, list[int]]]:
+    """A file of equally long rows, some thousands at a time, each block with its rows' line numbers."""
+    table = number_table(file)
+    header, first = read_header(table, items=items)
+    if not first:
+        return
+    width = width or len(header.pick(first[0]).fields)
+    yield _by_row(first, header, whole, width)
+    plain = header.values is None and not table.decimal_comma and not any(map(number, header.names))
+    for lines in _batches(table.lines):
+        block = _at_once(table, lines, whole, width) if plain else None
+        if block is None:
+            yield _by_row(list(header.rows(replace(table, lines=iter(lines)))), header, whole, width)
+        else:
+            yield block, [line[0] for line in lines]
+
+
+def read_table(file: File, *, whole: bool, width: int | None = None, items: bool = False) -> np.ndarray:
+    found = [block for block, _ in blocks(file, whole=whole, width=width, items=items)]
+    return np.concatenate(found) if found else np.zeros((0, width or 0), np.int64 if whole else np.float64)
+
+
+def rows_with_gaps(file: File) -> Iterator[list[float]]:
+    """Rows in which a missing value is NaN, and is left off at the end. A row of separators alone is one."""
+    table = number_table(file)
+    rows = (table.row(line) for line in table.lines if not is_comment(line[1]))
+    for row in dropwhile(lambda row: bool(row.fields) and is_title(row.fields), rows):
+        yield [math.nan if is_missing(cell) else row.reals(k, k + 1)[0] for k, cell in enumerate(row.fields)]
+
+
+def _batches(lines: Iterator[Line]) -> Iterator[list[Line]]:
+    batch, size = [], 0
+    for line in lines:
+        batch.append(line)
+        if (size := size + len(line[1])) > _BLOCK_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _at_once(table: Table, lines: list[Line], whole: bool, width: int) -> np.ndarray | None:
+    """By NumPy, if the lines are plain. It words no errors: whatever is unusual is read again by row."""
+    try:
+        block = np.loadtxt([text for _, text in lines], float, None, table.separator.strip() or None, ndmin=2)
+    except ValueError:
+        return None
+    if block.shape != (len(lines), width) or not (np.abs(block) <= 2**53).all():
+        return None
+    return block if not whole else block.astype(np.int64) if (block % 1 == 0).all() else None
+
+
+def _by_row(rows: list[Row], header: Header, whole: bool, width: int) -> tuple[np.ndarray, list[int]]:
+    picked = (header.pick(row).expect(width, "one number" if width == 1 else f"{width} numbers") for row in rows)
+    values = [row.integers() if whole else row.reals() for row in picked]
+    return np.array(values, np.int64 if whole else np.float64).reshape(len(rows), width), [row.number for row in rows]
 
 
 def _load(path: Path) -> np.ndarray:
@@ -43,6 +109,6 @@ def _load(path: Path) -> np.ndarray:
         array = np.lib.format.open_memmap(path, mode="r")
     except Exception as error:  # NumPy's header parser lets many kinds through.
         raise InputError(f"{path} is not a whole .npy array ({error}); write it with numpy.save") from None
-    if array.ndim not in (1, 2):
+    if array.ndim not in (1, 2) or not array.shape[-1] * array.itemsize:
         raise InputError(f"{path} has shape {array.shape}; give a matrix with one row an item")
     return np.atleast_2d(array)

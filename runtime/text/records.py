@@ -1,11 +1,14 @@
 """What readers take and give."""
 
+import warnings
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, get_type_hints
 
-from graphkiln.runtime.errors import InputError
+from graphkiln.runtime.errors import ENCODING_HINT, UNDECODED, GraphkilnWarning, InputError
 from graphkiln.runtime.schema import unknown
+from graphkiln.runtime.text.cells import canonical
 
 T = TypeVar("T")
 
@@ -19,6 +22,7 @@ class Record:
     id: str | int = 0  # The file's own id, or the item's position from 0.
     place: str = "item"  # Where it stands, for messages.
     fields: Mapping[str, Any] = field(default_factory=dict)  # Its other columns, where a task finds its targets.
+    decimal_comma: bool = field(default=False, kw_only=True)  # Whether the numbers in those columns have one.
 
     def explain(self, error: Exception) -> str:
         """The error with this item's place, unless it names a place in the file itself."""
@@ -32,6 +36,7 @@ class ReadOptions:
 
     flags: Mapping[str, Any] = field(default_factory=dict)  # Those that the user gave. Each task knows its own.
     keep_bad: bool = False  # Yield an item that cannot be read as its error, rather than raise it.
+    largest: Mapping[str, int] = field(default_factory=dict)  # A bundle's sizes, so that no reader works in vain.
 
     def allow(self, what: str, *names: str) -> None:
         allow_flags(self.flags, what, *names)
@@ -59,10 +64,12 @@ def attempt(make: Callable[..., T], *arguments: Any) -> T | InputError:
 
 def checked(records: Iterable[Record], path: object, options: ReadOptions) -> Iterator[Record]:
     """Raises at the first bad item, unless those are to be kept; and if there is no item at all."""
-    record = None
+    record, warned = None, False
     for record in records:
         if isinstance(record.item, InputError) and not options.keep_bad:
             raise InputError(record.explain(record.item))
+        if not warned and isinstance(record.id, str) and (warned := UNDECODED in record.id):
+            warnings.warn(f"{record.place}: in the id {record.id!r}, {ENCODING_HINT}", GraphkilnWarning, stacklevel=2)
         yield record
     if record is None:
         raise InputError(f"{path} holds no items; give a file with at least one")
@@ -70,7 +77,11 @@ def checked(records: Iterable[Record], path: object, options: ReadOptions) -> It
 
 def normal(name: str) -> str:
     """Column names match whatever their letter case, and the spaces around and in them."""
-    return "_".join(name.replace("_", " ").split()).casefold()
+    return "_".join(canonical(name).replace("_", " ").split()).casefold()
+
+
+def repeated(names: Iterable[str]) -> str | None:
+    return next((name for name, count in Counter(names).items() if count > 1), None)
 
 
 def field_name(fields: Iterable[str], name: str) -> str | None:

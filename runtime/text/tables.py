@@ -1,45 +1,194 @@
-"""CSV files with named columns, as people and spreadsheets save them."""
+"""The one reader of tables, of names or of numbers, as people and spreadsheets save them.
+
+The separator and the decimal mark are settled once for a file, from its first lines.
+"""
 
 import csv
-from collections.abc import Callable, Iterator, Sequence
-from itertools import chain, islice
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import TypeAlias
 
 from graphkiln.runtime.errors import InputError
+from graphkiln.runtime.text.cells import AMBIGUOUS, is_ambiguous, is_missing, number
 from graphkiln.runtime.text.files import File
-from graphkiln.runtime.text.records import normal
+from graphkiln.runtime.text.records import normal, repeated
 
-_HEADER_WITHIN = 20  # Lines.
+Line: TypeAlias = tuple[int, str]
+
+HEADER_WITHIN = 20  # Lines.
+_SAMPLE_LINES, _SAMPLE_CHARACTERS, _SAMPLE_WIDTH = 100, 1 << 20, 1000
+_QUOTED = re.compile(r'"[^"]*"')
+_DECIMAL = re.compile(r"(?<![\w.,])[+-]?\d*([.,])\d+(?![\d.,])")
+
+
+@dataclass(slots=True)
+class Row:
+    file: File
+    number: int
+    fields: list[str]
+    decimal_comma: bool = False
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}, line {self.number}"
+
+    def error(self, message: str) -> InputError:
+        return InputError(f"{self.place}: {message}")
+
+    def reals(self, start: int = 0, stop: int | None = None, *, infinite: bool = False) -> list[float]:
+        """`infinite` takes infinity where it is spelt out."""
+        fields = self.fields[start:stop]
+        try:
+            values, text = list(map(float, fields)), "".join(fields)
+            tiny = 0 in values and "e-" in text.lower()
+            if math.isfinite(sum(values)) and not (tiny or "_" in text or self.decimal_comma):
+                return values
+        except ValueError:
+            pass
+        return [self._real(field, infinite) for field in fields]
+
+    def _real(self, field: str, infinite: bool) -> float:
+        value = number(field, self.decimal_comma)
+        if value is None or math.isnan(value) or (math.isinf(value) and (not infinite or field[-1].isdigit())):
+            found = repr(field[:40]) if field else "an empty field"
+            remedy = f", {AMBIGUOUS}" if is_ambiguous(field, self.decimal_comma) else "; correct or remove it"
+            raise self.error(f"expected a finite number, found {found}{remedy}")
+        if value == 0 and number(field.lower().partition("e")[0]):
+            raise self.error(f"{field[:40]} is too small for a float, and would be read as 0; rescale it")
+        return value
+
+    def integers(self, start: int = 0, stop: int | None = None) -> list[int]:
+        fields = self.fields[start:stop]
+        if "".join(fields).isdecimal() and all(0 < len(field) < 16 for field in fields):
+            return list(map(int, fields))
+        values = self.reals(start, stop)
+        for field, value in zip(fields, values, strict=True):
+            if not value.is_integer() or abs(value) > 2**53:
+                raise self.error(f"expected a whole number, found {field[:40]!r}; correct it")
+        return list(map(int, values))
+
+    def expect(self, count: int, what: str) -> "Row":
+        if len(self.fields) != count:
+            found = " ".join(self.fields[:60])[:60]
+            raise self.error(f"expected {what}, found {len(self.fields)} fields: {found!r}; correct the line")
+        return self
+
+
+@dataclass(frozen=True)
+class Table:
+    """`lines` are those not yet read. The separator " " stands for any run of spaces and tabs."""
+
+    file: File
+    lines: Iterator[Line]
+    separator: str
+    decimal_comma: bool
+
+    def row(self, line: Line, rest: Iterable[Line] | None = None) -> Row:
+        """Its fields, less the empty ones with which spreadsheets pad. A quoted one may run on into `rest`."""
+        try:
+            fields = _split(line[1], self.separator, (text for _, text in rest or ()))
+        except csv.Error as error:
+            if rest is None:  # Its quotes stay, and are reported with the field that has them.
+                return Row(self.file, line[0], line[1].strip().split(self.separator), self.decimal_comma)
+            raise InputError(f"{self.file}, line {line[0]}: not valid CSV ({error}); check its quotes") from None
+        return Row(self.file, line[0], fields, self.decimal_comma)
+
+
+def number_table(file: File, lines: Iterable[Line] | None = None) -> Table:
+    """A table of numbers, with the separator that most of its first lines of numbers have."""
+    first, rest = _sample(file.lines() if lines is None else lines)
+    texts = [text[:_SAMPLE_WIDTH] for _, text in first if not is_comment(text)]
+    numeric = [text for text in texts if sum(map(str.isdigit, text)) > sum(map(str.isalpha, text))] or texts
+    votes = Counter(filter(None, map(_separator_of, numeric)))
+    separator = max(votes, key=votes.__getitem__, default=" ")
+    return Table(file, chain(first, rest), separator, _has_decimal_comma(numeric, separator))
 
 
 def read_columns(
     file: File, is_header: Callable[[Sequence[str]], bool], wanted: str
-) -> Iterator[tuple[str, dict[str, str] | InputError]]:
-    """Each row's place, and its cells by column or what is wrong with them. Any separator will do."""
-    lines = file.lines()
-    first = list(islice(lines, _HEADER_WITHIN))
-    start, separator = _find_header(file, [line for _, line in first], is_header, wanted)
-    rest = (line for _, line in chain(first[start:], lines))
-    reader = csv.reader(rest, delimiter=separator, skipinitialspace=True, strict=True)
+) -> Iterator[tuple[Row, dict[str, str] | InputError]]:
+    """Each row, and its cells by column or what is wrong with them. The header settles the separator."""
+    first, rest = _sample(file.lines())
+    start, separator = _find_header(file, [text for _, text in first[:HEADER_WITHIN]], is_header, wanted)
+    texts = [text[:_SAMPLE_WIDTH] for _, text in first[start + 1 :]]
+    table = Table(file, chain(first[start:], rest), separator, _has_decimal_comma(texts, separator))
+    rows = (table.row(line, table.lines) for line in table.lines)
+    head = next(rows)
+    if twice := repeated(normal(name) for name in head.fields if name):
+        raise head.error(f"two columns are called {twice!r}; rename one")
+    header = head.fields
+    if texts and first[start][1].startswith('"') and re.match(r'"\d+"', texts[0]):
+        header = [""] * (len(_lenient(first[start + 1][1], separator)) == len(header) + 1) + header  # R's row names.
+    for row in rows:
+        if len(row.fields) > len(header):
+            yield (
+                row,
+                InputError(f"{len(row.fields)} cells under {len(header)} columns; quote any with a {separator!r}"),
+            )
+        elif row.fields and row.fields != head.fields:
+            cells = row.fields + [""] * (len(header) - len(row.fields))
+            yield row, {name: cell for name, cell in zip(header, cells, strict=True) if name}
+
+
+def is_comment(line: str) -> bool:
+    """It starts with #, but not with a spreadsheet's #N/A or ####. Or it is Excel's note of the separator."""
+    line = line.lstrip(' \t"')
+    if not line.startswith("#"):
+        return line.startswith("sep=")
+    first, *others = re.split(r'[\s,;|"]+', line[:_SAMPLE_WIDTH])
+    return not is_missing(first) or (not first.strip("#") and all(number(other) is None for other in others))
+
+
+def _sample(lines: Iterable[Line]) -> tuple[list[Line], Iterator[Line]]:
+    """The first lines that are not blank, and the others."""
+    rest, first, size = (line for line in lines if line[1].strip()), [], 0
+    for line in rest:
+        first.append(line)
+        size += len(line[1])
+        if len(first) >= (_SAMPLE_LINES if size < _SAMPLE_CHARACTERS else 3) and not is_comment(line[1]):
+            break
+        if len(first) >= 100 * _SAMPLE_LINES or size > 32 * _SAMPLE_CHARACTERS:
+            break
+    return first, rest
+
+
+def _separator_of(line: str) -> str:
+    """Empty for a line of one field. Commas between spaces, as in `1,5 2,5`, are decimal."""
+    line = _QUOTED.sub("0", line).strip()
+    words = line.split()
+    spaced = len(words) > 1 and all(word.count(",") < 2 and "," not in (word[0], word[-1]) for word in words)
+    return next((mark for mark in ";|" if mark in line), " " if spaced else "," * ("," in line))
+
+
+def _has_decimal_comma(lines: list[str], separator: str) -> bool:
+    """Whether some number can only have a decimal comma, and none can only have a decimal point."""
+    cells = (cell for line in lines for cell in _lenient(line, separator)[:50])
+    marks = [found for cell in cells if (found := _DECIMAL.fullmatch(cell))]
+    sure = {found[1] for found in marks if not is_ambiguous(found[0], decimal_comma=found[1] == ".")}
+    return sure == {","} and (separator != "," or all(found[1] == "," for found in marks))
+
+
+def _split(line: str, separator: str, rest: Iterable[str] = ()) -> list[str]:
+    if '"' not in line:
+        cells = line.split(None if separator == " " else separator)
+    else:
+        line = line.replace("\t", " ").strip() if separator == " " else line.rstrip(" \n") + "\n"
+        cells = next(csv.reader(chain([line], rest), delimiter=separator, skipinitialspace=True, strict=True))
+    cells = [cell.strip() for cell in cells]
+    while cells and not cells[-1]:
+        cells.pop()
+    return cells
+
+
+def _lenient(line: str, separator: str) -> list[str]:
     try:
-        header = [name.strip() for name in next(reader)]
-        while not header[-1]:
-            header.pop()
-        named = [normal(name) for name in header if name]
-        if len(set(named)) < len(named):
-            twice = next(name for name in named if named.count(name) > 1)
-            raise InputError(f"{file}, line {start + 1}: two columns are called {twice!r}; rename one")
-        for cells in ([cell.strip() for cell in row] for row in reader):
-            place = f"{file}, line {start + reader.line_num}"
-            if not any(cells) or (cells[: len(header)] == header and not any(cells[len(header) :])):
-                continue
-            if any(cells[len(header) :]):
-                remedy = f"quote any that has a {separator!r}"
-                yield place, InputError(f"{len(cells)} cells under {len(header)} columns; {remedy}")
-                continue
-            cells += [""] * (len(header) - len(cells))
-            yield place, {name: cell for name, cell in zip(header, cells, strict=False) if name}
-    except csv.Error as error:
-        raise InputError(f"{file}, line {start + reader.line_num}: not valid CSV ({error}); check its quotes") from None
+        return _split(line, separator)
+    except csv.Error:
+        return []
 
 
 def _find_header(
@@ -47,20 +196,14 @@ def _find_header(
 ) -> tuple[int, str]:
     """The first line that passes. A title may pass too, but then the header follows it at once."""
     found: list[tuple[int, int, bool, str]] = []
-    for number, line in enumerate(lines):
-        passing = [(cells, separator) for separator in ",;\t|" if is_header(cells := _cells(line, separator))]
+    for index, line in enumerate(lines):
+        separators = ",;\t|" + " " * ('" "' in line)  # R's write.table.
+        passing = [(cells, separator) for separator in separators if is_header(cells := _lenient(line, separator))]
         if found and not passing and line.strip(",;\t| \n"):
             break
-        found += [(sum(map(bool, cells)), -number, separator == ",", separator) for cells, separator in passing]
+        found += [(sum(map(bool, cells)), -index, separator == ",", separator) for cells, separator in passing]
     if not found:
         shown = f"it starts {lines[0].strip()[:80]!r}" if lines else "it is empty"
         raise InputError(f"{file} has no header with {wanted}; {shown}")
-    _, number, _, separator = max(found)
-    return -number, separator
-
-
-def _cells(line: str, separator: str) -> list[str]:
-    try:
-        return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
-    except csv.Error:
-        return []
+    _, index, _, separator = max(found)
+    return -index, separator

@@ -1,31 +1,45 @@
 """Seeded damage to a clean file of each format that graphkiln parses itself, and the limits under a cap on memory."""
 
+import bz2
 import gzip
+import io
+import itertools
+import lzma
+import os
+import random
 import re
+import signal
 import subprocess
 import sys
+import time
 import zipfile
 
 import numpy as np
 import pytest
+from rdkit import Chem
 
 from graphkiln.runtime import InputError
 from graphkiln.runtime.tasks.decoding.alist import read_alist
 from graphkiln.runtime.tasks.factors.codec import read_factor_graphs
 from graphkiln.runtime.tasks.factors.graph import plain_factors
-from graphkiln.runtime.tasks.factors.uai import read_uai
+from graphkiln.runtime.tasks.factors.model import GraphicalModel
+from graphkiln.runtime.tasks.factors.uai import read_evidence, read_uai
 from graphkiln.runtime.tasks.graphs.graph import parts_of
 from graphkiln.runtime.tasks.graphs.molecules import MoleculeStyle
 from graphkiln.runtime.tasks.graphs.readers.graphs import read_graphs
-from graphkiln.runtime.tasks.motion.readers import read_exponential_map
+from graphkiln.runtime.tasks.motion.readers import read_bvh, read_exponential_map
 from graphkiln.runtime.text.files import File
 from graphkiln.runtime.text.matrices import read_rows
 from graphkiln.runtime.text.records import ReadOptions
 from support import HAMMING, LONG
 
+pytestmark = pytest.mark.filterwarnings("error", "ignore::graphkiln.runtime.GraphkilnWarning")
+# With this, each format is fuzzed for so many seconds of CPU time, and not for a fixed number of rounds.
+SECONDS = float(os.environ.get("GRAPHKILN_FUZZ_SECONDS", 0))
+
 
 def graphs(path):
-    records = read_graphs(path, ReadOptions(), MoleculeStyle("basic", False, False))
+    records = read_graphs(path, ReadOptions(), MoleculeStyle("basic", False, False, False))
     return [
         (r.target, r.item.num_nodes, r.item.edges.tolist(), [x.tolist() for x in parts_of(r.item).values()])
         for r in records
@@ -42,7 +56,52 @@ def uai(path):
     return model.cardinalities, model.scopes, [table.tolist() for table in model.tables]
 
 
-TU = {"t_graph_indicator.txt": "1\n1\n2\n2\n", "t_graph_labels.txt": "1\n2\n", "t_node_labels.txt": "3\n4\n5\n6\n"}
+def bvh(path):
+    found = read_bvh(File(path))
+    return found.skeleton, found.clip.rotations.tolist(), found.frame_seconds
+
+
+def words(path):
+    return [row.tolist() for _, row in read_rows(path)]
+
+
+BVH = """HIERARCHY
+ROOT a
+{
+OFFSET 0 0 0
+CHANNELS 6 Xposition Yposition Zposition Zrotation Xrotation Yrotation
+JOINT b
+{
+OFFSET 0 2 0
+CHANNELS 4 Yposition Zrotation Xrotation Yrotation
+End Site
+{
+OFFSET 0 1 0
+}
+}
+}
+MOTION
+Frames: 2
+Frame Time: 0.04
+1 2 3 4 5 6 2 7 8 9
+2 3 4 5 6 7 2 8 9 10.5
+"""
+MOLFILE = Chem.MolToMolBlock(Chem.MolFromSmiles("C=O"))
+# The files beside the one that is read. Any of them may be the one that is damaged.
+COMPANIONS = {
+    "t_A.txt": {
+        "t_graph_indicator.txt": "1\n1\n2\n2\n",
+        "t_graph_labels.txt": "1\n2\n",
+        "t_node_labels.txt": "3, 1\n4, 1\n5, 2\n6, 2\n",
+        "t_edge_attributes.txt": "0.5\n0.5\n2\n2\n",
+    },
+    "edge.csv": {
+        "num-node-list.csv": "3\n2\n",
+        "num-edge-list.csv": "2\n1\n",
+        "node-feat.csv": "1,0\n2,0\n3,1\n4,1\n5,0\n",
+        "graph-label.csv": "1\n0\n",
+    },
+}
 FORMATS = {
     "a.txt": (graphs, "2\n3 1\n4 1 1\n5 2 0 2\n4 1 1\n2 0\n6 1 1\n7 1 0\n"),
     "t_A.txt": (graphs, "1, 2\n2, 1\n3, 4\n4, 3\n"),
@@ -58,9 +117,18 @@ FORMATS = {
     ),
     "a.alist": (read_alist, HAMMING),
     "a.uai": (uai, "MARKOV\n2\n2 3\n2\n1 0\n2 0 1\n2\n0.5 1\n6\n1 2 3 4 5 0\n"),
-    "words.csv": (lambda path: [row.tolist() for _, row in read_rows(path)], "1.5,-2,3\n4,5e-1,6\n"),
+    "a.LG": (uai, "BAYES\n2\n2 2\n2\n1 0\n2 0 1\n2\n-0.5 -1\n4\n0 -inf -2 -0.1\n"),
+    "a.evid": (lambda path: read_evidence(path, GraphicalModel((2, 3, 2), (), ())), "2 0 1 1 2\n"),
+    "a.qc": (read_alist, "4 2 3\n0 1 -1 2\n2 -1 0 1\n1 1 0 1\n"),
+    "edge.csv": (graphs, "0,1\n1,2\n0,1\n"),
+    "a.smi": (graphs, "C[C@H](N)O |&1:1| one\n[2H]Oc1ccccc1 two\n"),
+    "a.sdf": (graphs, f"one{MOLFILE}> <y>\nyes\n\n$$$$\n"),
+    "a.bvh": (bvh, BVH),
+    "words.csv": (words, "1.5,-2,3\n4,5e-1,6\n"),
+    "named.csv": (words, 'id;yes_0;yes_1;yes_2\n"a";1,5;-2;3\n"b";4;5e-1;6\n'),
     "pose.txt": (lambda path: read_exponential_map(File(path)).rotations.tolist(), "1,2,3,4,5,6,7,8,9\n" * 2),
 }
+FREE_FORMATS = [name for name in FORMATS if name != "a.sdf"]  # A molfile goes by fixed lines and columns.
 JUNK = [
     *[
         "-1",
@@ -86,6 +154,24 @@ JUNK = [
         "²",
         "٣",
     ],
+    *[
+        "\t",
+        "|",
+        " ",
+        "\r",
+        "\ufeff",
+        "\x1c",
+        "\x85",
+        "-inf",
+        "1e-400",
+        "1e38",
+        "8192",
+        "65536",
+        "1,234",
+        "0,5",
+        "ERROR",
+        "}",
+    ],
     "",
     "\n",
     "9" * 5000,
@@ -95,46 +181,103 @@ JUNK = [
 @pytest.fixture(params=FORMATS)
 def sample(request, tmp_path):
     read, text = FORMATS[request.param]
-    for name, companion in TU.items() if request.param == "t_A.txt" else ():
-        (tmp_path / name).write_text(companion)
+    files = {request.param: text} | COMPANIONS.get(request.param, {})
+    for name, each in files.items():
+        (tmp_path / name).write_text(each)
 
-    def attempt(data):
-        (tmp_path / request.param).write_bytes(data)
+    def attempt(data, name=request.param):
+        (tmp_path / name).write_bytes(data)
         try:
             return read(tmp_path / request.param)
         except InputError as error:
-            assert request.param[0] in str(error)
+            assert str(tmp_path) in str(error)
             return None
+        finally:
+            if len(files) > 1:
+                (tmp_path / name).write_text(files[name])
 
     assert attempt(text.encode())
-    return attempt, text
+    return attempt, text, files
 
 
-def test_damage_gives_a_result_or_a_message_and_never_a_traceback(sample):
-    (attempt, text), rng, refused = sample, np.random.default_rng(0), 0
-    for _ in range(5000 if LONG else 300):
-        tokens = re.findall(r"[\w.]+|.", text, re.DOTALL)
-        for k in rng.integers(len(tokens), size=rng.integers(1, 4)):
-            tokens[k] = [JUNK[rng.integers(len(JUNK))], tokens[k] * 2, tokens[rng.integers(len(tokens))]][
-                rng.integers(3)
-            ]
-        data = bytearray("".join(tokens).encode())
-        if data and rng.random() < 0.2:
-            data[rng.integers(len(data))] = rng.integers(256)
-        refused += attempt(bytes(data[: rng.integers(len(data) + 1)] if rng.random() < 0.1 else data)) is None
-    assert refused > 50
+def damaged(text, rng):
+    """Tokens or whole lines are replaced, doubled or swapped; then perhaps a byte, and perhaps the end is cut off."""
+    tokens = re.findall(rng.choice([r"[\w.]+|.", r"[\w.]+|.", r".", r"[^\n]*\n"]), text, re.DOTALL)
+    for k in rng.choices(range(len(tokens)), k=rng.choice([1, 1, 2, 3, 8])):
+        tokens[k] = rng.choice([rng.choice(JUNK), tokens[k] * rng.choice([2, 2, 2, 300]), rng.choice(tokens)])
+    return damaged_bytes("".join(tokens).encode(), rng, 0.2)
 
 
+def damaged_bytes(data, rng, chance):
+    data = bytearray(data)
+    while data and rng.random() < chance:
+        data[rng.randrange(len(data))] = rng.randrange(256)
+    return bytes(data[: rng.randint(0, len(data))] if rng.random() < 0.1 else data)
+
+
+@pytest.fixture
+def rounds(request):
+    """Counts the rounds. In a long run, one that takes ten seconds of CPU time has hung."""
+
+    def hung(*_):
+        pytest.fail("the reader hangs")
+
+    def timed():
+        signal.signal(signal.SIGPROF, hung)
+        end = time.process_time() + SECONDS
+        for count in itertools.takewhile(lambda _: time.process_time() < end, itertools.count()):
+            signal.setitimer(signal.ITIMER_PROF, 10)
+            yield count
+        print(f"{request.node.name}: {count + 1} inputs in {SECONDS:.0f} s")
+
+    yield timed() if SECONDS else range(5000 if LONG else 300)
+    if SECONDS:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+
+
+def test_damage_gives_a_result_or_a_message_and_never_a_traceback(sample, rounds):
+    (attempt, _, files), rng, refused = sample, random.Random(SECONDS), 0
+    for _ in rounds:
+        name = rng.choice(list(files))
+        refused += attempt(damaged(files[name], rng), name) is None
+    assert refused > 30
+
+
+def test_damage_to_an_archive_or_an_array_gives_a_result_or_a_message(tmp_path, rounds):
+    text, rng, refused = FORMATS["a.txt"][1].encode(), random.Random(SECONDS), 0
+    with zipfile.ZipFile(archive := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as opened:
+        opened.writestr("a.txt", text)
+    np.save(array := io.BytesIO(), np.eye(2))
+    files = {"a.txt.gz": gzip.compress(text), "a.txt.xz": lzma.compress(text), "a.txt.bz2": bz2.compress(text)}
+    files |= {"a.zip": archive.getvalue(), "a.npy": array.getvalue()}
+    clean = graphs(written(tmp_path / "a.txt", text))
+    for _ in rounds:
+        name = rng.choice(list(files))
+        file = written(tmp_path / name, damaged_bytes(files[name], rng, 0.6))
+        try:
+            assert words(file) if name == "a.npy" else graphs(file) == clean
+        except InputError:
+            refused += 1
+    assert refused > 30
+
+
+def written(file, data):
+    file.write_bytes(data)
+    return file
+
+
+@pytest.mark.parametrize("sample", FREE_FORMATS, indirect=True)
 def test_a_number_that_is_spoilt_is_never_read_as_another(sample):
-    attempt, text = sample
+    attempt, text, _ = sample
     clean = attempt(text.encode())
     for found in re.finditer(r"-?\d[\d.e-]*", text):
         for spoilt in (f"{found[0]}x", f"{found[0]}..", f"x{found[0]}", "nan", "1e999", "#N/A"):
             assert attempt(f"{text[: found.start()]}{spoilt}{text[found.end() :]}".encode()) in (None, clean), spoilt
 
 
+@pytest.mark.parametrize("sample", FREE_FORMATS, indirect=True)
 def test_any_way_of_saving_gives_the_clean_result_or_a_message(sample):
-    attempt, text = sample
+    attempt, text, _ = sample
     clean = attempt(text.encode())
     always = [text.replace("\n", "\r\n"), f"\ufeff{text}", text.replace("\n", "\n\n"), text.rstrip(), f"\n{text} \n"]
     assert [attempt(each.encode()) for each in always] == [clean] * len(always)

@@ -132,7 +132,7 @@ def test_a_malformed_text_file_is_refused_by_line(tmp_path, text, message):
         ({"A": "0, 1\n1, 0\n2, 4\n4, 2\n"}, "line 1: .* numbered 1 to 5"),
         ({"A": "1, 2\n2, 1\n2, 3\n5, 3\n"}, "line 3: .* joins two graphs"),
         ({"graph_indicator": None}, "no _graph_indicator.txt"),
-        ({"graph_indicator": "1\n1\n3\n3\n3\n"}, "graph 3 where graph 2 should be"),
+        ({"graph_indicator": "0\n0\n1\n1\n1\n"}, "line 1: it has graph 0; number the graphs from 1"),
         ({"node_labels": "0\n1\n"}, "has 2 rows, but needs one per node: 5"),
         ({"edge_labels": "7\n7\n8\n9\n"}, "graph 2: .* different edge_labels"),
         ({"node_attributes": "1, 2\n, 2\n"}, "line 2: expected a finite number, found an empty field"),

@@ -20,7 +20,7 @@ from graphkiln.runtime import InputError, load
 from graphkiln.runtime.tasks.graphs.graph import parts_of
 from graphkiln.runtime.tasks.graphs.molecules import MoleculeStyle
 from graphkiln.runtime.tasks.graphs.readers.graphs import read_graphs
-from graphkiln.runtime.text.numbers import real_cell
+from graphkiln.runtime.text.cells import real_cell
 from graphkiln.runtime.text.records import ReadOptions
 from graphkiln.train import train
 from graphkiln.train.checkpoint import read_checkpoint
@@ -327,7 +327,7 @@ def test_named_data_sets_are_downloaded_once(tmp_path, monkeypatch, graph_file):
 @pytest.mark.parametrize(
     ("recipe", "cells", "settings", "message"),
     [
-        ("graph-classification", "0 1 -", {}, "mix numbers and text"),
+        ("graph-classification", "0 1 x", {}, "mix numbers and text"),
         ("graph-classification", "0 1 1e-05", {}, "use graph-regression"),
         ("graph-regression", "0 1 2", {"additive": "targte"}, "did you mean 'target'"),
         ("graph-regression", "NA ? -", {}, "has no labels"),

@@ -15,11 +15,12 @@ class Code:
 
     bits: int
     checks: tuple[tuple[int, ...], ...]
+    punctured: tuple[int, ...] = ()  # The bits that are never sent.
 
     def __post_init__(self) -> None:
         if not self.checks or not all(self.checks):
             raise InputError("a code needs at least one check, and each check at least one bit")
-        if not all(0 <= bit < self.bits for check in self.checks for bit in check):
+        if not all(0 <= bit < self.bits for check in (*self.checks, self.punctured) for bit in check):
             raise InputError(f"a check names a bit outside 0 to {self.bits - 1}")
         limits.check_limit("bits times checks", self.bits * len(self.checks), 100 * limits.TABLE_ENTRIES)
 
@@ -33,6 +34,12 @@ class Code:
         """Of the bits and of the checks, on the log scale on which the decoder reads them."""
         bits, checks = np.bincount(self._edges[0], minlength=self.bits), np.array([*map(len, self.checks)])
         return 2 * np.log((bits + 1) / 4), np.log(checks / 6)
+
+    def unpunctured(self, llr: np.ndarray) -> np.ndarray:
+        """The LLRs of the bits that were sent, with a 0 for each of the others."""
+        word = np.zeros(self.bits)
+        word[np.setdiff1d(np.arange(self.bits), self.punctured)] = llr
+        return word
 
     def syndrome(self, words: np.ndarray) -> np.ndarray:
         """(..., bits) of 0 and 1 to (..., checks): 1 where a check is broken."""

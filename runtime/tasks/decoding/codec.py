@@ -46,6 +46,8 @@ class DecoderCodec(Codec):
                 f"got a {type(item).__name__}, which could be channel values or LLRs; "
                 "say which with Word.received(values, snr_db) or Word(llr)"
             )
+        if self.code.punctured and len(item.llr) == self.code.bits - len(self.code.punctured):
+            return Word(self.code.unpunctured(item.llr))
         if len(item.llr) != self.code.bits:
             raise InputError(
                 f"the word has {len(item.llr)} values, but the code has {self.code.bits} bits; "

@@ -15,6 +15,7 @@ from graphkiln.runtime.tasks.factors.graph import FactorGraph, Factors, plain_fa
 from graphkiln.runtime.tasks.factors.tables import factor_tables
 from graphkiln.runtime.tasks.scaling import Scaling
 from graphkiln.runtime.tasks.tensors import Layout, Tensors, TensorSpec
+from graphkiln.runtime.text.cells import canonical, require_decoded
 from graphkiln.runtime.text.files import only_file
 from graphkiln.runtime.text.json_lines import SUFFIXES, read_json_lines
 from graphkiln.runtime.text.records import ReadOptions, Record, checked, field_name
@@ -46,7 +47,8 @@ def variable_labels(record: Record) -> list[Any] | None:
         raise InputError(
             f"target must be a list with a label or null for each of {record.item.num_variables} variables"
         )
-    labels = [None if label == "" else label for label in labels]
+    require_decoded("the classes", str(labels))
+    labels = [(canonical(label) or None) if isinstance(label, str) else label for label in labels]
     whole = [int(label) if isinstance(label, float | bool) and label % 1 == 0 else label for label in labels]
     for label in whole:
         if not isinstance(label, int | str | None):
@@ -97,7 +99,7 @@ class FactorCodec(Codec):
 
     def class_indices(self, labels: Sequence[Any]) -> np.ndarray:
         """-1 where the label is unknown."""
-        index = {str(name): k for k, name in enumerate(self.classes)}
+        index = {canonical(str(name)): k for k, name in enumerate(self.classes)}
         for label in labels:
             if label is not None and str(label) not in index:
                 raise unknown("class", label, self.classes)

@@ -2,26 +2,31 @@
 
 A model is MARKOV or BAYES; the number of variables; their cardinalities; the number of factors; each factor's
 arity and variables; and each factor's table size and entries, with the last variable changing fastest.
+In toulbar2's .LG files the entries are natural logarithms.
 """
 
 import math
+import warnings
+from dataclasses import replace
 from itertools import dropwhile, takewhile
 from pathlib import Path
 
 import numpy as np
 
 from graphkiln.runtime import limits
-from graphkiln.runtime.errors import InputError, located
+from graphkiln.runtime.errors import GraphkilnWarning, InputError, located
 from graphkiln.runtime.tasks.factors.model import GraphicalModel
-from graphkiln.runtime.text.files import only_file
-from graphkiln.runtime.text.numbers import Numbers, Row, rows
+from graphkiln.runtime.text.files import File, only_file
+from graphkiln.runtime.text.numbers import Numbers, rows
+from graphkiln.runtime.text.tables import Row
 
 _KINDS = ("markov", "bayes")
 _MOST_ARITY = 30
+_ROUNDING = 0.02  # Of a sum of probabilities: 0.33 three times is meant as 1.
 
 
 def read_uai(path: Path) -> GraphicalModel:
-    file = only_file(path, (".uai",))
+    file = only_file(path, (".uai", ".lg"))
     found = (Row(file, number, line.partition("#")[0].split()) for number, line in file.lines())
     lines = dropwhile(lambda row: not _is_kind(row.fields), found)
     first = next(lines, None)
@@ -45,11 +50,31 @@ def read_uai(path: Path) -> GraphicalModel:
     tables = []
     for c, shape in enumerate(shapes):
         stream.integers(1, f"the table size of factor {c}", math.prod(shape), math.prod(shape))
-        entries = stream.reals(math.prod(shape), f"the table of factor {c} (potentials, not logarithms)", 0)
+        if file.key.suffix == ".lg":
+            tables.append(np.reshape(stream.reals(math.prod(shape), f"the table of factor {c}", -math.inf), shape))
+            continue
+        entries = stream.reals(math.prod(shape), f"the table of factor {c} (for logarithms, name the file .LG)", 0)
         with np.errstate(divide="ignore"):
             tables.append(np.log(entries).reshape(shape))
     stream.finish("the last table")
+    if first.fields[0].lower() == "bayes":
+        _check_probabilities(file, scopes, tables)
     return GraphicalModel(tuple(cardinalities), tuple(scopes), tuple(tables))
+
+
+def _check_probabilities(file: File, scopes: list[tuple[int, ...]], tables: list[np.ndarray]) -> None:
+    """A scope's last variable is the child. Where its states do not sum to 1, the axes may be in another order."""
+    with np.errstate(over="ignore"):
+        sums = {c: np.exp(table).sum(axis=-1).ravel() for c, table in enumerate(tables) if table.ndim}
+    if off := [c for c, own in sums.items() if (np.abs(own - 1) > _ROUNDING).any()]:
+        c, others = off[0], f", as in {len(off) - 1} more" * (len(off) > 1)
+        warnings.warn(
+            f"{file}: a row of the table of factor {c}, for variable {scopes[c][-1]}, sums to "
+            f"{sums[c][np.abs(sums[c] - 1).argmax()]:.4g} and not to 1{others}. The tables are used as they are; "
+            "in a BAYES file the child comes last in its scope, and changes fastest",
+            GraphkilnWarning,
+            stacklevel=2,
+        )
 
 
 def _is_kind(fields: list[str]) -> bool:
@@ -60,7 +85,7 @@ def _is_kind(fields: list[str]) -> bool:
 def read_evidence(path: Path, model: GraphicalModel) -> dict[int, int]:
     """A count and that many `variable state` pairs. Older files put the number of samples, 1, on a line above."""
     file = only_file(path, (".evid",))
-    lines = [Row(file, row.number, list(takewhile(lambda f: f[:1] != "#", row.fields))) for row in rows(file)]
+    lines = [replace(row, fields=list(takewhile(lambda f: f[:1] != "#", row.fields))) for row in rows(file)]
     stream, evidence = Numbers(file, lines), dict[int, int]()
     size = sum(len(row.fields) for row in lines)
     if size and lines[0].reals(0, 1) != [(size - 1) / 2]:

@@ -11,21 +11,28 @@ import numpy as np
 from graphkiln.runtime.errors import InputError
 from graphkiln.runtime.tasks.graphs.codec import GraphCodec
 from graphkiln.runtime.tasks.tensors import TensorSpec
+from graphkiln.runtime.text.cells import canonical, is_missing, require_decoded
 from graphkiln.runtime.text.records import Record, field_name
 
 
-def class_of(record: Record, column: str) -> int | str | None:
-    """The class in `column`, or else the file's own label. "1", 1 and 1.0 are one class."""
+def class_of(record: Record, column: str, known: Sequence[int | str] = ()) -> int | str | None:
+    """The class in `column`, or else the file's own label. "1", 1 and 1.0 are one class.
+
+    A name among `known` is a class, even if it could mark a missing one.
+    """
     key = field_name(record.fields, column)
     value = record.fields[key] if key else record.target if column == "target" else None
-    if value is None or str(value).strip().lower() in ("", "nan", "na", "n/a", "null") or str(value).startswith("#"):
-        return None
     text = str(value).strip()
+    if value is not None and text in known:
+        return text
+    if is_missing(value):
+        return None
+    require_decoded("the class", text)
     if re.fullmatch(r"[+-]?\d{1,15}(\.0*|,0{0,2})?", text):
         return int(re.split("[.,]", text)[0])
     if isinstance(value, list | float) or re.fullmatch(r"[+-]?(\d*[.,]\d+|\d+(?=[eE]))([eE][+-]?\d+)?", text):
         raise InputError(f"the class {text[:40]} is no whole number or name; for real values, use graph-regression")
-    return text
+    return next((name for name in known if canonical(str(name)) == canonical(text)), canonical(text))
 
 
 @dataclass(frozen=True)
@@ -39,7 +46,7 @@ class ClassificationCodec(GraphCodec):
         return TensorSpec("float32", (len(self.classes),))
 
     def label(self, record: Record) -> int | str | None:
-        return class_of(record, self.column)
+        return class_of(record, self.column, self.classes)
 
     def class_index(self, target: int | str) -> int:
         names = [str(name) for name in self.classes]

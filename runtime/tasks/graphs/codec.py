@@ -61,6 +61,9 @@ class GraphCodec(Codec):
         """A model of molecules takes a bare SMILES too."""
         return text.strip() if self.source.molecules and not text.lstrip().startswith("{") else super().parse_item(text)
 
+    def sizes(self, item: Graph) -> Dims:
+        return {"nodes": item.num_nodes}
+
     def encode(self, item: Graph) -> Tensors:
         return self.encoding.encode(item)
 

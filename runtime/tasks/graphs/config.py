@@ -45,6 +45,16 @@ class PPGNConfig:
         """Whether the network has a colour form. Linear equivariant layers refine faster than 2-FWL's rounds."""
         return self.order == 2 and self.product and not self.linear
 
+    @property
+    def unread(self) -> dict[str, str]:
+        """The settings that the others leave without effect, and why."""
+        reasons = {
+            "blocks": len(self.widths) != self.blocks and f"width lists {len(self.widths)} blocks",
+            "head_widths": self.head != "mlp" and "the head is not mlp",
+            "epsilon": not self.normalise and "normalise is false",
+        }
+        return {name: reason for name, reason in reasons.items() if reason}
+
     @staticmethod
     def preset(name: str) -> "PPGNConfig":
         if name not in PRESETS:

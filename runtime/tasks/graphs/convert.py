@@ -6,6 +6,7 @@ import numpy as np
 
 from graphkiln.runtime.errors import InputError
 from graphkiln.runtime.tasks import arrays
+from graphkiln.runtime.tasks.graphs.geometric import geometric_parts
 from graphkiln.runtime.tasks.graphs.graph import Graph
 from graphkiln.runtime.tasks.scaling import Scaling
 
@@ -29,11 +30,18 @@ class Columns(Protocol):
 def as_graph(item: Any, encoding: Columns) -> Graph:
     if isinstance(item, Graph):
         return item
-    if hasattr(item, "is_multigraph"):
+    if hasattr(item, "is_multigraph") and hasattr(item, "is_directed"):
         return _from_networkx(item, encoding)
+    if is_dataset(item):
+        raise InputError(f"got a whole {type(item).__name__} as one graph; pass it without brackets around it")
     if hasattr(item, "edge_index"):
         return _from_geometric(item, encoding)
     raise InputError(f"got a {type(item).__name__}; give a Graph, a networkx graph or a PyG Data")
+
+
+def is_dataset(value: Any) -> bool:
+    """A PyG data set passes on the attributes of all its graphs joined, and so looks like one."""
+    return hasattr(type(value), "index_select") and hasattr(type(value), "indices") and hasattr(type(value), "len")
 
 
 def _from_networkx(graph: Any, encoding: Columns) -> Graph:
@@ -70,24 +78,23 @@ def _attributes(what: str, owners: dict[Any, dict[str, Any]], known: dict[str, s
 
 
 def _from_geometric(data: Any, encoding: Columns) -> Graph:
-    if getattr(data, "num_graphs", 1) != 1:
-        raise InputError("got a PyG Batch; pass batch.to_data_list()")
-    edge_attr, weight = getattr(data, "edge_attr", None), getattr(data, "edge_weight", None)
-    if edge_attr is not None and weight is not None:
-        raise InputError("the graph has both edge_attr and edge_weight; join them in edge_attr")
-    edges = arrays.integers("edge_index", [] if data.edge_index is None else data.edge_index).T
-    return Graph(
-        data.num_nodes,
-        edges,
-        *_split("x", getattr(data, "x", None), encoding.node_labels, encoding.node_features.width),
-        *_split(
-            "edge_attr",
-            weight if edge_attr is None else edge_attr,
-            encoding.edge_labels,
-            encoding.edge_features.width,
-        ),
-        getattr(data, "pos", None),
-    )
+    labelled = {owner for owner, own in (("node", encoding.node_labels), ("edge", encoding.edge_labels)) if own}
+    n, edges, parts = geometric_parts(data, labelled)
+    weights = parts.pop("weights", None)
+    if weights is not None and "edge_attr" not in parts and (encoding.edge_features.width or (weights != 1).any()):
+        parts["edge_features"] = weights
+    elif weights is not None and (weights != 1).any():
+        repeats = np.array_equal(arrays.reals("edge_attr", parts["edge_attr"]).ravel(), weights.ravel())
+        if not repeats:
+            raise InputError("the graph has both edge_attr and weights in its adjacency; join them in edge_attr")
+    for name, owner in (("x", "node"), ("edge_attr", "edge")):
+        keys = f"{owner}_labels", f"{owner}_features"
+        vocabulary = () if keys[0] in parts else getattr(encoding, keys[0])
+        found = _split(name, parts.pop(name, None), vocabulary, getattr(encoding, keys[1]).width)
+        for key, value in zip(keys, found, strict=True):
+            if value is not None and parts.setdefault(key, value) is not value:
+                raise InputError(f"the graph has {key} both in {name} and beside it; join them in {name}")
+    return Graph(n, edges, **parts)
 
 
 def _split(name: str, value: Any, vocabulary: tuple[int | str, ...], width: int) -> tuple[Any, Any]:

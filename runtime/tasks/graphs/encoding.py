@@ -13,6 +13,7 @@ from graphkiln.runtime.tasks.graphs.convert import as_graph
 from graphkiln.runtime.tasks.graphs.graph import Graph
 from graphkiln.runtime.tasks.scaling import Scaling
 from graphkiln.runtime.tasks.tensors import Layout, Tensors, TensorSpec
+from graphkiln.runtime.text.cells import canonical
 
 Style = Literal["paper", "authors"]
 # PPGN's radial basis covers these distances, evenly in their logarithm. In angstrom, that is any small molecule.
@@ -50,7 +51,7 @@ class GraphEncoding:
             return np.concatenate(parts) if parts else np.zeros(0)
 
         def vocabulary(name: str) -> dict[int | str, int]:
-            counts = Counter(joined(name).tolist())
+            counts = Counter(canonical(label) if isinstance(label, str) else label for label in joined(name).tolist())
             return {} if set(counts) == {0} else dict(sorted(counts.items()))
 
         def scaling(name: str) -> Scaling:
@@ -167,7 +168,7 @@ class GraphEncoding:
         if labels is None:
             raise InputError(f"the model needs {name} ({', '.join(slots)}), and the graph has none; add them")
         try:
-            return np.array([slots[str(label)] for label in labels.tolist()])
+            return np.array([slots[text if text in slots else canonical(text)] for text in map(str, labels.tolist())])
         except KeyError as error:
             mend = "translate it with --label-map, or " if name == "node_labels" else ""
             raise InputError(

@@ -1,7 +1,9 @@
 """Molecules as graphs. RDKit is imported when the first one arrives."""
 
 import importlib
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -9,10 +11,16 @@ from typing import Any, Literal
 
 import numpy as np
 
+from graphkiln.runtime import limits
 from graphkiln.runtime.errors import InputError
 from graphkiln.runtime.tasks.graphs.graph import Graph
 
 _HYBRIDISATIONS = {"SP": 1, "SP2": 2, "SP3": 3}
+# A SMILES, and perhaps the extension of CXSMILES.
+SMILES = re.compile(r"(\S+)(\s+\|[^|]*\|)?")
+_MOST_CHARACTERS = 1_000_000  # A molfile of the most atoms takes less.
+# The hydrogens that RDKit keeps as atoms unless it is told otherwise. H2, a lone proton and a hydride stay.
+_DRAWN = ("Isotopes", "DefiningBondStereo", "DummyNeighbors", "Mapped", "WithQuery", "NontetrahedralNeighbors")
 
 
 @dataclass(frozen=True)
@@ -40,6 +48,8 @@ class MoleculeStyle:
     features: Literal["basic", "authors"] = "basic"
     hydrogens: bool = False  # Whether they are nodes.
     coordinates: bool = False
+    # Whether a stereo hydrogen or an isotope is a node even so. Only checkpoints that lack this field have it so.
+    drawn_hydrogens: bool = True
 
     def graph(self, atoms: Atoms, bonds: Any, kinds: Sequence[str], positions: np.ndarray | None) -> Graph:
         columns = [atoms.charge, atoms.aromatic, atoms.hydrogens]
@@ -52,23 +62,33 @@ class MoleculeStyle:
     def from_smiles(self, smiles: str) -> Graph:
         if self.coordinates:
             raise InputError("the model needs 3D coordinates, which SMILES do not have; give an SDF file with them")
-        if len(smiles.split()) > 1 and "|" not in smiles:  # RDKit would take the rest as a name, and drop it.
+        smiles = smiles.strip()
+        found = SMILES.match(smiles)
+        if found and not found[2] and found[1] != smiles:  # RDKit would take the rest as a name, and drop it.
             raise InputError(f"the SMILES {smiles[:80]!r} has a space in it; remove it")
-        with rdkit("rdBase").BlockLogs():
-            molecule = rdkit("Chem").MolFromSmiles(smiles.strip()) if smiles.isascii() else None
-        if molecule is None or not molecule.GetNumAtoms():
+        molecule = parsed(rdkit("Chem").MolFromSmiles, found[0]) if found and found[1].isascii() else None
+        if molecule is None:
             raise InputError(f"RDKit cannot read the SMILES {smiles[:80]!r}; correct it, or remove the row")
         return self.from_rdkit(molecule)
 
     def from_rdkit(self, molecule: Any) -> Graph:
+        _check_atoms(molecule)
+        with quietly():
+            molecule = rdkit("Chem").Mol(molecule)
+            rdkit("Chem").SanitizeMol(molecule)  # A caller's own may be kekulised, or never have been checked.
+            return self._convert(molecule)
+
+    def _convert(self, molecule: Any) -> Graph:
         chem = rdkit("Chem")
         if self.coordinates:
             if not molecule.GetNumConformers() or not molecule.GetConformer().Is3D():
                 raise InputError("the model needs 3D coordinates, and the molecule has none; embed it in 3D first")
             if self.hydrogens and any(atom.GetTotalNumHs() for atom in molecule.GetAtoms()):
                 raise InputError("the model needs the hydrogens' coordinates, and some are missing; add them in 3D")
-        with rdkit("rdBase").BlockLogs():
-            molecule = chem.AddHs(molecule) if self.hydrogens else chem.RemoveHs(molecule)
+        if self.hydrogens:
+            molecule = chem.AddHs(molecule)
+        else:
+            molecule = chem.RemoveHs(molecule) if self.drawn_hydrogens else _without_hydrogens(molecule)
         own = list(molecule.GetAtoms())
         roles = _roles(molecule) if self.features == "authors" else {}
         atoms = Atoms(
@@ -93,11 +113,47 @@ def rdkit(module: str) -> Any:
     return importlib.import_module(f"rdkit.{module}")
 
 
+@contextmanager
+def quietly() -> Iterator[None]:
+    """RDKit's complaints become our error, and stay off the terminal."""
+    try:
+        with rdkit("rdBase").BlockLogs():
+            yield
+    except InputError:
+        raise
+    except (ValueError, RuntimeError) as error:
+        raise InputError(f"RDKit cannot use the molecule ({error}); correct or remove it") from None
+
+
+def parsed(parse: Callable[..., Any], text: str) -> Any:
+    """What one of RDKit's parsers makes of a text, or None. The atoms are counted before any ring is sought."""
+    with quietly():
+        if len(text) > limits.ATOMS:
+            limits.check_limit("the molecule's length in characters", len(text), _MOST_CHARACTERS)
+            if (unchecked := parse(text, sanitize=False)) is None:
+                return None
+            _check_atoms(unchecked)
+        molecule = parse(text)
+    return molecule if molecule is not None and molecule.GetNumAtoms() else None
+
+
+def _check_atoms(molecule: Any) -> None:
+    limits.check_limit("the number of atoms other than hydrogen", molecule.GetNumHeavyAtoms(), limits.ATOMS)
+    limits.check_limit("the number of atoms", molecule.GetNumAtoms(), 3 * limits.ATOMS)
+
+
+def _without_hydrogens(molecule: Any) -> Any:
+    rules = rdkit("Chem").RemoveHsParameters()
+    for kind in _DRAWN:
+        setattr(rules, f"remove{kind}", True)
+    return rdkit("Chem").RemoveHs(molecule, rules)
+
+
 def scaffold(molecule: Any) -> str:
     """The Bemis-Murcko scaffold's SMILES; empty without a ring."""
-    chem = rdkit("Chem")
-    molecule = chem.MolFromSmiles(molecule) if isinstance(molecule, str) else chem.RemoveHs(molecule)
-    return str(rdkit("Chem.Scaffolds.MurckoScaffold").MurckoScaffoldSmiles(mol=molecule))
+    with quietly():
+        molecule = rdkit("Chem").MolFromSmiles(molecule) if isinstance(molecule, str) else molecule
+        return str(rdkit("Chem.Scaffolds.MurckoScaffold").MurckoScaffoldSmiles(mol=_without_hydrogens(molecule)))
 
 
 def _roles(molecule: Any) -> dict[str, set[int]]:

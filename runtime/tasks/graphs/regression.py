@@ -13,7 +13,7 @@ from graphkiln.runtime.schema import require
 from graphkiln.runtime.tasks.graphs.codec import GraphCodec
 from graphkiln.runtime.tasks.graphs.graph import Graph
 from graphkiln.runtime.tasks.tensors import TensorSpec
-from graphkiln.runtime.text.numbers import real_cell
+from graphkiln.runtime.text.cells import real_cell
 from graphkiln.runtime.text.records import Record, field_name
 
 
@@ -48,7 +48,7 @@ def real_targets(record: Record, names: Sequence[str]) -> list[float] | None:
     """NaN where a value is missing; None if all are."""
     values = named_values(record)
     keys = [field_name(values, name) for name in names]
-    row = [real_cell(values[key], key) if key else math.nan for key in keys]
+    row = [real_cell(values[key], key, record.decimal_comma) if key else math.nan for key in keys]
     return None if all(map(math.isnan, row)) else row
 
 

@@ -1,30 +1,29 @@
 """Motion capture: BVH, and the exponential-map files of the CMU and Human3.6M benchmarks."""
 
-import re
-import tempfile
 import warnings
 from dataclasses import dataclass
-from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
-from graphkiln.runtime.errors import InputError, located
+from graphkiln.runtime.errors import ENCODING_HINT, UNDECODED, GraphkilnWarning, InputError, located
 from graphkiln.runtime.tasks import arrays
+from graphkiln.runtime.tasks.motion.bvh import FRAMES, Joint, parse_bvh
 from graphkiln.runtime.tasks.motion.skeleton import Clip, Skeleton
 from graphkiln.runtime.text.files import File
-from graphkiln.runtime.text.numbers import read_table
+from graphkiln.runtime.text.matrices import read_table
 
 RATE_TOLERANCE = 0.05  # Exporters round the frame time: 0.008 stands for 1/120.
-_FRAMES = re.compile(r"^\s*Frames\s*:\s*(\d+)", re.IGNORECASE | re.MULTILINE)
+_STILL = 0.05  # Of the mean bone: a joint that slides less than this is at rest.
 
 
 def read_exponential_map(file: File) -> Clip:
     """A row is the root's position, then a rotation vector for each joint. Theirs turn row vectors: ours, negated."""
-    table, _ = read_table(file, whole=False)
+    table = read_table(file, whole=False, items=True)
     if not len(table) or table.shape[1] % 3 or table.shape[1] < 9:
         raise InputError(f"{file} has {len(table)} rows of {table.shape[1]}; a frame is 3 numbers, and 3 a joint")
-    return Clip(-table[:, 3:].reshape(len(table), -1, 3))
+    with located(file):
+        return Clip(-table[:, 3:].reshape(len(table), -1, 3))
 
 
 @dataclass(frozen=True)
@@ -34,6 +33,8 @@ class Bvh:
     frame_seconds: float
     parsed: Any  # pybvh's own object.
     text: str
+    joints: list[Joint]
+    last_frame: np.ndarray  # As the file has it.
 
     def stride(self, frame_seconds: float) -> int:
         """How many of the file's frames make one of a model's."""
@@ -55,38 +56,60 @@ class Bvh:
         rotations = (1 - share) * keys[before] + share * keys[before + 1]
         path = positions[-1] + times[:, None] * (positions[-1] - positions[-1 - 4 * stride]) / (4 * stride)
         blank = pybvh.Bvh(self.parsed.nodes, path, np.zeros_like(rotations), self.frame_seconds, world_up="+y")
-        added = np.hstack([path, np.degrees(blank.from_axisangle(path, rotations).joint_angles).reshape(len(path), -1)])
+        angles = np.degrees(blank.from_axisangle(path, rotations).joint_angles)
+        added = np.tile(self.last_frame, (len(path), 1))
+        self.joints[0].write(added, "position", "xyz", path)
+        for k, joint in enumerate(joint for joint in self.joints if not joint.end_site):
+            joint.write(added, "rotation", joint.order, angles[:, k])
+        if UNDECODED in self.text:
+            warnings.warn(f"in the joints' names, {ENCODING_HINT}", GraphkilnWarning, stacklevel=2)
         # The user's own text is kept as it is, joint names and all.
-        stream.write(_FRAMES.sub(f"Frames: {len(known) + len(path)}", self.text.rstrip(), count=1).encode() + b"\n")
+        stream.write(FRAMES.sub(f"Frames: {len(known) + len(path)}", self.text.rstrip(), count=1).encode() + b"\n")
         np.savetxt(stream, added, "%.6f")
 
 
 def read_bvh(file: File) -> Bvh:
-    import pybvh
+    from pybvh import Bvh as Motion
+    from pybvh.bvhnode import BvhEndSite, BvhJoint, BvhRoot
 
-    text = "".join(line for _, line in file.lines() if line.strip())
-    text = _FRAMES.sub(r"Frames: \1", text, count=1)
-    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        Path(folder, "clip.bvh").write_text(text, encoding="utf-8")  # pybvh reads only files on disk.
-        try:
-            parsed = pybvh.read_bvh_file(Path(folder, "clip.bvh"), world_up="+y")
-        except Exception as error:  # Its parser lets many kinds through.
-            cause = str(error).replace(str(Path(folder, "clip.bvh")), file.key.name).partition("; use")[0]
-            raise InputError(
-                f"{file} is not a whole BVH file of the kind that can be read ({cause}). Export it with the "
-                "root's channels as X, Y and Z position and three rotations, and rotations alone for other joints"
-            ) from None
-    if not 0 < parsed.frame_time < 10:
-        raise InputError(f"{file} has the frame time {parsed.frame_time}; correct it")
-    position = {id(node): k for k, node in enumerate(parsed.nodes)}
-    parents = tuple(position.get(id(node.parent), -1) for node in parsed.nodes)
-    rotations = np.zeros((parsed.frame_count, len(parents), 3))
-    rotations[:, _moving(parsed)] = parsed.to_axisangle()[1]
+    joints, frames, frame_seconds, text = parse_bvh(file)
     with located(file):
-        arrays.reals("the root's positions", parsed.root_pos)
-        skeleton = Skeleton(parents, tuple(tuple(map(float, node.offset)) for node in parsed.nodes))
-        return Bvh(skeleton, Clip(rotations), float(parsed.frame_time), parsed, text)
+        arrays.reals("the frames", frames)
+        offsets = _offsets(file, joints, frames)
+        skeleton = Skeleton(tuple(joint.parent for joint in joints), tuple(map(tuple, offsets)))
+    nodes: list[Any] = [BvhRoot("0", offsets[0], list("XYZ"), list(joints[0].order.upper()), [], None)]
+    for k, joint in list(enumerate(joints))[1:]:
+        parent, order = nodes[joint.parent], list(joint.order.upper())
+        own = (str(k), offsets[k])
+        nodes.append(BvhEndSite(*own, parent) if joint.end_site else BvhJoint(*own, order, [], parent))
+        parent.children = [*parent.children, nodes[-1]]
+    angles = [joint.read(frames, "rotation", joint.order, [0] * 3) for joint in joints if not joint.end_site]
+    path = joints[0].read(frames, "position", "xyz", [0] * 3)
+    parsed = Motion(nodes, path, np.radians(np.stack(angles, axis=1)), frame_seconds, world_up="+y")
+    rotations = np.zeros((len(frames), len(joints), 3))
+    rotations[:, _moving(parsed)] = parsed.to_axisangle()[1]
+    return Bvh(skeleton, Clip(rotations), frame_seconds, parsed, text, joints, frames[-1])
+
+
+def _offsets(file: File, joints: list[Joint], frames: np.ndarray) -> list[list[float]]:
+    """Below the root, position channels stand in the place of the offset; or they are zeros, and add nothing to it."""
+    offsets = [joint.offset or [] for joint in joints]
+    slides = dict.fromkeys(range(len(joints)), 0.0)
+    for k, joint in enumerate(joints):
+        if (np.abs(joint.read(frames, "scale", "xyz", [1] * 3) - 1) > 0.01).any():
+            raise InputError(f"the joint {joint.name!r} is scaled, which would be lost; export it without scale")
+        positions = joint.read(frames, "position", "xyz", offsets[k])
+        slides[k] = float(np.ptp(positions, axis=0).max()) if k else 0.0
+        still = slides[k] <= _STILL * np.linalg.norm(positions[0])
+        if k and still and positions[0].any() and not np.allclose(positions[0], offsets[k], atol=1e-3):
+            offsets[k] = positions[0].tolist()
+    k = max(slides, key=slides.__getitem__)
+    if slides[k] > _STILL * np.linalg.norm(offsets, axis=1).mean():
+        note = (
+            f"{file}: the joint {joints[k].name!r} slides by {slides[k]:.3g}; only its rotation is read and predicted"
+        )
+        warnings.warn(note, GraphkilnWarning, stacklevel=2)
+    return offsets
 
 
 def _moving(parsed: Any) -> list[int]:

@@ -29,6 +29,7 @@ def transmit(
     g = 10 ** (snr_db / 20)
     bursts = (rng.random(sent.shape) < probability) * g * burst * rng.standard_normal(sent.shape)
     received = g * (2.0 * sent - 1) + rng.standard_normal(sent.shape) + bursts
+    received[:, list(code.punctured)] = 0
     return sent, 2 * g * received
 
 

@@ -14,7 +14,7 @@ from graphkiln.runtime.errors import InputError, located
 from graphkiln.runtime.schema import require
 from graphkiln.runtime.tasks.graphs.classification import ClassificationCodec, class_of
 from graphkiln.runtime.tasks.graphs.config import PPGNConfig
-from graphkiln.runtime.text.records import Record, find_field
+from graphkiln.runtime.text.records import Record, field_name, find_field, normal
 from graphkiln.train.data.batches import Batch
 from graphkiln.train.data.splits import labelled, with_targets
 from graphkiln.train.networks.ppgn.network import PPGN
@@ -42,15 +42,19 @@ class ClassificationTask(GraphTask):
         records, source = load_records(path, data)
         with located(path):
             column = find_field(records[0].fields, data.targets[0]) if data.targets else "target"
-        records = labelled(with_targets(records, lambda record: class_of(record, column)), path)
+        signs = any(str(r.fields.get(field_name(r.fields, column) or "")).strip() == "+" for r in records)
+        known = ("-",) if signs else ()  # Beside +, it is a result, and no missing one.
+        records = labelled(with_targets(records, lambda record: class_of(record, column, known)), path)
         classes = tuple(sorted({record.target for record in records}, key=lambda c: (isinstance(c, str), c)))
         with located(path):
             if len(classes) < 2:
                 raise InputError(f"every graph has the class {classes[0]}; training needs two classes or more")
             if len({type(name) for name in classes}) > 1:
                 raise InputError(f"the classes {list(classes)} mix numbers and text; leave a missing one empty")
-            if len({str(name).casefold() for name in classes}) < len(classes):
-                raise InputError(f"some of the classes {list(classes)} differ only in letter case; spell each one way")
+            if len({normal(str(name)) for name in classes}) < len(classes):
+                raise InputError(
+                    f"some of the classes {list(classes)} differ only in case or spaces; spell each one way"
+                )
             strata = [classes.index(record.target) for record in records]
             splits = make_splits(records, strata, data, data_path(path), train.seed)
             encoding = fit_encoding(records, model, data)

@@ -18,7 +18,7 @@ from graphkiln.runtime.tasks.graphs.readers.downloads import locate
 from graphkiln.runtime.tasks.graphs.readers.graphs import holds_molecules, read_graphs
 from graphkiln.runtime.tasks.graphs.readers.molecules import MoleculeRecord
 from graphkiln.runtime.text.files import files_in
-from graphkiln.runtime.text.numbers import read_table
+from graphkiln.runtime.text.matrices import read_table
 from graphkiln.runtime.text.records import ReadOptions, Record, find_field
 from graphkiln.train.data.splits import Splits, fingerprint, random_split
 
@@ -64,7 +64,7 @@ def data_path(path: Path | None) -> Path:
 
 def load_records(path: Path | None, data: GraphData) -> tuple[list[Record], Source]:
     path = data_path(path)
-    style = MoleculeStyle("basic", data.hydrogens, data.coordinates) if holds_molecules(path) else None
+    style = MoleculeStyle("basic", data.hydrogens, data.coordinates, False) if holds_molecules(path) else None
     flags = {"ignore": data.ignore, "smiles_column": data.smiles_column, "id_column": data.id_column}
     options = ReadOptions(flags | {"scaffolds": data.split == "scaffold"}, keep_bad=data.skip_invalid)
     return without_bad(list(read_graphs(path, options, style))), Source(style, data.smiles_column, data.skip_invalid)
@@ -142,7 +142,7 @@ def _fold(path: Path, records: list[Record], strata: Sequence[Any], fold: int, s
     files = files_in(folder if path.suffix.lower() == ".txt" and folder.is_dir() else path)
     for file in files:
         if file.key.name == f"test_idx-{fold}.txt":
-            test = read_table(file, whole=True, width=1)[0].ravel()
+            test = read_table(file, whole=True, width=1).ravel()
             if any(record.id != k for k, record in enumerate(records) if isinstance(record.id, int)):
                 raise InputError(f"{file} lists graphs by position, and some have been left out; label them all")
             if not len(test) or not 0 <= test.min() <= test.max() < len(strata):

@@ -1,6 +1,8 @@
-"""graph6: one unlabelled graph a line. networkx decodes it."""
+"""graph6: one unlabelled graph a line. A character holds six bits: of the size, then of the upper triangle."""
 
 from collections.abc import Iterator
+
+import numpy as np
 
 from graphkiln.runtime import limits
 from graphkiln.runtime.errors import InputError
@@ -9,21 +11,28 @@ from graphkiln.runtime.text.files import File
 from graphkiln.runtime.text.records import Record, attempt
 
 
-def read_graph6(file: File) -> Iterator[Record]:
+def read_graph6(file: File, most_nodes: int) -> Iterator[Record]:
     lines = ((number, line.strip().removeprefix(">>graph6<<")) for number, line in file.lines())
     kept = ((number, line) for number, line in lines if line and not line.startswith("#"))
     for index, (number, line) in enumerate(kept):
-        yield Record(attempt(_decode, line), None, index, f"{file}, line {number}")
+        yield Record(attempt(_decode, line, most_nodes), None, index, f"{file}, line {number}")
 
 
-def _decode(line: str) -> Graph:
-    import networkx
-
-    limits.check_limit("the line's length", len(line), limits.NODES**2 // 12 + 8)
-    if not "?" <= min(line) <= max(line) <= "~":
-        raise InputError(f"{line[:40]!r} is not graph6, whose characters run from ? to ~; correct or remove the line")
-    try:
-        graph = networkx.from_graph6_bytes(line.encode())
-    except (networkx.NetworkXError, IndexError) as error:
-        raise InputError(f"not a whole graph6 line ({error}); correct or remove it") from None
-    return Graph(len(graph), list(graph.edges))
+def _decode(line: str, most_nodes: int) -> Graph:
+    sextets = np.frombuffer(line.encode(errors="ignore"), np.uint8) - np.uint8(63)
+    if len(sextets) != len(line) or sextets.max() > 63:
+        other = {":": "sparse6", "&": "digraph6"}.get(line[0])
+        remedy = f"it looks like {other}, which nauty's copyg converts" if other else "correct or remove the line"
+        raise InputError(f"{line[:40]!r} is not graph6, whose characters run from ? to ~; {remedy}")
+    start, end = (2, 8) if line.startswith("~~") else (1, 4) if line.startswith("~") else (0, 1)
+    n = sum(int(sextet) << 6 * k for k, sextet in enumerate(sextets[start:end][::-1]))
+    limits.check_limit("the number of nodes", n, limits.NODES)
+    limits.check_held(n, "nodes", most_nodes)
+    pairs = n * (n - 1) // 2
+    if len(line) != (length := end + (pairs + 5) // 6):
+        raise InputError(f"not a whole graph6 line: {n} nodes take {length} characters, and it has {len(line)}")
+    bits = np.unpackbits(sextets[end:, None] << 2, axis=1, count=6).ravel()[:pairs]
+    limits.check_limit("the number of edges", np.count_nonzero(bits), limits.EDGES)
+    present, columns = np.flatnonzero(bits), np.arange(n) * np.arange(-1, n - 1) // 2
+    larger = np.searchsorted(columns, present, "right") - 1
+    return Graph(n, np.column_stack([present - columns[larger], larger]))

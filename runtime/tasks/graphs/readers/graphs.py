@@ -6,6 +6,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from graphkiln.runtime import limits
 from graphkiln.runtime.errors import InputError
 from graphkiln.runtime.schema import unknown
 from graphkiln.runtime.tasks.graphs.graph import EDGE_PARTS, NODE_PARTS, Graph
@@ -15,14 +16,15 @@ from graphkiln.runtime.tasks.graphs.readers.downloads import locate
 from graphkiln.runtime.tasks.graphs.readers.graph6 import read_graph6
 from graphkiln.runtime.tasks.graphs.readers.graph_text import is_graph_text, read_graph_text
 from graphkiln.runtime.tasks.graphs.readers.molecules import GraphOptions
+from graphkiln.runtime.tasks.graphs.readers.ogb import is_ogb, read_ogb
 from graphkiln.runtime.tasks.graphs.readers.tudataset import read_tudataset, set_name
 from graphkiln.runtime.text.files import File, files_in
 from graphkiln.runtime.text.json_lines import read_json_lines
-from graphkiln.runtime.text.records import ReadOptions, Record, checked
+from graphkiln.runtime.text.records import ReadOptions, Record, checked, field_name
 
 _SUFFIXES = {
     **dict.fromkeys([".csv", ".tsv"], "table"),
-    **dict.fromkeys([".smi", ".smiles"], "smi"),
+    **dict.fromkeys([".smi", ".smiles", ".cxsmiles", ".cxsmi"], "smi"),
     **dict.fromkeys([".sdf", ".sd", ".mol"], "sdf"),
     **dict.fromkeys([".jsonl", ".ndjson", ".json"], "json"),
     **dict.fromkeys([".g6", ".graph6"], "graph6"),
@@ -49,7 +51,8 @@ def read_graphs(
             raise unknown("--ignore value", name, parts)
     dropped = dict.fromkeys(parts[name] for name in chosen.ignore)
 
-    for record in checked(_records(locate(path), chosen, style, usual_column), path, options):
+    most = options.largest.get("nodes", limits.NODES)
+    for record in checked(_records(locate(path), chosen, style, usual_column, most), path, options):
         graph = record.item
         changes = _mapped_labels(graph, chosen.label_map) | dropped if isinstance(graph, Graph) else {}
         yield dataclasses.replace(record, item=dataclasses.replace(graph, **changes)) if changes else record
@@ -63,7 +66,9 @@ def _mapped_labels(graph: Graph, label_map: dict[str, str]) -> dict[str, Any]:
     return {"node_labels": list(map(int, labels)) if whole else labels}
 
 
-def _records(path: Path, options: GraphOptions, style: MoleculeStyle | None, usual_column: str) -> Iterator[Record]:
+def _records(
+    path: Path, options: GraphOptions, style: MoleculeStyle | None, usual_column: str, most_nodes: int
+) -> Iterator[Record]:
     kind, file, beside = _find(path)
     if (options.smiles_column and kind != "table") or (options.id_column and kind not in ("table", "sdf", "json")):
         raise InputError(f"{file} has no such columns to choose from; leave out --smiles-column and --id-column")
@@ -72,10 +77,12 @@ def _records(path: Path, options: GraphOptions, style: MoleculeStyle | None, usu
             return read_graph_text(file)
         case "tu":
             return read_tudataset(file, beside)
+        case "ogb":
+            return read_ogb(file, beside)
         case "graph6":
-            return read_graph6(file)
+            return read_graph6(file, most_nodes)
         case "json":
-            return read_json_lines(file, Graph, options.id_column)
+            return map(_undirected, read_json_lines(file, Graph, options.id_column))
     if style is None:
         raise InputError(f"{file} would hold molecules, and the model was not trained on any; give graphs")
     if kind == "sdf":
@@ -86,11 +93,22 @@ def _records(path: Path, options: GraphOptions, style: MoleculeStyle | None, usu
     return (molecules.read_smi if kind == "smi" else molecules.read_qm9_arrays)(file, style, options)
 
 
+def _undirected(record: Record) -> Record:
+    if record.fields.get(field_name(record.fields, "directed") or "") in (True, "true", "True"):
+        error = InputError("the graph is directed, and its directions would be lost; if they may be, remove that key")
+        return dataclasses.replace(record, item=error)
+    return record
+
+
 def _find(path: Path) -> tuple[str, File, list[File]]:
     """The format, the main file, and the files beside it."""
     files = files_in(path)
     if files == [File(path)]:
         [file], beside = files, [File(other) for other in path.parent.iterdir()]
+        if is_ogb(file, beside):
+            return "ogb", file, beside
+        if file.key.suffix not in _SUFFIXES and not path.is_file():  # To look at a pipe's start would use it up.
+            raise InputError(f"{path} is a pipe or a device, whose format cannot be told; save it as a file")
         own = [other for other in beside if set_name(file) and set_name(other) == set_name(file)]
         if len(own) < 2 and (not own or is_graph_text(file)):
             if file.key.suffix in (".xlsx", ".xls", ".ods", ".parquet", ".npy", ".pt", ".pkl"):
@@ -100,15 +118,16 @@ def _find(path: Path) -> tuple[str, File, list[File]]:
 
     tu = [file for file in files if file.key.name.endswith("_a.txt") and not _alone(file, files)]
     others = [f for f in files if f.key.suffix in _SUFFIXES and not f.key.name.endswith((".sdf.csv", ".json"))]
-    found = tu or [file for file in files if file.key.suffix == ".txt" and is_graph_text(file)] + others
+    ogb = [file for file in files if file.key.name == "num-node-list.csv"]
+    found = tu or ogb or [file for file in files if file.key.suffix == ".txt" and is_graph_text(file)] + others
     if not found:
         raise InputError(
             f"{path} holds no graph data set; expected a TUDataset's NAME_A.txt and NAME_graph_indicator.txt, "
-            "a .txt file that starts with the number of graphs, or a .csv, .sdf, .jsonl or .g6 file"
+            "OGB's raw folder, a .txt file that starts with the number of graphs, or a .csv, .sdf, .jsonl or .g6 file"
         )
     if len(found) > 1:
         raise InputError(f"{path} holds several data sets ({found[0]}, {found[1]}); give one of them")
-    return "tu" if tu else _SUFFIXES.get(found[0].key.suffix, "text"), found[0], files
+    return "tu" if tu else "ogb" if ogb else _SUFFIXES.get(found[0].key.suffix, "text"), found[0], files
 
 
 def _names_smiles(file: File) -> bool:

@@ -1,7 +1,9 @@
 """Molecules: SMILES in a table or a .smi file, SDF, and QM9 as arrays."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,12 +11,15 @@ import numpy as np
 from graphkiln.runtime import limits
 from graphkiln.runtime.errors import InputError, located
 from graphkiln.runtime.tasks.graphs.graph import Graph, select_nodes
-from graphkiln.runtime.tasks.graphs.molecules import Atoms, MoleculeStyle, rdkit, scaffold
+from graphkiln.runtime.tasks.graphs.molecules import SMILES, Atoms, MoleculeStyle, parsed, rdkit, scaffold
 from graphkiln.runtime.text.files import File
 from graphkiln.runtime.text.records import Record, attempt, field_name, find_field, normal
 from graphkiln.runtime.text.tables import read_columns
 
 _ID_COLUMNS = ("id", "mol_id", "molecule_id", "compound_id", "name", "title")
+_END = "\nM  END"
+_MOST_RECORD_LINES = 200_000
+_PROPERTY = re.compile(r"^>[^<\n]*<([^>\n]*)>.*\n((?:(?!> +<|\$\$\$\$).+\n?)*)", re.MULTILINE)
 _ELEMENTS = np.array(["*", "H", "He", "Li", "Be", "B", "C", "N", "O", "F"])
 _BONDS = np.array(["", "single", "double", "triple", "aromatic"])
 
@@ -45,31 +50,27 @@ def read_smiles_table(file: File, style: MoleculeStyle, options: GraphOptions, u
     wanted = (
         f"the column {options.smiles_column!r}" if options.smiles_column else "a SMILES column (see --smiles-column)"
     )
-    for index, (place, fields) in enumerate(read_columns(file, lambda names: bool(smiles_columns(names)), wanted)):
+    for index, (row, fields) in enumerate(read_columns(file, lambda names: bool(smiles_columns(names)), wanted)):
         if isinstance(fields, InputError):
-            yield Record(fields, None, index, place)
+            yield Record(fields, None, index, row.place)
             continue
         column, *others = smiles_columns(list(fields))
         if others:
             raise InputError(f"{file} has the columns {column!r} and {others[0]!r}; choose with --smiles-column")
         with located(file):
             name = _id(fields, options, index)
-        yield _record(style.from_smiles, fields.pop(column), name, place, fields, options)
+        record = _record(style.from_smiles, fields.pop(column), name, row.place, fields, options)
+        yield replace(record, decimal_comma=row.decimal_comma)
 
 
 def read_smi(file: File, style: MoleculeStyle, options: GraphOptions) -> Iterator[Record]:
-    """A line is a SMILES, and perhaps a name."""
-    rows = ((number, line.split(maxsplit=1)) for number, line in file.lines())
-    kept = ((number, row) for number, row in rows if row and row[0][0] != "#" and not normal(row[0]).endswith("smiles"))
-    for index, (number, (smiles, *name)) in enumerate(kept):
-        yield _record(
-            style.from_smiles,
-            smiles,
-            name[0].strip().partition("\t")[0] if name else index,
-            f"{file}, line {number}",
-            {},
-            options,
-        )
+    """A line is a SMILES, perhaps an extension between bars, and perhaps a name."""
+    rows = ((number, found) for number, line in file.lines() if (found := SMILES.match(line.strip())))
+    kept = ((number, row) for number, row in rows if row[1][0] != "#" and not normal(row[1]).endswith("smiles"))
+    for index, (number, found) in enumerate(kept):
+        name = found.string[found.end() :].strip().partition("\t")[0].strip()
+        smiles = found.string if name.startswith("|") else found[0]  # An extension that is not closed is no name.
+        yield _record(style.from_smiles, smiles, name or index, f"{file}, line {number}", {}, options)
 
 
 def read_sdf(file: File, table: File | None, style: MoleculeStyle, options: GraphOptions) -> Iterator[Record]:
@@ -79,23 +80,22 @@ def read_sdf(file: File, table: File | None, style: MoleculeStyle, options: Grap
         if table
         else None
     )
-    supplier = rdkit("Chem").SDMolSupplier()
     for index, (number, block) in enumerate(_sdf_blocks(file)):
         title, place = block.partition("\n")[0].strip(), f"{file}, line {number} (molecule {index})"
-        with rdkit("rdBase").BlockLogs():
-            supplier.SetData(block, removeHs=False)
-            molecule = next(iter(supplier), None)
-        fields = {name: molecule.GetProp(name) for name in molecule.GetPropNames()} if molecule else {}
+        molecule = attempt(_read_molfile, block)
+        sound = not isinstance(molecule, InputError)
+        fields = _properties(block) if sound else {}
         if rows:
-            row_place, row = next(rows, (f"the end of {table}", {}))
-            if isinstance(row, InputError):
-                raise InputError(f"{row_place}: {row}")
-            if not row or _id(row, GraphOptions(), index) != title:
+            row, cells = next(rows, (None, {}))
+            row_place = row.place if row else f"the end of {table}"
+            if isinstance(cells, InputError):
+                raise InputError(f"{row_place}: {cells}")
+            if not cells or _id(cells, GraphOptions(), index) != title:
                 raise InputError(f"{place} is {title!r}, and {row_place} is not; the two files must be in one order")
-            fields |= row
+            fields |= cells
         with located(place):
-            name = _id(fields, options, index) if (options.id_column or not title) and molecule else title or index
-        yield _record(lambda m: style.from_rdkit(_parsed(m)), molecule, name, place, fields, options)
+            name = _id(fields, options, index) if (options.id_column or not title) and sound else title or index
+        yield _record(style.from_rdkit, molecule, name, place, fields, options)
 
 
 def read_qm9_arrays(file: File, style: MoleculeStyle, options: GraphOptions) -> Iterator[Record]:
@@ -104,10 +104,16 @@ def read_qm9_arrays(file: File, style: MoleculeStyle, options: GraphOptions) -> 
         with file.open() as stream, np.load(stream) as archive:
             unpacked = sum(member.file_size for member in archive.zip.infolist())
             limits.check_limit("the unpacked size", unpacked, limits.UNPACKED_BYTES)
-            a = {name: archive[name] for name in _QM9_ARRAYS}
-    except (KeyError, ValueError, TypeError, MemoryError) as error:  # A header can claim any shape.
+            arrays = {name: archive[name] for name in _QM9_ARRAYS}
+        yield from _qm9_records(file, arrays, style, options)
+    except (LookupError, ValueError, TypeError, AttributeError, MemoryError) as error:  # Arrays can have any shape.
         raise InputError(f"{file} is not QM9 as arrays ({error}); give SMILES, SDF or JSON Lines") from None
+
+
+def _qm9_records(file: File, a: dict[str, np.ndarray], style: MoleculeStyle, options: GraphOptions) -> Iterator[Record]:
     atom_ends, bond_ends = (np.cumsum([0, *a[name].tolist()]) for name in ("num_atoms", "num_bonds"))
+    if (atom_ends[-1], bond_ends[-1]) != (len(a["z"]), len(a["bond_atoms"])):
+        raise InputError("num_atoms and num_bonds do not add up to the atoms and bonds that it has")
     names = a["target_names"].astype(str).tolist()
     for k in range(len(a["mol_id"])):
         own, bonds = slice(*atom_ends[k : k + 2]), slice(*bond_ends[k : k + 2])
@@ -136,7 +142,7 @@ def _record(
     fields: dict[str, str],
     options: GraphOptions,
 ) -> Record:
-    graph = attempt(convert, molecule)
+    graph = molecule if isinstance(molecule, InputError) else attempt(convert, molecule)
     group = scaffold(molecule) if options.scaffolds and isinstance(graph, Graph) else None
     return MoleculeRecord(graph, None, name, place, fields, group)
 
@@ -148,21 +154,39 @@ def _id(fields: dict[str, str], options: GraphOptions, index: int) -> str | int:
     return next((by_name[name] for name in _ID_COLUMNS if by_name.get(name)), index)
 
 
-def _parsed(molecule: Any) -> Any:
-    if molecule is None or not molecule.GetNumAtoms():
+def _read_molfile(block: str) -> Any:
+    molfile = "".join(block.partition(_END)[:2]) + "\n"
+    molecule = parsed(partial(rdkit("Chem").MolFromMolBlock, removeHs=False), molfile)
+    if molecule is None:
         raise InputError("RDKit cannot read the molecule, or finds an impossible valence; correct or remove it")
     return molecule
 
 
+def _properties(block: str) -> dict[str, str]:
+    return {name: value.strip() for name, value in _PROPERTY.findall(block.partition(_END)[2])}
+
+
 def _sdf_blocks(file: File) -> Iterator[tuple[int, str]]:
     """Each record's first line number and text. Split here, so that a broken one cannot swallow the next."""
-    lines: list[str] = []
+    lines, size, ended = list[str](), 0, False
     for number, line in file.lines():
         lines.append(line)
-        if line.startswith("M  END") and any(earlier.startswith("M  END") for earlier in lines[:-1]):
-            raise InputError(f"{file}, line {number}: a second molecule in one record; put a line $$$$ between them")
+        if (size := size + len(line)) > limits.LINE_CHARACTERS or len(lines) > _MOST_RECORD_LINES:
+            raise InputError(f"{file}, line {number}: the record is over the limit for a molecule; is it an SDF file?")
+        if line.startswith("M  END"):
+            if ended:
+                raise InputError(f"{file}, line {number}: a second molecule in one record; put $$$$ between them")
+            ended = True
         if line.startswith("$$$$"):
-            yield number - len(lines) + 1, "".join(lines)
-            lines = []
+            yield number - len(lines) + 1, _aligned(lines)
+            lines, size, ended = [], 0, False
     if "".join(lines).strip():
-        yield number - len(lines) + 1, "".join(lines)
+        yield number - len(lines) + 1, _aligned(lines)
+
+
+def _aligned(lines: list[str]) -> str:
+    """The counts must be on the fourth line. Joining files adds blank lines above, and trimming takes them away."""
+    counts = next((k for k, line in enumerate(lines[:10]) if line.rstrip().endswith(("V2000", "V3000"))), 3)
+    if "".join(lines[: max(0, counts - 3)]).strip():
+        return "".join(lines)
+    return "\n" * (3 - counts) + "".join(lines[max(0, counts - 3) :])

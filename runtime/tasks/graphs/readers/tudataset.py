@@ -1,18 +1,25 @@
 """The TUDataset format: NAME_A.txt, NAME_graph_indicator.txt and their optional companions.
 
 Nodes and graphs count from 1 across the whole set. Each companion has a line per graph, per node or per
-line of NAME_A.txt.
+line of NAME_A.txt. A first pass checks and counts, and a second yields the graphs. Only a set whose graphs are
+mixed up with one another is held in memory.
 """
 
+import warnings
 from collections.abc import Iterator
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import islice, repeat
+from typing import Any
 
 import numpy as np
 
-from graphkiln.runtime.errors import InputError
+from graphkiln.runtime import limits
+from graphkiln.runtime.errors import GraphkilnWarning, InputError, located
 from graphkiln.runtime.tasks.graphs.graph import NODE_PARTS, Graph
+from graphkiln.runtime.tasks.graphs.readers.columns import Part, measure_targets, require_rows, targets
 from graphkiln.runtime.text.files import File
-from graphkiln.runtime.text.numbers import read_table
+from graphkiln.runtime.text.matrices import blocks, read_table
 from graphkiln.runtime.text.records import Record, attempt
 
 _PARTS = {
@@ -22,6 +29,8 @@ _PARTS = {
     "edge_attributes": "edge_features",
 }
 ROLES = ("a", "graph_indicator", "graph_labels", "graph_attributes", *_PARTS)
+# A graph over the limit is one bad item, which can be skipped. At this size the file is not worth reading on.
+_HOPELESS_NODES = 16 * limits.NODES
 
 
 def set_name(file: File) -> str | None:
@@ -30,67 +39,118 @@ def set_name(file: File) -> str | None:
     return next((key.removesuffix(f"_{role}.txt") for role in ROLES if key.endswith(f"_{role}.txt")), None)
 
 
+@dataclass(frozen=True)
+class _Nodes:
+    ids: np.ndarray  # Of the graphs that have nodes, in order.
+    sizes: np.ndarray
+    order: np.ndarray | None  # The nodes by graph, unless they are listed so.
+
+    @cached_property
+    def starts(self) -> np.ndarray:
+        return np.concatenate([[0], np.cumsum(self.sizes)])
+
+    @cached_property
+    def _rank(self) -> np.ndarray | None:
+        return None if self.order is None else np.argsort(self.order)
+
+    def positions(self, nodes: np.ndarray) -> np.ndarray:
+        """Where the file's nodes stand, from 0, once they are by graph."""
+        return nodes - 1 if self._rank is None else self._rank[nodes - 1]
+
+    def graphs_of(self, nodes: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self.starts, self.positions(nodes), "right") - 1
+
+
 def read_tudataset(edge_file: File, beside: list[File]) -> Iterator[Record]:
     name = set_name(edge_file)
     files = {role: file for role in ROLES for file in beside if str(file.key) == f"{name}_{role}.txt"}
     if "graph_indicator" not in files:
         raise InputError(f"{edge_file} has no _graph_indicator.txt beside it; give the whole data set")
-    graph_of = _read_indicator(files["graph_indicator"])
-    edges = _read_edges(edge_file, graph_of)
-    count = int(graph_of.max()) + 1
-
-    def companion(role: str, lines: int, per: str) -> np.ndarray:
-        whole = role.endswith("labels")
-        table, _ = read_table(files[role], whole=whole, width=1 if whole else None)
-        if len(table) != lines:
-            raise InputError(f"{files[role]} has {len(table)} rows, but needs one per {per}: {lines}")
-        return table[:, 0] if whole else table
-
+    nodes = _read_indicator(files["graph_indicator"])
+    edge_counts, edge_order = _count_edges(edge_file, nodes)
+    of_nodes = partial(Part, count=int(nodes.sizes.sum()), per="node", order=nodes.order)
+    of_edges = partial(Part, count=int(edge_counts.sum()), per="edge", order=edge_order)
+    edges = of_edges(edge_file, whole=True, width=2)
     parts = {
-        part: companion(role, *((len(graph_of), "node") if part in NODE_PARTS else (len(edges), "edge")))
+        part: (of_nodes if part in NODE_PARTS else of_edges)(files[role], whole=role.endswith("labels"))
         for role, part in _PARTS.items()
         if role in files
     }
-    targets = [companion(role, count, "graph").tolist() for role in ROLES[2:4] if role in files]
-
-    local = np.empty_like(graph_of)
-    groups = zip(_groups(graph_of, count), _groups(graph_of[edges[:, 0]], count), strict=True)
-    for index, (nodes, lines) in enumerate(groups):
-        local[nodes] = np.arange(len(nodes))
-        own = {part: values[nodes if part in NODE_PARTS else lines] for part, values in parts.items()}
-        place = f"{edge_file}, graph {index + 1}"
-        graph = attempt(partial(Graph, **own), len(nodes), local[edges[lines]])
-        yield Record(graph, targets[0][index] if targets else None, index, place)
+    labels = _targets(files.get("graph_labels") or files.get("graph_attributes"), files["graph_indicator"], nodes.ids)
+    for number, start, n, m, label in zip(nodes.ids, nodes.starts, nodes.sizes, edge_counts, labels, strict=False):
+        own = {part: rows.take(n if part in NODE_PARTS else m) for part, rows in parts.items()}
+        own |= {part: _one_label(rows) for part, rows in own.items() if part.endswith("labels")}
+        graph = attempt(partial(Graph, **own), int(n), nodes.positions(edges.take(m)) - start)
+        yield Record(graph, id=int(number) - 1, place=f"{edge_file}, graph {number}", **label)
 
 
-def _read_indicator(file: File) -> np.ndarray:
-    table, _ = read_table(file, whole=True, width=1)
-    if not len(table):
+def _one_label(rows: np.ndarray) -> Any:
+    """Several columns make one label together, such as 0:2."""
+    return rows[:, 0] if rows.shape[1] == 1 else np.array([":".join(map(str, row)) for row in rows.tolist()], str)
+
+
+def _read_indicator(file: File) -> _Nodes:
+    ids, sizes, in_order, last, run = [], [], True, 0, 0
+    for block, numbers in blocks(file, whole=True, width=1):
+        if (graphs := block[:, 0]).min(initial=1) < 1:
+            line = numbers[graphs.argmin()]
+            raise InputError(f"{file}, line {line}: it has graph {graphs.min()}; number the graphs from 1")
+        if not len(graphs):
+            continue
+        own, counts = np.unique(graphs, return_counts=True)
+        ids.append(own)
+        sizes.append(counts)
+        in_order &= bool((np.diff(graphs, prepend=last) >= 0).all())
+        last, run = graphs[-1], run + len(graphs) if own.tolist() == [last] else 0
+        if run > _HOPELESS_NODES:
+            with located(f"{file}, line {numbers[-1]}"):
+                limits.check_limit(f"graph {last}'s number of nodes so far", run, limits.NODES)
+    if not ids:
         raise InputError(f"{file} is empty; it must give the graph of each node")
-    found = np.unique(table)
-    wrong = np.flatnonzero(found != np.arange(1, len(found) + 1))
-    if len(wrong):
-        raise InputError(
-            f"{file} has graph {found[wrong[0]]} where graph {wrong[0] + 1} should be; "
-            "number the graphs from 1, without gaps"
-        )
-    return table[:, 0] - 1
+    found, same = np.unique(np.concatenate(ids), return_inverse=True)
+    order = None if in_order else np.argsort(read_table(file, whole=True, width=1)[:, 0], kind="stable")
+    return _Nodes(found, np.bincount(same, np.concatenate(sizes)).astype(np.int64), order)
 
 
-def _read_edges(file: File, graph_of: np.ndarray) -> np.ndarray:
-    edges, numbers = read_table(file, whole=True, width=2)
-
-    def refuse(bad: np.ndarray | np.bool_, why: str) -> None:
-        if bad.any():
+def _count_edges(file: File, nodes: _Nodes) -> tuple[np.ndarray, np.ndarray | None]:
+    """Each graph's lines; and the lines by graph, unless they are listed so."""
+    counts, in_order, last = np.zeros(len(nodes.ids), np.int64), True, 0
+    for edges, numbers in blocks(file, whole=True, width=2):
+        outside = ((edges < 1) | (edges > nodes.starts[-1])).any(axis=1)
+        ends = nodes.graphs_of(np.where(outside[:, None], 1, edges))
+        if (bad := outside | (ends[:, 0] != ends[:, 1])).any():
             k = int(bad.argmax())
+            why = f"is out of range; the nodes are numbered 1 to {nodes.starts[-1]}"
+            why = why if outside[k] else "joins two graphs; correct it, or the graph indicator"
             raise InputError(f"{file}, line {numbers[k]}: the edge {tuple(edges[k].tolist())} {why}")
+        np.add.at(counts, ends[:, 0], 1)
+        in_order &= bool((np.diff(ends[:, 0], prepend=last) >= 0).all())
+        last = ends[-1, 0] if len(ends) else last
+        with located(file):
+            limits.check_limit("a graph's number of edges so far", counts[ends[:, 0]].max(initial=0), limits.EDGES)
+    reached = int(np.flatnonzero(counts).max(initial=-1)) + 1
+    bare = (counts == 0) & (nodes.sizes > 1)
+    if bare[reached:].sum() > bare[:reached].sum():
+        where = f"after graph {nodes.ids[reached - 1]}" if reached else "at all"
+        warnings.warn(f"{file} lists no edges {where}; is it cut off?", GraphkilnWarning, stacklevel=2)
+    if in_order:
+        return counts, None
+    return counts, np.argsort(nodes.graphs_of(read_table(file, whole=True, width=2)[:, 0]), kind="stable")
 
-    outside = ((edges < 1) | (edges > len(graph_of))).any(axis=1)
-    refuse(outside, f"is out of range; the nodes are numbered 1 to {len(graph_of)}")
-    ends = graph_of[edges - 1]
-    refuse(ends[:, 0] != ends[:, 1], "joins two graphs; correct it, or the graph indicator")
-    return edges - 1
 
-
-def _groups(owner: np.ndarray, count: int) -> list[np.ndarray]:
-    return np.split(np.argsort(owner, kind="stable"), np.cumsum(np.bincount(owner, minlength=count))[:-1])
+def _targets(file: File | None, indicator: File, ids: np.ndarray) -> Iterator[dict[str, Any]]:
+    """Those of the graphs that have nodes. A row is a graph's by its id, unless only those graphs have rows."""
+    count, width = measure_targets(file) if file else (int(ids[-1]), 0)
+    gaps = int(ids[-1]) - len(ids)
+    if file and count != len(ids) and not 0 <= count - ids[-1] <= max(2, gaps):  # The last graphs may be empty too.
+        require_rows(file, count, int(ids[-1]), "graph")
+    if empty := max(count, int(ids[-1])) - len(ids):
+        first = np.argmax(np.append(ids, 0) != np.arange(1, len(ids) + 2)) + 1
+        note = (
+            f"{indicator}: leaving out {empty} of {empty + len(ids)} graphs, which have no nodes; the first is {first}"
+        )
+        warnings.warn(note, GraphkilnWarning, stacklevel=2)
+    if file is None:
+        return repeat({})
+    rows = targets(file, width)
+    return rows if count == len(ids) else (next(islice(rows, step - 1, None)) for step in np.diff(ids, prepend=0))

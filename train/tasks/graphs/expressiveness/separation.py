@@ -38,7 +38,7 @@ def distinguish(file: Path, test: str, options: ReadOptions, *, all_pairs: bool,
     """Graphs two by two, or all unordered pairs. `test` is a WL test's name, or a checkpoint's path."""
     original = None
     if test.lower() in TESTS:
-        test, records = test.lower(), list(read_graphs(file, options, MoleculeStyle()))
+        test, records = test.lower(), list(read_graphs(file, options, MoleculeStyle(drawn_hydrogens=False)))
     elif not Path(test).exists():
         raise InputError(f"{unknown('test', test, TESTS)}, or give a checkpoint")
     elif isinstance((checkpoint := read_checkpoint(test)).task, GraphTask):

@@ -1,0 +1,105 @@
+"""Which columns of a table of numbers hold its values, by the headers that pandas, R and graphkiln write."""
+
+import re
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+
+from graphkiln.runtime.errors import GraphkilnWarning
+from graphkiln.runtime.text.numbers import later_rows, skip_titles
+from graphkiln.runtime.text.records import field_name
+from graphkiln.runtime.text.tables import Row, Table, is_comment
+
+_INDEX = re.compile(r"|unnamed: ?\d+|index|\.\.\.1", re.IGNORECASE)
+_NUMBERED = re.compile(r"(\D*)(\d{1,9})(?:[.,]0+)?([\])]?)")
+_SURELY_A_HEADER = 16  # So many values in a row do not count 1, 2, 3 by chance.
+
+
+@dataclass(frozen=True)
+class Header:
+    names: list[str] = field(default_factory=list)  # As written.
+    width: int = 0  # Of the rows under it.
+    values: list[int] | None = None  # Their columns, unless those are all.
+    id: int | None = None
+
+    def pick(self, row: Row) -> Row:
+        if self.values is None:
+            return row
+        if len(row.fields) > self.width:
+            row.expect(self.width, f"{self.width} fields, as in the header")
+        cells = row.fields + [""] * (self.width - len(row.fields))
+        return Row(row.file, row.number, [cells[k] for k in self.values], row.decimal_comma)
+
+    def rows(self, table: Table) -> Iterator[Row]:
+        """Less the header itself, which files that were joined repeat. Under an id column, #1 is an id."""
+        for line in table.lines:
+            row, comment = table.row(line), is_comment(line[1])
+            if comment and self.id == 0 and len(row.fields) == self.width:
+                comment = not re.match(r"#\w", row.fields[0])
+            if row.fields and row.fields != self.names and not comment:
+                yield row
+
+
+def read_header(table: Table, *, items: bool) -> tuple[Header, list[Row]]:
+    """The header, and the rows that had to be read to find it.
+
+    With `items`, a row is one vector, whose length the caller checks. Then a header may be bare numbers, and
+    columns beside a numbered run, such as the id beside llr_0 to llr_95, are left out.
+    """
+    titles, first = skip_titles(table)
+    if items and first and _counts_up(first[0].fields):
+        following = list(islice(later_rows(table), 1))
+        width = len(first[0].fields)
+        if width >= _SURELY_A_HEADER or (following and len(following[0].fields) - width in (0, 1)):
+            titles, first = [*titles, *first], following
+        else:
+            first += following
+    header = _header(titles[-1].fields, first, items) if titles and first else None
+    for title in titles[: -1 if header else None] if first else ():
+        note = f"{title.place}: passing over {' '.join(title.fields[:20])[:60]!r}, which is taken for a title"
+        warnings.warn(note, GraphkilnWarning, stacklevel=2)
+    return header or Header(), first
+
+
+def _header(written: list[str], first: list[Row], items: bool) -> Header | None:
+    """None if the line does not fit the row under it, and so is a title."""
+    names, width = _joined(written), len(first[0].fields)
+    run = _run(names)
+    if run and width == len(names) + 1:  # R's write.table has no name for its row names.
+        names, run = ["", *names], [k + 1 for k in run]
+    if not run and width != len(names):
+        return None
+    own = field_name(names, "id") if items else None
+    values = run if run and items else [k for k, name in enumerate(names) if not _INDEX.fullmatch(name) and name != own]
+    everything = values == list(range(len(names)))
+    return Header(written, len(names), None if everything else values, names.index(own) if own else None)
+
+
+def _joined(names: list[str]) -> list[str]:
+    """Where spaces separate, `bit 0` has come apart."""
+    return re.findall(r"[^\d\s]\S*(?: \d+\b)?", " ".join(names)) if _came_apart(names) else names
+
+
+def _came_apart(names: list[str]) -> bool:
+    return len(names) > 4 and names[-1].isdecimal() and names[-3].isdecimal() and names[-2] == names[-4]
+
+
+def _run(names: list[str]) -> list[int]:
+    """The columns that share a name and count up, in that order, if they are most."""
+    families = defaultdict(list)
+    for k, name in enumerate(names):
+        if found := _NUMBERED.fullmatch(name):
+            families[found[1].casefold(), found[3]].append((int(found[2]), k))
+    run = sorted(max(families.values(), key=len, default=[]))
+    counts = len(run) > 2 and run[0][0] < 2 and [n for n, _ in run] == list(range(run[0][0], run[0][0] + len(run)))
+    return [k for _, k in run] if counts and 2 * len(run) > len(names) else []
+
+
+def _counts_up(fields: list[str]) -> bool:
+    """Whether a row that is mostly numbers is a header all the same: `,0,1,2`, `1,2,3` or `bit 0 bit 1 bit 2`."""
+    names = _joined(fields)
+    run = _run(names)
+    others = set(range(len(names))) - set(run)
+    return bool(run) and run == sorted(run) and not any(re.match(r"[+-]?\.?\d", names[k]) for k in others)
