@@ -1,8 +1,11 @@
 """A loaded bundle: items in, answers out."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from functools import cached_property
 from itertools import islice
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -11,6 +14,7 @@ from graphkiln.runtime.backends import open_backend
 from graphkiln.runtime.backends.base import Backend
 from graphkiln.runtime.errors import CheckFailed, GraphkilnError, InputError
 from graphkiln.runtime.store.bundle import open_bundle
+from graphkiln.runtime.tasks.graphs.convert import is_dataset
 from graphkiln.runtime.text.records import Record
 
 # Items are encoded and grouped this many at a time, which bounds the memory of a long stream.
@@ -18,11 +22,27 @@ _WINDOW = 512
 
 
 class Model:
-    """Made by `load`. It batches the items as its backend needs, and answers in input order."""
+    """Made by `load`. It batches the items as its backend needs, and answers in input order.
+
+    It pickles as its bundle's path and `load`'s options. The copy opens the bundle when it is first used.
+    """
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._codec = backend.bundle.codec
+        self._path, self._digest = backend.bundle.path, backend.bundle.digest
+        self._options: dict[str, Any] = {"backend": backend.name, "precision": backend.precision}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_backend"}
+
+    @cached_property
+    def _backend(self) -> Backend:
+        """Of a copy. An error while unpickling would kill a pool's worker, and leave its caller waiting."""
+        backend = load(self._path, **self._options)._backend
+        if backend.bundle.digest != self._digest:
+            backend.close()
+            raise InputError(f"{self._path} is not the bundle that this model was loaded from; load it again")
+        return backend
 
     @property
     def backend(self) -> str:
@@ -41,13 +61,11 @@ class Model:
         """
         if type(items) is list and (answers := self._backend.answer_compiled(items)) is not None:
             return answers
-        if not isinstance(items, Iterable) or hasattr(items, "is_multigraph") or hasattr(items, "edge_index"):
-            raise InputError(f"predict takes a list of items, not one {type(items).__name__}; pass [item]")
-        records = (Record(item, place=f"item {index}") for index, item in enumerate(items))
-        outputs = [output for _, output in stream(self, records)]
-        if self._codec.output.varies:
+        records = (Record(item, place=f"item {index}") for index, item in enumerate(_each_of(items)))
+        outputs, output = [found for _, found in stream(self, records)], self._backend.codec.output
+        if output.varies:
             return outputs
-        return np.array(outputs) if outputs else np.empty((0, *self._codec.output.shape({})))
+        return np.array(outputs) if outputs else np.empty((0, *output.shape({})))
 
     def warmup(self) -> None:
         """Pay all first-call costs now: open and run every shape that items can be routed to."""
@@ -77,7 +95,25 @@ def load(
     "auto" takes the fastest backend that works here and has its engines; a named one never falls back to
     another. `threads` limits a backend on the CPU. `engine_dir` is where `build` was told to put the engines.
     """
-    return Model(open_backend(open_bundle(path), backend, precision, threads, engine_dir))
+    model = Model(open_backend(open_bundle(path), backend, precision, threads, engine_dir))
+    folder = None if engine_dir is None else Path(engine_dir).resolve()
+    model._options = {"backend": backend, "threads": threads, "precision": precision, "engine_dir": folder}
+    return model
+
+
+def _each_of(items: Any) -> Iterator[Any]:
+    """Much that can be iterated is no collection of items: a string gives its letters, and a table its headings."""
+    kind = type(items)
+    if hasattr(kind, "to_data_list"):  # A PyG Batch.
+        return iter(items.to_data_list())
+    if isinstance(items, Mapping) or hasattr(kind, "columns"):
+        part = "its values()" if isinstance(items, Mapping) else "the column that holds them"
+        raise InputError(f"predict takes a list of items, not a {kind.__name__}; pass {part}")
+    graph = not is_dataset(items) and any(hasattr(kind, name) for name in ("is_multigraph", "is_directed"))
+    if not graph and not isinstance(items, str | bytes):
+        with suppress(TypeError):
+            return iter(items)
+    raise InputError(f"predict takes a list of items, not one {kind.__name__}; pass [item]")
 
 
 def stream(model: Model, records: Iterable[Record]) -> Iterator[tuple[Record, np.ndarray]]:

@@ -1,7 +1,9 @@
 """Flags that several commands share, and their parsing."""
 
+import functools
+import inspect
 import tomllib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,12 +11,15 @@ from typer import Argument, Option
 
 from graphkiln.runtime import limits
 from graphkiln.runtime.errors import InputError
+from graphkiln.runtime.tasks.reading import reading
 from graphkiln.runtime.text.records import ReadOptions
 
 BundlePath = Annotated[Path, Argument(metavar="BUNDLE", help="A folder that `export` wrote.")]
 StoredPath = Annotated[Path, Argument(metavar="PATH", help="A checkpoint or a bundle.")]
 CheckpointOut = Annotated[Path, Option(metavar="CKPT", help="The checkpoint folder to write.")]
-Data = Annotated[Path | None, Option(help="A data set (zip, folder or file); for a decoder, the code's alist file.")]
+Data = Annotated[
+    Path | None, Option(help="A data set (zip, folder or file); for a decoder, the code's .alist or .qc file.")
+]
 Backend = Annotated[str, Option(help="Where to run. A named backend never falls back to another.")]
 Backends = Annotated[str, Option(help="One backend; or all that can run here, in each precision.")]
 Precision = Annotated[
@@ -36,6 +41,27 @@ Ignore = Annotated[
 SmilesColumn = Annotated[str, Option(help="The column of a table that holds the SMILES.", show_default=False)]
 IdColumn = Annotated[str, Option(help="The column, SDF property or JSON key that names each item.", show_default=False)]
 Plot = Annotated[Path | None, Option(metavar="PICTURE", help="Draw the result: a .png, .svg or .pdf file.")]
+Encoding = Annotated[str, Option(help="That of the data's text files, such as cp1252 or utf-16.")]
+AlistOrder = Annotated[
+    str, Option(metavar="columns|rows", help="Which an alist file lists first, if it is in doubt.", show_default=False)
+]
+
+
+def with_reading_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """A command that takes a data file gains --encoding, and one that takes --data gains --alist-order too."""
+    own = inspect.signature(command)
+    added = {"encoding": (Encoding, "utf-8")} if {"data", "file", "evidence"} & set(own.parameters) else {}
+    added |= {"alist_order": (AlistOrder, "")} if "data" in own.parameters else {}
+
+    @functools.wraps(command)
+    def run(**arguments: Any) -> None:
+        with reading(**{name: arguments.pop(name) for name in added}):
+            command(**arguments)
+
+    new = [inspect.Parameter(n, inspect.Parameter.KEYWORD_ONLY, annotation=a, default=d) for n, (a, d) in added.items()]
+    vars(run)["__signature__"] = own.replace(parameters=[*own.parameters.values(), *new])
+    run.__annotations__ = command.__annotations__ | {name: annotation for name, (annotation, _) in added.items()}
+    return run
 
 
 def parse_settings(pairs: list[str] | None) -> dict[str, Any]:

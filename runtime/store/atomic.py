@@ -1,10 +1,12 @@
 """Outputs that appear whole or not at all."""
 
 import os
+import secrets
 import shutil
-import tempfile
+import signal
+import threading
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from graphkiln.runtime.errors import InputError
@@ -40,28 +42,63 @@ def publish(target: Path, *, force: bool, folder: bool) -> Iterator[Path]:
     check_target(target, force=force, folder=folder)
     target = target.resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
-    scratch = Path(tempfile.mkdtemp(prefix=f".{target.name}.", suffix=".tmp", dir=target.parent))
-    draft, old = scratch / target.name, scratch / f"{target.name}.old"
-    try:
-        if folder:
-            draft.mkdir()
-        yield draft
-        for file in draft.rglob("*") if folder else [draft]:
-            if file.is_file():
-                with file.open("rb+") as stream:
-                    os.fsync(stream.fileno())
-        check_target(target, force=force, folder=folder)
-        if folder and target.exists():
-            target.rename(old)  # A folder cannot be renamed over another.
-        draft.replace(target)
-    finally:
-        if old.exists() and not target.exists():
-            old.rename(target)
-        shutil.rmtree(scratch, ignore_errors=True)
+    with _scratch_beside(target) as scratch:
+        draft, old = scratch / target.name, scratch / f"{target.name}.old"
+        try:
+            if folder:
+                draft.mkdir()
+            yield draft
+            for file in draft.rglob("*") if folder else [draft]:
+                if file.is_file():
+                    with file.open("rb+") as stream:
+                        os.fsync(stream.fileno())
+            check_target(target, force=force, folder=folder)
+            if folder and target.exists():
+                target.rename(old)  # A folder cannot be renamed over another.
+            draft.replace(target)
+        finally:
+            if old.exists() and not target.exists():
+                old.rename(target)
 
 
 def discard(folder: Path) -> None:
     """Remove a folder at one stroke, so that a kill never leaves half of it under its name."""
-    scratch = Path(tempfile.mkdtemp(prefix=f".{folder.name}.", suffix=".tmp", dir=folder.parent))
-    folder.rename(scratch / folder.name)
-    shutil.rmtree(scratch, ignore_errors=True)
+    with _scratch_beside(folder) as scratch:
+        folder.rename(scratch / folder.name)
+
+
+@contextmanager
+def _scratch_beside(path: Path) -> Iterator[Path]:
+    scratch = path.with_name(f".{path.name}.{secrets.token_hex(6)}.tmp")
+    with tidying_up(), ExitStack() as stack:
+        for _ in range(2):  # A signal may break off the first.
+            stack.callback(shutil.rmtree, scratch, ignore_errors=True)
+        scratch.mkdir(0o700)
+        yield scratch
+
+
+@contextmanager
+def tidying_up() -> Iterator[None]:
+    """SIGTERM and SIGHUP unwind the block, as Ctrl-C does, and only then end the process. Other handlers stay."""
+    caught, owner = list[int](), os.getpid()
+
+    def unwind(number: int, frame: object) -> None:
+        if os.getpid() != owner:  # A forked worker has nothing to tidy.
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+        caught.append(number)
+        if len(caught) == 1:
+            raise SystemExit(128 + number)
+
+    wanted = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    wanted = wanted if threading.current_thread() is threading.main_thread() else []
+    taken = [number for number in wanted if signal.getsignal(number) is signal.SIG_DFL]
+    try:
+        for number in taken:
+            signal.signal(number, unwind)
+        yield
+    finally:
+        for number in taken:
+            signal.signal(number, signal.SIG_DFL)
+        if caught:
+            signal.raise_signal(caught[0])

@@ -1,15 +1,23 @@
-"""The `graphkiln` command. Exit status: 0 fine, 1 a check failed, 2 bad input or usage, 3 not available."""
+"""The `graphkiln` command. Exit status: 0 fine, 1 a check failed, 2 bad input or usage, 3 not available, 4 a bug."""
 
+import os
 import pkgutil
+import re
+import sys
+import traceback
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache, partial
 from importlib import metadata
 from typing import Annotated
 
 import typer
 
 from graphkiln.runtime.errors import BackendUnavailable, GraphkilnError, GraphkilnWarning, InputError
+from graphkiln.runtime.store.atomic import tidying_up
 from graphkiln.tools.console import complain
+from graphkiln.tools.options import with_reading_flags
 
 # Each has a file here, and imports PyTorch only when it runs, so that the others start fast and work without it.
 _COMMANDS = "demo train import_ export build verify predict evaluate bench inspect doctor distinguish solve triton"
@@ -25,6 +33,13 @@ _EXTRAS = {
     "pybvh": "motion",
     "rdkit": "chem",
 }
+# PyTorch, CUDA and ONNX Runtime each have an error of their own for it.
+_NO_MEMORY = re.compile(
+    r"out of memory|(can't|cannot|failed to) allocate|not enough memory|bad[_ ]alloc|size calculation overflow"
+    r"|failed to map segment|can't start new thread",
+    re.IGNORECASE,
+)
+_BUG, _CLOSED_PIPE = 4, 141  # The second is a shell's status for a program that SIGPIPE ends.
 
 app = typer.Typer(
     help="Train higher-order graph networks, export them to static ONNX and TensorRT, and prove parity.",
@@ -34,7 +49,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for name in _COMMANDS.split():
-    app.command(name.rstrip("_"))(pkgutil.resolve_name(f"{__name__}.{name}:{name}"))
+    app.command(name.rstrip("_"))(with_reading_flags(pkgutil.resolve_name(f"{__name__}.{name}:{name}")))
 
 
 def _show_version(asked: bool) -> None:
@@ -53,27 +68,53 @@ def _common(
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command. A user's mistake ends in one message, and no traceback."""
-    error: GraphkilnError
+    warn_once = cache(partial(complain, "warning"))  # A file may be read several times.
     try:
-        with warnings.catch_warnings():
+        with tidying_up(), warnings.catch_warnings():
             warnings.simplefilter("always", GraphkilnWarning)
-            warnings.showwarning = lambda message, *_, **__: complain("warning", str(message))
-            app(arguments, prog_name="graphkiln")
+            warnings.showwarning = lambda message, *_, **__: warn_once(str(message))
+            status = _run(arguments)
+            sys.stdout.flush()
+            return status
+    except BrokenPipeError:
+        status = _CLOSED_PIPE
+    except Exception as failure:
+        error = _explained(failure)
+        status = error.exit_status if error else _BUG
+        with suppress(OSError):
+            if not error:
+                traceback.print_exc()
+            complain("error", str(error or "this is a bug in graphkiln; please report it, with the lines above"))
+    for stream in (sys.stdout, sys.stderr):  # Python flushes them as it exits, and would change the status.
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    return status
+
+
+def _run(arguments: Sequence[str] | None) -> int:
+    try:
+        app(arguments, prog_name="graphkiln")
     except SystemExit as stop:
+        # Typer and Rich exit with 1 on a closed pipe and on an early end of input. Here that means a failed check.
+        if stop.code == 1 and not isinstance(stop.__context__, typer.Exit):
+            raise stop.__context__ or RuntimeError("a library has exited") from None
         return int(stop.code or 0)
-    except GraphkilnError as caught:
-        error = caught
-    except ModuleNotFoundError as missing:
-        extra = _EXTRAS.get(str(missing.name).partition(".")[0])
-        if extra is None:
-            raise
-        error = BackendUnavailable(f"this needs {missing.name}; in the checkout, run pip install '.[{extra}]'")
-    except MemoryError as failure:
-        error = InputError(f"out of memory ({failure}); use fewer or smaller items, or a narrower network")
-    except OSError as failure:
+    return 0
+
+
+def _explained(failure: Exception) -> GraphkilnError | None:
+    if isinstance(failure, GraphkilnError):
+        return failure
+    if isinstance(failure, ModuleNotFoundError) and (extra := _EXTRAS.get(str(failure.name).partition(".")[0])):
+        return BackendUnavailable(f"this needs {failure.name}; in the checkout, run pip install '.[{extra}]'")
+    if isinstance(failure, MemoryError) or _NO_MEMORY.search(str(failure)):
+        cause = str(failure).strip().partition("\n")[0][-200:] or type(failure).__name__
+        return InputError(
+            f"out of memory ({cause}); use fewer or smaller items, a smaller batch, or a narrower network"
+        )
+    if isinstance(failure, OSError):
         place = f"{failure.filename}: " if failure.filename else ""
-        error = InputError(f"{place}{failure.strerror or failure}; check the path, its permissions and free space")
-    else:
-        return 0
-    complain("error", str(error))
-    return error.exit_status
+        return InputError(f"{place}{failure.strerror or failure}; check the path, its permissions and free space")
+    return None

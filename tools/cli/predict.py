@@ -1,5 +1,6 @@
 """`graphkiln predict`: answers for a file of items."""
 
+import dataclasses
 import shutil
 import sys
 import tempfile
@@ -72,7 +73,7 @@ def predict(
     with Model(open_backend(opened, backend, precision, threads, engine_dir)) as model:
         others = {"smiles_column": smiles_column, "id_column": id_column, "snr_db": snr_db, "llr": llr}
         options = flags.read_options(label_map, ignore, keep_bad=skipping, **others)
-        records = opened.codec.read(file, options)
+        records = opened.codec.read(file, dataclasses.replace(options, largest=opened.largest))
         first = list(islice(records, SAMPLE))
         readable = [record for record in first if not isinstance(record.item, InputError)]
         warn_if_unfamiliar(opened.codec, file, readable)
