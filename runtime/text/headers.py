@@ -4,8 +4,8 @@ import re
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from itertools import islice
+from dataclasses import dataclass, field, replace
+from itertools import dropwhile, islice, tee
 
 from graphkiln.runtime.errors import GraphkilnWarning
 from graphkiln.runtime.text.numbers import later_rows, skip_titles
@@ -32,35 +32,38 @@ class Header:
         cells = row.fields + [""] * (self.width - len(row.fields))
         return Row(row.file, row.number, [cells[k] for k in self.values], row.decimal_comma)
 
-    def rows(self, table: Table) -> Iterator[Row]:
+    def rows(self, table: Table, *, empty: bool = False) -> Iterator[Row]:
         """Less the header itself, which files that were joined repeat. Under an id column, #1 is an id."""
         for line in table.lines:
             row, comment = table.row(line), is_comment(line[1])
             if comment and self.id == 0 and len(row.fields) == self.width:
                 comment = not re.match(r"#\w", row.fields[0])
-            if row.fields and row.fields != self.names and not comment:
+            if not comment and (row.fields != self.names if row.fields else empty):
                 yield row
 
 
-def read_header(table: Table, *, items: bool) -> tuple[Header, list[Row]]:
-    """The header, and the rows that had to be read to find it.
+def read_header(table: Table, *, items: bool) -> tuple[Header, Table]:
+    """The header, and the table under it.
 
     With `items`, a row is one vector, whose length the caller checks. Then a header may be bare numbers, and
     columns beside a numbered run, such as the id beside llr_0 to llr_95, are left out.
     """
-    titles, first = skip_titles(table)
+    ahead, lines = tee(table.lines)
+    top = replace(table, lines=ahead)
+    titles, first = skip_titles(top)
     if items and first and _counts_up(first[0].fields):
-        following = list(islice(later_rows(table), 1))
-        width = len(first[0].fields)
+        following = list(islice(later_rows(top), 1))
+        width = len(_joined(first[0].fields))
         if width >= _SURELY_A_HEADER or (following and len(following[0].fields) - width in (0, 1)):
             titles, first = [*titles, *first], following
-        else:
-            first += following
+    # Words under a numbered header are a row that went wrong.
+    titles = titles[: next((k + 1 for k, title in enumerate(titles) if _run(_joined(title.fields))), None)]
     header = _header(titles[-1].fields, first, items) if titles and first else None
     for title in titles[: -1 if header else None] if first else ():
         note = f"{title.place}: passing over {' '.join(title.fields[:20])[:60]!r}, which is taken for a title"
         warnings.warn(note, GraphkilnWarning, stacklevel=2)
-    return header or Header(), first
+    last = titles[-1].number if titles else 0
+    return header or Header(), replace(table, lines=dropwhile(lambda line: line[0] <= last, lines))
 
 
 def _header(written: list[str], first: list[Row], items: bool) -> Header | None:

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import chain, dropwhile
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +13,8 @@ from graphkiln.runtime.errors import InputError
 from graphkiln.runtime.text.cells import is_missing, number
 from graphkiln.runtime.text.files import File, only_file
 from graphkiln.runtime.text.headers import Header, read_header
-from graphkiln.runtime.text.numbers import is_title
 from graphkiln.runtime.text.records import ReadOptions, Record, attempt, checked
-from graphkiln.runtime.text.tables import Line, Row, Table, is_comment, number_table
+from graphkiln.runtime.text.tables import Line, Row, Table, number_table
 
 _MAPPED_VALUES = 1 << 19
 _BLOCK_CHARACTERS = 1 << 15
@@ -36,9 +35,8 @@ def row_records(path: Path) -> Iterator[Record]:
             for index, values in enumerate(np.array(_load(path)[start : start + step]), start):
                 yield Record(values, None, index, f"{path}, row {index}")
         return
-    table = number_table(file)
-    header, first = read_header(table, items=True)
-    for index, row in enumerate(chain(first, header.rows(table))):
+    header, table = read_header(number_table(file), items=True)
+    for index, row in enumerate(header.rows(table)):
         name = row.fields[header.id] if header.id is not None and header.id < len(row.fields) else ""
         found = attempt(lambda row: np.array(header.pick(row).reals(infinite=True)), row)
         yield Record(found, None, int(name) if re.fullmatch(r"0|[1-9]\d{0,14}", name) else name or index, row.place)
@@ -48,9 +46,8 @@ def blocks(
     file: File, *, whole: bool, width: int | None = None, items: bool = False
 ) -> Iterator[tuple[np.ndarray, list[int]]]:
     """A file of equally long rows, some thousands at a time, each block with its rows' line numbers."""
-    table = number_table(file)
-    header, first = read_header(table, items=items)
-    if not first:
+    header, table = read_header(number_table(file), items=items)
+    if not (first := list(islice(header.rows(table), 1))):
         return
     width = width or len(header.pick(first[0]).fields)
     yield _by_row(first, header, whole, width)
@@ -68,11 +65,10 @@ def read_table(file: File, *, whole: bool, width: int | None = None, items: bool
     return np.concatenate(found) if found else np.zeros((0, width or 0), np.int64 if whole else np.float64)
 
 
-def rows_with_gaps(file: File) -> Iterator[list[float]]:
-    """Rows in which a missing value is NaN, and is left off at the end. A row of separators alone is one."""
-    table = number_table(file)
-    rows = (table.row(line) for line in table.lines if not is_comment(line[1]))
-    for row in dropwhile(lambda row: bool(row.fields) and is_title(row.fields), rows):
+def rows_with_gaps(file: File, *, empty: bool) -> Iterator[list[float]]:
+    """Rows in which a missing value is NaN, and is left off at the end. With `empty`, separators alone are a row."""
+    header, table = read_header(number_table(file), items=False)
+    for row in map(header.pick, header.rows(table, empty=empty)):
         yield [math.nan if is_missing(cell) else row.reals(k, k + 1)[0] for k, cell in enumerate(row.fields)]
 
 

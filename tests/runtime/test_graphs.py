@@ -3,6 +3,8 @@ import numpy as np
 import pytest
 import torch
 from torch_geometric.data import Batch, Data
+from torch_geometric.transforms import ToDense, ToSparseTensor
+from torch_geometric.utils import from_networkx, to_scipy_sparse_matrix
 
 from graphkiln.runtime import Graph, InputError
 from graphkiln.runtime.tasks.graphs.colours import colour
@@ -143,3 +145,75 @@ def test_colours_are_those_of_2_fwl_by_brute_force(seed):
         c = {pair: names[colour] for pair, colour in exact.items()}
         exact = {(i, j): (c[i, j], *sorted((c[i, k], c[k, j]) for k in nodes)) for i, j in c}
         assert tensors[f"size{t + 1}"].sum(axis=0).tolist() == [len(nodes), len(c) - len(nodes)]
+
+
+def weighted_path():
+    graph = nx.Graph([(0, 1, {"weight": 2.0}), (1, 2, {"weight": 3.0}), (2, 3, {"weight": 0.5})])
+    nx.set_node_attributes(graph, dict(enumerate([7, 1, 4, 4])), "label")
+    return graph
+
+
+def pyg_path(**more):
+    index = torch.tensor([[0, 1, 1, 2, 2, 3], [1, 0, 2, 1, 3, 2]])
+    return Data(torch.tensor([[7], [1], [4], [4]]), index, **more)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("name", ["edge_weight", "edge_attr", None])
+@pytest.mark.parametrize(
+    "transform",
+    [
+        ToSparseTensor(),
+        ToSparseTensor(layout=torch.sparse_coo),
+        ToSparseTensor(remove_edge_index=False),
+        lambda data: ToDense()(Data(data.x, data.edge_index, data.get("edge_attr", data.edge_weight))),
+        lambda data: Data(data.x, adj=to_scipy_sparse_matrix(data.edge_index, data.get("edge_attr", data.edge_weight))),
+    ],
+)
+def test_an_adjacency_matrix_is_read_as_its_edges(transform, name):
+    encoding = GraphEncoding(node_labels=(1, 4, 7), edge_features=Scaling.identity(1 if name else 0))
+    data = pyg_path(**{name: torch.tensor([2, 2, 3, 3, 0.5, 0.5])} if name else {})
+    expected = Graph(4, [(0, 1), (1, 2), (2, 3)], [7, 1, 4, 4], edge_features=[2, 3, 0.5] if name else None)
+    np.testing.assert_array_equal(dense(encoding, transform(data)), dense(encoding, expected))
+
+
+@pytest.mark.parametrize("edge_labels", [False, True])
+def test_a_graph_means_the_same_after_from_networkx(edge_labels):
+    graph = weighted_path()
+    nx.set_node_attributes(graph, {k: [k, 1.5] for k in graph}, "features")
+    nx.set_node_attributes(graph, {k: [k, 0, 1.0] for k in graph}, "position")
+    if edge_labels:
+        nx.set_edge_attributes(graph, dict(zip(graph.edges, "aba", strict=True)), "label")
+    encoding = GraphEncoding.fit([graph])
+    assert GraphEncoding.fit([from_networkx(graph)]) == encoding
+    np.testing.assert_array_equal(dense(encoding, from_networkx(graph)), dense(encoding, graph))
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (from_networkx(weighted_path()), "has edge_features, which the model never saw"),
+        (pyg_path(edge_type=torch.zeros(6)), "'edge_type' would be dropped"),
+        (pyg_path(colour=list("abcd")), "'colour' would be dropped"),
+        (pyg_path(face=torch.tensor([[0], [1], [2]])), "'face' would be dropped"),
+        (pyg_path(adj=torch.eye(4)), "adj and the graph's other edges differ"),
+        (Data(z=torch.tensor([1, 6]), num_nodes=2), "'z' would be dropped"),
+        (Data(adj=torch.ones(2, 2, 3), num_nodes=2), r"adj has shape \(2, 2, 3\)"),
+        (Data(adj=torch.tensor([[0, 1, 1], [1, 0, 0], [0, 0, 0]])), "directed"),
+        (ToDense(6)(pyg_path()), "would be dropped|must be"),
+    ],
+)
+def test_structure_that_is_not_read_is_never_taken_for_none(data, message):
+    with pytest.raises(InputError, match=message):
+        dense(LABELLED, data)
+
+
+def test_what_a_data_set_notes_beside_a_graph_is_passed_over():
+    notes = {"y": torch.ones(4), "smiles": "CCCC", "idx": torch.tensor([3]), "train_mask": torch.ones(4), "label": 1}
+    np.testing.assert_array_equal(dense(LABELLED, pyg_path(**notes)), dense(LABELLED, pyg_path()))
+
+
+def test_two_spellings_of_a_node_label_are_one():
+    graph = Graph(2, [(0, 1)], ["\u00e9", "e\u0301"])
+    encoding = GraphEncoding.fit([graph])
+    assert (encoding.node_labels, dense(encoding, graph)[..., 1].tolist()) == (("\u00e9",), [[1, 0], [0, 1]])

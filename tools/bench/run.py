@@ -22,6 +22,7 @@ from graphkiln.runtime.parity.comparison import compare, measure_spread
 from graphkiln.runtime.parity.criteria import wrong_cases
 from graphkiln.runtime.progress import Report
 from graphkiln.runtime.schema import unknown
+from graphkiln.runtime.store.atomic import tidying_up
 from graphkiln.runtime.store.bundle import Bundle
 from graphkiln.runtime.store.golden import Case
 from graphkiln.runtime.text.records import ReadOptions
@@ -96,6 +97,7 @@ def benchmark(
     judge, work = _Judge(bundle, cases, report), [case.item for case in cases]
 
     with ExitStack() as stack:
+        stack.enter_context(tidying_up())
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(threads)

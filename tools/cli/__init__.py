@@ -15,7 +15,6 @@ from typing import Annotated
 import typer
 
 from graphkiln.runtime.errors import BackendUnavailable, GraphkilnError, GraphkilnWarning, InputError
-from graphkiln.runtime.store.atomic import tidying_up
 from graphkiln.tools.console import complain
 from graphkiln.tools.options import with_reading_flags
 
@@ -70,7 +69,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command. A user's mistake ends in one message, and no traceback."""
     warn_once = cache(partial(complain, "warning"))  # A file may be read several times.
     try:
-        with tidying_up(), warnings.catch_warnings():
+        with warnings.catch_warnings():
             warnings.simplefilter("always", GraphkilnWarning)
             warnings.showwarning = lambda message, *_, **__: warn_once(str(message))
             status = _run(arguments)

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from graphkiln.runtime.backends import open_backend
+from graphkiln.runtime.store.atomic import tidying_up
 from graphkiln.runtime.store.bundle import open_bundle
 from graphkiln.runtime.text.records import ReadOptions
 from graphkiln.tools import options as flags
@@ -35,7 +36,7 @@ def demo(
 
     code, graphs = (data, None) if data and data.suffix.lower() == ".alist" else (None, data)
     results = {}
-    with tempfile.TemporaryDirectory() as scratch:
+    with tidying_up(), tempfile.TemporaryDirectory() as scratch:
         generated = Path(scratch, "skip-links.txt")
         write_graph_text(generated, skip_link_graphs(copies=15))
         skip_links = "ten circular skip-link graphs, relabelled; message passing cannot tell them apart"

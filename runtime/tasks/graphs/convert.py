@@ -89,7 +89,8 @@ def _from_geometric(data: Any, encoding: Columns) -> Graph:
             raise InputError("the graph has both edge_attr and weights in its adjacency; join them in edge_attr")
     for name, owner in (("x", "node"), ("edge_attr", "edge")):
         keys = f"{owner}_labels", f"{owner}_features"
-        vocabulary = () if keys[0] in parts else getattr(encoding, keys[0])
+        holds_labels = keys[0] not in parts and getattr(data, name, None) is not None  # A weight is never a label.
+        vocabulary = getattr(encoding, keys[0]) if holds_labels else ()
         found = _split(name, parts.pop(name, None), vocabulary, getattr(encoding, keys[1]).width)
         for key, value in zip(keys, found, strict=True):
             if value is not None and parts.setdefault(key, value) is not value:

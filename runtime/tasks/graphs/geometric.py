@@ -36,6 +36,7 @@ def geometric_parts(data: Any, labelled: set[str]) -> tuple[int, np.ndarray, dic
         raise InputError("the graph does not say how many nodes it has; set its num_nodes")
     limits.check_limit("the number of nodes", int(n), limits.NODES)
     edges, parts = _edges(held, n)
+    _check_directions(edges, n)
     sources: dict[str, str] = {}
     for key, value in held.items():
         part = next((part for part, names in _NAMES.items() if key in names), None)
@@ -63,6 +64,12 @@ def _edges(held: dict[str, Any], n: int) -> tuple[np.ndarray, dict[str, Any]]:
             edges, parts = found, {"weights": values}
         elif {*map(frozenset, found.tolist())} != {*map(frozenset, edges.tolist())}:
             raise InputError(f"{name} and the graph's other edges differ; keep one of them")
+    return edges, parts
+
+
+def _check_directions(edges: np.ndarray, n: int) -> None:
+    if np.array_equal(np.sort(edges @ (n, 1)), np.sort(edges @ (1, n))):
+        return
     u, v = edges[edges[:, 0] != edges[:, 1]].T
     one_way = np.setdiff1d(u * n + v, v * n + u)
     if len(one_way) and len(one_way) < len(np.unique(u * n + v)):
@@ -70,7 +77,6 @@ def _edges(held: dict[str, Any], n: int) -> tuple[np.ndarray, dict[str, Any]]:
     if len(one_way):
         note = "a graph lists each edge one way, which to PyG is directed; it is read as undirected"
         warnings.warn(note, GraphkilnWarning, stacklevel=2)
-    return edges, parts
 
 
 def _entries(name: str, matrix: Any, n: int) -> tuple[np.ndarray, Any]:

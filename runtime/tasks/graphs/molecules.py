@@ -2,7 +2,7 @@
 
 import importlib
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -18,7 +18,7 @@ from graphkiln.runtime.tasks.graphs.graph import Graph
 _HYBRIDISATIONS = {"SP": 1, "SP2": 2, "SP3": 3}
 # A SMILES, and perhaps the extension of CXSMILES.
 SMILES = re.compile(r"(\S+)(\s+\|[^|]*\|)?")
-_MOST_CHARACTERS = 1_000_000  # A molfile of the most atoms takes less.
+_MOST_CHARACTERS = 100 * limits.ATOMS
 # The hydrogens that RDKit keeps as atoms unless it is told otherwise. H2, a lone proton and a hydride stay.
 _DRAWN = ("Isotopes", "DefiningBondStereo", "DummyNeighbors", "Mapped", "WithQuery", "NontetrahedralNeighbors")
 
@@ -66,13 +66,13 @@ class MoleculeStyle:
         found = SMILES.match(smiles)
         if found and not found[2] and found[1] != smiles:  # RDKit would take the rest as a name, and drop it.
             raise InputError(f"the SMILES {smiles[:80]!r} has a space in it; remove it")
-        molecule = parsed(rdkit("Chem").MolFromSmiles, found[0]) if found and found[1].isascii() else None
-        if molecule is None:
+        molecule = _parse_smiles(found[0]) if found and found[1].isascii() else None
+        if molecule is None or not molecule.GetNumAtoms():
             raise InputError(f"RDKit cannot read the SMILES {smiles[:80]!r}; correct it, or remove the row")
         return self.from_rdkit(molecule)
 
     def from_rdkit(self, molecule: Any) -> Graph:
-        _check_atoms(molecule)
+        check_atoms(molecule.GetNumHeavyAtoms(), molecule.GetNumAtoms())
         with quietly():
             molecule = rdkit("Chem").Mol(molecule)
             rdkit("Chem").SanitizeMol(molecule)  # A caller's own may be kekulised, or never have been checked.
@@ -125,21 +125,20 @@ def quietly() -> Iterator[None]:
         raise InputError(f"RDKit cannot use the molecule ({error}); correct or remove it") from None
 
 
-def parsed(parse: Callable[..., Any], text: str) -> Any:
-    """What one of RDKit's parsers makes of a text, or None. The atoms are counted before any ring is sought."""
+def _parse_smiles(text: str) -> Any:
+    """None if it is no molecule. A long one's atoms are counted first, without a search for rings."""
+    limits.check_limit("the SMILES' length in characters", len(text), _MOST_CHARACTERS)
     with quietly():
         if len(text) > limits.ATOMS:
-            limits.check_limit("the molecule's length in characters", len(text), _MOST_CHARACTERS)
-            if (unchecked := parse(text, sanitize=False)) is None:
+            if (unchecked := rdkit("Chem").MolFromSmiles(text, sanitize=False)) is None:
                 return None
-            _check_atoms(unchecked)
-        molecule = parse(text)
-    return molecule if molecule is not None and molecule.GetNumAtoms() else None
+            check_atoms(unchecked.GetNumHeavyAtoms(), unchecked.GetNumAtoms())
+        return rdkit("Chem").MolFromSmiles(text)
 
 
-def _check_atoms(molecule: Any) -> None:
-    limits.check_limit("the number of atoms other than hydrogen", molecule.GetNumHeavyAtoms(), limits.ATOMS)
-    limits.check_limit("the number of atoms", molecule.GetNumAtoms(), 3 * limits.ATOMS)
+def check_atoms(heavy: int, total: int) -> None:
+    limits.check_limit("the number of atoms other than hydrogen", heavy, limits.ATOMS)
+    limits.check_limit("the number of atoms", total, 3 * limits.ATOMS)
 
 
 def _without_hydrogens(molecule: Any) -> Any:

@@ -46,17 +46,17 @@ def require_rows(file: File, found: int, count: int, per: str) -> None:
         raise InputError(f"{file} has {found} rows, but needs one per {per}: {count}")
 
 
-def measure_targets(file: File) -> tuple[int, int]:
+def measure_targets(file: File, *, empty: bool) -> tuple[int, int]:
     """The rows and the columns of a table of the graphs' labels."""
     count = width = 0
-    for row in rows_with_gaps(file):
+    for row in rows_with_gaps(file, empty=empty):
         count, width = count + 1, max(width, len(row))
     return count, width
 
 
-def targets(file: File, width: int) -> Iterator[dict[str, Any]]:
+def targets(file: File, width: int, *, empty: bool) -> Iterator[dict[str, Any]]:
     """For each graph, the `target` or the `fields` of its Record. Several columns are target_0, target_1 and so on."""
-    for row in rows_with_gaps(file):
+    for row in rows_with_gaps(file, empty=empty):
         values = [int(value) if value.is_integer() and abs(value) < 1e15 else value for value in row]
         values += [np.nan] * (max(1, width) - len(row))
         yield {"fields": {f"target_{k}": v for k, v in enumerate(values)}} if width > 1 else {"target": values[0]}

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ import numpy as np
 from graphkiln.runtime import limits
 from graphkiln.runtime.errors import InputError, located
 from graphkiln.runtime.tasks.graphs.graph import Graph, select_nodes
-from graphkiln.runtime.tasks.graphs.molecules import SMILES, Atoms, MoleculeStyle, parsed, rdkit, scaffold
+from graphkiln.runtime.tasks.graphs.molecules import SMILES, Atoms, MoleculeStyle, check_atoms, quietly, rdkit, scaffold
 from graphkiln.runtime.text.files import File
 from graphkiln.runtime.text.records import Record, attempt, field_name, find_field, normal
 from graphkiln.runtime.text.tables import read_columns
@@ -20,6 +19,7 @@ _ID_COLUMNS = ("id", "mol_id", "molecule_id", "compound_id", "name", "title")
 _END = "\nM  END"
 _MOST_RECORD_LINES = 200_000
 _PROPERTY = re.compile(r"^>[^<\n]*<([^>\n]*)>.*\n((?:(?!> +<|\$\$\$\$).+\n?)*)", re.MULTILINE)
+_V3000_ATOM = re.compile(r"^M  V30 +\d+ +(\S+)", re.MULTILINE)
 _ELEMENTS = np.array(["*", "H", "He", "Li", "Be", "B", "C", "N", "O", "F"])
 _BONDS = np.array(["", "single", "double", "triple", "aromatic"])
 
@@ -156,8 +156,11 @@ def _id(fields: dict[str, str], options: GraphOptions, index: int) -> str | int:
 
 def _read_molfile(block: str) -> Any:
     molfile = "".join(block.partition(_END)[:2]) + "\n"
-    molecule = parsed(partial(rdkit("Chem").MolFromMolBlock, removeHs=False), molfile)
-    if molecule is None:
+    symbols = _V3000_ATOM.findall(molfile.partition("END ATOM")[0])  # V2000 has room for 999 only.
+    check_atoms(sum(symbol not in ("H", "D", "T") for symbol in symbols), len(symbols))
+    with quietly():
+        molecule = rdkit("Chem").MolFromMolBlock(molfile, removeHs=False)
+    if molecule is None or not molecule.GetNumAtoms():
         raise InputError("RDKit cannot read the molecule, or finds an impossible valence; correct or remove it")
     return molecule
 

@@ -6,6 +6,7 @@ Each graph numbers its nodes from 0. The files are usually gzipped.
 from collections.abc import Iterator
 from functools import partial
 from itertools import repeat
+from typing import Any
 
 import numpy as np
 
@@ -41,11 +42,13 @@ def read_ogb(member: File, beside: list[File]) -> Iterator[Record]:
         for per, sizes in (("node", nodes), ("edge", edges))
         if f"{per}-feat" in files
     }
-    labels: Iterator[dict] = repeat({})
+    labels: Iterator[dict[str, Any]] = repeat({})
     if labelled := files.get("graph-label"):
-        count, width = measure_targets(labelled)
+        count, width = measure_targets(labelled, empty=False)
+        if empty := count < len(nodes):  # A graph without any label is a row of commas.
+            count, width = measure_targets(labelled, empty=True)
         require_rows(labelled, count, len(nodes), "graph")
-        labels = targets(labelled, width)
+        labels = targets(labelled, width, empty=empty)
     for index, label in zip(range(len(nodes)), labels, strict=False):
         own = {name: part.take(sizes[index]) for name, (part, sizes) in features.items()}
         graph = attempt(partial(Graph, **own), int(nodes[index]), ends.take(edges[index]))

@@ -6,6 +6,7 @@ mixed up with one another is held in memory.
 """
 
 import warnings
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -90,7 +91,7 @@ def _one_label(rows: np.ndarray) -> Any:
 
 
 def _read_indicator(file: File) -> _Nodes:
-    ids, sizes, in_order, last, run = [], [], True, 0, 0
+    ids, sizes, in_order, last, large = [], [], True, 0, Counter[int]()
     for block, numbers in blocks(file, whole=True, width=1):
         if (graphs := block[:, 0]).min(initial=1) < 1:
             line = numbers[graphs.argmin()]
@@ -101,10 +102,12 @@ def _read_indicator(file: File) -> _Nodes:
         ids.append(own)
         sizes.append(counts)
         in_order &= bool((np.diff(graphs, prepend=last) >= 0).all())
-        last, run = graphs[-1], run + len(graphs) if own.tolist() == [last] else 0
-        if run > _HOPELESS_NODES:
-            with located(f"{file}, line {numbers[-1]}"):
-                limits.check_limit(f"graph {last}'s number of nodes so far", run, limits.NODES)
+        last = graphs[-1]
+        for graph, count in zip(own[counts > 100].tolist(), counts[counts > 100].tolist(), strict=True):
+            large[graph] += count
+            if large[graph] > _HOPELESS_NODES:
+                with located(f"{file}, line {numbers[-1]}"):
+                    limits.check_limit(f"graph {graph}'s number of nodes so far", large[graph], limits.NODES)
     if not ids:
         raise InputError(f"{file} is empty; it must give the graph of each node")
     found, same = np.unique(np.concatenate(ids), return_inverse=True)
@@ -140,7 +143,7 @@ def _count_edges(file: File, nodes: _Nodes) -> tuple[np.ndarray, np.ndarray | No
 
 def _targets(file: File | None, indicator: File, ids: np.ndarray) -> Iterator[dict[str, Any]]:
     """Those of the graphs that have nodes. A row is a graph's by its id, unless only those graphs have rows."""
-    count, width = measure_targets(file) if file else (int(ids[-1]), 0)
+    count, width = measure_targets(file, empty=False) if file else (int(ids[-1]), 0)
     gaps = int(ids[-1]) - len(ids)
     if file and count != len(ids) and not 0 <= count - ids[-1] <= max(2, gaps):  # The last graphs may be empty too.
         require_rows(file, count, int(ids[-1]), "graph")
@@ -152,5 +155,5 @@ def _targets(file: File | None, indicator: File, ids: np.ndarray) -> Iterator[di
         warnings.warn(note, GraphkilnWarning, stacklevel=2)
     if file is None:
         return repeat({})
-    rows = targets(file, width)
+    rows = targets(file, width, empty=False)
     return rows if count == len(ids) else (next(islice(rows, step - 1, None)) for step in np.diff(ids, prepend=0))
