@@ -8,12 +8,13 @@ from dataclasses import dataclass, field, replace
 from itertools import dropwhile, islice, tee
 
 from graphkiln.runtime.errors import GraphkilnWarning
+from graphkiln.runtime.text.cells import number
 from graphkiln.runtime.text.numbers import later_rows, skip_titles
 from graphkiln.runtime.text.records import field_name
 from graphkiln.runtime.text.tables import Row, Table, is_comment
 
 _INDEX = re.compile(r"|unnamed: ?\d+|index|\.\.\.1", re.IGNORECASE)
-_NUMBERED = re.compile(r"(\D*)(\d{1,9})(?:[.,]0+)?([\])]?)")
+_NUMBERED = re.compile(r"(\D*)(\d{1,9})([\])]?)")
 _SURELY_A_HEADER = 16  # So many values in a row do not count 1, 2, 3 by chance.
 
 
@@ -93,7 +94,8 @@ def _run(names: list[str]) -> list[int]:
     """The columns that share a name and count up, in that order, if they are most."""
     families = defaultdict(list)
     for k, name in enumerate(names):
-        if found := _NUMBERED.fullmatch(name):
+        value = number(name)  # numpy.savetxt writes 2 as 2.0e+00.
+        if found := _NUMBERED.fullmatch(f"{value:.0f}" if value is not None and value.is_integer() else name):
             families[found[1].casefold(), found[3]].append((int(found[2]), k))
     run = sorted(max(families.values(), key=len, default=[]))
     counts = len(run) > 2 and run[0][0] < 2 and [n for n, _ in run] == list(range(run[0][0], run[0][0] + len(run)))

@@ -328,6 +328,8 @@ def test_named_data_sets_are_downloaded_once(tmp_path, monkeypatch, graph_file):
     ("recipe", "cells", "settings", "message"),
     [
         ("graph-classification", "0 1 x", {}, "mix numbers and text"),
+        ("graph-classification", "yes no yes.", {}, "spell each one way"),
+        ("graph-classification", "yes no \uff4e\uff4f", {}, "spell each one way"),
         ("graph-classification", "0 1 1e-05", {}, "use graph-regression"),
         ("graph-regression", "0 1 2", {"additive": "targte"}, "did you mean 'target'"),
         ("graph-regression", "NA ? -", {}, "has no labels"),

@@ -1,5 +1,6 @@
 """Graph classification with PPGN."""
 
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -51,10 +52,8 @@ class ClassificationTask(GraphTask):
                 raise InputError(f"every graph has the class {classes[0]}; training needs two classes or more")
             if len({type(name) for name in classes}) > 1:
                 raise InputError(f"the classes {list(classes)} mix numbers and text; leave a missing one empty")
-            if len({normal(str(name)) for name in classes}) < len(classes):
-                raise InputError(
-                    f"some of the classes {list(classes)} differ only in case or spaces; spell each one way"
-                )
+            if len({normal(unicodedata.normalize("NFKC", str(name))).rstrip(".") for name in classes}) < len(classes):
+                raise InputError(f"some of the classes {list(classes)} differ only in case or form; spell each one way")
             strata = [classes.index(record.target) for record in records]
             splits = make_splits(records, strata, data, data_path(path), train.seed)
             encoding = fit_encoding(records, model, data)
