@@ -58,7 +58,7 @@ def run(page):
                 shorter = SHORTER.get(words[words.index("train") + 1], "epochs=1")
                 words += [word for setting in shorter.split() for word in ("--set", setting)]
             if program == "graphkiln":
-                assert main(words) == (3 if "tensorrt" in words and gpu_problem() else 0), words
+                assert main(words) == (3 if "native-cuda" in words and gpu_problem() else 0), words
             elif program == "torchrun":
                 subprocess.run([sys.executable, "-m", "torch.distributed.run", *words], check=True, timeout=300)
             else:
