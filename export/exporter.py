@@ -208,7 +208,7 @@ def _pair_steps(checkpoint: Checkpoint) -> Network | None:
     weights = {name: value.numpy() for name, value in checkpoint.network.state_dict().items()}
     try:
         network = checkpoint.task.codec.network(
-            json.loads(json.dumps(dataclasses.asdict(checkpoint.task)["model"])), weights
+            json.loads(json.dumps(dataclasses.asdict(checkpoint.task).get("model", {}))), weights
         )
     except BackendUnavailable:
         return None

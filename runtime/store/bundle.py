@@ -77,7 +77,7 @@ class Bundle:
         task = read_manifest(folder, "checkpoint", CheckpointManifest, check=False)[0].task
         with located(folder / NAME):
             try:
-                return self.codec.network(task["model"], safetensors.numpy.load_file(folder / WEIGHTS))
+                return self.codec.network(task.get("model", {}), safetensors.numpy.load_file(folder / WEIGHTS))
             except (safetensors.SafetensorError, KeyError) as error:
                 raise InputError(f"it does not describe {WEIGHTS} ({error}); export the bundle again") from None
             finally:
