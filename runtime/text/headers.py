@@ -97,7 +97,8 @@ def _run(names: list[str]) -> list[int]:
         value = number(name)  # numpy.savetxt writes 2 as 2.0e+00.
         if found := _NUMBERED.fullmatch(f"{value:.0f}" if value is not None and value.is_integer() else name):
             families[found[1].casefold(), found[3]].append((int(found[2]), k))
-    run = sorted(max(families.values(), key=len, default=[]))
+    largest: list[tuple[int, int]] = max(families.values(), key=len, default=[])
+    run = sorted(largest)
     counts = len(run) > 2 and run[0][0] < 2 and [n for n, _ in run] == list(range(run[0][0], run[0][0] + len(run)))
     return [k for _, k in run] if counts and 2 * len(run) > len(names) else []
 

@@ -60,7 +60,7 @@ class Numbers:
         self, count: int, what: str, low: int, high: int, *, distinct: bool = False, padded: bool = False
     ) -> list[int]:
         """`padded` passes over zeros."""
-        seen, found = set[float](), []
+        seen, found = set[float](), list[int]()
         for row, values in self._take(count, what, low, high, padded=padded):
             for value in values:
                 if not value.is_integer():

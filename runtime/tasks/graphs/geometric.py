@@ -125,5 +125,5 @@ def _refuse_structure(key: str, value: Any, n: int, m: int, held: dict[str, Any]
 def _length(value: Any) -> int | None:
     if isinstance(value, list | tuple):
         return len(value)
-    shape = value.sizes() if hasattr(value, "sizes") else getattr(value, "shape", ())
+    shape: Any = value.sizes() if hasattr(value, "sizes") else getattr(value, "shape", ())
     return int(shape[0]) if len(shape) else None

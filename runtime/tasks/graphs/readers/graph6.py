@@ -31,8 +31,8 @@ def _decode(line: str, most_nodes: int) -> Graph:
     pairs = n * (n - 1) // 2
     if len(line) != (length := end + (pairs + 5) // 6):
         raise InputError(f"not a whole graph6 line: {n} nodes take {length} characters, and it has {len(line)}")
-    bits = np.unpackbits(sextets[end:, None] << 2, axis=1, count=6).ravel()[:pairs]
-    limits.check_limit("the number of edges", np.count_nonzero(bits), limits.EDGES)
+    bits = np.unpackbits(sextets[end:, None], axis=1)[:, 2:].ravel()[:pairs]
+    limits.check_limit("the number of edges", int(np.count_nonzero(bits)), limits.EDGES)
     present, columns = np.flatnonzero(bits), np.arange(n) * np.arange(-1, n - 1) // 2
     larger = np.searchsorted(columns, present, "right") - 1
     return Graph(n, np.column_stack([present - columns[larger], larger]))

@@ -50,7 +50,7 @@ def read_ogb(member: File, beside: list[File]) -> Iterator[Record]:
         require_rows(labelled, count, len(nodes), "graph")
         labels = targets(labelled, width, empty=empty)
     for index, label in zip(range(len(nodes)), labels, strict=False):
-        own = {name: part.take(sizes[index]) for name, (part, sizes) in features.items()}
+        own: dict[str, Any] = {name: part.take(sizes[index]) for name, (part, sizes) in features.items()}
         graph = attempt(partial(Graph, **own), int(nodes[index]), ends.take(edges[index]))
         yield Record(graph, id=index, place=f"{files['edge']}, graph {index}", **label)
 

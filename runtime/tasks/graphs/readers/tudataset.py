@@ -79,7 +79,7 @@ def read_tudataset(edge_file: File, beside: list[File]) -> Iterator[Record]:
     }
     labels = _targets(files.get("graph_labels") or files.get("graph_attributes"), files["graph_indicator"], nodes.ids)
     for number, start, n, m, label in zip(nodes.ids, nodes.starts, nodes.sizes, edge_counts, labels, strict=False):
-        own = {part: rows.take(n if part in NODE_PARTS else m) for part, rows in parts.items()}
+        own: dict[str, Any] = {part: rows.take(n if part in NODE_PARTS else m) for part, rows in parts.items()}
         own |= {part: _one_label(rows) for part, rows in own.items() if part.endswith("labels")}
         graph = attempt(partial(Graph, **own), int(n), nodes.positions(edges.take(m)) - start)
         yield Record(graph, id=int(number) - 1, place=f"{edge_file}, graph {number}", **label)
