@@ -204,7 +204,7 @@ def damaged(text, rng):
     """Tokens or whole lines are replaced, doubled or swapped; then perhaps a byte, and perhaps the end is cut off."""
     tokens = re.findall(rng.choice([r"[\w.]+|.", r"[\w.]+|.", r".", r"[^\n]*\n"]), text, re.DOTALL)
     for k in rng.choices(range(len(tokens)), k=rng.choice([1, 1, 2, 3, 8])):
-        tokens[k] = rng.choice([rng.choice(JUNK), tokens[k] * rng.choice([2, 2, 2, 300]), rng.choice(tokens)])
+        tokens[k] = rng.choice([rng.choice(JUNK), (tokens[k] * rng.choice([2, 2, 2, 300]))[:5000], rng.choice(tokens)])
     return damaged_bytes("".join(tokens).encode(), rng, 0.2)
 
 

@@ -8,7 +8,7 @@ In toulbar2's .LG files the entries are natural logarithms.
 import math
 import warnings
 from dataclasses import replace
-from itertools import dropwhile, takewhile
+from itertools import dropwhile, islice, takewhile
 from pathlib import Path
 
 import numpy as np
@@ -85,7 +85,8 @@ def _is_kind(fields: list[str]) -> bool:
 def read_evidence(path: Path, model: GraphicalModel) -> dict[int, int]:
     """A count and that many `variable state` pairs. Older files put the number of samples, 1, on a line above."""
     file = only_file(path, (".evid",))
-    lines = [replace(row, fields=list(takewhile(lambda f: f[:1] != "#", row.fields))) for row in rows(file)]
+    found = islice(rows(file), 2 * len(model.cardinalities) + 3)  # Any more cannot be one sample.
+    lines = [replace(row, fields=list(takewhile(lambda f: f[:1] != "#", row.fields))) for row in found]
     stream, evidence = Numbers(file, lines), dict[int, int]()
     size = sum(len(row.fields) for row in lines)
     if size and lines[0].reals(0, 1) != [(size - 1) / 2]:
