@@ -4,7 +4,7 @@ from graphkiln.runtime.errors import InputError
 
 THREADS = 1024
 NODES = 8192
-EDGES = 4_000_000  # Of a graph in a file, as it lists them.
+EDGES = 1_000_000  # Of a graph or a code, as a file of numbers lists them.
 ATOMS = 2048  # Other than hydrogen. RDKit's search for rings takes memory by the square, and 20,000 crash it.
 VARIABLES = 1_000_000
 FACTORS = 4_000_000

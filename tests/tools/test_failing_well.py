@@ -41,6 +41,7 @@ def write_too_large(folder):
         "ring.csv": (f"smiles\n{ring}", "atoms other than hydrogen is 20,002"),
         "long.smi": ("C" * 10**7, "length in characters"),
         "ring.sdf": (molfile + "M  V30 END CTAB\nM  END\n", "limit"),
+        "edges.txt": ("1\n8192 0\n" + ("0 8000" + " 1" * 8000 + "\n") * 200, "the number of edges"),
         "large.g6": (graph6(limits.NODES, "~"), "8192 nodes, and the bundle holds at most"),
         "large.jsonl": (json.dumps({"num_nodes": 8192, "positions": [[0, 1, 2]] * 8192}), "the bundle holds at most"),
     }

@@ -22,13 +22,15 @@ def read_quasi_cyclic(file: File) -> Code:
         raise head.error("the columns, the rows and Z must each be at least 1; correct them")
     with located(head.place):
         limits.check_limit("the number of bits or checks", max(width, height) * z, limits.CODE_BITS)
-        limits.check_limit("the size of the base matrix", width * height, limits.EDGES)
-    base = []
+        limits.check_limit("the size of the base matrix", width * height, limits.TABLE_ENTRIES)
+    base, ones = [], 0
     for row in islice(lines, height):
         shifts = row.expect(width, f"{width} shifts, since the first line is `columns rows Z`").integers()
         if min(shifts) < -1:
             raise row.error(f"found the shift {min(shifts)}; a block of zeros is -1")
         base.append([(column * z, shift) for column, shift in enumerate(shifts) if shift >= 0])
+        with located(row.place):
+            limits.check_limit("the number of ones so far", ones := ones + z * len(base[-1]), limits.EDGES)
     if len(base) < height:
         raise head.error(f"announces {height} rows, but the file ends after {len(base)}; is it cut off?")
     sent = [1] * width
@@ -39,6 +41,5 @@ def read_quasi_cyclic(file: File) -> Code:
     if extra := next(lines, None):
         raise extra.error("more lines follow the puncturing line; remove them, or correct the number of rows")
     with located(file):
-        limits.check_limit("the number of ones in the matrix", z * sum(map(len, base)), limits.EDGES)
         checks = (tuple(start + (k + shift) % z for start, shift in row) for row in base if row for k in range(z))
         return Code(width * z, tuple(checks), tuple(bit for bit in range(width * z) if not sent[bit // z]))

@@ -12,6 +12,7 @@ import numpy as np
 from graphkiln.runtime import limits
 from graphkiln.runtime.errors import InputError, located
 from graphkiln.runtime.tasks.graphs.graph import Graph
+from graphkiln.runtime.text.cells import number
 from graphkiln.runtime.text.files import File
 from graphkiln.runtime.text.numbers import rows
 from graphkiln.runtime.text.records import Record, attempt
@@ -46,12 +47,13 @@ def _read_graph(start: Row, lines: Iterator[Row], index: int) -> Record:
     place = f"{start.place} (graph {index})"
     with located(place):
         limits.check_limit("the number of nodes", n, limits.NODES)
-    rows, listed = [], 0
+    rows, listed = [], 0.0
     for row in islice(lines, max(n, 0)):
         rows.append(row)
-        if (listed := listed + len(row.fields) - 2) > limits.EDGES:
+        degree = number(row.fields[1]) if len(row.fields) > 1 else 0
+        if (listed := listed + min(len(row.fields), max(0, degree or 0))) > limits.EDGES:
             with located(place):
-                limits.check_limit("the number of edges and attributes so far", listed, limits.EDGES)
+                limits.check_limit("the number of edges so far", int(listed), limits.EDGES)
     if len(rows) < n:
         raise start.error(f"the graph has {n} nodes, but the file ends after {len(rows)}; is it cut off?")
     return Record(attempt(_graph, n, rows), target, index, place)
