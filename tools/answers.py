@@ -31,7 +31,7 @@ def writer_for(out: Path | None, codec: Codec, *, skipping: bool) -> Writer:
     writers: dict[str, Writer] = {".csv": as_csv, ".jsonl": write_jsonl, ".npy": write_npy}
     writers |= {codec.suffix: write_own} if codec.suffix else {}
     suffix = out.suffix.lower() if out else ""
-    if suffix not in writers and suffix in (".bvh", ".json", ".npz", ".tsv", ".xlsx", ".parquet", ".gz"):
+    if suffix not in writers and suffix in (".bvh", ".json", ".npz", ".tsv", ".xlsx", ".parquet", ".gz", ".xz", ".bz2"):
         raise InputError(f"{out}: answers cannot be written as {suffix}; use {', '.join(writers)}")
     return writers.get(suffix, as_csv)
 

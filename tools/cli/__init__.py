@@ -73,7 +73,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             warnings.simplefilter("always", GraphkilnWarning)
             warnings.showwarning = lambda message, *_, **__: warn_once(str(message))
             status = _run(arguments)
-            sys.stdout.flush()
+            print(end="", flush=True)
             return status
     except BrokenPipeError:
         status = _CLOSED_PIPE
@@ -84,7 +84,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             if not error:
                 traceback.print_exc()
             complain("error", str(error or "this is a bug in graphkiln; please report it, with the lines above"))
-    for stream in (sys.stdout, sys.stderr):  # Python flushes them as it exits, and would change the status.
+    for stream in filter(None, [sys.stdout, sys.stderr]):  # Python's own flush at exit would change the status.
         try:
             stream.flush()
         except OSError:
