@@ -197,6 +197,7 @@ def test_a_graph_means_the_same_after_from_networkx(edge_labels):
         (pyg_path(colour=list("abcd")), "'colour' would be dropped"),
         (pyg_path(face=torch.tensor([[0], [1], [2]])), "'face' would be dropped"),
         (pyg_path(adj=torch.eye(4)), "adj and the graph's other edges differ"),
+        (Data(adj=torch.eye(2), edge_label=torch.ones(2)), "may not be in the order of adj"),
         (Data(z=torch.tensor([1, 6]), num_nodes=2), "'z' would be dropped"),
         (Data(adj=torch.ones(2, 2, 3), num_nodes=2), r"adj has shape \(2, 2, 3\)"),
         (Data(adj=torch.tensor([[0, 1, 1], [1, 0, 0], [0, 0, 0]])), "directed"),

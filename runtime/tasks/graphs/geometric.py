@@ -60,6 +60,8 @@ def _edges(held: dict[str, Any], n: int) -> tuple[np.ndarray, dict[str, Any]]:
     edges = edges.reshape(-1, 2)
     for name in (name for name in _ADJACENCY if name in held):
         found, values = _entries(name, held[name], n)
+        if "edge_label" in held:  # ToSparseTensor sorts the edges, and all that goes with them but this.
+            raise InputError(f"edge_label may not be in the order of {name}; give the labels in edge_attr")
         if not len(edges):
             edges, parts = found, {"weights": values}
         elif {*map(frozenset, found.tolist())} != {*map(frozenset, edges.tolist())}:
