@@ -61,7 +61,7 @@ def test_a_clip_is_continued_as_bvh_close_to_what_really_follows(cli, served, tm
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda file: file.write_text(write_bvh(file, 50).read_text().replace("0 -4 1", "0 nan 1")), "offsets"),
+        (lambda file: file.write_text(write_bvh(file, 50).read_text().replace("0 -4 1", "0 nan 1")), "finite"),
         (lambda file: write_bvh(file, 9), "at least 10 frames"),
         (lambda file: write_bvh(file, 50, 1 / 100), "resample it to a multiple of 60"),
         (lambda file: file.write_text(write_bvh(file, 50).read_text().replace("0 -4 ", "4 0 ")), "another rest pose"),
