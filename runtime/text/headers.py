@@ -55,7 +55,8 @@ def read_header(table: Table, *, items: bool) -> tuple[Header, Table]:
     if items and first and _counts_up(first[0].fields):
         following = list(islice(later_rows(top), 1))
         width = len(_joined(first[0].fields))
-        if width >= _SURELY_A_HEADER or (following and len(following[0].fields) - width in (0, 1)):
+        fits = any(len(row.fields) - width in (0, 1) and row.fields != first[0].fields for row in following)
+        if width >= _SURELY_A_HEADER or fits:
             titles, first = [*titles, *first], following
     # Words under a numbered header are a row that went wrong.
     titles = titles[: next((k + 1 for k, title in enumerate(titles) if _run(_joined(title.fields))), None)]

@@ -126,7 +126,7 @@ FORMATS = {
     "a.bvh": (bvh, BVH),
     "words.csv": (words, "1.5,-2,3\n4,5e-1,6\n"),
     "named.csv": (words, 'id;yes_0;yes_1;yes_2\n"a";1,5;-2;3\n"b";4;5e-1;6\n'),
-    "pose.txt": (lambda path: read_exponential_map(File(path)).rotations.tolist(), "1,2,3,4,5,6,7,8,9\n" * 2),
+    "pose.txt": (lambda path: read_exponential_map(File(path)).rotations.tolist(), "9,2,3,4,5,6,7,8,1\n" * 2),
 }
 FREE_FORMATS = [name for name in FORMATS if name != "a.sdf"]  # A molfile goes by fixed lines and columns.
 JUNK = [
