@@ -10,6 +10,7 @@ from graphkiln.export.planning import plan_buckets, plan_shapes
 from graphkiln.runtime import CheckFailed
 from graphkiln.runtime.backends.routing import Forms
 from graphkiln.runtime.store.bundle import open_bundle
+from graphkiln.train.checkpoint import read_checkpoint
 from graphkiln.train.original import Original
 from support import ROOT, labelled_records, random_classifier, ring
 
@@ -107,3 +108,15 @@ def test_dense_buckets_are_even_and_one_more_node_never_costs_three_times_as_muc
     rings = (Forms(task.codec, task.codec.encode(ring(n, [0] * n))) for n in range(6, 123))
     costs = [min(bucket.cost for bucket in singles if item.fits(bucket)) for item in rings]
     assert max(above / below for below, above in itertools.pairwise(costs)) < 3
+
+
+def test_factor_graphs_get_buckets_in_geometric_steps_too():
+    task = read_checkpoint(ROOT / "tests/formats/772a917/factor-graph/model.kiln").task
+    seen = open_bundle(ROOT / "tests/formats/772a917/factor-graph/model.kiln").manifest.buckets[0].dims
+    buckets = plan_buckets({"tables": [seen]}, task.largest(seen, 1000), task, 16, 1)
+    costs = []
+    for n in range(seen["variables"], 1001):
+        like = seen | {axis: seen[axis] * n // seen["variables"] for axis in seen if axis[:3] in ("var", "fac")}
+        costs.append(1e7 + min(bucket.cost for bucket in buckets if bucket.holds(like)))  # With a call's own cost.
+    assert max(above / below for below, above in itertools.pairwise(costs)) < 3
+    assert costs[-1] < buckets[-1].cost

@@ -113,6 +113,11 @@ class FactorTask(Task):
         growth = max(1.25, variables / seen["variables"])
         return {axis: math.ceil(size * growth) for axis, size in seen.items()} | {"variables": variables}
 
+    def grown(self, form: str, dims: Dims) -> Dims:
+        n = dims["variables"]
+        factors = {axis: math.ceil(size * (n + 1) / n) for axis, size in dims.items() if axis.startswith("factors")}
+        return dims | factors | {"variables": n + 1}
+
     def invent(self, shapes: Sequence[Dims], count: int, rng: np.random.Generator) -> list[Record]:
         shapes = shapes[:-1] or shapes  # The last one is a reserve, and no typical size.
         return [Record(_invented(self.codec, shapes[k % len(shapes)], rng), id=k) for k in range(count)]
