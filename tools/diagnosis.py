@@ -1,6 +1,7 @@
 """Which backends work on this machine, and why the others do not."""
 
 import platform
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib import metadata
@@ -10,6 +11,7 @@ from graphkiln.runtime.backends.base import Backend
 from graphkiln.runtime.backends.cpu import cpu_name
 from graphkiln.runtime.errors import BackendUnavailable
 from graphkiln.runtime.store.bundle import PRECISIONS
+from graphkiln.runtime.tasks.graphs.graph import HOST
 
 _PACKAGES = (
     "graphkiln",
@@ -49,14 +51,16 @@ def versions() -> dict[str, str]:
     return found
 
 
-def diagnose() -> Diagnosis:
+def diagnose(names: Iterable[str] = BACKENDS) -> Diagnosis:
     found, warnings = versions(), list[str]()
     if {"onnxruntime", "onnxruntime-gpu"} <= set(found):
         from graphkiln.runtime.backends.onnxruntime.cuda import package_problem
 
         both = "onnxruntime and onnxruntime-gpu are both installed, and overwrite each other; keep only onnxruntime-gpu"
         warnings.append(package_problem() or both)
-    return Diagnosis(found, tuple(map(_state, BACKENDS)), tuple(warnings))
+    if HOST is None:
+        warnings.append("it was installed without a C++ compiler, so graphs are encoded by NumPy, which is slower")
+    return Diagnosis(found, tuple(map(_state, names)), tuple(warnings))
 
 
 def _state(name: str) -> BackendState:

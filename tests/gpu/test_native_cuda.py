@@ -134,6 +134,13 @@ def test_the_papers_network_is_14_launches_that_fit_and_on_sm_90_do_not_spill(ar
             assert arch != 90 or re.search(r"STACK:0 .*LOCAL:0", usage), launch
 
 
+@pytest.mark.slow
+def test_the_kernel_that_normalises_compiles_too():
+    program = Program(steps_of(random_classifier([ring(5)], width=20, normalise=True)).steps, "bf16")
+    launch = next(each for each in Plan(program, Capacity(512, 1)).launches if each.kernel == "standardise")
+    assert triton_builder.compile_kernel(launch, 90).asm["cubin"].startswith(b"\x7fELF")
+
+
 def test_it_builds_with_no_gpu_and_its_engines_hold_no_weights(cli, tiny_bundle, decoder_bundle, tmp_path, monkeypatch):
     command = "build", tiny_bundle, "--backend", "native-cuda", "--engine-dir", tmp_path, "--json"
     built = cli(*command, "--arch", "SM120").json

@@ -85,6 +85,7 @@ def test_doctor_lists_every_backend_and_finds_onnxruntime_installed_over_its_gpu
 def test_the_gpu_check_says_what_it_skipped_and_needs_only_pytorch_triton_and_numpy(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert cli("doctor", "--check-gpu").status == 3
+    assert "--force" in cli("doctor", "--check-gpu").err
     report = json.loads((tmp_path / "gpu-report.json").read_text())
     results = [each for work in report["work"].values() for each in work["backends"]]
     assert (results[0]["backend"], report["status"]) == ("native-cuda", "no GPU backend ran")
@@ -107,15 +108,19 @@ sys.exit(run.check_gpu(run.REPORT, only=["native-cpu"])[0])
 def test_the_gpu_check_goes_on_past_a_crash_and_a_hang_and_writes_each_result_as_it_comes(tmp_path, monkeypatch):
     def stage(pipe, name, *arguments):
         seen = json.loads((tmp_path / "report.json").read_text())
+        if name.endswith("diagnose"):
+            return os._exit(9) if arguments == (["tensorrt"],) else real(pipe, name, *arguments)
         if "native-cpu" in arguments:
             os._exit(7) if run.PPGN in str(arguments[0]) else time.sleep(60)
         pipe.send({"status": "passed", "reason": None, "seen": seen["work"][run.PPGN], "benchmark": {"results": []}})
 
+    real = run._run_stage
     monkeypatch.setattr(run, "_run_stage", stage)
     monkeypatch.setattr(run, "_MOST_FOR_ONE", 2)
     monkeypatch.setattr(run.multiprocessing, "get_context", lambda method: multiprocessing.context.ForkContext())
-    status, report = run.check_gpu(tmp_path / "report.json", tmp_path, ["native-cpu", "onnxruntime-cpu"])
-    crashed, sound = report["work"][run.PPGN]["backends"]
+    status, report = run.check_gpu(tmp_path / "report.json", tmp_path, ["tensorrt", "native-cpu", "onnxruntime-cpu"])
+    unopened, crashed, sound = report["work"][run.PPGN]["backends"]
+    assert (unopened["status"], unopened["reason"]) == ("failed", "its process died with status 9")
     assert (status, crashed["reason"], sound["status"]) == (1, "its process died with status 7", "passed")
-    assert sound["seen"]["backends"] == [crashed]
-    assert report["work"][run.DECODER]["backends"][0]["reason"] == "it was stopped after 2 s"
+    assert sound["seen"]["backends"] == [unopened, crashed]
+    assert report["work"][run.DECODER]["backends"][1]["reason"] == "it was stopped after 2 s"

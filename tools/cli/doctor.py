@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Exit, Option
 
+from graphkiln.runtime.store.atomic import check_target
 from graphkiln.tools import options as flags
 from graphkiln.tools.console import print_fields, print_json, say
 from graphkiln.tools.diagnosis import diagnose
@@ -15,10 +16,12 @@ def doctor(
     check_gpu: Annotated[
         bool, Option("--check-gpu", help="Test each GPU backend, in under 8 minutes, and write gpu-report.json.")
     ] = False,
+    force: flags.Force = False,
     json: flags.Json = False,
 ) -> None:
     """List each backend as ready or not, with its versions, or the cause and the remedy."""
     if check_gpu:
+        check_target(run.REPORT, force=force, folder=False)
         status, report = run.check_gpu(run.REPORT, Path("artifacts/ldpc"))
         if json:
             print_json(report)

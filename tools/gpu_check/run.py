@@ -1,6 +1,6 @@
 """The order of the checks, and the report. Each runs in a process of its own, so that a crash or a hang ends only it.
 
-PyTorch, Triton and NumPy are enough for the first ones. Whatever needs more is skipped, with the reason.
+PyTorch for CUDA, Triton and NumPy are enough for the first ones. Whatever needs more is skipped, with the reason.
 """
 
 import json
@@ -24,6 +24,7 @@ REPORT = Path("gpu-report.json")
 PPGN, DECODER = "PPGN 3 x 400, untrained", "decoder"
 _SECONDS = 450  # For all checks together.
 _MOST_FOR_ONE = 150
+_ALONE = "python -m graphkiln.tools.gpu_check --backend NAME"
 _TO_EXPORT = "torch", "safetensors", "msgspec", "onnx", "onnx_ir", "onnxscript", "onnxruntime"
 
 
@@ -31,11 +32,11 @@ def check_gpu(out: Path, decoder: Path | None = None, only: Sequence[str] = ()) 
     """The exit status: 0 if all that ran passed, 1 if any failed, 3 if nothing ran on a GPU. And the report."""
     with tempfile.TemporaryDirectory() as scratch:
         visit = _Visit(out, Path(scratch), decoder, only)
-        gpus = [name for name in visit.states if BACKENDS[name].gpu]
-        others = [name for name in visit.states if name != "native-cuda" and (only or name in gpus)]
+        chosen = [name for name, entry in BACKENDS.items() if (name in only if only else entry.gpu)]
+        others = [name for name in chosen if name != "native-cuda"]
         slow = [name for name in others if name.startswith("inductor")]  # They compile for a minute or more.
         quick = [name for name in others if name not in slow]
-        for precision in ("fp32", "bf16") if "native-cuda" in gpus else ():
+        for precision in ("fp32", "bf16") if "native-cuda" in chosen else ():
             visit.check(PPGN, "native-cuda", precision)
         for work, names, precisions in (
             (PPGN, quick, ["fp32"]),
@@ -62,17 +63,20 @@ def check_gpu(out: Path, decoder: Path | None = None, only: Sequence[str] = ()) 
 class _Visit:
     def __init__(self, out: Path, folder: Path, decoder: Path | None, only: Sequence[str]) -> None:
         self.out, self.folder, self.decoder, self.started = out, folder, decoder, time.monotonic()
-        diagnosis = diagnose()
-        self.states = {state.name: state for state in diagnosis.backends if state.name in (only or BACKENDS)}
+        self.most = _SECONDS if len(only) == 1 else _MOST_FOR_ONE
+        self.states: dict[str, dict[str, Any]] = {}
         work: dict[str, Any] = {PPGN: {"backends": []}, DECODER: {"backends": []}}
-        self.report: dict[str, Any] = {"status": "unfinished", "machine": to_json(diagnosis), "work": work}
+        self.report: dict[str, Any] = {"status": "unfinished", "machine": to_json(diagnose(())), "work": work}
         self._exports: dict[str, dict[str, Any]] = {}
         self.note(f"writing each result to {out} as it comes")
 
     def check(self, work: str, backend: str, precision: str) -> None:
-        state = self.states[backend]
-        result: dict[str, Any]
-        if reason := state.problem or state.precisions[precision] or _missing("torch"):
+        if backend not in self.states:  # Even this starts its library, which may crash.
+            self.states[backend] = self._apart("graphkiln.tools.diagnosis:diagnose", [backend])
+            self.report["machine"]["backends"] += self.states[backend].get("backends", [])
+        if (state := self.states[backend].get("backends", [None])[0]) is None:
+            result = self.states[backend]
+        elif reason := state["problem"] or state["precisions"][precision] or _missing("torch"):
             result = {"status": "not run", "reason": reason}
         elif backend == "native-cuda":
             result = self._apart("check_in_memory", self.folder, precision)
@@ -114,16 +118,16 @@ class _Visit:
         return self._exports[work]
 
     def _apart(self, stage: str, *arguments: Any) -> dict[str, Any]:
-        seconds = min(_MOST_FOR_ONE, left := self.started + _SECONDS - time.monotonic())
+        seconds = min(self.most, left := self.started + _SECONDS - time.monotonic())
         if left < 10:
-            return {"status": "not run", "reason": "the time was up; name it alone with --backend"}
+            return {"status": "not run", "reason": f"the time was up; run {_ALONE}"}
         context = multiprocessing.get_context("spawn")
         ours, theirs = context.Pipe(duplex=False)
         (process := context.Process(target=_run_stage, args=(theirs, stage, *arguments))).start()
         theirs.close()
         try:
             if not ours.poll(seconds):
-                status = "failed" if seconds == _MOST_FOR_ONE else "not run"
+                status = "failed" if seconds >= _MOST_FOR_ONE else "not run"
                 return {"status": status, "reason": f"it was stopped after {seconds:.0f} s"}
             return dict(ours.recv())
         except EOFError:
@@ -146,7 +150,7 @@ def _missing(*packages: str) -> str | None:
 
 def _run_stage(pipe: Any, stage: str, *arguments: Any) -> None:
     try:
-        found = pkgutil.resolve_name(f"{__package__}.stages:{stage}")(*arguments)
+        found = pkgutil.resolve_name(stage if ":" in stage else f"{__package__}.stages:{stage}")(*arguments)
         pipe.send({"status": "passed", "reason": None} | to_json(found))
     except CannotBuild as error:
         pipe.send({"status": "not run", "reason": str(error)})

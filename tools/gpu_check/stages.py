@@ -146,9 +146,11 @@ def _repeat_and_interleave(model: Model, items: Sequence[Any]) -> int:
 
 
 def _speed(model: Model, items: list[Any]) -> dict[str, float]:
+    """One item's time includes making it."""
+
     def seconds(batch: list[Any]) -> float:
         started = time.perf_counter()
-        model.predict(batch)
+        model.predict([dataclasses.replace(batch[0])] if len(batch) == 1 else batch)
         return time.perf_counter() - started
 
     alone = [seconds([item]) for item in items[:100] * 3]
