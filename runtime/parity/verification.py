@@ -12,6 +12,7 @@ from graphkiln.runtime.backends.native.cuda.library import import_triton
 from graphkiln.runtime.errors import BackendUnavailable, InputError
 from graphkiln.runtime.parity.check import Failure, ParityReport, check_parity
 from graphkiln.runtime.parity.fingerprints import Fingerprints
+from graphkiln.runtime.progress import Report, silent
 from graphkiln.runtime.schema import unknown
 from graphkiln.runtime.store.bundle import Bundle, open_bundle
 
@@ -81,10 +82,11 @@ def backends_to_verify(
     engine_dir: str | os.PathLike[str] | None,
     *,
     emulate: bool = False,
+    report: Report = silent,
 ) -> Iterator[Backend | NotRun]:
     """No CPU backend shows what a GPU makes of an fp16 or bf16 file, so "all" includes the emulation."""
     if emulate:
-        yield from _interpreted(bundle, name, precision)
+        yield from _interpreted(bundle, name, precision, report)
         return
     if name != EMULATION:
         yield from open_each(bundle, name, precision, threads, engine_dir)
@@ -98,7 +100,7 @@ def backends_to_verify(
                 yield Emulation(bundle, chosen, threads)
 
 
-def _interpreted(bundle: Bundle, name: str, precision: str | None) -> Iterator[Backend]:
+def _interpreted(bundle: Bundle, name: str, precision: str | None, report: Report) -> Iterator[Backend]:
     if name != "native-cuda":
         raise InputError("--emulate runs the kernels of native-cuda; add --backend native-cuda")
     try:
@@ -106,7 +108,8 @@ def _interpreted(bundle: Bundle, name: str, precision: str | None) -> Iterator[B
         from graphkiln.runtime.backends.native.cuda.interpreter import Interpreted
 
         Interpreted.check_precision(precision := bundle.choose_precision(precision))
-        yield Interpreted(bundle, precision, None)
+        (backend := Interpreted(bundle, precision, None)).report = report
+        yield backend
     except BackendUnavailable as error:
         raise BackendUnavailable(f"{name} cannot run: {error}") from None
 

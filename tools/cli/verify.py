@@ -79,7 +79,7 @@ def verify(
         else:
             options.allow("the golden cases")
         check = check_against(opened, against, data, options, budget, report) if data or against else None
-        backends = backends_to_verify(opened, backend, precision, threads, engine_dir, emulate=emulate)
+        backends = backends_to_verify(opened, backend, precision, threads, engine_dir, emulate=emulate, report=report)
         result = verify_each(opened, backends, check or golden_check(opened, budget), flags.split(require))
     result = gate.save_inputs(result, opened.codec, save_inputs)
     for file in reports or ():

@@ -26,12 +26,14 @@ from graphkiln.runtime.backends.native.cuda.packing import MOST_GRAPHS, WORDS_A_
 from graphkiln.runtime.backends.native.rounding import from_bf16, to_bf16
 from graphkiln.runtime.backends.pool import Worker
 from graphkiln.runtime.errors import CheckFailed
+from graphkiln.runtime.progress import Report, silent
 
 _TURN = threading.Lock()  # The interpreter replaces Triton's own functions for as long as it runs.
 
 
 class Interpreted(PackingBackend):
     emulated = True
+    report: Report = staticmethod(silent)
 
     @classmethod
     def identify(cls) -> tuple[str, str]:
@@ -47,6 +49,7 @@ class Interpreted(PackingBackend):
 class _Worker(Worker):
     def __init__(self, backend: Interpreted) -> None:
         self.program, self.packed = backend.program, np.full(backend.words, -1, np.int32)
+        self.report = backend.report
         self.output = np.empty((MOST_GRAPHS, backend.outputs), np.float32)
 
     def start(self, capacity: Capacity) -> None:
@@ -58,7 +61,8 @@ class _Worker(Worker):
             "scratch": np.full(plan.scratch, 0xFF, np.uint8),
             "output": self.output,
         }
-        for launch in plan.launches:
+        for k, launch in enumerate(plan.launches):
+            self.report(f"interpreting the kernels on {self.packed[1]:,} pairs of nodes", k, len(plan.launches))
             addresses = [spaces[each.space].ctypes.data + each.offset for each in launch.pointers.values()]
             interpret(launch, addresses, list(spaces.values()))
 
