@@ -76,6 +76,7 @@ def export(
     The bundle holds each `precision`, and the result has a report for each backend that checked one. A lower
     one may raise the task's error by the share `budget`. If parity fails, this raises CheckFailed and writes nothing.
     With `golden="generated"` it still checks on `data`, but the cases that it stores are invented.
+    `options` and `report` are the command line's own: its flags for reading `data`, and its progress bar.
     """
     out = Path(out)
     check_target(out, force=force, folder=True, inputs=[checkpoint, data])

@@ -30,7 +30,9 @@ def export(
         int | None,
         Option(min=1, help="The largest graph to hold; by default a quarter above the largest in --data."),
     ] = None,
-    buckets: Annotated[int, Option(min=1, help="The most shapes at batch 1, for each layout of the input.")] = 16,
+    buckets: Annotated[
+        int, Option(min=1, help="How many sizes to fit to the data. Above 1, more bridge the gaps.")
+    ] = 16,
     batch: Annotated[int, Option(min=1, help="The larger batch size; 1 for none.")] = 16,
     golden: Annotated[
         str, Option(help="The cases to store: real, a sample of --data; or generated, so that none of it leaves.")

@@ -188,5 +188,5 @@ class GraphEncoding:
 def _never_seen(name: str) -> InputError:
     return InputError(
         f"the graph has {name}, which the model never saw and would drop; "
-        f"remove them (--ignore {name.replace('_', '-')}), or train on data that has them"
+        f"leave them out (in a command, --ignore {name.replace('_', '-')}), or train on data that has them"
     )
