@@ -75,6 +75,7 @@ def read_bvh(file: File) -> Bvh:
     joints, frames, frame_seconds, text = parse_bvh(file)
     with located(file):
         arrays.reals("the frames", frames)
+        arrays.reals("the offsets", [joint.offset for joint in joints])
         offsets = _offsets(file, joints, frames)
         skeleton = Skeleton(tuple(joint.parent for joint in joints), tuple(map(tuple, offsets)))
     nodes: list[Any] = [BvhRoot("0", offsets[0], list("XYZ"), list(joints[0].order.upper()), [], None)]
