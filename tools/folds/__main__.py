@@ -1,0 +1,22 @@
+"""`python -m graphkiln.tools.folds RECIPE DATA [KEY=VALUE ...]` prints both measures as JSON, and keeps no weights."""
+
+import dataclasses
+import json
+import sys
+from pathlib import Path
+
+import torch
+
+from graphkiln.runtime.errors import GraphkilnError
+from graphkiln.tools.folds.training import Folds
+from graphkiln.tools.options import parse_settings
+from graphkiln.train.recipe import load_recipe
+
+if len(sys.argv) < 3:
+    sys.exit(__doc__)
+try:
+    recipe = load_recipe(sys.argv[1], parse_settings(sys.argv[3:]))
+    folds = Folds(recipe, Path(sys.argv[2]), replay=torch.cuda.is_available(), fused=torch.cuda.is_available())
+    print(json.dumps(dataclasses.asdict(folds.cross_validate(recipe.train))))
+except GraphkilnError as error:
+    sys.exit(str(error))
