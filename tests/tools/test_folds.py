@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 from graphkiln.runtime.progress import silent
-from graphkiln.train.tasks.graphs.generated import write_graph_text
 from graphkiln.runtime.text.records import Record
 from graphkiln.tools.folds.training import Folds
 from graphkiln.train.recipe import load_recipe
 from graphkiln.train.tasks.graphs.cross_validation import cross_validate
+from graphkiln.train.tasks.graphs.generated import write_graph_text
 from support import random_graph
 
 
