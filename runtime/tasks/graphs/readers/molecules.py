@@ -10,6 +10,7 @@ from graphkiln.runtime import limits
 from graphkiln.runtime.errors import InputError, located
 from graphkiln.runtime.tasks.graphs.graph import Graph, select_nodes
 from graphkiln.runtime.tasks.graphs.molecules import Atoms, MoleculeStyle, rdkit, scaffold
+from graphkiln.runtime.tasks.graphs.readers.gdb9 import without_spurious_charges
 from graphkiln.runtime.text.files import File
 from graphkiln.runtime.text.records import Record, attempt, field_name, find_field, normal
 from graphkiln.runtime.text.tables import read_columns
@@ -83,7 +84,7 @@ def read_sdf(file: File, table: File | None, style: MoleculeStyle, options: Grap
     for index, (number, block) in enumerate(_sdf_blocks(file)):
         title, place = block.partition("\n")[0].strip(), f"{file}, line {number} (molecule {index})"
         with rdkit("rdBase").BlockLogs():
-            supplier.SetData(block, removeHs=False)
+            supplier.SetData(without_spurious_charges(file, block), removeHs=False)
             molecule = next(iter(supplier), None)
         fields = {name: molecule.GetProp(name) for name in molecule.GetPropNames()} if molecule else {}
         if rows:
