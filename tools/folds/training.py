@@ -40,7 +40,7 @@ class Fold:
         device = data.table.device
         self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self.network = network.to(device).eval()  # All that the mode changes is that no block is recomputed.
-        self.weights = list(network.parameters())
+        self.weights: list[torch.Tensor] = list(network.parameters())
         self.initial = [weight.detach().clone() for weight in self.weights]
         self.gradients = [torch.zeros_like(weight) for weight in self.weights]
         for weight, gradient in zip(self.weights, self.gradients, strict=True):
