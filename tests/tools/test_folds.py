@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 
 from graphkiln.runtime.progress import silent
 from graphkiln.runtime.text.records import Record
@@ -15,16 +16,26 @@ from graphkiln.train.tasks.graphs.cross_validation import cross_validate
 from graphkiln.train.tasks.graphs.generated import write_graph_text
 from support import random_graph
 
+NEEDS_A_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="CUDA graphs need a GPU")
+
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", ["short-nci1", "short-ptc"])
-def test_every_fold_has_the_training_loops_own_history(recipe, tmp_path):
+@pytest.mark.parametrize(
+    ("recipe", "changes"),
+    [
+        ("short-nci1", {"linear": True}),  # Dense.
+        ("short-nci1", {}),  # Counted, as is the next.
+        ("short-ptc", {"encoding": "authors"}),
+        pytest.param("short-nci1", {"device": "cuda", "blocks": 2}, marks=NEEDS_A_GPU),
+    ],
+)
+def test_every_fold_has_the_training_loops_own_history(recipe, changes, tmp_path):
     rng, file = np.random.default_rng(0), tmp_path / "graphs.txt"
     write_graph_text(file, [Record(random_graph(rng, n, density=0.3), n % 2) for n in [*range(3, 21), 26, 33]])
     settings = {"width": 16, "blocks": 1, "epochs": 2, "batch_size": 9, "warmup_steps": 3, "bf16": False}
-    settings |= {"device": "cpu", "linear": recipe == "short-nci1"}
+    settings |= {"device": "cpu"} | changes
     loaded = load_recipe(recipe, settings)
-    found = Folds(loaded, file, replay=False, fused=False).cross_validate(loaded.train)
+    found = Folds(loaded, file).cross_validate(loaded.train)
     expected = cross_validate(recipe, file, tmp_path / "out", settings, resume=False, force=False, report=silent)
     for ours, theirs in zip(found.histories, expected.histories, strict=True):
         for epoch, wanted in zip(ours, theirs, strict=True):

@@ -1,1 +1,1 @@
-"""`graphkiln train --cross-validate` with all ten folds on one GPU at once, for docs/ppgn-results.md."""
+"""`graphkiln train --cross-validate` without its overheads or its checkpoints, for docs/ppgn-results.md."""

@@ -5,8 +5,6 @@ import json
 import sys
 from pathlib import Path
 
-import torch
-
 from graphkiln.runtime.errors import GraphkilnError
 from graphkiln.tools.folds.training import Folds
 from graphkiln.tools.options import parse_settings
@@ -16,7 +14,7 @@ if len(sys.argv) < 3:
     sys.exit(__doc__)
 try:
     recipe = load_recipe(sys.argv[1], parse_settings(sys.argv[3:]))
-    folds = Folds(recipe, Path(sys.argv[2]), replay=torch.cuda.is_available(), fused=torch.cuda.is_available())
+    folds = Folds(recipe, Path(sys.argv[2]))
     print(json.dumps(dataclasses.asdict(folds.cross_validate(recipe.train))))
 except GraphkilnError as error:
     sys.exit(str(error))

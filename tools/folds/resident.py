@@ -1,5 +1,6 @@
 """A data set that stays on the device, and is read in passes of a few fixed shapes."""
 
+import importlib.util
 import math
 from collections.abc import Iterator, Sequence
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from graphkiln.runtime.tasks.tensors import Tensors
+from graphkiln.train.networks.ppgn.pairs import DensePairs, Pairs
 
 _GROWTH = 1.3  # From one shape's nodes to the next. Finer shapes waste less padding, and launch more kernels.
 
@@ -16,6 +18,11 @@ class Resident:
     """Encoded graphs, end to end. Graph number `blank` has no nodes and no class, and fills a pass's spare slots."""
 
     def __init__(self, graphs: Sequence[Tensors], classes: list[int], batch_size: int, device: torch.device) -> None:
+        self.pairs = DensePairs
+        if device.type == "cuda" and importlib.util.find_spec("triton"):
+            from graphkiln.tools.folds.fused import FusedPairs
+
+            self.pairs = FusedPairs
         self.blank, self.sizes = len(graphs), np.array([len(graph["index0"]) for graph in graphs])
         rows = np.cumsum([0, *(len(graph["table"]) for graph in graphs)]).tolist()
         index = np.concatenate([graph["index0"].ravel() + rows[k] for k, graph in enumerate(graphs)])
@@ -41,9 +48,10 @@ class Resident:
             graphs, batch = batch[: self.slots[n]], batch[self.slots[n] :]
             yield n, np.concatenate([graphs, np.full(self.slots[n] - len(graphs), self.blank)])
 
-    def gather(self, graphs: Tensor, n: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        """x (B, n, n, channels), whose padding is finite but not zero, and the node mask (B, n)."""
+    def gather(self, graphs: Tensor, n: int, dtype: torch.dtype) -> tuple[Tensor, Pairs]:
+        """The input (B, n n, channels), whose padding is finite but not zero, and its pairs."""
         i, nodes = torch.arange(n, device=graphs.device), self.nodes[graphs, None]
         pairs = (self.starts[graphs, None] + i * nodes)[..., None] + i
         rows = self.index[pairs.clamp(max=len(self.index) - 1)]
-        return self.table.index_select(0, rows.flatten()).to(dtype).unflatten(0, rows.shape), i < nodes
+        x = self.table.index_select(0, rows.flatten()).to(dtype).unflatten(0, rows.shape)
+        return x.flatten(1, 2), self.pairs(x, i < nodes)

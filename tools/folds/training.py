@@ -1,4 +1,4 @@
-"""The training loop's own network, splits, batches and optimisers, with each fold replaying CUDA graphs on a stream."""
+"""The training loop's own network, splits, batches and optimisers, for ten folds. On a GPU each has a stream."""
 
 import dataclasses
 import time
@@ -14,12 +14,12 @@ from torch.nn import functional
 
 from graphkiln.runtime.errors import CheckFailed, InputError
 from graphkiln.runtime.schema import require
+from graphkiln.tools.folds.counted import Counted
 from graphkiln.tools.folds.resident import Resident
 from graphkiln.train.data.splits import Splits
 from graphkiln.train.loop.epochs import choose_device
 from graphkiln.train.loop.optimisers import make_optimisers
 from graphkiln.train.networks.ppgn.network import PPGN
-from graphkiln.train.networks.ppgn.pairs import DensePairs
 from graphkiln.train.recipe import Recipe
 from graphkiln.train.settings import TrainSettings
 from graphkiln.train.tasks.graphs.classification import ClassificationTask
@@ -33,11 +33,8 @@ Work = Callable[[], object]
 class Fold:
     """Everything that a pass reads or writes has a fixed address, so that the pass can be replayed."""
 
-    def __init__(
-        self, network: PPGN, data: Resident, splits: Splits, settings: TrainSettings, pairs: type[DensePairs]
-    ) -> None:
-        self.data, self.splits, self.settings, self.pairs = data, splits, settings, pairs
-        device = data.table.device
+    def __init__(self, network: PPGN, data: Resident | Counted, splits: Splits, settings: TrainSettings) -> None:
+        self.data, self.splits, self.settings, device = data, splits, settings, data.classes.device
         self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self.network = network.to(device).eval()  # All that the mode changes is that no block is recomputed.
         self.weights: list[torch.Tensor] = list(network.parameters())
@@ -48,11 +45,9 @@ class Fold:
         self.optimisers = make_optimisers(network, settings)
         self.optimisers[0].param_groups[0]["capturable"] = device.type == "cuda"
         self.count, self.unused_rate = torch.ones((), device=device), torch.ones((), device=device)
-        self.graphs = {n: torch.full((slots,), data.blank, device=device) for n, slots in data.slots.items()}
-        self.logits = torch.zeros(data.blank + 1, int(data.classes.max()) + 1, device=device)  # Each graph's latest.
-        self.passes: dict[tuple[int, bool], Work] = {
-            (n, learn): partial(self._pass, n, learn) for learn in (True, False) for n in data.slots
-        }
+        self.graphs = {n: torch.zeros(slots, dtype=torch.long, device=device) for n, slots in data.slots.items()}
+        self.logits = torch.zeros(len(data.classes), int(data.classes.max()) + 1, device=device)  # The latest.
+        self.replays: dict[tuple[int, bool], Work] = {}
         self.update: Work = self._update
 
     def capture(self) -> None:
@@ -67,7 +62,9 @@ class Fold:
             return graph.replay
 
         torch.cuda.synchronize()
-        self.passes, self.update = {key: captured(work) for key, work in self.passes.items()}, captured(self.update)
+        for learn in (True, False):
+            self.replays |= {(n, learn): captured(partial(self._pass, own, n, learn)) for n, own in self.graphs.items()}
+        self.update = captured(self._update)
 
     @torch.no_grad()
     def reset(self) -> None:
@@ -89,8 +86,11 @@ class Fold:
         for step, passes in enumerate(plan):
             self.count.fill_(len(batches[step]))
             for n, _ in passes:
-                self.graphs[n].copy_(next(queue))
-                self.passes[n, step < steps]()
+                if self.replays:
+                    self.graphs[n].copy_(next(queue))
+                    self.replays[n, step < steps]()
+                else:
+                    self._pass(next(queue), n, step < steps)
             if step < steps:
                 self.unused_rate.fill_(1 - settings.rate(number * steps + step, steps) / self.settings.learning_rate)
                 self.update()
@@ -107,11 +107,11 @@ class Fold:
             found[f"{part}_error_rate"] = (logits[own].argmax(1) != classes[own]).double().mean().item()
         return found
 
-    def _pass(self, n: int, learn: bool) -> None:
-        graphs, bf16 = self.graphs[n], self.settings.bf16
-        x, mask = self.data.gather(graphs, n, torch.bfloat16 if bf16 else torch.float32)
+    def _pass(self, graphs: torch.Tensor, n: int, learn: bool) -> None:
+        bf16 = self.settings.bf16
+        x, pairs = self.data.gather(graphs, n, torch.bfloat16 if bf16 else torch.float32)
         with torch.set_grad_enabled(learn), torch.autocast(x.device.type, torch.bfloat16, bf16, cache_enabled=False):
-            logits, _ = self.network._run(x.flatten(1, 2), [self.pairs(x, mask)] * len(self.network.blocks))
+            logits, _ = self.network._run(x, [pairs] * len(self.network.blocks))
         self.logits.index_copy_(0, graphs, logits.detach())
         if learn:
             loss = functional.cross_entropy(logits, self.data.classes[graphs], reduction="sum") / self.count
@@ -132,7 +132,7 @@ class Fold:
 
 
 class Folds:
-    def __init__(self, recipe: Recipe, path: Path, *, replay: bool, fused: bool) -> None:
+    def __init__(self, recipe: Recipe, path: Path) -> None:
         require(recipe.task == ClassificationTask.name, "task", recipe.task, ClassificationTask.name)
         records, _ = load_records(path, recipe.data)
         encoding = fit_encoding(records, recipe.model, recipe.data)
@@ -141,17 +141,16 @@ class Folds:
             raise InputError("this takes only data and networks like the paper's; use train --cross-validate")
         names, device = sorted({record.target for record in records}), choose_device(recipe.train.device)
         classes = [names.index(record.target) for record in records]
-        data = Resident([encoding.encode(record.item) for record in records], classes, recipe.train.batch_size, device)
-        pairs = DensePairs
-        if fused:
-            from graphkiln.tools.folds.fused import FusedPairs as pairs
+        graphs, model = [encoding.encode(record.item) for record in records], recipe.model
+        counted = device.type == "cpu" and len(model.widths) == 1 and model.on_colours
+        data = Counted(graphs, classes) if counted else Resident(graphs, classes, recipe.train.batch_size, device)
         self.folds = []
         for fold in range(1, FOLDS + 1):
             splits = make_splits(records, classes, dataclasses.replace(recipe.data, fold=fold), path, recipe.train.seed)
             torch.manual_seed(recipe.train.seed)
             network = PPGN(recipe.model, encoding.channels, len(names))
-            self.folds.append(Fold(network, data, splits, recipe.train, pairs))
-            if replay:
+            self.folds.append(Fold(network, data, splits, recipe.train))
+            if device.type == "cuda":
                 self.folds[-1].capture()
 
     def cross_validate(self, settings: TrainSettings) -> CrossValidation:
