@@ -13,6 +13,7 @@ from graphkiln.runtime.tasks.graphs.encoding import GraphEncoding
 from graphkiln.runtime.tasks.graphs.regression import Target
 from graphkiln.train.checkpoint import Checkpoint, write_checkpoint
 from graphkiln.train.data.batches import to_torch
+from graphkiln.train.networks.changes import changes
 from graphkiln.train.networks.ppgn.network import PPGN
 from graphkiln.train.tasks.graphs.classification import ClassificationTask
 from graphkiln.train.tasks.graphs.regression import RegressionTask
@@ -38,6 +39,9 @@ def save_checkpoint(
     force: bool = False,
 ) -> None:
     """Write a checkpoint that `export` takes. Either `classes` or `targets` names the outputs, in order."""
+    remedy = "pass the network itself to graphkiln.export.export, which takes any module as it is"
+    if not isinstance(network, PPGN):
+        raise InputError(f"a checkpoint holds a PPGN, and this is a {type(network).__name__}; {remedy}")
     task: GraphTask
     if targets is not None and classes is None:
         task = RegressionTask(network.config, encoding, tuple(targets))
@@ -49,6 +53,8 @@ def save_checkpoint(
     else:
         raise InputError("give either classes, for a classifier, or targets, for a regression")
     rebuilt = task.network()
+    if lost := next(changes(network, rebuilt), None):
+        raise InputError(f"a checkpoint holds only a config and weights, so it would lose {lost}; {remedy}")
     try:
         rebuilt.load_state_dict(network.state_dict())
     except RuntimeError:

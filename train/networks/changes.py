@@ -1,0 +1,38 @@
+"""What a live network has that one rebuilt from its config and its weights would lack."""
+
+import inspect
+from collections.abc import Iterator
+
+from torch import nn
+
+_PLAIN = bool, int, float, str, tuple, type(None)
+# A layer's sizes are those of its weights, which loading checks.
+_HARMLESS = "__init__", "__repr__", "extra_repr", "training", "in_features", "out_features"
+
+
+def changes(network: nn.Module, rebuilt: nn.Module) -> Iterator[str]:
+    """Each difference that could change an answer. Methods and attributes that are only added change none."""
+    ours, theirs = (dict(each.named_modules(remove_duplicate=False)) for each in (network, rebuilt))
+    for path, module in ours.items():
+        where, stock = f"the submodule {path}" if path else "the network", theirs.get(path)
+        if stock is None:
+            yield f"{where}, which was added"
+        elif not isinstance(module, type(stock)):
+            yield f"{where}, which is a {type(module).__name__} in place of a {type(stock).__name__}"
+        else:
+            if module._forward_hooks or module._forward_pre_hooks:
+                yield f"the forward hook on {where}"
+            yield from (f"the changed `{name}` of {where}" for name in _overridden(module, stock))
+    yield from (f"the removal of the submodule {path}" for path in theirs if path not in ours)
+    yield from (f"the tensor {name}" for name in network.state_dict().keys() - rebuilt.state_dict().keys())
+
+
+def _overridden(module: nn.Module, stock: nn.Module) -> Iterator[str]:
+    for name in dir(type(stock)):
+        own, usual = inspect.getattr_static(module, name), inspect.getattr_static(stock, name)
+        if name not in _HARMLESS and callable(usual) and own is not usual:
+            yield name
+    for name, usual in vars(stock).items():
+        settings = isinstance(usual, _PLAIN) or name == "config"
+        if settings and name[0] != "_" and name not in _HARMLESS and getattr(module, name, None) != usual:
+            yield name
