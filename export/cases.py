@@ -4,7 +4,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from graphkiln.runtime.backends.routing import Forms
 from graphkiln.runtime.errors import CheckFailed, located
+from graphkiln.runtime.parity.coverage import all_columns, columns_of
 from graphkiln.runtime.progress import Report
 from graphkiln.runtime.store.bundle import Bucket
 from graphkiln.runtime.store.golden import Case
@@ -12,6 +14,7 @@ from graphkiln.runtime.tasks.tensors import Dims, dims_of
 from graphkiln.runtime.text.records import Record
 from graphkiln.train.checkpoint import Checkpoint
 from graphkiln.train.original import Original
+from graphkiln.train.task import Task
 
 CASES_FOR_A_BUDGET = 1024  # An error rate needs more items than a tolerance does.
 
@@ -30,7 +33,20 @@ def edge_records(
     codec, (form, layout) = checkpoint.task.codec, next(iter(checkpoint.task.codec.forms.items()))
     sized = ((name, item, dims_of(layout, codec.encode(item))) for name, item in made)
     held = [(name, item) for name, item, dims in sized if any(b.form == form and b.holds(dims) for b in buckets)]
-    return [Record(item, id=name, place=name) for name, item in held] + [records[k] for k in sorted(nearest)]
+    edges = [Record(item, id=name, place=name) for name, item in held] + [records[k] for k in sorted(nearest)]
+    return edges + list(_filling_gaps(checkpoint.task, edges, buckets))
+
+
+def _filling_gaps(task: Task, records: Sequence[Record], buckets: Sequence[Bucket]) -> Iterator[Record]:
+    """An invented item for each bucket in which some input column would otherwise be zero in every case."""
+    codec, rng = task.codec, np.random.default_rng(0)
+    items = [Forms(codec, codec.encode(codec.accept(record.item))) for record in records]
+    for bucket in sorted((b for b in buckets if b.form == buckets[0].form), key=lambda bucket: bucket.cost):
+        if missing := all_columns(codec).difference(*(columns_of(item) for item in items if item.fits(bucket))):
+            [made] = task.invent([bucket.dims], 1, rng)
+            if (item := Forms(codec, codec.encode(made.item))).fits(bucket) and missing & columns_of(item):
+                items.append(item)
+                yield Record(made.item, id=f"invented for {bucket.name}", place="an invented item")
 
 
 def _nearest(bucket: Bucket, sizes: list[Dims]) -> Iterator[int]:

@@ -90,6 +90,10 @@ class Task(ABC):
     @abstractmethod
     def prepare(cls, model: Any, data: Any, train: TrainSettings, path: Path | None) -> Experiment: ...
 
+    def inherit(self, source: "Task", weights: dict[str, Tensor], fresh: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The first weights of a run that starts from `source`'s, given those of a new network."""
+        return weights
+
     @abstractmethod
     def loss(self, network: Any, batch: Batch) -> tuple[Tensor, Tensor]:
         """The mean loss of the batch's items, and the network's output."""

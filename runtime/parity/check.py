@@ -12,6 +12,7 @@ from graphkiln.runtime.backends.routing import Forms
 from graphkiln.runtime.backends.static import StaticBackend
 from graphkiln.runtime.errors import CheckFailed, located
 from graphkiln.runtime.parity.comparison import Deviation, compare
+from graphkiln.runtime.parity.coverage import covering
 from graphkiln.runtime.parity.criteria import TaskError, agreement, judge, mean_error, wrong_cases
 from graphkiln.runtime.parity.fingerprints import Fingerprints
 from graphkiln.runtime.schema import require
@@ -188,12 +189,16 @@ def _encoded(backend: Backend, case: Case) -> Forms:
 
 
 def _batches(bucket: Bucket, items: Sequence[Forms]) -> Iterator[list[int]]:
-    """The cases that fill the bucket most, in all and along each dimension, and the one that fills it least."""
+    """The cases that fill the bucket most, in all and along each dimension, and the one that fills it least.
+
+    Then as many more as it takes for every label and feature column to pass through this bucket.
+    """
     sizes = {k: item[bucket.form][1] for k, item in enumerate(items) if item.fits(bucket)}
     if not sizes:
         return
     fullest = sorted(sizes, key=lambda k: -sum(size / bucket.dims[axis] for axis, size in sizes[k].items()))
     by_axis = [max(fullest, key=lambda k: sizes[k][axis]) for axis in bucket.dims]
     chosen = list(dict.fromkeys([fullest[0], *by_axis, fullest[-1], *fullest[: bucket.batch + 1]]))
+    chosen += covering({k: items[k] for k in sizes}, chosen)
     for start in range(0, len(chosen), bucket.batch):
         yield chosen[start : start + bucket.batch]

@@ -51,6 +51,10 @@ class Codec(ABC):
         """The result of `encode` in any of `forms`."""
         return tensors
 
+    def column_name(self, tensor: str, column: int) -> str:
+        """A column of one of the first form's tensors, in the user's words."""
+        return f"column {column} of {tensor}"
+
     def network(self, model: dict[str, Any], weights: Mapping[str, np.ndarray]) -> Network:
         """A checkpoint's network as a list of steps, which graphkiln's own kernels can run."""
         raise BackendUnavailable("it has kernels only for the paper's PPGN and the FGNN decoder; use onnxruntime-cpu")

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from graphkiln.runtime.errors import BackendUnavailable, CheckFailed, InputError
+from graphkiln.runtime.errors import BackendUnavailable, CheckFailed, InputError, located
 from graphkiln.runtime.progress import Report
 from graphkiln.train.checkpoint import read_checkpoint
 from graphkiln.train.data.batches import Batch
@@ -38,7 +38,7 @@ def fit(
         if folder.exists():
             state.restore(folder)
         elif settings.start_from:
-            _start_from(network, settings.start_from)
+            _start_from(task, network, settings.start_from)
         progress, note, gradients = state.progress, "training", Gradients(task, network, bf16=settings.bf16)
 
         for epoch in range(len(progress.history), settings.epochs):
@@ -103,9 +103,12 @@ def take_step(gradients: Gradients, state: State, passes: list[Batch], settings:
     return total
 
 
-def _start_from(network: nn.Module, path: str) -> None:
+def _start_from(task: Task, network: nn.Module, path: str) -> None:
+    source, fresh = read_checkpoint(path), {name: value.cpu() for name, value in network.state_dict().items()}
+    with located(f"train.start_from: {path}"):
+        weights = task.inherit(source.task, source.network.state_dict(), fresh)
     try:
-        network.load_state_dict(read_checkpoint(path).network.state_dict())
+        network.load_state_dict(weights)
     except RuntimeError:
         raise InputError(f"train.start_from: {path} has another architecture; match its [model] settings") from None
 

@@ -38,6 +38,10 @@ class ClassificationCodec(GraphCodec):
     def output(self) -> TensorSpec:
         return TensorSpec("float32", (len(self.classes),))
 
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        return tuple(f"class {name}" for name in self.classes)
+
     def label(self, record: Record) -> int | str | None:
         return class_of(record, self.column)
 

@@ -67,6 +67,9 @@ class GraphCodec(Codec):
     def convert(self, tensors: Tensors, form: str) -> Tensors:
         return colour(tensors, self.rounds) if form == "colour" else tensors
 
+    def column_name(self, tensor: str, column: int) -> str:
+        return self.encoding.channel_names[column]
+
     def network(self, model: dict[str, Any], weights: Mapping[str, np.ndarray]) -> Network:
         return ppgn(parse(PPGNConfig, model), weights, self.encoding, *self.output.shape({}))
 
@@ -80,6 +83,11 @@ class GraphCodec(Codec):
 
     def read(self, path: Path, options: ReadOptions) -> Iterator[Record]:
         return read_graphs(path, options, self.source.molecules, self.source.smiles_column)
+
+    @property
+    @abstractmethod
+    def output_names(self) -> tuple[str, ...]:
+        """Each class or target, in the order of the outputs."""
 
     @abstractmethod
     def label(self, record: Record) -> Any:

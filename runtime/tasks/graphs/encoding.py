@@ -86,6 +86,20 @@ class GraphEncoding:
         """The number of input channels, which `PPGN` takes."""
         return self.starts[-1] + self.distances
 
+    @cached_property
+    def channel_names(self) -> tuple[str, ...]:
+        """What each channel holds. An unlabelled node is one with the label 0."""
+        unlabelled = (0,) * (self.style == "paper")
+        return (
+            "the adjacency",
+            *(f"node label {label}" for label in self.node_labels or unlabelled),
+            *(f"node feature {k}" for k in range(self.node_features.width)),
+            *(f"edge label {label}" for label in self.edge_labels),
+            *(f"edge feature {k}" for k in range(self.edge_features.width)),
+            *(f"degree {k}" for k in range(self.degrees)),
+            *["the distance"] * self.distances,
+        )
+
     @property
     def layout(self) -> Layout:
         return {

@@ -80,6 +80,10 @@ class RegressionCodec(GraphCodec):
         mean, per_label = self.offsets
         return mean + per_label @ self.encoding.count_labels(item) if per_label.size else mean
 
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        return tuple(f"target {target.name}" for target in self.targets)
+
     def label(self, record: Record) -> list[float] | None:
         return real_targets(record, [target.name for target in self.targets])
 

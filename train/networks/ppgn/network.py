@@ -19,6 +19,7 @@ from graphkiln.train.networks.ppgn.triples import Triples
 
 # Above this many values in a block's output, training recomputes the block rather than keep its insides.
 _TOO_MANY_TO_KEEP = 2e7
+INPUT_LAYERS = tuple(f"blocks.0.{name}" for name in ("m1.0", "m2.0", "m3.0", "m4_input", "equivariant"))
 
 
 class Block(nn.Module):
@@ -84,8 +85,7 @@ class PPGN(Network):
         return self._dense(x, inputs.get("node_mask"))
 
     def bulk_layers(self) -> list[str]:
-        reading_the_input = tuple(f"blocks.0.{name}" for name in ("m1.0", "m2.0", "m3.0", "m4_input", "equivariant"))
-        return [name for name in self.linear_layers("blocks.") if not name.startswith(reading_the_input)]
+        return [name for name in self.linear_layers("blocks.") if not name.startswith(INPUT_LAYERS)]
 
     def _dense(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, list[Tensor]]:
         pairs = DensePairs(x, mask)

@@ -72,6 +72,13 @@ class FactorTask(Task):
             parts = random_split([0] * len(records), data.validation, data.test, train.seed)
         return finite_experiment(task, task.collator(), records, Splits(fingerprint(records), *parts), train)
 
+    def inherit(self, source: Task, weights: dict[str, Tensor], fresh: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Weights go by position, so other names would get one another's."""
+        if isinstance(source, FactorTask):
+            theirs, ours = (([kind.name for kind in t.codec.types], list(t.codec.classes)) for t in (source, self))
+            require(theirs == ours, "the pair of its factor types and classes", theirs, f"this data's, {ours}")
+        return weights
+
     def collator(self) -> Collator:
         # One above the class's index, so that the padding's 0 means "no label".
         return Collator(self.codec, "tables", self.cost, lambda record: self.codec.class_indices(record.target) + 1)

@@ -1,5 +1,6 @@
 """Graphs for the parity check: corner cases, made from others so that their labels are known; and invented ones."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -27,6 +28,30 @@ def graph_edge_cases(
             yield "self-loop", Graph(typical.num_nodes, looped, **parts_of(typical))
     for n in sorted({n for limit in node_limits for n in (limit, limit + 1) if n <= most}):
         yield f"{n} nodes", resized(min(by_size, key=lambda graph: abs(graph.num_nodes - n)), n)
+
+
+def covering_graphs(encoding: GraphEncoding, n: int, rng: np.random.Generator) -> Iterator[tuple[str, Graph]]:
+    """Invented graphs that between them have every label and degree, since a sample of the data lacks the rare ones.
+
+    Each label has a pair of nodes to itself, which fits the smallest bucket and lets no other win a maximum, and a
+    share of a graph of n nodes. Others have as many labels as they can, so that a large bucket needs few runs.
+    """
+    for name in ("node_labels", "edge_labels"):
+        labels = np.array(getattr(encoding, name))
+        for label in labels:
+            for size, share in ((2, 1), (n, 0.3)):
+                own = getattr(graph := invented_graph(encoding, size, rng), name)
+                mixed = np.where(rng.random(len(own)) < share, label, own)
+                yield f"{name[:4]} label {label} in {size} nodes", dataclasses.replace(graph, **{name: mixed})
+        for start in range(0, len(labels), max(1, n - 1)):
+            own = getattr(graph := invented_graph(encoding, n, rng), name)
+            mixed = labels[(start + np.arange(len(own))) % len(labels)]
+            yield f"{name[:4]} labels from {labels[start]} on", dataclasses.replace(graph, **{name: mixed})
+    for degree in range(1, encoding.degrees):
+        graph = invented_graph(encoding, degree + 1, rng)
+        parts = {name: part if name in NODE_PARTS else part[:degree] for name, part in parts_of(graph).items()}
+        yield f"degree {degree}", Graph(degree + 1, [(0, k + 1) for k in range(degree)], **parts)
+    yield "one edge", invented_graph(encoding, 2, rng)
 
 
 def invented_graph(encoding: GraphEncoding, n: int, rng: np.random.Generator) -> Graph:

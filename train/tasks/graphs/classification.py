@@ -53,7 +53,7 @@ class ClassificationTask(GraphTask):
                 raise InputError(f"some of the classes {list(classes)} differ only in letter case; spell each one way")
             strata = [classes.index(record.target) for record in records]
             splits = make_splits(records, strata, data, data_path(path), train.seed)
-            encoding = fit_encoding(records, model, data)
+            encoding = fit_encoding(records, model, data, train)
         return cls(model, encoding, classes, column, source=source).experiment(records, splits, data, train)
 
     def target(self, record: Record) -> int:

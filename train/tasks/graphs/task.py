@@ -21,13 +21,15 @@ from graphkiln.runtime.tasks.graphs.encoding import GraphEncoding
 from graphkiln.runtime.tasks.graphs.graph import Graph
 from graphkiln.runtime.tasks.tensors import Dims
 from graphkiln.runtime.text.records import ReadOptions, Record
+from graphkiln.train.checkpoint import read_checkpoint
 from graphkiln.train.data.batches import Collator
 from graphkiln.train.data.splits import SplitChoice, Splits, choose_split, labelled
 from graphkiln.train.networks.ppgn.network import PPGN
 from graphkiln.train.settings import TrainSettings
 from graphkiln.train.task import Experiment, Predict, Score, Task, finite_experiment
-from graphkiln.train.tasks.graphs.cases import graph_edge_cases, invented_graph
+from graphkiln.train.tasks.graphs.cases import covering_graphs, graph_edge_cases, invented_graph
 from graphkiln.train.tasks.graphs.data import GraphData, data_path, without_bad
+from graphkiln.train.tasks.graphs.warm_start import matched_by_name, scaled_alike
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,11 @@ class GraphTask(Task):
 
     def unpadded(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         return {name: tensor for name, tensor in inputs.items() if name != "node_mask"}
+
+    def inherit(self, source: Task, weights: dict[str, Tensor], fresh: dict[str, Tensor]) -> dict[str, Tensor]:
+        if not isinstance(source, GraphTask):
+            return weights
+        return matched_by_name(source.codec, source.model, weights, self.codec, self.model, fresh)
 
     def experiment(self, records: list[Record], splits: Splits, data: GraphData, train: TrainSettings) -> Experiment:
         def cost_of_sample(collator: Collator) -> float:
@@ -127,11 +134,16 @@ class GraphTask(Task):
 
     def edge_cases(self, items: Sequence[Graph], shapes: Sequence[Dims]) -> Iterator[tuple[str, Graph]]:
         node_limits = sorted({dims["nodes"] for dims in shapes})
-        return graph_edge_cases(items, node_limits, np.random.default_rng(0))
+        yield from graph_edge_cases(items, node_limits, np.random.default_rng(0))
+        typical = int(np.median([graph.num_nodes for graph in items]))
+        yield from covering_graphs(self.encoding, min(max(2, typical), node_limits[-1]), np.random.default_rng(0))
 
 
-def fit_encoding(records: Sequence[Record], model: PPGNConfig, data: GraphData) -> GraphEncoding:
+def fit_encoding(records: Sequence[Record], model: PPGNConfig, data: GraphData, train: TrainSettings) -> GraphEncoding:
     encoding = GraphEncoding.fit([record.item for record in records], data.encoding)
+    if train.start_from and isinstance(source := read_checkpoint(train.start_from).task, GraphTask):
+        with located(f"train.start_from: {train.start_from}"):
+            encoding = scaled_alike(encoding, source.encoding)
     require(
         encoding.distances or not model.radial_basis, "model.radial_basis", model.radial_basis, "0 without coordinates"
     )
