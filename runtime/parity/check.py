@@ -12,7 +12,7 @@ from graphkiln.runtime.backends.routing import Forms
 from graphkiln.runtime.backends.static import StaticBackend
 from graphkiln.runtime.errors import CheckFailed, located
 from graphkiln.runtime.parity.comparison import Deviation, compare
-from graphkiln.runtime.parity.coverage import covering
+from graphkiln.runtime.parity.coverage import covering, unreached
 from graphkiln.runtime.parity.criteria import TaskError, agreement, judge, mean_error, wrong_cases
 from graphkiln.runtime.parity.fingerprints import Fingerprints
 from graphkiln.runtime.schema import require
@@ -60,6 +60,7 @@ class ParityReport:
     failures: tuple[Failure, ...]
     bucket_errors: dict[str, float]  # The largest in each.
     case_errors: tuple[float, ...] = field(repr=False)  # The largest of each, as `predict` would route it.
+    unreached: tuple[str, ...] = ()  # The labels and feature columns that no case has.
 
     @property
     def passed(self) -> bool:
@@ -101,9 +102,14 @@ def check_parity(
 
     bucket_errors, blocks, homes = {}, dict[str | None, str | None](), dict[int, str]()
     if isinstance(backend, StaticBackend):
+        failed = {id(wrong) for wrong in wrong_cases(precision, routed, one_bucket=False)}
+        suspects = [k for k, deviation in enumerate(routed) if id(deviation) in failed][:_MOST_FAILURES]
         for bucket in backend.buckets:
             backend.forget()  # Or all buckets' memory would be held at once.
-            bucket_errors[bucket.name], found = _check_bucket(backend, bucket, cases, items, spread, fingerprints)
+            batches = [*_batches(bucket, items), *([k] for k in suspects if items[k].fits(bucket))]
+            bucket_errors[bucket.name], found = _check_bucket(
+                backend, bucket, batches, cases, items, spread, fingerprints
+            )
             blocks[bucket.name] = next((failure.block for failure in found if failure.block), None)
             failures += found
         backend.forget()
@@ -129,19 +135,21 @@ def check_parity(
         failures=tuple(dict.fromkeys(failures))[:_MOST_FAILURES],
         bucket_errors=bucket_errors,
         case_errors=case_errors,
+        unreached=tuple(unreached(codec, items)),
     )
 
 
 def _check_bucket(
     backend: StaticBackend,
     bucket: Bucket,
+    batches: Sequence[list[int]],
     cases: Sequence[Case],
     items: Sequence[Forms],
     spread: np.ndarray,
     fingerprints: Fingerprints | None,
 ) -> tuple[float, list[Failure]]:
     """The bucket's largest error, and its failures."""
-    codec, batches = backend.bundle.codec, list(_batches(bucket, items))
+    codec = backend.bundle.codec
     if not batches:
         return 0.0, [Failure("no case fits it, so it was not checked", bucket=bucket.name)]
     found = [

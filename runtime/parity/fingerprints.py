@@ -15,7 +15,11 @@ from graphkiln.runtime.tasks.tensors import Tensors
 
 FILE = "onnx/blocks.json"
 _PROJECTIONS = 4
-_TOLERANCE = {"fp32": 2e-5, "other": 5e-2}  # Of the norm.
+
+
+def tolerance(precision: str) -> float:
+    """Of a block's norm."""
+    return 2e-5 if precision == "fp32" else 5e-2
 
 
 class Fingerprints:
@@ -29,9 +33,8 @@ class Fingerprints:
         found = {name: _fingerprint(value) for name, value in blocks.items()}
         if self.recording and found:
             self._known[key] = [[float(f"{x:.8g}") for x in each] for each in found.values()]
-        tolerance = _TOLERANCE.get(precision, _TOLERANCE["other"])
         for (name, now), then in zip(found.items(), self._known.get(key, ()), strict=False):
-            if not np.abs(now - then).max() <= tolerance * then[0]:
+            if not np.abs(now - then).max() <= tolerance(precision) * then[0]:
                 return name
         return None
 

@@ -8,8 +8,10 @@ from typing import Any, Literal
 
 from graphkiln.runtime.backends import ALL, BACKENDS, NotRun, open_each
 from graphkiln.runtime.backends.base import Backend
+from graphkiln.runtime.backends.cpu import cpu_name
 from graphkiln.runtime.backends.native.cuda.library import import_triton
 from graphkiln.runtime.errors import BackendUnavailable, InputError
+from graphkiln.runtime.parity.audit import GOLDEN_CASES, Audit, audit
 from graphkiln.runtime.parity.check import Failure, ParityReport, check_parity
 from graphkiln.runtime.parity.fingerprints import Fingerprints
 from graphkiln.runtime.schema import unknown
@@ -23,13 +25,15 @@ class Verification:
     """What `verify` found: `passed`, and all `failures`, each with a `message`.
 
     `results` has a `ParityReport` for each backend and precision that ran, and for each other one an entry
-    with the status "not run" and a `reason`. `problems` names what was required and did not run.
+    with the status "not run" and a `reason`. `problems` names what was required and did not run. `audit` has the
+    date, the hashes, the versions, the hardware and what was not checked.
     """
 
     bundle: str
     status: Literal["passed", "failed", "emulated"]
     results: tuple[ParityReport | NotRun, ...]
     problems: tuple[str, ...]  # What had to run and did not.
+    audit: Audit | None = None
 
     @property
     def passed(self) -> bool:
@@ -116,18 +120,21 @@ def verify_each(
     backends: Iterator[Backend | NotRun],
     check: Callable[[Backend], ParityReport],
     require: str | Sequence[str] = (),
+    reference: str = GOLDEN_CASES,
 ) -> Verification:
     required = [require] if isinstance(require, str) else require
     for name in required:
         if name not in (*BACKENDS, EMULATION):
             raise unknown("backend to require", name, BACKENDS)
     results: list[ParityReport | NotRun] = []
+    identities = {}
     for backend in backends:
         if isinstance(backend, NotRun):
             results.append(backend)
         else:
             with closing(backend):
                 results.append(check(backend))
+                identities[backend.name] = ("an interpreter", cpu_name()) if backend.emulated else backend.identify()
 
     precisions = dict.fromkeys(result.precision for result in results)
     ran = {(result.backend, result.precision) for result in results if isinstance(result, ParityReport)}
@@ -144,4 +151,6 @@ def verify_each(
     ]
     failed = problems or any(result.status == "failed" for result in results)
     status: Any = "failed" if failed else "emulated" if emulated else "passed"
-    return Verification(str(bundle.path), status, tuple(results), tuple(problems))
+    return Verification(
+        str(bundle.path), status, tuple(results), tuple(problems), audit(bundle, reference, results, identities)
+    )

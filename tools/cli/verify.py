@@ -7,13 +7,14 @@ import typer
 from typer import Option
 
 from graphkiln.runtime.backends import ALL, NotRun
+from graphkiln.runtime.parity.audit import GOLDEN_CASES
 from graphkiln.runtime.parity.check import ParityReport
 from graphkiln.runtime.parity.verification import Verification, backends_to_verify, golden_check, verify_each
 from graphkiln.runtime.store.bundle import open_bundle
 from graphkiln.tools import options as flags
 from graphkiln.tools.console import print_json, progress, say
 from graphkiln.tools.gate import reports as gate
-from graphkiln.tools.gate.references import check_against
+from graphkiln.tools.gate.references import check_against, describe_reference
 from graphkiln.tools.plain import counted
 from graphkiln.tools.unfamiliar_data import check_data_sample
 
@@ -24,6 +25,8 @@ def show_parity(report: ParityReport | NotRun) -> None:
     size = f"{report.cases} cases" + f", {counted(report.buckets, 'bucket')}" * bool(report.buckets)
     say(f"parity {report.status}: {report.backend}, {report.precision}, {size}")
     say(f"  largest error {report.max_error:.2g} standard deviations; required: {report.criterion}")
+    if report.unreached:
+        say(f"  not checked, since no case has them: {', '.join(report.unreached)}; export the bundle again")
     for name, pair in report.task_errors.items():
         say(f"  {name}: {pair.bundle:.5g}; the original's: {pair.original:.5g}")
     for failure in report.failures:
@@ -80,7 +83,8 @@ def verify(
             options.allow("the golden cases")
         check = check_against(opened, against, data, options, budget, report) if data or against else None
         backends = backends_to_verify(opened, backend, precision, threads, engine_dir, emulate=emulate)
-        result = verify_each(opened, backends, check or golden_check(opened, budget), flags.split(require))
+        reference = describe_reference(against, data) if check else GOLDEN_CASES
+        result = verify_each(opened, backends, check or golden_check(opened, budget), flags.split(require), reference)
     result = gate.save_inputs(result, opened.codec, save_inputs)
     for file in reports or ():
         gate.write_report(result, file)

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from graphkiln.runtime.backends import NotRun
+from graphkiln.runtime.parity.audit import Audit
 from graphkiln.runtime.parity.check import ParityReport
 from graphkiln.runtime.parity.comparison import FP32_TOLERANCE
 from graphkiln.runtime.parity.verification import Verification
@@ -42,11 +43,26 @@ def as_html(result: Verification) -> str:
             f"<h1>Parity {_status(result.status)}: {_text(result.bundle)}</h1>",
             *(f'<p class="failed">{_text(problem)}</p>' for problem in result.problems),
             _table(["backend", "precision", "result", ""], rows),
+            *([_record(result.audit)] if result.audit else []),
             "<p>Errors are shares of each output's standard deviation over the cases.</p>",
             *map(_section, sorted(ran, key=lambda each: each.passed)),
             "</html>",
         ]
     )
+
+
+def _record(audit: Audit) -> str:
+    facts = {
+        "date": audit.date,
+        "SHA-256 of the bundle's manifest.json": audit.bundle_sha256,
+        "SHA-256 of the source's weights": audit.source_sha256,
+        "compared with": audit.reference,
+        "versions": audit.versions,
+        "hardware": audit.hardware,
+    }
+    rows = ([_text(name), _text(value)] for name, value in facts.items() if value)
+    left = "".join(f"<li>{_text(each)}</li>" for each in audit.not_checked)
+    return f"<h2>Record</h2>{_table([], rows, 'failures')}<h2>Not checked</h2><ul>{left}</ul>"
 
 
 def _summary(result: ParityReport | NotRun) -> str:

@@ -16,7 +16,7 @@ from graphkiln.runtime.parity.fingerprints import Fingerprints
 from graphkiln.runtime.progress import Report
 from graphkiln.runtime.store.bundle import Bundle, open_bundle
 from graphkiln.runtime.store.golden import Case
-from graphkiln.runtime.store.manifest import kind_of
+from graphkiln.runtime.store.manifest import NAME, kind_of, sha256
 from graphkiln.runtime.tasks.codec import Codec
 from graphkiln.runtime.text.records import ReadOptions, Record
 
@@ -30,7 +30,7 @@ def check_against(
         from graphkiln.export.cases import CASES_FOR_A_BUDGET
         from graphkiln.train.checkpoint import read_checkpoint
 
-        records = read_checkpoint(bundle.path).task.examples(data, options, CASES_FOR_A_BUDGET)
+        records = (checkpoint := read_checkpoint(bundle.path)).task.examples(data, options, CASES_FOR_A_BUDGET)
         own = [Case(r.id if isinstance(r.id, str) else f"item {r.id}", r.item, np.zeros(0), r.target) for r in records]
         cases = own + [case for case in cases if case.edge]
     answer = _bundles_answers if other and kind_of(other) == "bundle" else _originals_answers
@@ -38,8 +38,17 @@ def check_against(
     answered = zip(cases, outputs, strict=True)
     cases = [dataclasses.replace(case, expected=x, names=codec.names_in_answer(x)) for case, x in answered]
     spread = np.maximum(bundle.manifest.spread, measure_spread(bundle.codec, cases))
-    fingerprints = None if data else Fingerprints(bundle.path)  # They are of the golden cases.
+    fingerprints = Fingerprints(bundle.path)
+    if data:  # Those are of the golden cases.
+        from graphkiln.tools.gate.blocks import OriginalBlocks
+
+        fingerprints = OriginalBlocks(bundle, checkpoint, cases)
     return partial(check_parity, cases=cases, spread=spread, budget=budget, fingerprints=fingerprints)
+
+
+def describe_reference(other: Path | None, data: Path | None) -> str:
+    whose = f"{other} (its manifest.json has the SHA-256 {sha256(other / NAME)})" if other else "the original"
+    return f"the answers of {whose} on {f'{data} and the edge cases' if data else 'the golden cases'}"
 
 
 def _bundles_answers(path: Path, bundle: Bundle, cases: list[Case], report: Report) -> tuple[Codec, list[np.ndarray]]:

@@ -10,6 +10,7 @@ from xml.etree import ElementTree
 
 from graphkiln.runtime.backends import NotRun
 from graphkiln.runtime.errors import GraphkilnError, InputError
+from graphkiln.runtime.parity.audit import audit
 from graphkiln.runtime.parity.check import Failure, ParityReport
 from graphkiln.runtime.parity.verification import Verification
 from graphkiln.runtime.store.atomic import check_target, publish
@@ -73,7 +74,7 @@ def reporting_errors(bundle: Path, files: Sequence[Path]) -> Iterator[None]:
         yield
     except GraphkilnError as error:
         for file in files:
-            write_report(Verification(str(bundle), "failed", (), (str(error),)), file)
+            write_report(Verification(str(bundle), "failed", (), (str(error),), audit(None, None, (), {})), file)
         raise
 
 

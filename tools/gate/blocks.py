@@ -1,0 +1,42 @@
+"""Finds the first block at which an ONNX file departs from the original, on items of which the bundle has no record."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from graphkiln.runtime.parity.fingerprints import Fingerprints, tolerance
+from graphkiln.runtime.store.bundle import Bucket, Bundle
+from graphkiln.runtime.store.golden import Case
+from graphkiln.runtime.tasks.tensors import Tensors, pad
+from graphkiln.train.checkpoint import Checkpoint
+from graphkiln.train.networks.base import Network
+
+
+class OriginalBlocks(Fingerprints):
+    def __init__(self, bundle: Bundle, checkpoint: Checkpoint, cases: Sequence[Case]) -> None:
+        super().__init__(bundle.path)
+        self.checkpoint, self.cases = checkpoint, cases
+
+    @cached_property
+    def network(self) -> Network:
+        return self.checkpoint.network.frozen(torch.float64)
+
+    @torch.inference_mode()
+    def first_to_diverge(self, precision: str, bucket: Bucket, cases: Sequence[int], blocks: Tensors) -> str | None:
+        if not blocks:
+            return None
+        task, codec = self.checkpoint.task, self.checkpoint.task.codec
+        items = [codec.convert(codec.encode(codec.accept(self.cases[k].item)), bucket.form) for k in cases]
+        inputs = pad(codec.forms[bucket.form], items, bucket.dims, bucket.batch, "float64")
+        _, theirs = self.network.trace(task.with_structure({name: torch.from_numpy(x) for name, x in inputs.items()}))
+        for (name, found), wanted in zip(blocks.items(), (block.numpy() for block in theirs), strict=False):
+            if bucket.form == "dense" and found.ndim == 4:  # The lean graph: channels first, and other padding.
+                mask = inputs["node_mask"] > 0
+                real = mask[:, :, None] & mask[:, None]
+                found, wanted = np.moveaxis(found, 1, -1)[real], wanted[real.reshape(len(real), -1)]
+            limit = tolerance(precision) * np.linalg.norm(wanted)
+            if found.shape == wanted.shape and not np.linalg.norm(found - wanted) <= limit:
+                return name
+        return None
