@@ -1,25 +1,25 @@
-"""From a checkpoint and sample data to a verified bundle."""
+"""From a checkpoint or a module, and sample data to a verified bundle."""
 
 import dataclasses
 import itertools
-import json
 import math
 import os
-from collections.abc import Callable, Sequence
-from contextlib import closing
-from functools import partial
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from torch import nn
 
 from graphkiln.export.cases import CASES_FOR_A_BUDGET, edge_records, make_cases, sample
-from graphkiln.export.onnx.lean import TYPES, lean_graph
-from graphkiln.export.onnx.traced import block_names, convert, specialise, taps
+from graphkiln.export.module import accepted, open_module
+from graphkiln.export.onnx.submodules import explained_in_onnx_runtime, warn_of_what_tensorrt_lacks
+from graphkiln.export.onnx.traced import taps
 from graphkiln.export.onnx.weights import SharedWeights
+from graphkiln.export.onnx.writers import writer
+from graphkiln.export.padding import require_independence
 from graphkiln.export.planning import plan_buckets
 from graphkiln.export.precision import calibrate
-from graphkiln.export.static import StaticNetwork
 from graphkiln.runtime.backends.base import Backend
 from graphkiln.runtime.backends.native.cpu.backend import NativeCpu
 from graphkiln.runtime.backends.onnxruntime.cpu import OnnxRuntimeCpu
@@ -40,24 +40,28 @@ from graphkiln.runtime.store.bundle import (
     Bucket,
     Bundle,
     BundleManifest,
+    any_shape_name,
     onnx_name,
     open_bundle,
 )
 from graphkiln.runtime.store.golden import write_cases
 from graphkiln.runtime.store.manifest import write_manifest
 from graphkiln.runtime.tasks.codec import dump_codec
-from graphkiln.runtime.tasks.steps import Network, Pairs
+from graphkiln.runtime.tasks.graphs.encoding import GraphEncoding
+from graphkiln.runtime.tasks.graphs.regression import Target
 from graphkiln.runtime.tasks.tensors import Dims, cover, dims_of
 from graphkiln.runtime.text.records import ReadOptions, Record
 from graphkiln.train.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
+from graphkiln.train.networks.live import Live, borrowed
 from graphkiln.train.task import Task
+from graphkiln.train.tasks.factors.encoding import FactorEncoding
 
 _REAL_CASES = 128
 _PLANNED_ITEMS = 5000
 
 
 def export(
-    checkpoint: str | os.PathLike[str],
+    checkpoint: str | os.PathLike[str] | nn.Module,
     data: str | os.PathLike[str] | Sequence[object] | None = None,
     *,
     out: str | os.PathLike[str],
@@ -70,12 +74,18 @@ def export(
     force: bool = False,
     options: ReadOptions | None = None,
     report: Report = silent,
+    encoding: GraphEncoding | FactorEncoding | None = None,
+    classes: Sequence[int | str] | None = None,
+    targets: Sequence[Target] | None = None,
 ) -> tuple[ParityReport, ...]:
     """Plan buckets from `data` (a path, or a list of items), write the bundle and verify it.
 
     The bundle holds each `precision`, and the result has a report for each backend that checked one. A lower
     one may raise the task's error by the share `budget`. If parity fails, this raises CheckFailed and writes nothing.
     With `golden="generated"` it still checks on `data`, but the cases that it stores are invented.
+
+    `checkpoint` may be any `nn.Module`, with its `encoding` and its `classes` or `targets`. The original is then that
+    very object. If padding changes its answer, CheckFailed names the submodule; see docs/own-model.md.
     """
     out = Path(out)
     check_target(out, force=force, folder=True, inputs=[checkpoint, data])
@@ -89,25 +99,38 @@ def export(
             raise unknown("precision", name, PRECISIONS)
     count = _REAL_CASES if precisions == ("fp32",) else CASES_FOR_A_BUDGET
 
-    loaded, records = _open(read_checkpoint(checkpoint), data, options or ReadOptions(), count)
-    task = loaded.task
-    largest, records, sizes = _measure(task, records, max_nodes, report)
-    planned = plan_buckets(sizes, largest, task, buckets, batch)
-    cases = make_cases(loaded, sample(records, count), edge_records(loaded, records, sizes, planned), report)
-    private = cases if golden == "generated" else []
-    calibration = [case.item for case in cases if not case.edge]
-    if private:
-        shapes = [bucket.dims for bucket in planned if bucket.form == planned[0].form and bucket.batch == 1]
-        invented = task.invent(shapes, count, np.random.default_rng(0))
-        _, invented, sizes = _measure(task, invented, None, silent)
-        cases = make_cases(loaded, invented, edge_records(loaded, invented, sizes, planned), report)
-    spread = tuple(measure_spread(task.codec, cases).tolist())
+    with ExitStack() as stack:
+        if isinstance(checkpoint, nn.Module):
+            stack.enter_context(borrowed(checkpoint))
+            loaded, records = open_module(checkpoint, data, encoding, classes, targets)
+        elif (encoding, classes, targets) != (None, None, None):
+            raise InputError("a checkpoint has its own encoding, classes and targets; give them only with a module")
+        else:
+            loaded, records = _open(read_checkpoint(checkpoint), data, options or ReadOptions(), count)
+        task, live = loaded.task, loaded.network if isinstance(loaded.network, Live) else None
+        require(not live or "int8" not in precisions, "precision", "int8", "fp32, fp16 or bf16 for your own module")
+        largest, records, sizes = _measure(task, records, max_nodes, report)
+        planned = plan_buckets(sizes, largest, task, buckets, batch)
+        cases = make_cases(loaded, sample(records, count), edge_records(loaded, records, sizes, planned), report)
+        if live:
+            require_independence(task, live, cases, largest, report)
+        private = cases if golden == "generated" else []
+        calibration = [case.item for case in cases if not case.edge]
+        if private:
+            shapes = [bucket.dims for bucket in planned if bucket.form == planned[0].form and bucket.batch == 1]
+            invented = task.invent(shapes, count, np.random.default_rng(0))
+            _, invented, sizes = _measure(task, invented, None, silent)
+            cases = make_cases(loaded, invented, edge_records(loaded, invented, sizes, planned), report)
+        spread = tuple(measure_spread(task.codec, cases).tolist())
 
-    with publish(out, force=force, folder=True) as folder:
+        folder = stack.enter_context(publish(out, force=force, folder=True))
         write_checkpoint(loaded, folder / CHECKPOINT, force=False)
         write_cases(folder / GOLDEN, task.codec, cases)
         ranges = calibrate(loaded, calibration) if "int8" in precisions else {}
         blocks = _write_onnx(folder, loaded, planned, precisions, ranges, report)
+        if live:
+            stack.enter_context(explained_in_onnx_runtime())
+            warn_of_what_tensorrt_lacks(folder / onnx_name(planned[0], precisions[0]))
         manifest = BundleManifest(dump_codec(task.codec), precisions, tuple(planned), blocks, budget, spread)
         write_manifest(folder, "bundle", manifest)
         bundle, reports = open_bundle(folder), []
@@ -142,10 +165,7 @@ def _open(
         path = None if data is None else Path(data)
         task = checkpoint.task.bind(path)
         return dataclasses.replace(checkpoint, task=task), task.examples(path, options, count)
-    records = []
-    for index, item in enumerate(data):
-        with located(place := f"item {index}"):
-            records.append(Record(checkpoint.task.codec.accept(item), None, index, place))
+    records = accepted(checkpoint.task, data)
     require(records, "data", data, "at least one item")
     return checkpoint, records
 
@@ -185,31 +205,15 @@ def _write_onnx(
 ) -> tuple[str, ...]:
     weights = SharedWeights((folder / TAPS).parent)
     jobs = list(itertools.product(precisions, dict.fromkeys(bucket.form for bucket in buckets)))
-    steps, blocks = _pair_steps(checkpoint), tuple[str, ...]()
+    blocks = tuple[str, ...]()
     for k, (precision, form) in enumerate(jobs):
         report(f"writing ONNX files in {precision}", k, len(jobs))
-        layout = checkpoint.task.codec.forms[form]
-        write: Callable[[Bucket], Any]
-        if steps and form == "dense" and precision in TYPES:
-            write = partial(lean_graph, steps, layout, precision=precision)
-            blocks = tuple(f"block{t}" for t in range(len(steps.blocks)))
-        else:
-            symbolic = convert(StaticNetwork(checkpoint, form, precision, ranges))
-            write, blocks = partial(specialise, symbolic, layout), block_names(symbolic)
+        own = writer(checkpoint, form, precision, ranges)
+        blocks = own.blocks
         for bucket in buckets:
             if bucket.form == form:
-                weights.save(write(bucket), folder / onnx_name(bucket, precision))
+                weights.save(own.write(bucket), folder / onnx_name(bucket, precision))
+        if own.any_shape:
+            weights.save(own.any_shape, folder / any_shape_name(precision))
     (folder / TAPS).write_bytes(taps(blocks))
     return blocks
-
-
-def _pair_steps(checkpoint: Checkpoint) -> Network | None:
-    """A PPGN that has a list of steps is written from that. Any other network is traced."""
-    weights = {name: value.numpy() for name, value in checkpoint.network.state_dict().items()}
-    try:
-        network = checkpoint.task.codec.network(
-            json.loads(json.dumps(dataclasses.asdict(checkpoint.task)["model"])), weights
-        )
-    except BackendUnavailable:
-        return None
-    return network if isinstance(network.steps[0], Pairs) else None

@@ -14,6 +14,7 @@ from torch.nn import functional
 
 from graphkiln.train.checkpoint import Checkpoint
 from graphkiln.train.networks.base import Network
+from graphkiln.train.networks.live import Live
 from graphkiln.train.original import Original
 
 _FLOATS = {"fp16": torch.float16, "bf16": torch.bfloat16}
@@ -57,10 +58,13 @@ def _onnx(operator: str, dtype: torch.dtype, *inputs: Tensor, **attributes: Any)
     return torch.onnx.ops.symbolic(operator, inputs, attributes, dtype=dtype, shape=inputs[0].shape)
 
 
-def lower(network: Network, precision: str, ranges: Mapping[str, float]) -> None:
-    """Change the network in place. int8 needs the `ranges` from `calibrate`."""
+def lowered(network: Network, precision: str, ranges: Mapping[str, float]) -> Network:
+    """A copy for inference. int8 needs the `ranges` from `calibrate`."""
+    if isinstance(network, Live):
+        return network.frozen(_FLOATS.get(precision, torch.float32))
+    network = network.frozen()
     if precision == "fp32":
-        return
+        return network
     bulk = network.bulk_layers()
     for name, layer in list(network.named_modules()):
         if not isinstance(layer, nn.Linear):
@@ -69,6 +73,7 @@ def lower(network: Network, precision: str, ranges: Mapping[str, float]) -> None
             network.set_submodule(name, FloatLinear(layer, _FLOATS[precision] if name in bulk else torch.float32))
         elif name in ranges:
             network.set_submodule(name, Int8Linear(layer, ranges[name]))
+    return network
 
 
 def calibrate(checkpoint: Checkpoint, items: Sequence[Any]) -> dict[str, float]:

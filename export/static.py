@@ -1,6 +1,5 @@
 """The network as a function of padded tensors alone, which is what every exporter takes."""
 
-import copy
 import logging
 import warnings
 from collections.abc import Iterator, Mapping
@@ -10,7 +9,8 @@ from itertools import count
 import torch
 from torch import Tensor, nn
 
-from graphkiln.export.precision import lower
+from graphkiln.export.precision import lowered
+from graphkiln.runtime.store.bundle import Bucket
 from graphkiln.runtime.tasks.tensors import Dims, Layout, pad
 from graphkiln.train.checkpoint import Checkpoint
 
@@ -29,8 +29,7 @@ class StaticNetwork(nn.Module):
     ) -> None:
         super().__init__()
         self.layout = checkpoint.task.codec.forms[form]
-        self.network = copy.deepcopy(checkpoint.network).requires_grad_(False)
-        lower(self.network, precision, ranges or {})
+        self.network = lowered(checkpoint.network, precision, ranges or {})
         self.blocks = blocks
         self.structure = nn.Module()
         for name, tensor in checkpoint.task.structure.items():
@@ -59,6 +58,12 @@ def capture(
     )
     with quiet():
         return torch.export.export(module, example, dynamic_shapes=(dynamic,))
+
+
+def capture_at(module: nn.Module, layout: Layout, bucket: Bucket) -> torch.export.ExportedProgram:
+    example = tuple(map(torch.from_numpy, pad(layout, [], bucket.dims, bucket.batch).values()))
+    with quiet():
+        return torch.export.export(module, example)
 
 
 @contextmanager

@@ -4,6 +4,7 @@ from graphkiln.runtime.errors import BackendUnavailable, CheckFailed, GraphkilnE
 from graphkiln.runtime.model import Model, load
 from graphkiln.runtime.parity.check import ParityReport
 from graphkiln.runtime.parity.verification import Verification, verify
+from graphkiln.runtime.tasks.dataset import Dataset, read_factor_graphs, read_graphs
 from graphkiln.runtime.tasks.decoding.word import Word
 from graphkiln.runtime.tasks.factors.graph import FactorGraph
 from graphkiln.runtime.tasks.graphs.graph import Graph
@@ -13,6 +14,7 @@ __all__ = [
     "BackendUnavailable",
     "CheckFailed",
     "Clip",
+    "Dataset",
     "FactorGraph",
     "Graph",
     "GraphkilnError",
@@ -23,5 +25,7 @@ __all__ = [
     "Verification",
     "Word",
     "load",
+    "read_factor_graphs",
+    "read_graphs",
     "verify",
 ]

@@ -34,10 +34,21 @@ class Model:
         """The precision in use: fp32, fp16, bf16 or int8."""
         return self._backend.precision
 
+    @property
+    def classes(self) -> tuple[int | str, ...]:
+        """The class of each output, in order; empty unless the model is a classifier."""
+        return tuple(getattr(self._codec, "classes", ()))
+
+    @property
+    def targets(self) -> tuple[str, ...]:
+        """The name of each output, in order; empty unless the model is a regression."""
+        return tuple(target.name for target in getattr(self._codec, "targets", ()))
+
     def predict(self, items: Iterable[Any]) -> Any:
         """The outputs in float64, as an array (items, outputs): logits, targets, or for a decoder LLRs.
 
-        Factor graphs differ in size, so they get a list with an array (variables, classes) for each.
+        Factor graphs differ in size, so they get a list with an array (variables, classes) for each. So do
+        graphs, if the model answers for each node or pair: (n, outputs) or (n, n, outputs).
         """
         if type(items) is list and (answers := self._backend.answer_compiled(items)) is not None:
             return answers

@@ -13,9 +13,18 @@ from graphkiln.runtime.errors import InputError, located
 from graphkiln.runtime.schema import parse
 from graphkiln.runtime.store.atomic import publish
 from graphkiln.runtime.store.bundle import CHECKPOINT, open_bundle
-from graphkiln.runtime.store.manifest import NAME, WEIGHTS, CheckpointManifest, kind_of, read_manifest, write_manifest
+from graphkiln.runtime.store.manifest import (
+    MODULE,
+    NAME,
+    WEIGHTS,
+    CheckpointManifest,
+    kind_of,
+    read_manifest,
+    write_manifest,
+)
 from graphkiln.train.data.splits import Splits
 from graphkiln.train.networks.base import Network
+from graphkiln.train.networks.live import Absent, Live
 from graphkiln.train.task import Task, task_class
 
 SPLITS = "splits.json"
@@ -46,15 +55,18 @@ def read_tensors(file: Path) -> dict[str, Tensor]:
 
 def write_checkpoint(checkpoint: Checkpoint, out: Path, *, force: bool) -> None:
     task, state = checkpoint.task.storable(), checkpoint.network.state_dict()
-    for name, tensor in state.items():
-        if not tensor.isfinite().all():
-            raise InputError(f"the weight {name} holds NaN or infinity; the network diverged, so train it again")
+    described = {"name": task.name, **dataclasses.asdict(task)}
+    if isinstance(checkpoint.network, Live):  # Its weights are a record of what was exported. Nothing runs them.
+        module = checkpoint.network.module
+        state = {name: value.clone() for name, value in module.state_dict().items() if isinstance(value, Tensor)}
+        described["model"] = {MODULE: f"{type(module).__module__}.{type(module).__qualname__}"}
+    elif broken := next((name for name, tensor in state.items() if not tensor.isfinite().all()), None):
+        raise InputError(f"the weight {broken} holds NaN or infinity; the network diverged, so train it again")
     with publish(out, force=force, folder=True) as folder:
         write_tensors(folder / WEIGHTS, state)
         if checkpoint.splits:
             (folder / SPLITS).write_text(json.dumps(dataclasses.asdict(checkpoint.splits), separators=(",", ":")))
         count = sum(parameter.numel() for parameter in checkpoint.network.parameters())
-        described = {"name": task.name, **dataclasses.asdict(task)}
         write_manifest(folder, "checkpoint", CheckpointManifest(described, count, checkpoint.training))
 
 
@@ -69,7 +81,10 @@ def read_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
         if WEIGHTS not in files:
             raise InputError(f"it has no hash for {WEIGHTS}; copy the checkpoint again")
         settings = dict(manifest.task)
-        task = parse(task_class(settings.pop("name", None)), settings, "task")
+        kind = task_class(settings.pop("name", None))
+        if module := manifest.module:
+            return Checkpoint(parse(kind, settings | {"model": kind.like_a_module}, "task"), Absent(module))
+        task = parse(kind, settings, "task")
         network = task.network().eval()
         try:
             network.load_state_dict(read_tensors(path / WEIGHTS))

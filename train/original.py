@@ -1,6 +1,5 @@
 """The original network's answers: the reference for parity, and the source of a checkpoint's scores."""
 
-import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,7 +19,7 @@ class Original:
 
     def __init__(self, checkpoint: Checkpoint, real: str = "float64") -> None:
         self.task, self.real = checkpoint.task, real
-        self.network = copy.deepcopy(checkpoint.network).to(getattr(torch, real)).eval()
+        self.network = checkpoint.network.frozen(getattr(torch, real))
         self.layout = next(iter(self.task.codec.forms.values()))
 
     @torch.inference_mode()

@@ -58,6 +58,7 @@ class Task(ABC):
     DataSettings: ClassVar[type[Any]]  # A recipe's [data].
     EvaluationSettings: ClassVar[type[Any]]  # What `evaluate --set` takes.
     selection: ClassVar[tuple[str, ...]] = ("loss",)  # The validation scores that choose the epoch, in order.
+    like_a_module: ClassVar[dict[str, Any]] = {}  # The [model] by whose costs a user's module gets its buckets.
 
     @property
     @abstractmethod

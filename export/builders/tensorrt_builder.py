@@ -48,9 +48,7 @@ class TensorRtBuilder(Builder):
         return layers
 
     def _engine(self, trt: Any, builder: Any, config: Any, bucket: Bucket) -> bytes:
-        # Strong typing takes each tensor's precision from the ONNX file. TensorRT 10 has to be told.
-        network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
-        parser = trt.OnnxParser(network, shared_logger(trt))
+        network, parser = _new_network(trt, builder)
         file = self.bundle.onnx_file(bucket, self.key.precision)
         if not parser.parse_from_file(str(file)):
             causes = "; ".join(str(parser.get_error(k)) for k in range(parser.num_errors))
@@ -59,6 +57,21 @@ class TensorRtBuilder(Builder):
         if engine is None:
             raise CheckFailed(f"{self.key.backend} cannot build {file}: {shared_logger(trt).cause()}")
         return bytes(engine)
+
+
+def _new_network(trt: Any, builder: Any) -> tuple[Any, Any]:
+    # Strong typing takes each tensor's precision from the ONNX file. TensorRT 10 has to be told.
+    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    return network, trt.OnnxParser(network, shared_logger(trt))
+
+
+def parser_errors(backend: str, file: Path) -> list[tuple[str, str, str]]:
+    """The operator, the node's name and the cause, for each node that TensorRT cannot take."""
+    trt = import_tensorrt(backend)
+    builder = start(trt, trt.Builder)
+    _network, parser = _new_network(trt, builder)
+    errors = [] if parser.parse_from_file(str(file)) else map(parser.get_error, range(parser.num_errors))
+    return [(error.node_operator(), error.node_name(), error.desc()) for error in errors]
 
 
 def _attach_timing_cache(config: Any, file: Path) -> Any:

@@ -7,21 +7,26 @@ from onnx_ir.passes import common
 from onnxscript import optimizer
 
 from graphkiln.export.onnx.lean import OPSET
-from graphkiln.export.static import StaticNetwork, capture, quiet
+from graphkiln.export.onnx.submodules import name_nodes, origin
+from graphkiln.export.static import StaticNetwork, capture, capture_at, quiet
 from graphkiln.runtime.errors import CheckFailed
 from graphkiln.runtime.store.bundle import OUTPUT, Bucket
 from graphkiln.runtime.tasks.tensors import Layout
 
 
-def convert(network: StaticNetwork) -> ir.Model:
-    """The network with symbolic sizes. Its outputs are "output", then "block0", "block1" and so on."""
-    captured = capture(network, network.layout)
+def convert(network: StaticNetwork, bucket: Bucket | None = None) -> ir.Model:
+    """The network with symbolic sizes, or a bucket's. Its outputs are "output", then "block0", "block1" and so on."""
+    captured = capture_at(network, network.layout, bucket) if bucket else capture(network, network.layout)
     blocks = [f"block{k}" for k in range(len(captured.graph_signature.user_outputs) - 1)]
+    return to_onnx(captured, list(network.layout), [OUTPUT, *blocks])
+
+
+def to_onnx(captured: torch.export.ExportedProgram, inputs: list[str], outputs: list[str] | None) -> ir.Model:
     with quiet():
         program = torch.onnx.export(
             captured,
-            input_names=list(network.layout),
-            output_names=[OUTPUT, *blocks],
+            input_names=inputs,
+            output_names=outputs,
             opset_version=OPSET,
             optimize=False,
             verbose=False,
@@ -29,6 +34,7 @@ def convert(network: StaticNetwork) -> ir.Model:
     assert program is not None
     model = program.model
     optimizer.inline(model)
+    name_nodes(model)
     # No size limit here: transposed weights are folded once, for all buckets to share.
     optimizer.fold_constants(model, input_size_limit=2**31, output_size_limit=2**31)
     common.RemoveUnusedNodesPass()(model)
@@ -56,7 +62,10 @@ def specialise(symbolic: ir.Model, layout: Layout, bucket: Bucket) -> ir.Model:
         for value in node.outputs:
             value.metadata_props.clear()
             if value.shape is None or not value.shape.is_static():
-                raise CheckFailed(f"bucket {bucket.name}: the shape of {value.name} is not constant: {value.shape}")
+                raise CheckFailed(
+                    f"the operator {node.op_type}, in {origin(node.name or '')}, gives a shape that depends on the "
+                    f"values ({value.shape} in {bucket.name}); use a mask and torch.where in place of a boolean index"
+                )
     return model
 
 

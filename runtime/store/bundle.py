@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from graphkiln.runtime.errors import InputError, located
+from graphkiln.runtime.errors import BackendUnavailable, InputError, located
 from graphkiln.runtime.store.golden import Case, read_cases
-from graphkiln.runtime.store.manifest import NAME, WEIGHTS, CheckpointManifest, read_manifest
+from graphkiln.runtime.store.manifest import NAME, WEIGHTS, CheckpointManifest, read_manifest, sha256
 from graphkiln.runtime.tasks.codec import Codec, load_codec
 from graphkiln.runtime.tasks.steps import Network
 from graphkiln.runtime.tasks.tensors import Dims, cover
@@ -74,10 +74,14 @@ class Bundle:
         self.require_unchanged()
         folder = self.path / CHECKPOINT
         # The bundle's own manifest has hashed these files.
-        task = read_manifest(folder, "checkpoint", CheckpointManifest, check=False)[0].task
+        checkpoint = read_manifest(folder, "checkpoint", CheckpointManifest, check=False)[0]
+        if checkpoint.module:
+            raise BackendUnavailable(
+                f"it has no kernels for the module {checkpoint.module}; use ONNX Runtime or TensorRT"
+            )
         with located(folder / NAME):
             try:
-                return self.codec.network(task["model"], safetensors.numpy.load_file(folder / WEIGHTS))
+                return self.codec.network(checkpoint.task["model"], safetensors.numpy.load_file(folder / WEIGHTS))
             except (safetensors.SafetensorError, KeyError) as error:
                 raise InputError(f"it does not describe {WEIGHTS} ({error}); export the bundle again") from None
             finally:
@@ -88,6 +92,11 @@ class Bundle:
         """The sizes past which an item is refused, on every backend."""
         first = next(iter(self.codec.forms))
         return cover([bucket.dims for bucket in self.manifest.buckets if (bucket.form, bucket.batch) == (first, 1)])
+
+    @property
+    def hashes(self) -> dict[str, str]:
+        """Those of the manifest, which has every file's, and of the weights that the bundle was exported from."""
+        return {"bundle_sha256": sha256(self.path / NAME), "source_sha256": sha256(self.path / CHECKPOINT / WEIGHTS)}
 
     def onnx_file(self, bucket: Bucket, precision: str) -> Path:
         return self.path / onnx_name(bucket, precision)
@@ -113,6 +122,11 @@ def explain_bucket(name: str) -> str:
 
 def onnx_name(bucket: Bucket, precision: str) -> str:
     return f"onnx/{precision}-{bucket.name}.onnx"
+
+
+def any_shape_name(precision: str) -> str:
+    """A user's module with symbolic sizes, from which `graphkiln onnx` makes its file."""
+    return f"onnx/any-shape-{precision}.onnx"
 
 
 def open_bundle(path: str | os.PathLike[str]) -> Bundle:

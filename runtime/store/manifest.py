@@ -13,6 +13,7 @@ T = TypeVar("T")
 
 NAME = "manifest.json"
 SEAL = "sha256"
+MODULE = "module"
 WEIGHTS = "weights.safetensors"
 VERSIONS = {"checkpoint": 1, "bundle": 1, "engines": 1, "training state": 1, "triton model": 1}
 _REMEDY = "copy it again, or make it anew"
@@ -23,6 +24,12 @@ class CheckpointManifest:
     task: dict[str, Any]
     parameters: int
     training: dict[str, Any]  # How it was made, and its scores. Nothing depends on this part.
+
+    @property
+    def module(self) -> str | None:
+        """The class of the user's own module, if one was exported in place of a network of ours."""
+        model = self.task.get("model")
+        return model.get(MODULE) if isinstance(model, dict) else None
 
 
 def sha256(file: Path) -> str:

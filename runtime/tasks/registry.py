@@ -19,6 +19,14 @@ TASKS = {
         "graphkiln.runtime.tasks.graphs.regression:RegressionCodec",
         "graphkiln.train.tasks.graphs.regression:RegressionTask",
     ),
+    **{
+        f"{per.lower()}-{kind.lower()}": Halves(
+            f"graphkiln.runtime.tasks.graphs.nodes_and_pairs:{per}{kind}Codec",
+            f"graphkiln.train.tasks.graphs.nodes_and_pairs:{per}{kind}Task",
+        )
+        for per in ("Node", "Pair")
+        for kind in ("Classification", "Regression")
+    },
     "factor-graph": Halves(
         "graphkiln.runtime.tasks.factors.codec:FactorCodec", "graphkiln.train.tasks.factors.task:FactorTask"
     ),

@@ -1,8 +1,11 @@
 """What the loop, the exporter and the benchmark need of a network."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from typing import Self
 
+import torch
 from torch import Tensor, nn
 
 
@@ -14,6 +17,10 @@ class Network(nn.Module, ABC):
     @abstractmethod
     def bulk_layers(self) -> list[str]:
         """The names of the linear layers that a lower precision applies to. The rest stay in fp32."""
+
+    def frozen(self, dtype: torch.dtype = torch.float32) -> Self:
+        """A copy for inference, which computes in that type."""
+        return copy.deepcopy(self).to(dtype).requires_grad_(False).eval()
 
     def linear_layers(self, prefix: str) -> list[str]:
         return [

@@ -1,32 +1,56 @@
-"""For people who train PPGN in a loop of their own."""
+"""For people who train in a loop of their own."""
 
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from torch import nn
 
 from graphkiln.runtime.errors import InputError, located
+from graphkiln.runtime.tasks.factors.codec import FactorCodec
+from graphkiln.runtime.tasks.graphs.codec import Source
+from graphkiln.runtime.tasks.graphs.config import PPGNConfig
 from graphkiln.runtime.tasks.graphs.convert import as_graph
 from graphkiln.runtime.tasks.graphs.encoding import GraphEncoding
 from graphkiln.runtime.tasks.graphs.regression import Target
-from graphkiln.train.checkpoint import Checkpoint, write_checkpoint
+from graphkiln.train.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from graphkiln.train.data.batches import to_torch
 from graphkiln.train.networks.changes import changes
-from graphkiln.train.networks.ppgn.network import PPGN
-from graphkiln.train.tasks.graphs.classification import ClassificationTask
-from graphkiln.train.tasks.graphs.regression import RegressionTask
+from graphkiln.train.networks.live import Absent
+from graphkiln.train.networks.ppgn.network import PPGN, dense_inputs
+from graphkiln.train.task import task_class
+from graphkiln.train.tasks.factors.encoding import FactorEncoding
 from graphkiln.train.tasks.graphs.task import GraphTask
 
 
-def collate(graphs: Sequence[Any], encoding: GraphEncoding) -> dict[str, Tensor]:
-    """Graphs as one padded batch for `PPGN`, by the encoder that will serve them."""
+def collate(graphs: Any, encoding: GraphEncoding | FactorEncoding, *, dense: bool = False) -> Any:
+    """A list of graphs, or a PyG `Batch`, as one padded batch, by the encoder that will serve them.
+
+    It is a dictionary of tensors, which `PPGN` takes; for factor graphs, the padded tables. With `dense` it is
+    x (B, n, n, channels), with zeros in the padding, and the node mask (B, n).
+    """
+    codec = encoding.codec() if isinstance(encoding, FactorEncoding) else None
+    if codec and dense:
+        raise InputError("factor graphs have no dense form; leave out dense=True")
     encoded = []
-    for index, graph in enumerate(graphs):
+    for index, graph in enumerate(items_of(graphs)):
         with located(f"graph {index}"):
-            encoded.append(encoding.encode(as_graph(graph, encoding)))
-    return to_torch(encoding.layout, encoded)
+            if isinstance(encoding, GraphEncoding):
+                encoded.append(encoding.encode(as_graph(graph, encoding)))
+            elif codec:
+                encoded.append(codec.encode(codec.accept(graph)))
+    if not encoded:
+        raise InputError("there is nothing to collate; give at least one graph")
+    inputs = to_torch(
+        encoding.layout if isinstance(encoding, GraphEncoding) else encoding.codec().forms["tables"], encoded
+    )
+    return dense_inputs(inputs) if dense else inputs
+
+
+def items_of(graphs: Any) -> Any:
+    return graphs.to_data_list() if hasattr(graphs, "to_data_list") else graphs
 
 
 def save_checkpoint(
@@ -38,20 +62,14 @@ def save_checkpoint(
     targets: Sequence[Target] | None = None,
     force: bool = False,
 ) -> None:
-    """Write a checkpoint that `export` takes. Either `classes` or `targets` names the outputs, in order."""
+    """Write a checkpoint that `export` takes. Either `classes` or `targets` names the outputs, in order.
+
+    It holds the config and the weights, so a network with a hook, or with a changed method or layer, is refused.
+    """
     remedy = "pass the network itself to graphkiln.export.export, which takes any module as it is"
     if not isinstance(network, PPGN):
         raise InputError(f"a checkpoint holds a PPGN, and this is a {type(network).__name__}; {remedy}")
-    task: GraphTask
-    if targets is not None and classes is None:
-        task = RegressionTask(network.config, encoding, tuple(targets))
-    elif classes is not None and targets is None:
-        names = tuple(str(name) if isinstance(name, str) else int(name) for name in classes)
-        if len(set(map(str, names))) != len(names) or len(names) < 2:
-            raise InputError(f"classes is {list(names)}, but must be two or more different names")
-        task = ClassificationTask(network.config, encoding, names)
-    else:
-        raise InputError("give either classes, for a classifier, or targets, for a regression")
+    task = graph_task(network.config, encoding, network.per, classes, targets, Source())
     rebuilt = task.network()
     if lost := next(changes(network, rebuilt), None):
         raise InputError(f"a checkpoint holds only a config and weights, so it would lose {lost}; {remedy}")
@@ -60,7 +78,55 @@ def save_checkpoint(
     except RuntimeError:
         raise InputError(
             f"the network does not take this encoding's {encoding.channels} channels to "
-            f"{task.codec.output.axes[0]} outputs; "
+            f"{task.codec.output.axes[-1]} outputs; "
             "build it as PPGN(config, encoding.channels, outputs)"
         ) from None
     write_checkpoint(Checkpoint(task, rebuilt), Path(out), force=force)
+
+
+def graph_task(
+    model: PPGNConfig,
+    encoding: GraphEncoding,
+    per: str,
+    classes: Sequence[int | str] | None,
+    targets: Sequence[Target] | None,
+    source: Source,
+) -> GraphTask:
+    if (classes is None) == (targets is None):
+        raise InputError("give either classes, for a classifier, or targets, for a regression")
+    if not all(isinstance(target, Target) for target in targets or ()):
+        raise InputError(f'targets is {targets!r}, but must be a list such as [Target("logS")]')
+    kind: Any = task_class(f"{per}-{'regression' if classes is None else 'classification'}")
+    task: GraphTask = kind(model, encoding, tuple(targets or ()) if classes is None else named(classes), source=source)
+    return task
+
+
+def named(classes: Sequence[int | str]) -> tuple[int | str, ...]:
+    names = tuple(str(name) if isinstance(name, str) else int(name) for name in classes)
+    if len(set(map(str, names))) != len(names) or len(names) < 2:
+        raise InputError(f"classes is {list(names)}, but must be two or more different names")
+    return names
+
+
+@dataclass(frozen=True)
+class Trained:
+    """What `load_checkpoint` gives: the PyTorch `network`, and the arguments that `collate` and `export` take with it.
+
+    Those that the task does not have are None.
+    """
+
+    network: nn.Module
+    encoding: GraphEncoding | FactorEncoding | None
+    classes: tuple[int | str, ...] | None
+    targets: tuple[Target, ...] | None
+
+
+def load_checkpoint(path: str | os.PathLike[str]) -> Trained:
+    """The network of a checkpoint, or of the one inside a bundle, in evaluation mode."""
+    found = read_checkpoint(path)
+    if isinstance(found.network, Absent):
+        raise found.network.error()
+    codec = found.task.codec
+    encoding = getattr(codec, "encoding", None)
+    encoding = FactorEncoding(codec.variable_features, codec.types) if isinstance(codec, FactorCodec) else encoding
+    return Trained(found.network, encoding, getattr(codec, "classes", None), getattr(codec, "targets", None))

@@ -37,6 +37,8 @@ class OnnxRuntimeCpu(StaticBackend):
         return lambda feeds: session.run([OUTPUT], feeds)[0]
 
     def probe(self, bucket: Bucket) -> Callable[[Sequence[Tensors]], Tensors]:
+        if not self.bundle.manifest.blocks:
+            return super().probe(bucket)
         # Joining two protobuf messages merges them, so the taps add the blocks to the file's outputs.
         session = self._session(bucket, (self.bundle.path / TAPS).read_bytes())
         blocks, layout = list(self.bundle.manifest.blocks), self.codec.forms[bucket.form]

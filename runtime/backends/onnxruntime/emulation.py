@@ -20,20 +20,23 @@ class Emulation(OnnxRuntimeCpu):
     name = "emulation"
 
     def model_bytes(self, bucket: Bucket) -> bytes:
-        model = ir.load(self.bundle.onnx_file(bucket, self.precision))
-        for value in model.graph.initializers.values():
-            if value.const_value is not None and value.dtype in _LOW:
-                value.const_value = ir.tensor(value.const_value.numpy().astype(np.float32), name=value.name)
+        return emulated(ir.load(self.bundle.onnx_file(bucket, self.precision)))
+
+
+def emulated(model: ir.Model) -> bytes:
+    for value in model.graph.initializers.values():
+        if value.const_value is not None and value.dtype in _LOW:
+            value.const_value = ir.tensor(value.const_value.numpy().astype(np.float32), name=value.name)
+            value.type = ir.TensorType(_FLOAT)
+    for node in list(model.graph):
+        for value in node.outputs:
+            if (low := value.dtype) in _LOW:
                 value.type = ir.TensorType(_FLOAT)
-        for node in list(model.graph):
-            for value in node.outputs:
-                if (low := value.dtype) in _LOW:
-                    value.type = ir.TensorType(_FLOAT)
-                    if node.op_type == "Cast":
-                        node.attributes["to"] = ir.AttrInt64("to", _FLOAT)
-                    if node.op_type not in _NEVER_ROUND:
-                        _round(node, value, low)
-        return ir.to_proto(model).SerializeToString()
+                if node.op_type == "Cast":
+                    node.attributes["to"] = ir.AttrInt64("to", _FLOAT)
+                if node.op_type not in _NEVER_ROUND:
+                    _round(node, value, low)
+    return ir.to_proto(model).SerializeToString()
 
 
 def _round(node: ir.Node, value: ir.Value, dtype: ir.DataType) -> None:

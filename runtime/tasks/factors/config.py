@@ -10,6 +10,8 @@ Aggregate = Literal["max", "sum"]
 
 @dataclass(frozen=True)
 class FGNNConfig:
+    """The architecture of an `FGNN`. Each field is the `model` setting of that name in docs/training.md."""
+
     width: int = 32
     layers: int = 8  # Each with weights of its own.
     repeats: int = 1  # How often the stack runs, with the same weights.

@@ -3,14 +3,12 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
 
 from graphkiln.runtime.errors import InputError
 from graphkiln.runtime.tasks.graphs.codec import GraphCodec
-from graphkiln.runtime.tasks.tensors import TensorSpec
 from graphkiln.runtime.text.records import Record, field_name
 
 
@@ -33,10 +31,6 @@ class ClassificationCodec(GraphCodec):
     name: ClassVar[str] = "graph-classification"
     classes: tuple[int | str, ...]
     column: str = "target"
-
-    @cached_property
-    def output(self) -> TensorSpec:
-        return TensorSpec("float32", (len(self.classes),))
 
     @property
     def output_names(self) -> tuple[str, ...]:

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from graphkiln.runtime.errors import BackendUnavailable
 from graphkiln.runtime.schema import parse
 from graphkiln.runtime.tasks.codec import Codec
 from graphkiln.runtime.tasks.graphs.colours import colour, colour_layout
@@ -23,7 +24,7 @@ from graphkiln.runtime.tasks.graphs.readers.graphs import read_graphs
 from graphkiln.runtime.tasks.graphs.steps import ppgn
 from graphkiln.runtime.tasks.host_path import HostPath
 from graphkiln.runtime.tasks.steps import Network
-from graphkiln.runtime.tasks.tensors import Dims, Layout, Tensors
+from graphkiln.runtime.tasks.tensors import Dims, Layout, Tensors, TensorSpec
 from graphkiln.runtime.text.records import ReadOptions, Record
 
 # Label frequencies are compared only on this many nodes, and differ grossly at this total variation.
@@ -43,6 +44,7 @@ class Source:
 @dataclass(frozen=True)
 class GraphCodec(Codec):
     Item: ClassVar[type[Any]] = Graph
+    axes: ClassVar[tuple[str, ...]] = ()  # Of the output, before its last: one for nodes, and two for pairs.
     encoding: GraphEncoding
     rounds: int  # Of colouring: one for each block of the network, or 0 if it has no colour form.
     source: Source = field(default=Source(), kw_only=True)
@@ -51,6 +53,10 @@ class GraphCodec(Codec):
     def forms(self) -> dict[str, Layout]:
         dense = self.encoding.layout
         return {"dense": dense} | ({"colour": colour_layout(dense, self.rounds)} if self.rounds else {})
+
+    @cached_property
+    def output(self) -> TensorSpec:
+        return TensorSpec("float32", (*self.axes, len(self.output_names)))
 
     def accept(self, item: Any) -> Graph:
         if (style := self.source.molecules) and (isinstance(item, str) or hasattr(item, "GetAtoms")):
@@ -71,15 +77,17 @@ class GraphCodec(Codec):
         return self.encoding.channel_names[column]
 
     def network(self, model: dict[str, Any], weights: Mapping[str, np.ndarray]) -> Network:
-        return ppgn(parse(PPGNConfig, model), weights, self.encoding, *self.output.shape({}))
+        if self.axes:
+            raise BackendUnavailable("it has kernels only for a PPGN that answers for a graph; use onnxruntime-cpu")
+        return ppgn(parse(PPGNConfig, model), weights, self.encoding, len(self.output_names))
 
     @property
     def offsets(self) -> tuple[np.ndarray, np.ndarray]:
         """`offset` in two parts: (outputs,) for the graph, and (outputs, labels) for each node with a label."""
-        return np.zeros(shape := self.output.shape({})), np.zeros((*shape, 0))
+        return np.zeros(len(self.output_names)), np.zeros((len(self.output_names), 0))
 
     def host_path(self, largest: Dims) -> HostPath | None:
-        return compiled_path(self.encoding, largest["nodes"], self.scale, *self.offsets)
+        return None if self.axes else compiled_path(self.encoding, largest["nodes"], self.scale, *self.offsets)
 
     def read(self, path: Path, options: ReadOptions) -> Iterator[Record]:
         return read_graphs(path, options, self.source.molecules, self.source.smiles_column)

@@ -12,7 +12,6 @@ from graphkiln.runtime.errors import InputError
 from graphkiln.runtime.schema import require
 from graphkiln.runtime.tasks.graphs.codec import GraphCodec
 from graphkiln.runtime.tasks.graphs.graph import Graph
-from graphkiln.runtime.tasks.tensors import TensorSpec
 from graphkiln.runtime.text.numbers import real_cell
 from graphkiln.runtime.text.records import Record, field_name
 
@@ -61,10 +60,6 @@ class RegressionCodec(GraphCodec):
         names = [target.name for target in self.targets]
         if not names or len({*names, "id"}) <= len(names):
             raise InputError(f"the targets {names} must be one or more, all different, and none called 'id'")
-
-    @cached_property
-    def output(self) -> TensorSpec:
-        return TensorSpec("float32", (len(self.targets),))
 
     @cached_property
     def scale(self) -> np.ndarray:

@@ -30,7 +30,9 @@ class Update(nn.Module):
         return self.norm(x if self.mlp is None else x + self.mlp(x))
 
 
-class Layer(nn.Module):
+class FGNNLayer(nn.Module):
+    """One layer of an `FGNN`: messages from the variables to the factors, and back."""
+
     def __init__(self, config: FGNNConfig, kinds: Sequence[EdgeKind]) -> None:
         super().__init__()
         self.simultaneous = config.simultaneous
@@ -48,19 +50,20 @@ class Layer(nn.Module):
         f0: Tensor,
         g0: Sequence[Tensor],
     ) -> tuple[Tensor, list[Tensor]]:
+        """f (B, V, width) and each type's g (B, F, width) -> the next f and g. `reinject` adds f0 and g0 again."""
         messages = self.to_factors(g, f, structures)
         new = [update(*parts) for update, *parts in zip(self.factor_updates, g, messages, g0, strict=True)]
         return self.variable_update(f, self.to_variables(g if self.simultaneous else new, f, structures), f0), new
 
 
 class FGNN(nn.Module):
-    """One EdgeKind for each factor type. Features come in and go out at `config.width`."""
+    """A stack of layers at `config.width`, with no embedding and no head. `kinds` has an entry for each factor type."""
 
     def __init__(self, config: FGNNConfig, kinds: Sequence[EdgeKind]) -> None:
         super().__init__()
         self.repeats = config.repeats
         self.layers = nn.ModuleList(
-            PairwiseLayer(config.width, len(kinds), Update(config)) if config.pairwise else Layer(config, kinds)
+            PairwiseLayer(config.width, len(kinds), Update(config)) if config.pairwise else FGNNLayer(config, kinds)
             for _ in range(config.layers)
         )
 

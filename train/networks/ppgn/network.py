@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from graphkiln.runtime.schema import require
 from graphkiln.runtime.tasks.graphs.config import PPGNConfig
 from graphkiln.runtime.tasks.graphs.encoding import RADIAL_RANGE
 from graphkiln.train.networks.base import Network
@@ -19,6 +20,7 @@ from graphkiln.train.networks.ppgn.triples import Triples
 
 # Above this many values in a block's output, training recomputes the block rather than keep its insides.
 _TOO_MANY_TO_KEEP = 2e7
+PER = "graph", "node", "pair"
 INPUT_LAYERS = tuple(f"blocks.0.{name}" for name in ("m1.0", "m2.0", "m3.0", "m4_input", "equivariant"))
 
 
@@ -55,11 +57,17 @@ class Block(nn.Module):
 
 
 class PPGN(Network):
-    """Equation 6: blocks, the invariant layer h, and a head. With coordinates, the last channel is the distance."""
+    """Equation 6: blocks, the invariant layer h, and a head. With coordinates, the last channel is the distance.
 
-    def __init__(self, config: PPGNConfig, channels: int, outputs: int) -> None:
+    It answers `per` "graph", "node" or "pair". A node's head reads its diagonal entry and a pool of its row, and
+    that of the pair (i, j) reads the entries (i, j) and (j, i).
+    """
+
+    def __init__(self, config: PPGNConfig, channels: int, outputs: int, per: str = "graph") -> None:
         super().__init__()
-        self.config = config
+        require(per in PER, "per", per, "graph, node or pair")
+        require(per == "graph" or config.order == 2, "order", config.order, f"2 to answer for each {per}")
+        self.config, self.per = config, per
         channels += config.radial_basis
         channels = Triples.channels(channels) if config.order == 3 else channels
         self.blocks = nn.ModuleList(Block(a, b, config) for a, b in pairwise((channels, *config.widths)))
@@ -69,7 +77,10 @@ class PPGN(Network):
         self._initialise()
 
     def forward(self, x: Tensor | Mapping[str, Tensor], mask: Tensor | None = None) -> Tensor:
-        """(B, outputs) from a batch made by `collate`, or from x (B, n, n, channels) and a node mask (B, n)."""
+        """From a batch made by `collate`, or from x (B, n, n, channels) and a node mask (B, n).
+
+        It gives (B, outputs), (B, n, outputs) or (B, n, n, outputs).
+        """
         return (self.trace(x) if isinstance(x, Mapping) else self._dense(x, mask))[0]
 
     def trace(self, inputs: Mapping[str, Tensor]) -> tuple[Tensor, list[Tensor]]:
@@ -80,9 +91,7 @@ class PPGN(Network):
                 for t in range(len(self.blocks))
             ]
             return self._run(inputs["table"], rounds)
-        x = take(inputs["table"], inputs["index0"])
-        x = torch.cat([x, inputs["distance"][..., None]], dim=-1) if "distance" in inputs else x
-        return self._dense(x, inputs.get("node_mask"))
+        return self._dense(_expanded(inputs), inputs.get("node_mask"))
 
     def bulk_layers(self) -> list[str]:
         return [name for name in self.linear_layers("blocks.") if not name.startswith(INPUT_LAYERS)]
@@ -106,10 +115,19 @@ class PPGN(Network):
         read = -len(self.heads)
         with torch.autocast(x.device.type, enabled=False):  # bf16 outputs would be too coarse for a regression.
             first, *rest = (
-                head(_at_least_fp32(pairs.pool(x, self.config.pooling, self.config.sum_scale)))
+                head(_at_least_fp32(self._read(x, pairs)))
                 for head, pairs, x in zip(self.heads, rounds[read:], features[read:], strict=True)
             )
         return sum(rest, first), features
+
+    def _read(self, x: Tensor, pairs: Pairs) -> Tensor:
+        if self.per == "graph":
+            return pairs.pool(x, self.config.pooling, self.config.sum_scale)
+        assert isinstance(pairs, DensePairs)
+        if self.per == "node":
+            return pairs.pool_nodes(_at_least_fp32(x), self.config.pooling, self.config.sum_scale)
+        x = x.unflatten(1, (pairs.n, pairs.n))
+        return torch.cat([x, x.transpose(1, 2)], dim=-1)
 
     @torch.no_grad()
     def _initialise(self) -> None:
@@ -125,6 +143,18 @@ class PPGN(Network):
                 m4 = nn.init.xavier_uniform_(torch.cat(halves, dim=1))
                 for half, values in zip(halves, m4.split([half.shape[1] for half in halves], dim=1), strict=True):
                     half.copy_(values)
+
+
+def dense_inputs(inputs: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+    """The dense form as x (B, n, n, channels), with zeros in the padding, and the node mask (B, n)."""
+    x = _expanded(inputs)
+    mask = inputs["node_mask"] if "node_mask" in inputs else x.new_ones(x.shape[:2])
+    return torch.where((mask[:, :, None] * mask[:, None, :] > 0)[..., None], x, 0.0), mask
+
+
+def _expanded(inputs: Mapping[str, Tensor]) -> Tensor:
+    x = take(inputs["table"], inputs["index0"])
+    return torch.cat([x, inputs["distance"][..., None]], dim=-1) if "distance" in inputs else x
 
 
 def _radial(distance: Tensor, count: int) -> Tensor:

@@ -71,6 +71,16 @@ class DensePairs(Pairs):
     def clear(self, x: Tensor) -> Tensor:
         return x if self.real is None else torch.where(self.real, x, 0.0)
 
+    def pool_nodes(self, x: Tensor, how: Pooling, sum_scale: float) -> Tensor:
+        """(B, n, 2C): each node's own pair, and a pool over the rest of its row."""
+        x, size = x.unflatten(1, (self.n, self.n)), self.size.unflatten(1, (self.n, self.n))
+        own, rest = (size.to(x.dtype).transpose(2, 3) @ x).unbind(2)
+        if how == "max":
+            rest = masked_max(x.transpose(1, 2), size[..., 1].transpose(1, 2) > 0)
+        else:
+            rest = rest * sum_scale if how == "sum" else rest / size[..., 1:].sum(2).clamp(min=1)
+        return torch.cat([own, rest], dim=-1)
+
     def product(self, *factors: Tensor) -> Tensor:
         # A bias has made the padding non-zero, and the product would sum it.
         left, right, shape = *factors, (self.n, self.n)

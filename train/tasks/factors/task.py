@@ -68,7 +68,7 @@ class FactorTask(Task):
     def prepare(cls, model: FGNNConfig, data: Any, train: TrainSettings, path: Path | None) -> Experiment:
         records = labelled(_read(path, ReadOptions()), path)
         with located(path):
-            task = cls(model, _fit(records, data.symmetric))
+            task = cls(model, fit_codec(records, data.symmetric))
             parts = random_split([0] * len(records), data.validation, data.test, train.seed)
         return finite_experiment(task, task.collator(), records, Splits(fingerprint(records), *parts), train)
 
@@ -173,7 +173,7 @@ def _read(path: Path | None, options: ReadOptions) -> list[Record]:
     return with_targets(read_factor_graphs(path, options), variable_labels)
 
 
-def _fit(records: Sequence[Record], symmetric: Sequence[str]) -> FactorCodec:
+def fit_codec(records: Sequence[Record], symmetric: Sequence[str]) -> FactorCodec:
     def scaling(name: str, parts: list[np.ndarray]) -> Scaling:
         if len({part.shape[1] for part in parts}) > 1:
             raise InputError(f"the graphs' {name} differ in width; give all the same columns")

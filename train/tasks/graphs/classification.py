@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 from torch import Tensor
@@ -26,15 +26,16 @@ from graphkiln.train.tasks.graphs.task import GraphTask, fit_encoding
 
 @dataclass(frozen=True)
 class ClassificationTask(GraphTask):
-    name: ClassVar[str] = ClassificationCodec.name
+    Codec: ClassVar[Any] = ClassificationCodec
+    name: ClassVar[str] = Codec.name
     selection: ClassVar[tuple[str, ...]] = ("error_rate", "loss")
 
     classes: tuple[int | str, ...]
     column: str = "target"  # Where a table has the class.
 
     @cached_property
-    def codec(self) -> ClassificationCodec:
-        return ClassificationCodec(self.encoding, self.rounds, self.classes, self.column, source=self.source)
+    def codec(self) -> Any:
+        return self.Codec(self.encoding, self.rounds, self.classes, self.column, source=self.source)
 
     @classmethod
     def prepare(cls, model: PPGNConfig, data: GraphData, train: TrainSettings, path: Path | None) -> Experiment:
@@ -43,14 +44,8 @@ class ClassificationTask(GraphTask):
         with located(path):
             column = find_field(records[0].fields, data.targets[0]) if data.targets else "target"
         records = labelled(with_targets(records, lambda record: class_of(record, column)), path)
-        classes = tuple(sorted({record.target for record in records}, key=lambda c: (isinstance(c, str), c)))
         with located(path):
-            if len(classes) < 2:
-                raise InputError(f"every graph has the class {classes[0]}; training needs two classes or more")
-            if len({type(name) for name in classes}) > 1:
-                raise InputError(f"the classes {list(classes)} mix numbers and text; leave a missing one empty")
-            if len({str(name).casefold() for name in classes}) < len(classes):
-                raise InputError(f"some of the classes {list(classes)} differ only in letter case; spell each one way")
+            classes = fit_classes({record.target for record in records})
             strata = [classes.index(record.target) for record in records]
             splits = make_splits(records, strata, data, data_path(path), train.seed)
             encoding = fit_encoding(records, model, data, train)
@@ -69,6 +64,17 @@ class ClassificationTask(GraphTask):
         for method, logits in (("model", outputs), ("commonest class", self.codec.trivial_outputs(records, targets))):
             error = self.codec.errors(logits, targets)["error_rate"]
             yield method, {"accuracy": 1 - error, "error_rate": error, "roc_auc": roc_auc(np.array(logits), truth)}
+
+
+def fit_classes(labels: set[Any]) -> tuple[int | str, ...]:
+    classes = tuple(sorted(labels, key=lambda c: (isinstance(c, str), c)))
+    if len(classes) < 2:
+        raise InputError(f"every graph has the class {classes[0]}; training needs two classes or more")
+    if len({type(name) for name in classes}) > 1:
+        raise InputError(f"the classes {list(classes)} mix numbers and text; leave a missing one empty")
+    if len({str(name).casefold() for name in classes}) < len(classes):
+        raise InputError(f"some of the classes {list(classes)} differ only in letter case; spell each one way")
+    return classes
 
 
 def roc_auc(logits: np.ndarray, truth: np.ndarray) -> float:

@@ -32,14 +32,15 @@ class RegressionData(GraphData):
 
 @dataclass(frozen=True)
 class RegressionTask(GraphTask):
-    name: ClassVar[str] = RegressionCodec.name
+    Codec: ClassVar[Any] = RegressionCodec
+    name: ClassVar[str] = Codec.name
     DataSettings: ClassVar[type[Any]] = RegressionData
 
     targets: tuple[Target, ...]
 
     @cached_property
     def codec(self) -> RegressionCodec:
-        return RegressionCodec(self.encoding, self.rounds, self.targets, source=self.source)
+        return self.Codec(self.encoding, self.rounds, self.targets, source=self.source)
 
     @classmethod
     def prepare(cls, model: PPGNConfig, data: RegressionData, train: TrainSettings, path: Path | None) -> Experiment:
@@ -56,7 +57,7 @@ class RegressionTask(GraphTask):
             fitted = [records[k] for k in splits.train]
             counts = np.array([encoding.count_labels(record.item) for record in fitted])
             by_target = np.array([record.target for record in fitted]).T
-            targets = tuple(_fit(name, column, counts, data) for name, column in zip(names, by_target, strict=True))
+            targets = tuple(fit_target(name, x, counts, data) for name, x in zip(names, by_target, strict=True))
         return cls(model, encoding, targets, source=source).experiment(records, splits, data, train)
 
     def target(self, record: Record) -> np.ndarray:
@@ -82,7 +83,7 @@ def _target_names(columns: dict[str, None], chosen: Sequence[str]) -> list[str]:
     raise InputError(f"choose what to learn with --target; the columns are: {', '.join(columns) or 'none'}")
 
 
-def _fit(name: str, values: np.ndarray, counts: np.ndarray, data: RegressionData) -> Target:
+def fit_target(name: str, values: np.ndarray, counts: np.ndarray, data: RegressionData) -> Target:
     known = ~np.isnan(values)
     if not known.any():
         raise InputError(f"no training item has a value for {name}; leave that target out")

@@ -24,7 +24,7 @@ from graphkiln.runtime.text.records import ReadOptions, Record
 from graphkiln.train.checkpoint import read_checkpoint
 from graphkiln.train.data.batches import Collator
 from graphkiln.train.data.splits import SplitChoice, Splits, choose_split, labelled
-from graphkiln.train.networks.ppgn.network import PPGN
+from graphkiln.train.networks.ppgn.network import PER, PPGN
 from graphkiln.train.settings import TrainSettings
 from graphkiln.train.task import Experiment, Predict, Score, Task, finite_experiment
 from graphkiln.train.tasks.graphs.cases import covering_graphs, graph_edge_cases, invented_graph
@@ -37,6 +37,8 @@ class GraphTask(Task):
     ModelSettings: ClassVar[type[Any]] = PPGNConfig
     DataSettings: ClassVar[type[Any]] = GraphData
     EvaluationSettings: ClassVar[type[Any]] = SplitChoice
+    Codec: ClassVar[Any]
+    like_a_module: ClassVar[dict[str, Any]] = {"product": False}  # It has no colour form.
 
     model: PPGNConfig
     encoding: GraphEncoding
@@ -45,7 +47,8 @@ class GraphTask(Task):
     @property
     def rounds(self) -> int:
         """With distances hardly any two pairs are alike, so colour classes would save nothing."""
-        return len(self.model.widths) if self.model.on_colours and not self.encoding.distances else 0
+        on_colours = self.model.on_colours and not self.encoding.distances and not self.Codec.axes
+        return len(self.model.widths) if on_colours else 0
 
     @property
     @abstractmethod
@@ -60,7 +63,7 @@ class GraphTask(Task):
         """The model's metrics and its baselines', each by name."""
 
     def network(self) -> PPGN:
-        return PPGN(self.model, self.encoding.channels, *self.codec.output.shape({}))
+        return PPGN(self.model, self.encoding.channels, len(self.codec.output_names), PER[len(self.Codec.axes)])
 
     def unpadded(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         return {name: tensor for name, tensor in inputs.items() if name != "node_mask"}

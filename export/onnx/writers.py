@@ -1,0 +1,73 @@
+"""Chooses how a network becomes ONNX: from its list of steps, by a trace, or as a user's module."""
+
+import dataclasses
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+
+import onnx_ir as ir
+
+from graphkiln.export.onnx.lean import TYPES, lean_graph
+from graphkiln.export.onnx.submodules import explained
+from graphkiln.export.onnx.traced import block_names, convert, specialise
+from graphkiln.export.static import StaticNetwork
+from graphkiln.runtime.errors import BackendUnavailable, CheckFailed
+from graphkiln.runtime.store.bundle import Bucket
+from graphkiln.runtime.tasks.steps import Network, Pairs
+from graphkiln.train.checkpoint import Checkpoint
+from graphkiln.train.networks.live import Live
+
+
+@dataclass(frozen=True)
+class Writer:
+    """Of one form in one precision."""
+
+    write: Callable[[Bucket], ir.Model]
+    blocks: tuple[str, ...] = ()
+    any_shape: ir.Model | None = None  # A module's graph with symbolic sizes, since nothing else can give it again.
+
+
+def writer(checkpoint: Checkpoint, form: str, precision: str, ranges: Mapping[str, float]) -> Writer:
+    layout = checkpoint.task.codec.forms[form]
+    network = StaticNetwork(checkpoint, form, precision, ranges)
+    if isinstance(checkpoint.network, Live):
+        return _of_a_module(network, checkpoint.network)
+    if form == "dense" and precision in TYPES and (steps := _pair_steps(checkpoint)):
+        blocks = tuple(f"block{t}" for t in range(len(steps.blocks)))
+        return Writer(partial(lean_graph, steps, layout, precision=precision), blocks)
+    symbolic = convert(network)
+    return Writer(partial(specialise, symbolic, layout), block_names(symbolic))
+
+
+def _of_a_module(network: StaticNetwork, live: Live) -> Writer:
+    """Code that needs its sizes as numbers, such as a loop over the batch, is traced again for each bucket."""
+
+    def at_its_size(bucket: Bucket) -> ir.Model:
+        with explained(live.module):
+            return specialise(convert(network, bucket), network.layout, bucket)
+
+    def write(bucket: Bucket) -> ir.Model:
+        try:
+            return specialise(symbolic, network.layout, bucket)
+        except CheckFailed:
+            return at_its_size(bucket)
+
+    try:
+        with explained(live.module):
+            symbolic = convert(network)
+    except CheckFailed:
+        return Writer(at_its_size)
+    return Writer(write, any_shape=symbolic)
+
+
+def _pair_steps(checkpoint: Checkpoint) -> Network | None:
+    """A PPGN that has a list of steps is written from that. Any other network is traced."""
+    weights = {name: value.numpy() for name, value in checkpoint.network.state_dict().items()}
+    try:
+        network = checkpoint.task.codec.network(
+            json.loads(json.dumps(dataclasses.asdict(checkpoint.task)["model"])), weights
+        )
+    except BackendUnavailable:
+        return None
+    return network if isinstance(network.steps[0], Pairs) else None

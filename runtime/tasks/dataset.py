@@ -1,0 +1,81 @@
+"""The readers, for Python: a file's items as a list that remembers their labels, and how they were read."""
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from graphkiln.runtime.errors import located
+from graphkiln.runtime.tasks.factors import codec as factors
+from graphkiln.runtime.tasks.graphs.classification import class_of
+from graphkiln.runtime.tasks.graphs.codec import Source
+from graphkiln.runtime.tasks.graphs.molecules import MoleculeStyle
+from graphkiln.runtime.tasks.graphs.readers import graphs
+from graphkiln.runtime.tasks.graphs.regression import named_values, real_targets
+from graphkiln.runtime.text.records import ReadOptions, Record, field_name, find_field
+
+
+class Dataset(Sequence[Any]):
+    """A file's items, in order. Indexing by a slice or by a list of positions gives another `Dataset`."""
+
+    def __init__(self, records: Iterable[Record], source: Source | None = None) -> None:
+        self.records, self.source = list(records), source or Source()
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice) or np.ndim(index):
+            return Dataset((self.records[k] for k in np.arange(len(self))[index]), self.source)
+        return self.records[index].item
+
+    @property
+    def ids(self) -> list[str | int]:
+        """The file's own id of each item, or its position."""
+        return [record.id for record in self.records]
+
+    def labels(self, column: str = "target") -> list[Any]:
+        """Each item's class, or None; or its list of labels, if the file has one for each node, pair or variable."""
+
+        def label(record: Record) -> Any:
+            value = record.fields.get(field_name(record.fields, column) or "")
+            return value if isinstance(value, list) else class_of(record, column)
+
+        return self._read([column], label, lambda record: [*record.fields, *named_values(record)])
+
+    def values(self, *columns: str) -> np.ndarray:
+        """Real-valued columns as an array (items, columns), with NaN where a value is missing."""
+        names = columns or ("target",)
+        return np.array(self._read(names, lambda r: real_targets(r, names) or [np.nan] * len(names), named_values))
+
+    def _read(
+        self, columns: Sequence[str], read: Callable[[Record], Any], keys: Callable[[Record], Iterable[str]]
+    ) -> list[Any]:
+        known, found = {key: None for record in self.records for key in keys(record)}, []
+        for column in columns if self.records else ():
+            find_field(known, column)
+        for record in self.records:
+            with located(record.place):
+                found.append(read(record))
+        return found
+
+
+def read_graphs(
+    path: str | os.PathLike[str],
+    *,
+    hydrogens: bool = False,
+    coordinates: bool = False,
+    smiles_column: str = "",
+    ignore: Sequence[str] = (),
+) -> Dataset:
+    """The graphs or molecules in any file that `graphkiln train` takes. The arguments are its `data` settings."""
+    style = MoleculeStyle("basic", hydrogens, coordinates) if graphs.holds_molecules(Path(path)) else None
+    options = ReadOptions({"ignore": (ignore,) if isinstance(ignore, str) else ignore, "smiles_column": smiles_column})
+    return Dataset(graphs.read_graphs(Path(path), options, style), Source(style, smiles_column))
+
+
+def read_factor_graphs(path: str | os.PathLike[str]) -> Dataset:
+    """The factor graphs in a file of JSON Lines."""
+    return Dataset(factors.read_factor_graphs(Path(path), ReadOptions()))

@@ -1,0 +1,197 @@
+"""`export(module)`: the bundle answers as the user's own object does, or nothing is written and the cause is named."""
+
+import dataclasses
+import json
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import own_modules as own
+from graphkiln.export import build, export
+from graphkiln.runtime import BackendUnavailable, CheckFailed, GraphkilnWarning, InputError, load, read_graphs, verify
+from graphkiln.train import PPGN, FactorEncoding, GraphEncoding, PPGNConfig, Target, collate, load_checkpoint
+from support import random_graph, randomised
+
+GRAPHS = [random_graph(np.random.default_rng(k), 3 + k % 6, features=True) for k in range(20)]
+ENCODING = GraphEncoding.fit(GRAPHS)
+TARGETS = [Target("a", 5, 2), Target("b", -1, 30)]
+# Each module, and what the message must say of its leak.
+MODULES = {
+    own.hooked_ppgn: "moved is `blocks.1.m4_product`. ",
+    own.Attentive: "moved is `pool`. ",
+    own.PerNode: "moved is `head`; its input had moved already, in the code that runs before it and after `block`",
+    own.PerPair: "moved is `blocks.1.mix`; its input had moved already",
+    own.OwnAggregation: "moved is `to_variables`. ",
+}
+
+
+def setting(kind):
+    if kind is own.OwnAggregation:
+        graphs = own.factor_graphs(20)
+        return graphs, {"encoding": FactorEncoding.fit(graphs, symmetric=["f"]), "classes": ["no", "yes"]}
+    names = {"classes": ["no", "yes"]} if kind is own.PerPair else {"targets": TARGETS}
+    return GRAPHS, {"encoding": ENCODING} | names
+
+
+def exported(module, folder, **more):
+    arguments = {"encoding": ENCODING, "targets": TARGETS, "buckets": 1, "batch": 1} | more
+    export(module, GRAPHS[:8], out=folder / "b", **arguments)
+    return folder / "b"
+
+
+class Around(nn.Module):
+    """A sound network with one more step, on (B, n, 2)."""
+
+    def __init__(self, step):
+        super().__init__()
+        self.read, self.tail = nn.Linear(ENCODING.channels, 2), nn.Sequential(nn.Identity(), step)
+
+    def forward(self, x, mask):
+        return self.tail(self.read(x.sum(2)))
+
+
+class Step(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", MODULES, ids=lambda kind: kind.__name__)
+def test_a_module_exports_verifies_and_builds(kind, tmp_path):
+    graphs, arguments = setting(kind)
+    module = randomised(kind(arguments["encoding"], leaks=False)).train()
+    export(module, graphs[:12], out=tmp_path / "b", buckets=1, batch=3, **arguments)
+    assert all(each.training for each in module.modules())
+    assert {(each.dtype, each.requires_grad) for each in module.parameters()} == {(torch.float32, True)}
+
+    result = verify(tmp_path / "b", threads=1, require="onnxruntime-cpu")
+    assert result.passed
+    assert "no kernels for the module" in next(r.reason for r in result.results if r.backend == "native-cpu")
+    with load(tmp_path / "b") as model:
+        assert (model.backend, model.classes or model.targets) in {
+            ("onnxruntime-cpu", x) for x in (("no", "yes"), ("a", "b"))
+        }
+        answers = model.predict(graphs[12:])
+    for graph, answer in zip(graphs[12:], answers, strict=True):
+        inputs = collate([graph], arguments["encoding"], dense=kind is not own.OwnAggregation)
+        wanted = module.eval()(*inputs if isinstance(inputs, tuple) else [inputs])[0].detach().numpy()
+        np.testing.assert_allclose((answer - [5, -1]) / [2, 30] if model.targets else answer, wanted, atol=1e-5)
+
+    pytest.importorskip("tensorrt_rtx")
+    assert build(tmp_path / "b", "tensorrt-rtx").engines == 2
+
+
+@pytest.mark.parametrize("kind", MODULES, ids=lambda kind: kind.__name__)
+def test_a_module_that_leaks_padding_is_refused_with_the_layer_named(kind, tmp_path):
+    graphs, arguments = setting(kind)
+    with pytest.raises(CheckFailed, match=r"^padding changes .* Multiply by the mask") as error:
+        export(randomised(kind(arguments["encoding"], leaks=True)), graphs, out=tmp_path / "b", buckets=1, **arguments)
+    assert MODULES[kind] in str(error.value)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [
+        (lambda x: nn.functional.dropout(x, 0.3), "chance"),
+        (lambda x: x + x.mean(0), "the rest of the batch"),
+        (lambda x: x + 1e-5 * x.mean(1, keepdim=True), "padding"),  # Far below the tolerance of parity.
+    ],
+)
+def test_whatever_else_moves_an_answer_is_named(function, cause, tmp_path):
+    with pytest.raises(CheckFailed, match=rf"^{cause} changes .* moved is `tail.1`\. "):
+        exported(randomised(Around(Step(function))), tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (torch.digamma, r"the operator \S*digamma"),
+        (lambda x: x if x.abs().max() < 1e9 else -x, r"line \d+ of test_any_module.py"),
+        (lambda x: x + x[x > 1e9].sum(), "the operator NonZero"),
+    ],
+)
+def test_what_onnx_cannot_take_is_named_with_its_submodule(function, message, tmp_path):
+    with pytest.raises(CheckFailed, match=f"{message}.*, in the submodule `tail.1`"):
+        exported(randomised(Around(Step(function))), tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+def test_what_tensorrt_cannot_take_is_named_with_its_submodule(tmp_path):
+    pytest.importorskip("tensorrt_rtx")
+    module = randomised(
+        Around(Step(lambda x: x * torch.linalg.det(x[..., None] * x[..., None, :] + torch.eye(2))[..., None]))
+    )
+    with pytest.warns(GraphkilnWarning, match="cannot take the operator Det, in the submodule `tail.1`"):
+        bundle = exported(module, tmp_path)
+    with pytest.raises(CheckFailed, match=r"tail\.1/.*Det"):
+        build(bundle, "tensorrt-rtx")
+
+
+@pytest.mark.slow
+def test_code_that_needs_its_sizes_as_numbers_is_traced_for_each_bucket(tmp_path):
+    module = randomised(Around(Step(lambda x: torch.stack([x[k].tanh() for k in range(len(x))]))))
+    assert verify(exported(module, tmp_path, batch=2), threads=1).passed
+
+
+@pytest.mark.slow
+def test_a_module_in_half_precision_and_what_needs_its_code(tmp_path, cli):
+    bundle = exported(randomised(own.Attentive(ENCODING, leaks=False)), tmp_path, precision=["fp32", "fp16"])
+    errors = {r.precision: r.max_error for r in verify(bundle, threads=1).results if r.status == "passed"}
+    assert errors["fp32"] < 1e-4 < errors["fp16"]
+    assert cli("inspect", bundle, "--json").json["task"]["model"] == {"module": "own_modules.Attentive"}
+    line = {key: np.asarray(value).tolist() for key, value in dataclasses.asdict(GRAPHS[5]).items()}
+    (data := tmp_path / "graphs.jsonl").write_text(json.dumps(line | {"a": 1, "b": 2}))
+    assert cli("evaluate", bundle, "--data", data).status == 0
+    for command, *flags in (
+        ("verify", "--data", data),
+        ("bench", "--data", data),
+        ("build", "--backend", "inductor-cpu"),
+        ("export", "--data", data, "--out", tmp_path / "again"),
+    ):
+        result = cli(command, bundle, *flags)
+        assert (result.status, "none of the code of own_modules.Attentive" in result.err) == (3, True), result.err
+    with pytest.raises(BackendUnavailable, match="none of the code"):
+        load_checkpoint(bundle)
+
+
+def test_an_unchanged_ppgn_keeps_our_kernels_and_a_data_sets_molecules_stay_molecules(tmp_path):
+    pytest.importorskip("rdkit")
+    (tmp_path / "m.csv").write_text("smiles,logS\nCCO,1\nCCN,2\nc1ccccc1,\nCC(=O)O,4\n")
+    data = read_graphs(tmp_path / "m.csv", hydrogens=True)
+    np.testing.assert_equal(data[1:3].values("LogS"), [[2], [np.nan]])
+    encoding = GraphEncoding.fit(data)
+    network = randomised(PPGN(PPGNConfig(width=4, blocks=1), encoding.channels, 1))
+    export(
+        network, data[[0, 1, 3]], out=tmp_path / "b", encoding=encoding, targets=[Target("logS")], buckets=1, batch=1
+    )
+    with load(tmp_path / "b", "native-cpu") as model:
+        np.testing.assert_allclose(model.predict(["OCC"]), network(collate(data[:1], encoding)).detach(), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("module", "change", "message"),
+    [
+        (nn.Linear(3, 2), {}, r"module\(\*collate\(graphs, encoding, dense=True\)\) raises TypeError"),
+        (Around(Step(lambda x: (x, x))), {}, "gives a tuple"),
+        (Around(Step(lambda x: x[..., 0, 0])), {}, r"the shape \(2,\), and not \(2, 2\)"),
+        (Around(nn.Identity()), {"targets": TARGETS[:1]}, r"the shape \(2, 3, 2\), and not \(2, 3, 1\)"),
+        (Around(nn.Identity()).double(), {}, r"read.weight is torch.float64 .* module.cpu\(\).float\(\)"),
+        (Around(nn.Identity()), {"encoding": None}, "needs the encoding"),
+        (Around(nn.Identity()), {"classes": [0, 1]}, "either classes"),
+        (Around(nn.Identity()), {"targets": ["a", "b"]}, "a list such as"),
+        (Around(nn.Identity()), {"precision": "int8"}, "fp32, fp16 or bf16"),
+        ("a/checkpoint", {}, "only with a module"),
+    ],
+)
+def test_a_wrong_call_is_explained(module, change, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        exported(module, tmp_path, **change)
