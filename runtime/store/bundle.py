@@ -81,7 +81,8 @@ class Bundle:
             )
         with located(folder / NAME):
             try:
-                return self.codec.network(checkpoint.task["model"], safetensors.numpy.load_file(folder / WEIGHTS))
+                weights = safetensors.numpy.load_file(folder / WEIGHTS)
+                return self.codec.network(checkpoint.task.get("model", {}), weights)
             except (safetensors.SafetensorError, KeyError) as error:
                 raise InputError(f"it does not describe {WEIGHTS} ({error}); export the bundle again") from None
             finally:
