@@ -13,10 +13,15 @@ These names keep working in every later release; all others may change. Argument
 A `report` argument is a function, called with what is being done, the steps finished, and the steps in all."""
 # The members that are for users. The classes have others, which graphkiln itself calls.
 MEMBERS = {
-    "Model": ("predict", "warmup", "close", "backend", "precision"),
+    "Model": ("predict", "warmup", "close", "backend", "precision", "classes", "targets"),
+    "Dataset": ("labels", "values", "ids"),
     "Word": ("received",),
     "PPGN": ("forward",),
+    "PPGNBlock": ("forward",),
+    "FGNN": ("forward",),
+    "FGNNLayer": ("forward",),
     "GraphEncoding": ("fit", "channels"),
+    "FactorEncoding": ("fit", "widths", "kinds", "structures"),
 }
 
 
@@ -40,7 +45,7 @@ def describe(name: str, thing: object) -> list[str]:
         return [f"A kind of `{thing.__base__.__name__}`. {text}"]
     if isinstance(thing, property):
         return [f"`{name}`", text]
-    return [text] if name == "Model" else [signature(name, thing), text]  # Only `load` makes a Model.
+    return [text] if name in ("Model", "Dataset") else [signature(name, thing), text]  # Only functions make these.
 
 
 def page() -> str:

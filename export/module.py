@@ -69,7 +69,7 @@ def open_module(
             f"(B, outputs), (B, n, outputs) or (B, n, n, outputs), with an output for each of the classes or targets"
         )
     if isinstance(data, Dataset):
-        records = with_targets(data.records, task.codec.label if isinstance(task, GraphTask) else variable_labels)
+        records = _labelled(task, data.records)
     if isinstance(task, GraphTask) and type(module) is PPGN:  # If it is as it was built, our own kernels can run it.
         stock = dataclasses.replace(task, model=module.config)
         if not any(changes(module, stock.network())):
@@ -83,6 +83,17 @@ def accepted(task: Task, items: Any) -> list[Record]:
         with located(place := f"item {index}"):
             records.append(Record(task.codec.accept(item), None, index, place))
     return records
+
+
+def _labelled(task: Task, records: list[Record]) -> list[Record]:
+    """With the file's labels, if they are those of the outputs. Without, a lower precision is judged by agreement."""
+    try:
+        found = with_targets(records, task.codec.label if isinstance(task, GraphTask) else variable_labels)
+        if known := [record for record in found if record.target is not None]:
+            task.codec.trivial_outputs([record.item for record in known], [record.target for record in known])
+    except InputError:
+        return with_targets(records, lambda record: None)
+    return found
 
 
 def _first_output(network: Live, task: Task, records: list[Record]) -> tuple[Tensor, dict[str, int]]:

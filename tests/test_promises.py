@@ -54,7 +54,7 @@ def test_the_commands_and_their_flags():
 
 
 @pytest.mark.never_skipped
-def test_the_json_fields(cli, graph_file, graph_bundle, copy, tmp_path):
+def test_the_json_fields(cli, graph_file, graph_bundle, decoder_bundle, copy, tmp_path):
     tiny = "--set", "width=2", "--set", "blocks=1", "--set", "epochs=1"
     torch.save(authors_weights(4, (2,), 1, [(2, 4)]), tmp_path / "theirs.pt")
     (tmp_path / "model.uai").write_text(uai_text(random_model(np.random.default_rng(0))))
@@ -72,6 +72,7 @@ def test_the_json_fields(cli, graph_file, graph_bundle, copy, tmp_path):
         "distinguish": [graph_file, "--test", "1-wl"],
         "solve": [tmp_path / "model.uai"],
         "triton": [graph_bundle, "--out", tmp_path / "repository"],
+        "onnx": [decoder_bundle, "--out", tmp_path / "decoder.onnx"],
     }
     found = {name: fields(cli(name, *words, "--json").json) for name, words in runs.items()}
     assert set(PROMISED["fields"]) == {*runs, "build"}

@@ -12,7 +12,7 @@ from graphkiln.runtime.errors import BackendUnavailable, GraphkilnError, Graphki
 from graphkiln.tools.console import complain
 
 # Each has a file here, and imports PyTorch only when it runs, so that the others start fast and work without it.
-_COMMANDS = "demo train import_ export build verify predict evaluate bench inspect doctor distinguish solve triton"
+_COMMANDS = "demo train import_ export build verify predict evaluate bench inspect doctor distinguish solve triton onnx"
 _EXTRAS = {
     "torch": "train",
     "onnx": "train",

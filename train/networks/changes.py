@@ -12,6 +12,8 @@ _HARMLESS = "__init__", "__repr__", "extra_repr", "training", "in_features", "ou
 
 def changes(network: nn.Module, rebuilt: nn.Module) -> Iterator[str]:
     """Each difference that could change an answer. Methods and attributes that are only added change none."""
+    if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
+        yield "the forward hook that is registered for all modules"
     ours, theirs = (dict(each.named_modules(remove_duplicate=False)) for each in (network, rebuilt))
     for path, module in ours.items():
         where, stock = f"the submodule {path}" if path else "the network", theirs.get(path)

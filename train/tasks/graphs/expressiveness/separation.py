@@ -41,10 +41,10 @@ def distinguish(file: Path, test: str, options: ReadOptions, *, all_pairs: bool,
         test, records = test.lower(), list(read_graphs(file, options, MoleculeStyle()))
     elif not Path(test).exists():
         raise InputError(f"{unknown('test', test, TESTS)}, or give a checkpoint")
-    elif isinstance((checkpoint := read_checkpoint(test)).task, GraphTask):
+    elif isinstance((checkpoint := read_checkpoint(test)).task, GraphTask) and not checkpoint.task.codec.axes:
         original, records = Original(checkpoint), list(checkpoint.task.codec.read(file, options))
     else:
-        raise InputError(f"{test} is no network for graphs; give a PPGN checkpoint")
+        raise InputError(f"{test} is no network for graphs; give a PPGN checkpoint that answers for a whole graph")
     if len(records) % 2 and not all_pairs:
         raise InputError(f"{file} holds {len(records)} graphs, which do not pair up; add one, or pass --all-pairs")
 

@@ -1,0 +1,235 @@
+"""From a bundle to one verified ONNX file that needs none of our code."""
+
+import json
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import torch
+from onnx_ir.passes import common
+from torch import Tensor, nn
+
+from graphkiln.export.cases import make_cases
+from graphkiln.export.onnx.plain_inputs import PlainInputs, plain_inputs
+from graphkiln.export.onnx.traced import specialise, taps, to_onnx
+from graphkiln.export.onnx.writers import writer
+from graphkiln.export.precision import calibrate
+from graphkiln.export.static import capture_at
+from graphkiln.runtime import limits
+from graphkiln.runtime.backends.base import Backend
+from graphkiln.runtime.backends.onnxruntime.cpu import OnnxRuntimeCpu
+from graphkiln.runtime.backends.onnxruntime.emulation import emulated
+from graphkiln.runtime.backends.onnxruntime.library import ort
+from graphkiln.runtime.errors import CheckFailed, GraphkilnWarning, InputError
+from graphkiln.runtime.parity.check import ParityReport, check_parity
+from graphkiln.runtime.parity.comparison import FP32_TOLERANCE
+from graphkiln.runtime.progress import Report, silent
+from graphkiln.runtime.schema import require
+from graphkiln.runtime.store.atomic import check_target, publish
+from graphkiln.runtime.store.bundle import OUTPUT, Bucket, Bundle, any_shape_name, open_bundle
+from graphkiln.runtime.store.golden import Case
+from graphkiln.runtime.tasks.tensors import Dims, Tensors, corner, dims_of, pad
+from graphkiln.runtime.text.records import Record
+from graphkiln.train.checkpoint import Checkpoint, read_checkpoint
+from graphkiln.train.networks.live import Absent
+
+_UNSCALED = "unscaled"
+_ROUNDING = 8 * np.finfo(np.float32).eps  # Of the largest term: what the scaling's few float32 operations may lose.
+
+
+@dataclass(frozen=True)
+class SingleFile:
+    out: str
+    bytes: int
+    inputs: dict[str, dict[str, Any]]
+    output: tuple[int, ...]
+    metadata: dict[str, Any]
+    parity: ParityReport
+
+
+def write_single_file(
+    path: Path, out: Path, nodes: int | None, batch: int, precision: str | None, *, force: bool, report: Report = silent
+) -> SingleFile:
+    check_target(out, force=force, folder=False, inputs=[path])
+    require(out.suffix.lower() == ".onnx", "--out", str(out), "a file that ends in .onnx")
+    bundle = open_bundle(path)
+    precision, checkpoint = bundle.choose_precision(precision), read_checkpoint(path)
+    plain = plain_inputs(bundle.codec, _dims(bundle, nodes, isinstance(checkpoint.network, Absent)))
+    bucket = Bucket(next(iter(bundle.codec.forms)), batch, plain.dims, 0.0)
+    cases = _cases(bundle, checkpoint, bucket, plain, report)
+
+    report("writing the file", 0, 1)
+    model = _joined(plain, _network(bundle, checkpoint, bucket, precision), bucket)
+    metadata = _metadata(bundle, plain, precision)
+    model.metadata_props.update({key: json.dumps(value, ensure_ascii=False) for key, value in metadata.items()})
+    with publish(out, force=force, folder=False) as draft:
+        draft.write_bytes(ir.to_proto(model).SerializeToString())
+        onnx.checker.check_model(draft)
+        report("verifying", 0, 1)
+        runner = _Runner(bundle, precision, draft, plain, batch)
+        parity = check_parity(runner, cases).require("so no file was written")
+    if precision == "fp32" and runner.rounding > FP32_TOLERANCE:
+        note = f"the answers are so large that float32 rounds them by up to {runner.rounding:.2g} standard deviations"
+        warnings.warn(f"{note}; predict scales them in float64", GraphkilnWarning, stacklevel=2)
+    inputs = {name: {"type": x.dtype, "shape": (batch, *x.shape(plain.dims))} for name, x in plain.layout.items()}
+    shape = batch, *bundle.codec.output.shape(plain.dims)
+    return SingleFile(str(out), out.stat().st_size, inputs, shape, metadata, parity)
+
+
+def _dims(bundle: Bundle, nodes: int | None, module: bool) -> Dims:
+    """The bundle's largest shape, or the cheapest that has so many nodes or variables."""
+    axis = next((axis for axis in bundle.largest if not axis[-1].isdigit()), None)
+    if nodes is None:
+        return bundle.largest
+    require(axis, "--nodes", nodes, "left out, since this model's items all have one size")
+    most = bundle.largest[str(axis)] if module or axis != "nodes" else limits.NODES
+    require(1 <= nodes <= most, "--nodes", nodes, f"from 1 to {most}; for more, export again with a larger --max-nodes")
+    first = next(iter(bundle.codec.forms))
+    holding = [b for b in bundle.manifest.buckets if b.form == first and b.dims[str(axis)] >= nodes]
+    return (min(holding, key=lambda bucket: bucket.cost).dims if holding else bundle.largest) | {str(axis): nodes}
+
+
+def _cases(bundle: Bundle, checkpoint: Checkpoint, bucket: Bucket, plain: PlainInputs, report: Report) -> list[Case]:
+    """The golden cases that fit; and if the original is at hand, the corner cases of a size that they lack."""
+    codec, golden = bundle.codec, bundle.cases()
+
+    def fits(item: Any) -> bool:
+        return bucket.holds(dims_of(codec.forms[bucket.form], codec.encode(codec.accept(item))))
+
+    cases = [case for case in golden if fits(case.item) and plain.arrays(case.item)]
+    real = any(not case.edge for case in cases)
+    if bucket.dims and not isinstance(checkpoint.network, Absent):
+        invented = [] if real else checkpoint.task.invent([bucket.dims], 32, np.random.default_rng(0))
+        made = checkpoint.task.edge_cases([case.item for case in golden if not case.edge], [bucket.dims])
+        edges = [Record(item, id=name, place=name) for name, item in made if fits(item)]
+        return cases + make_cases(checkpoint, [record for record in invented if fits(record.item)], edges, report)
+    if not real:
+        raise InputError("no golden case is that small, so the file could not be checked; raise --nodes")
+    return cases
+
+
+def _network(bundle: Bundle, checkpoint: Checkpoint, bucket: Bucket, precision: str) -> ir.Model:
+    def loaded(file: Path) -> ir.Model:
+        return ir.from_proto(onnx.load(file))
+
+    if bucket in bundle.manifest.buckets:
+        return loaded(bundle.onnx_file(bucket, precision))
+    if not isinstance(checkpoint.network, Absent):
+        real = [case.item for case in bundle.cases() if not case.edge]
+        return writer(
+            checkpoint, bucket.form, precision, calibrate(checkpoint, real) if precision == "int8" else {}
+        ).write(bucket)
+    if not (file := bundle.path / any_shape_name(precision)).exists():
+        raise InputError(
+            f"the code of {checkpoint.network.name} needs its sizes as numbers, so it has been traced at the bundle's "
+            "shapes alone; replace its loops over the batch or the nodes by tensor operations, and export it again"
+        )
+    return specialise(loaded(file), bundle.codec.forms[bucket.form], bucket)
+
+
+class _Front(nn.Module):
+    """Plain inputs -> the network's, and then the scale, the offset and the mask of its output."""
+
+    def __init__(self, plain: PlainInputs, bucket: Bucket) -> None:
+        super().__init__()
+        self.plain, self.bucket, self.inner = plain, bucket, plain.codec.forms[bucket.form]
+        self.scale = nn.Buffer(torch.tensor(plain.codec.scale, dtype=torch.float32))
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        inputs, offset, real = self.plain.encode(dict(zip(self.plain.layout, tensors, strict=True)))
+        absent = {name: spec for name, spec in self.inner.items() if name not in inputs}
+        inputs |= {
+            name: torch.from_numpy(x) for name, x in pad(absent, [], self.bucket.dims, self.bucket.batch).items()
+        }
+        last = torch.zeros(1) if offset is None else offset, torch.ones(1) > 0 if real is None else real
+        return tuple(x.clone() for x in (*(inputs[name] for name in self.inner), self.scale, *last, torch.zeros(1)))
+
+
+def _joined(plain: PlainInputs, network: ir.Model, bucket: Bucket) -> ir.Model:
+    model = to_onnx(capture_at(_Front(plain, bucket).eval(), plain.layout, bucket), list(plain.layout), None)
+    graph, inner = model.graph, network.graph
+    for value in [*graph.initializers.values(), *(value for node in graph for value in node.outputs)]:
+        value.name = f"plain.{value.name}"
+    for node in graph:
+        node.name = f"plain.{node.name}"
+    *encoded, scale, offset, real, zero = graph.outputs
+    for ours, theirs in zip(encoded, inner.inputs, strict=True):
+        theirs.replace_all_uses_with(ours)
+    nodes, weights, raw = list(inner), list(inner.initializers.values()), inner.outputs.pop()
+    inner.remove(nodes)
+    inner.initializers.clear()
+    raw.name = _UNSCALED
+    for value in weights:
+        graph.register_initializer(value)
+    scaled, cleared, output = (
+        ir.Value(name=name, shape=raw.shape, type=raw.type) for name in ("plain.scaled", "plain.cleared", OUTPUT)
+    )
+    last = ("Mul", [raw, scale], scaled), ("Where", [real, scaled, zero], cleared), ("Add", [cleared, offset], output)
+    graph.extend([*nodes, *(ir.node(op, inputs, outputs=[value], name=value.name) for op, inputs, value in last)])
+    graph.outputs[:], graph.name = [output], bucket.form
+    common.RemoveUnusedNodesPass()(model)
+    return model
+
+
+def _metadata(bundle: Bundle, plain: PlainInputs, precision: str) -> dict[str, Any]:
+    codec = bundle.codec
+    found = {
+        "task": codec.name,
+        "precision": precision,
+        "classes": getattr(codec, "classes", None),
+        "targets": [{"name": target.name, "unit": target.unit} for target in getattr(codec, "targets", ())],
+        **plain.metadata,
+        **bundle.hashes,
+    }
+    return {key: value for key, value in found.items() if value}
+
+
+class _Runner(Backend):
+    """The file, as another program would run it.
+
+    Parity is held on the network's output before its scaling, since float32 cannot hold a large offset and a small
+    spread together. The file's own output must then be that, scaled, to float32's rounding.
+    """
+
+    name = "onnxruntime-cpu"
+
+    def __init__(self, bundle: Bundle, precision: str, file: Path, plain: PlainInputs, batch: int) -> None:
+        super().__init__(bundle, precision, None)
+        self.plain, self.batch, self.rounding = plain, batch, 0.0
+        self.largest = plain.dims
+        data = emulated(ir.load(file)) if precision in ("fp16", "bf16") else file.read_bytes()
+        options = ort.SessionOptions()
+        options.log_severity_level = 3
+        self.session = ort.InferenceSession(data + taps((_UNSCALED,)), options, providers=["CPUExecutionProvider"])
+
+    @classmethod
+    def identify(cls) -> tuple[str, str]:
+        return OnnxRuntimeCpu.identify()
+
+    def answer(self, items: Sequence[Any]) -> list[np.ndarray | InputError]:
+        answers: list[np.ndarray | InputError] = []
+        for start in range(0, len(items), self.batch):
+            own = [self.codec.accept(item) for item in items[start : start + self.batch]]
+            feeds = pad(self.plain.layout, [self.plain.arrays(item) or {} for item in own], self.plain.dims, self.batch)
+            for item, output, raw in zip(own, *self.session.run([OUTPUT, _UNSCALED], feeds), strict=False):
+                answers.append(exact := self.codec.finish(item, self.encode(item)[1], raw))
+                self._require_scaled(output[corner(exact.shape)], exact, self.codec.offset(item))
+        return answers
+
+    def _require_scaled(self, output: np.ndarray, exact: np.ndarray, offset: np.ndarray | float) -> None:
+        spread, error = np.array(self.bundle.manifest.spread), np.abs(output - exact)[np.isfinite(exact)]
+        allowed = (_ROUNDING * np.maximum(np.abs(exact), np.abs(offset)) + FP32_TOLERANCE * spread)[np.isfinite(exact)]
+        if not (error <= allowed).all():
+            raise CheckFailed(f"the file scales an output {error.max():.3g} away from predict's, so it was not written")
+        self.rounding = max(self.rounding, float(np.nan_to_num(np.abs(output - exact) / spread).max()))
+
+    def run_encoded(self, items: Sequence[Tensors]) -> Sequence[np.ndarray]:
+        raise NotImplementedError("the file has its own encoder")
+
+    def warmup(self) -> None:
+        return None

@@ -1,0 +1,147 @@
+"""`graphkiln onnx`: one file that answers as the bundle does, with none of our code."""
+
+import contextlib
+import dataclasses
+import json
+import re
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+import own_modules as own
+from graphkiln.export import export
+from graphkiln.export.onnx import plain_inputs
+from graphkiln.runtime import Graph, Word, load
+from graphkiln.runtime.backends.tensorrt.library import shared_logger
+from graphkiln.train import PPGN, GraphEncoding, PPGNConfig, Target
+from support import RELEASE, ROOT, random_graph, randomised
+
+pytestmark = pytest.mark.slow
+
+# Anything else, ours included, cannot be imported.
+ALONE = """
+import sys
+class Only:
+    def find_spec(self, name, *_):
+        if name.partition(".")[0] not in {*sys.stdlib_module_names, "numpy", "onnxruntime"} and name[0] != "_":
+            raise ModuleNotFoundError(name)
+sys.meta_path.insert(0, Only())
+"""
+
+
+def exported(graphs, out, network=None, encoding=None, **more):
+    encoding = encoding or GraphEncoding.fit(graphs)
+    network = network or PPGN(PPGNConfig(width=6, blocks=2, sum_scale=0.3, pooling="sum"), encoding.channels, 2)
+    names = {} if "targets" in more else {"classes": ["a", "b"]}
+    export(randomised(network), graphs, out=out, encoding=encoding, buckets=1, batch=1, **names, **more)
+    return out
+
+
+def require_tensorrt_builds(file):
+    trt = pytest.importorskip("tensorrt_rtx")
+    builder = trt.Builder(shared_logger(trt))
+    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    parser = trt.OnnxParser(network, shared_logger(trt))
+    assert parser.parse(file.read_bytes()), parser.get_error(0)
+    assert builder.build_serialized_network(network, builder.create_builder_config()), shared_logger(trt).cause()
+
+
+@pytest.fixture(scope="module")
+def labelled(tmp_path_factory):
+    rng = np.random.default_rng(0)
+    graphs = [random_graph(rng, n, density=0.4) for n in range(3, 11)]
+    graphs = [dataclasses.replace(g, edge_labels=rng.integers(0, 2, len(g.edges))) for g in graphs]
+    return exported(graphs, tmp_path_factory.mktemp("single") / "b")
+
+
+def test_the_manuals_example_runs_on_onnxruntime_alone_and_tensorrt_builds_its_files(
+    cli, labelled, decoder_bundle, tmp_path
+):
+    [example] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/onnx.md").read_text(), re.DOTALL)
+    program = f"{ALONE}{example}print(json.dumps([logits.tolist(), llr[0].tolist(), posterior.tolist()]))"
+    with contextlib.chdir(tmp_path):
+        assert cli("onnx", labelled, "--out", "mutag.onnx", "--nodes", 12).status == 0
+        assert cli("onnx", decoder_bundle, "--out", "decoder.onnx").status == 0
+        ran = subprocess.run([sys.executable, "-I", "-c", program], capture_output=True, text=True, timeout=600)
+    assert ran.returncode == 0, ran.stderr
+    logits, llr, posterior = json.loads(ran.stdout.splitlines()[-1])
+    path = Graph(3, [(0, 1), (1, 2)], [0, 2, 1], edge_labels=[0, 1])
+    for bundle, item, found in ((labelled, path, logits), (decoder_bundle, Word(llr), posterior)):
+        with load(bundle) as model:
+            np.testing.assert_allclose(found, model.predict([item]), rtol=1e-4, atol=1e-5)
+    assert {file.name for file in tmp_path.iterdir()} == {"mutag.onnx", "decoder.onnx"}
+    for file in tmp_path.iterdir():
+        require_tensorrt_builds(file)
+
+
+def test_an_invalid_graph_gets_nan_and_spoils_no_other(cli, labelled, tmp_path):
+    assert cli("onnx", labelled, "--out", tmp_path / "m.onnx", "--nodes", 2, "--batch", 7).status == 0
+    mask, labels = np.ones((7, 2), np.float32), np.zeros((7, 2), np.int32)
+    adjacency, kinds = np.tile(1 - np.eye(2, dtype=np.float32), (7, 1, 1)), np.zeros((7, 2, 2), np.int32)
+    labels[1, 0], kinds[2], kinds[3, 0, 1], adjacency[4, 0, 1], mask[6, 0] = 3, -1, 1, 0, 0
+    adjacency[5] *= 0.5
+    feeds = {"node_mask": mask, "adjacency": adjacency, "node_labels": labels, "edge_labels": kinds}
+    [output] = onnxruntime.InferenceSession(tmp_path / "m.onnx", providers=["CPUExecutionProvider"]).run(None, feeds)
+    assert np.isnan(output).tolist() == [[False] * 2] + [[True] * 2] * 6
+
+
+@pytest.mark.parametrize(("style", "precision"), [("paper", "fp16"), ("authors", "fp32")])
+def test_every_part_of_the_encoding_and_the_scaling_is_inside(cli, style, precision, tmp_path):
+    rng = np.random.default_rng(0)
+    graphs = [random_graph(rng, n, loops=True, features=True) for n in range(2, 9)]
+    graphs = [dataclasses.replace(g, positions=rng.normal(size=(g.num_nodes, 3))) for g in graphs]
+    encoding = dataclasses.replace(GraphEncoding.fit(graphs, style), degrees=3)
+    targets = [Target("gap", 5, 2, "eV"), Target("energy", -1, 0.1, "eV", (-1e3, -2e3, -3e3))]
+    bundle = exported(graphs, tmp_path / "b", encoding=encoding, targets=targets, precision=precision)
+    result = cli("onnx", bundle, "--out", tmp_path / "m.onnx", "--batch", 3, "--json")
+    assert (result.json["parity"]["status"], len(result.json["inputs"])) == ("passed", 7)
+    assert ("float32 rounds them" in result.err) == (precision == "fp32")
+    about = {entry.key: json.loads(entry.value) for entry in onnx.load(tmp_path / "m.onnx").metadata_props}
+    assert (about["targets"][1], about["edge_labels"]) == ({"name": "energy", "unit": "eV"}, [1, 2])
+    assert (
+        about["source_sha256"]
+        == json.loads((bundle / "checkpoint/manifest.json").read_text())["files"]["weights.safetensors"]
+    )
+
+
+def test_a_users_module_takes_any_size_within_its_bundles(cli, tmp_path):
+    graphs = [random_graph(np.random.default_rng(n), n) for n in range(3, 9)]
+    bundle = exported(graphs, tmp_path / "b", own.PerNode(GraphEncoding.fit(graphs), leaks=False))
+    assert cli("onnx", bundle, "--out", tmp_path / "m.onnx", "--nodes", 6, "--batch", 2, "--json").json["output"] == [
+        2,
+        6,
+        2,
+    ]
+    assert "from 1 to 10" in cli("onnx", bundle, "--out", tmp_path / "n.onnx", "--nodes", 11).err
+
+
+@pytest.mark.parametrize("task", ["factor-graph", "map", "motion"])
+def test_the_other_tasks(cli, task, tmp_path):
+    result = cli("onnx", RELEASE / task / "model.kiln", "--out", tmp_path / "m.onnx", "--json")
+    assert result.json["parity"]["status"] == "passed"
+    if task == "map":
+        require_tensorrt_builds(tmp_path / "m.onnx")
+
+
+def test_a_file_that_would_be_wrong_is_not_written(cli, labelled, tmp_path, monkeypatch):
+    honest = plain_inputs._one_hot
+    monkeypatch.setattr(plain_inputs, "_one_hot", lambda *arguments: honest(*arguments).flip(-1))
+    result = cli("onnx", labelled, "--out", tmp_path / "m.onnx")
+    assert (result.status, "no file was written" in result.err, list(tmp_path.iterdir())) == (1, True, [])
+
+
+@pytest.mark.parametrize(
+    ("task", "flags", "message"),
+    [
+        ("max-product", [], "no plain inputs"),
+        ("ldpc", ["--nodes", 4], "one size"),
+        ("ldpc", ["--precision", "fp16"], "holds fp32"),
+    ],
+)
+def test_what_cannot_be_written_is_refused(cli, task, flags, message, tmp_path):
+    result = cli("onnx", RELEASE / task / "model.kiln", "--out", tmp_path / "m.onnx", *flags)
+    assert (result.status, message in result.err) == (2, True)

@@ -1,0 +1,34 @@
+"""`graphkiln onnx`: one ONNX file for other programs."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from graphkiln.tools import options as flags
+from graphkiln.tools.cli.verify import show_parity
+from graphkiln.tools.console import print_json, print_table, progress, say
+
+
+def onnx(
+    bundle: flags.BundlePath,
+    out: Annotated[Path, Option(metavar="FILE", help="The .onnx file to write.")],
+    nodes: Annotated[
+        int | None, Option(min=1, help="The nodes or variables that it holds; by default the bundle's most.")
+    ] = None,
+    batch: Annotated[int, Option(min=1, max=65536, help="The items in a run.")] = 1,
+    precision: Annotated[str | None, Option(help="One that the bundle holds; by default its first.")] = None,
+    force: flags.Force = False,
+    json: flags.Json = False,
+) -> None:
+    """Write one verified ONNX file with plain inputs, for C++, Java, trtexec or a browser."""
+    from graphkiln.export.single_file import write_single_file
+
+    with progress() as report:
+        written = write_single_file(bundle, out, nodes, batch, precision, force=force, report=report)
+    if json:
+        return print_json(written)
+    say(f"wrote {out}: {written.bytes / 1e6:.1f} MB")
+    tensors = written.inputs | {"output": {"type": "float32", "shape": written.output}}
+    print_table([{"name": name} | described for name, described in tensors.items()])
+    show_parity(written.parity)
