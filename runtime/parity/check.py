@@ -102,20 +102,21 @@ def check_parity(
 
     bucket_errors, blocks, homes = {}, dict[str | None, str | None](), dict[int, str]()
     if isinstance(backend, StaticBackend):
+        choices = [backend.router.choose(item, alone=False) for item in items]
+        homes = {id(d): single.name for d, (single, _) in zip(alone, choices[::-_ONE_ALONE_IN], strict=True)}
+        homes |= {id(routed[k]): bucket.name for bucket, positions in backend.router.runs(choices) for k in positions}
+        # A case that failed runs again in its own bucket, where its blocks can be seen.
         failed = {id(wrong) for wrong in wrong_cases(precision, routed, one_bucket=False)}
-        suspects = [k for k, deviation in enumerate(routed) if id(deviation) in failed][:_MOST_FAILURES]
+        suspects = {homes[id(deviation)]: [[k]] for k, deviation in enumerate(routed) if id(deviation) in failed}
         for bucket in backend.buckets:
             backend.forget()  # Or all buckets' memory would be held at once.
-            batches = [*_batches(bucket, items), *([k] for k in suspects if items[k].fits(bucket))]
+            batches = [*_batches(bucket, items), *suspects.get(bucket.name, ())]
             bucket_errors[bucket.name], found = _check_bucket(
                 backend, bucket, batches, cases, items, spread, fingerprints
             )
             blocks[bucket.name] = next((failure.block for failure in found if failure.block), None)
             failures += found
         backend.forget()
-        choices = [backend.router.choose(item, alone=False) for item in items]
-        homes = {id(d): single.name for d, (single, _) in zip(alone, choices[::-_ONE_ALONE_IN], strict=True)}
-        homes |= {id(routed[k]): bucket.name for bucket, positions in backend.router.runs(choices) for k in positions}
     for group in (routed, alone):
         for wrong in wrong_cases(precision, group, one_bucket=not bucket_errors or group is alone):
             failures.append(_failure(wrong, home := homes.get(id(wrong)), blocks.get(home)))

@@ -105,7 +105,7 @@ def survivors(sound, items, count, scratch):
 @pytest.mark.parametrize("task", ["graphs", "decoder", "map", "motion"])
 def test_no_harmful_mutant_of_a_small_network_survives(task, graph_bundle, decoder_bundle, tmp_path):
     sound = {"graphs": graph_bundle, "decoder": decoder_bundle}.get(task, RELEASE / task / "model.kiln")
-    assert survivors(sound, other_inputs(sound, False), 4, tmp_path) == []
+    assert survivors(sound, other_inputs(sound, False), 50 if LONG else 4, tmp_path) == []
 
 
 @pytest.mark.skipif(not LONG, reason="it takes minutes; run `make test-long`")
