@@ -68,8 +68,8 @@ def require_independence(task: Task, live: Live, cases: Sequence[Case], largest:
 
     for k, case in enumerate(cases):
         report("checking that padding changes nothing", k, len(cases))
-        for cause, *trial in trials(k):
-            changed = partial(run, *trial)
+        for cause, batch, dims, slots in trials(k):
+            changed = partial(run, batch, dims, slots)
             found = compare(codec, spread, case, codec.finish(case.item, sizes[k], changed()))
             if found.worst > _LEAK:
                 alone = partial(run, [items[k]], cover([sizes[k]]), 1)

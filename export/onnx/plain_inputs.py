@@ -51,11 +51,15 @@ class PlainInputs(nn.Module, ABC):
 
 
 def plain_inputs(codec: Codec, dims: Dims) -> PlainInputs:
-    for kind, plain in ((GraphCodec, _Graphs), (DecoderCodec, _Words), (MotionCodec, _Clips)):
-        if isinstance(codec, kind):
-            return plain(codec, dims)
-    if codec.name == FactorCodec.name:
-        return _FactorGraphs(codec, dims)
+    match codec:
+        case GraphCodec():
+            return _Graphs(codec, dims)
+        case DecoderCodec():
+            return _Words(codec, dims)
+        case MotionCodec():
+            return _Clips(codec, dims)
+        case FactorCodec() if codec.name == FactorCodec.name:
+            return _FactorGraphs(codec, dims)
     raise InputError(f"a {codec.name} model has no plain inputs, since its encoder is no tensor operation; use predict")
 
 
@@ -123,7 +127,7 @@ class _Graphs(PlainInputs):
     def arrays(self, item: Graph) -> Tensors:
         n, (u, v), found = item.num_nodes, item.edges.T, {}
         for name, spec in self.layout.items():
-            values = getattr(item, name, 1)
+            values: Any = getattr(item, name, 1)
             if name.endswith("labels") and values is not None:
                 values = [self.codec.encoding.slots[name][str(label)] for label in values.tolist()]
             found[name] = array = np.zeros(spec.shape({"nodes": n}))

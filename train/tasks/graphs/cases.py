@@ -1,6 +1,5 @@
 """Graphs for the parity check: corner cases, made from others so that their labels are known; and invented ones."""
 
-import dataclasses
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -42,11 +41,11 @@ def covering_graphs(encoding: GraphEncoding, n: int, rng: np.random.Generator) -
             for size, share in ((2, 1), (n, 0.3)):
                 own = getattr(graph := invented_graph(encoding, size, rng), name)
                 mixed = np.where(rng.random(len(own)) < share, label, own)
-                yield f"{name[:4]} label {label} in {size} nodes", dataclasses.replace(graph, **{name: mixed})
+                yield f"{name[:4]} label {label} in {size} nodes", _with_part(graph, name, mixed)
         for start in range(0, len(labels), max(1, n - 1)):
             own = getattr(graph := invented_graph(encoding, n, rng), name)
             mixed = labels[(start + np.arange(len(own))) % len(labels)]
-            yield f"{name[:4]} labels from {labels[start]} on", dataclasses.replace(graph, **{name: mixed})
+            yield f"{name[:4]} labels from {labels[start]} on", _with_part(graph, name, mixed)
     for degree in range(1, encoding.degrees):
         graph = invented_graph(encoding, degree + 1, rng)
         parts = {name: part if name in NODE_PARTS else part[:degree] for name, part in parts_of(graph).items()}
@@ -85,3 +84,7 @@ def resized(graph: Graph, n: int) -> Graph:
 def _with_edges(graph: Graph, kept: np.ndarray) -> Graph:
     parts = {name: part if name in NODE_PARTS else part[kept] for name, part in parts_of(graph).items()}
     return Graph(graph.num_nodes, graph.edges[kept], **parts)
+
+
+def _with_part(graph: Graph, name: str, values: np.ndarray) -> Graph:
+    return Graph(graph.num_nodes, graph.edges, **parts_of(graph) | {name: values})
