@@ -1,6 +1,7 @@
 """Chooses the golden cases, and asks the original for their answers."""
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from graphkiln.runtime.errors import CheckFailed, located
 from graphkiln.runtime.parity.coverage import all_columns, columns_of
 from graphkiln.runtime.progress import Report
 from graphkiln.runtime.store.bundle import Bucket
-from graphkiln.runtime.store.golden import Case
+from graphkiln.runtime.store.golden import INVENTED, Case
 from graphkiln.runtime.tasks.tensors import Dims, dims_of
 from graphkiln.runtime.text.records import Record
 from graphkiln.train.checkpoint import Checkpoint
@@ -31,6 +32,10 @@ def edge_records(
     made = checkpoint.task.edge_cases([record.item for record in records], [bucket.dims for bucket in buckets])
     nearest = {k for bucket in buckets for k in _nearest(bucket, sizes[bucket.form])}
     codec, (form, layout) = checkpoint.task.codec, next(iter(checkpoint.task.codec.forms.items()))
+    if count := checkpoint.task.invented_cases:
+        shapes = [bucket.dims for bucket in buckets if (bucket.form, bucket.batch) == (form, 1)]
+        invented = checkpoint.task.invent(shapes, count, np.random.default_rng(1))
+        made = chain(made, ((f"{INVENTED} item {k}", record.item) for k, record in enumerate(invented)))
     sized = ((name, item, dims_of(layout, codec.encode(item))) for name, item in made)
     held = [(name, item) for name, item, dims in sized if any(b.form == form and b.holds(dims) for b in buckets)]
     edges = [Record(item, id=name, place=name) for name, item in held] + [records[k] for k in sorted(nearest)]
@@ -46,7 +51,7 @@ def _filling_gaps(task: Task, records: Sequence[Record], buckets: Sequence[Bucke
             [made] = task.invent([bucket.dims], 1, rng)
             if (item := Forms(codec, codec.encode(made.item))).fits(bucket) and missing & columns_of(item):
                 items.append(item)
-                yield Record(made.item, id=f"invented for {bucket.name}", place="an invented item")
+                yield Record(made.item, id=f"{INVENTED} for {bucket.name}", place="an invented item")
 
 
 def _nearest(bucket: Bucket, sizes: list[Dims]) -> Iterator[int]:

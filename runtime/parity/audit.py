@@ -69,6 +69,8 @@ def _left_open(bundle: Bundle | None, results: Sequence[ParityReport | NotRun]) 
             yield f"{each.backend} in {each.precision} on a GPU: its kernels ran in an interpreter"
         if each.precision != "fp32":
             yield f"single answers in {each.precision}, short of a gross error: it is judged on the cases as a whole"
+        if each.precision == "int8":
+            yield "in int8, labels and features that the data lacked: their answers need only be finite"
         if each.unreached:
             yield f"the weights of {', '.join(each.unreached)}: no case has them; export the bundle again"
     yield "inputs other than the cases: parity is a test, and no proof"

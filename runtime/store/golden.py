@@ -11,6 +11,8 @@ import numpy as np
 
 from graphkiln.runtime.tasks.codec import Codec
 
+INVENTED = "invented"  # Starts the name of an edge case that owes nothing to the data.
+
 
 @dataclass(frozen=True)
 class Case:

@@ -6,6 +6,7 @@ network's insides: the weights are whatever real tensors the bundle's files hold
 
 import shutil
 from collections import Counter
+from functools import cache, partial
 
 import numpy as np
 import onnx
@@ -17,8 +18,8 @@ from graphkiln.export import export
 from graphkiln.runtime import load, verify
 from graphkiln.runtime.parity.comparison import FP32_TOLERANCE
 from graphkiln.runtime.store.bundle import open_bundle
-from graphkiln.runtime.text.records import ReadOptions
 from graphkiln.train.checkpoint import read_checkpoint
+from samples import write_bvh
 from support import LONG, RELEASE, ROOT, edit_manifest, real_data
 
 pytestmark = pytest.mark.slow
@@ -28,13 +29,6 @@ CHANGES = {
     "negated": lambda x, size, rng: -x,
     "redrawn": lambda x, size, rng: rng.normal(0, size, x.shape),
     "raised by 1%": lambda x, size, rng: 1.01 * x,
-}
-# The shipped checkpoint of each task, and its data.
-SHIPPED = {
-    "mutag": "graphs/benchmark/MUTAG.zip",
-    "ldpc": "ldpc/96.3.963.alist",
-    "map": None,
-    "motion": "motion/cmu_mocap",
 }
 
 
@@ -67,14 +61,11 @@ def mutate(folder, rng, backend):
     return f"{name} {what}, on {backend}"
 
 
-def other_inputs(folder, data=None):
-    """Real items that are no golden case, and then invented ones."""
-    bundle, task = open_bundle(folder), read_checkpoint(folder).task
-    golden = {repr(bundle.codec.dump_item(case.item)) for case in bundle.cases()}
-    real = [r.item for r in task.examples(data, ReadOptions(), 1200)] if data is not False else []
-    shapes = [b.dims for b in bundle.manifest.buckets if (b.form, b.batch) == (bundle.manifest.buckets[0].form, 1)]
-    items = [item for item in real[:1200] if repr(bundle.codec.dump_item(item)) not in golden]
-    return [*items, *(record.item for record in task.invent(shapes, 1000, np.random.default_rng(12)))][:1000]
+def other_inputs(folder):
+    """From a seed that export does not use."""
+    buckets, task = open_bundle(folder).manifest.buckets, read_checkpoint(folder).task
+    shapes = [bucket.dims for bucket in buckets if (bucket.form, bucket.batch) == (buckets[0].form, 1)]
+    return [record.item for record in task.invent(shapes, 1000, np.random.default_rng(12))]
 
 
 def survivors(sound, items, count, scratch):
@@ -85,14 +76,14 @@ def survivors(sound, items, count, scratch):
     result = verify(sound, threads=1)
     assert result.passed
     backends = [each.backend for each in result.results if each.status == "passed"]
-    right, spread = {name: answers(sound, name) for name in backends}, open_bundle(sound).manifest.spread
+    right, spread = cache(partial(answers, sound)), open_bundle(sound).manifest.spread
     tally, wrong = Counter(), []
     for seed in range(count):
         folder, backend = shutil.copytree(sound, scratch / "mutant"), backends[seed % len(backends)]
         what = mutate(folder, np.random.default_rng(seed), backend)
         if not verify(folder, backend, threads=1).passed:
             tally["caught"] += 1
-        elif (moved := (np.abs(answers(folder, backend) - right[backend]) / spread).max()) <= FP32_TOLERANCE:
+        elif (moved := (np.abs(answers(folder, backend) - right(backend)) / spread).max()) <= FP32_TOLERANCE:
             tally["harmless"] += 1
         else:
             wrong.append(f"seed {seed}: {what}, moves an answer by {moved:.2g}")
@@ -102,15 +93,23 @@ def survivors(sound, items, count, scratch):
     return wrong
 
 
-@pytest.mark.parametrize("task", ["graphs", "decoder", "map", "motion"])
-def test_no_harmful_mutant_of_a_small_network_survives(task, graph_bundle, decoder_bundle, tmp_path):
-    sound = {"graphs": graph_bundle, "decoder": decoder_bundle}.get(task, RELEASE / task / "model.kiln")
-    assert survivors(sound, other_inputs(sound, False), 50 if LONG else 4, tmp_path) == []
+def small(task, request, folder):
+    if task in ("graph_bundle", "decoder_bundle"):
+        return request.getfixturevalue(task)
+    data = write_bvh(folder / "clips/walk.bvh", 60).parent if task == "motion" else None
+    export(RELEASE / task / "model.kiln/checkpoint", data, out=folder / "sound", buckets=1, batch=1)
+    return folder / "sound"
 
 
-@pytest.mark.skipif(not LONG, reason="it takes minutes; run `make test-long`")
-@pytest.mark.parametrize("name", SHIPPED)
-def test_no_harmful_mutant_of_a_shipped_network_survives(name, tmp_path):
-    data = SHIPPED[name] and real_data(SHIPPED[name])
-    export(ROOT / "artifacts" / name, data, out=tmp_path / "sound", buckets=2, batch=4)
-    assert survivors(tmp_path / "sound", other_inputs(tmp_path / "sound", data), 50, tmp_path) == []
+@pytest.mark.parametrize("task", ["graph_bundle", "decoder_bundle", *["map", "motion"] * LONG])
+def test_no_harmful_mutant_of_a_small_network_survives(task, request, tmp_path):
+    sound = small(task, request, tmp_path)
+    assert survivors(sound, other_inputs(sound), 50 if LONG else 4, tmp_path) == []
+
+
+@pytest.mark.skipif(not LONG, reason="it takes a minute; run `make test-long`")
+def test_no_harmful_mutant_of_a_trained_network_survives(tmp_path):
+    export(
+        ROOT / "artifacts/mutag", real_data("graphs/benchmark/MUTAG.zip"), out=tmp_path / "sound", buckets=2, batch=4
+    )
+    assert survivors(tmp_path / "sound", other_inputs(tmp_path / "sound"), 50, tmp_path) == []

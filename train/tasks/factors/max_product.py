@@ -27,6 +27,7 @@ from graphkiln.train.tasks.factors.task import FactorTask
 class MaxProductTask(FactorTask):
     """Of `model` only `repeats` is read: the number of iterations."""
 
+    invented_cases: ClassVar[int] = 0  # Random numbers are no tables or edge types.
     name: ClassVar[str] = PotentialCodec.name
     encoding: PotentialCodec
 

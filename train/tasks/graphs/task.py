@@ -15,6 +15,7 @@ from torch import Tensor, cuda
 from graphkiln.runtime import limits
 from graphkiln.runtime.errors import located
 from graphkiln.runtime.schema import require
+from graphkiln.runtime.store.golden import INVENTED
 from graphkiln.runtime.tasks.graphs.codec import GraphCodec, Source
 from graphkiln.runtime.tasks.graphs.config import PPGNConfig
 from graphkiln.runtime.tasks.graphs.encoding import GraphEncoding
@@ -139,7 +140,10 @@ class GraphTask(Task):
         node_limits = sorted({dims["nodes"] for dims in shapes})
         yield from graph_edge_cases(items, node_limits, np.random.default_rng(0))
         typical = int(np.median([graph.num_nodes for graph in items]))
-        yield from covering_graphs(self.encoding, min(max(2, typical), node_limits[-1]), np.random.default_rng(0))
+        for name, graph in covering_graphs(
+            self.encoding, min(max(2, typical), node_limits[-1]), np.random.default_rng(0)
+        ):
+            yield f"{INVENTED}, with {name}", graph
 
 
 def fit_encoding(records: Sequence[Record], model: PPGNConfig, data: GraphData, train: TrainSettings) -> GraphEncoding:

@@ -107,6 +107,7 @@ class _Windows:
 
 @dataclass(frozen=True)
 class MotionTask(Task):
+    invented_cases: ClassVar[int] = 32
     name: ClassVar[str] = MotionCodec.name
     ModelSettings: ClassVar[type[Any]] = MotionConfig
     DataSettings: ClassVar[type[Any]] = MotionData
