@@ -27,6 +27,7 @@ FORMATS = ROOT / "tests/formats"
 RELEASE = FORMATS / "772a917"  # Written by that commit, through formats/record.py.
 # `make test-long` runs the checks that CI keeps short at their full length.
 LONG = bool(os.environ.get("GRAPHKILN_LONG"))
+long_only = pytest.mark.skipif(not LONG, reason="it is left to `make test-long`")
 
 # The (7, 4) Hamming code, with a fourth check that is the sum of the first two.
 HAMMING = """7 4

@@ -12,7 +12,7 @@ import own_modules as own
 from graphkiln.export import build, export
 from graphkiln.runtime import BackendUnavailable, CheckFailed, GraphkilnWarning, InputError, load, read_graphs, verify
 from graphkiln.train import PPGN, FactorEncoding, GraphEncoding, PPGNConfig, Target, collate, load_checkpoint
-from support import random_graph, randomised
+from support import long_only, random_graph, randomised
 
 GRAPHS = [random_graph(np.random.default_rng(k), 3 + k % 6, features=True) for k in range(20)]
 ENCODING = GraphEncoding.fit(GRAPHS)
@@ -115,7 +115,7 @@ def test_whatever_else_moves_an_answer_is_named(function, cause, tmp_path):
     [
         (torch.digamma, r"the operator \S*digamma"),
         (lambda x: x if x.abs().max() < 1e9 else -x, r"line \d+ of test_any_module.py"),
-        (lambda x: x + x[x > 1e9].sum(), "the operator NonZero"),
+        pytest.param(lambda x: x + x[x > 1e9].sum(), "the operator NonZero", marks=long_only),
     ],
 )
 def test_what_onnx_cannot_take_is_named_with_its_submodule(function, message, tmp_path):
@@ -136,13 +136,13 @@ def test_what_tensorrt_cannot_take_is_named_with_its_submodule(tmp_path):
         build(bundle, "tensorrt-rtx")
 
 
-@pytest.mark.slow
+@long_only
 def test_code_that_needs_its_sizes_as_numbers_is_traced_for_each_bucket(tmp_path):
     module = randomised(Around(Step(lambda x: torch.stack([x[k].tanh() for k in range(len(x))]))))
     assert verify(exported(module, tmp_path, batch=2), threads=1).passed
 
 
-@pytest.mark.slow
+@long_only
 def test_a_module_in_half_precision_and_what_needs_its_code(tmp_path, cli):
     bundle = exported(randomised(own.Attentive(ENCODING, leaks=False)), tmp_path, precision=["fp32", "fp16"])
     errors = {r.precision: r.max_error for r in verify(bundle, threads=1).results if r.status == "passed"}

@@ -18,7 +18,7 @@ from graphkiln.export.onnx import plain_inputs
 from graphkiln.runtime import Graph, Word, load
 from graphkiln.runtime.backends.tensorrt.library import shared_logger
 from graphkiln.train import PPGN, GraphEncoding, PPGNConfig, Target
-from support import RELEASE, ROOT, random_graph, randomised
+from support import RELEASE, ROOT, long_only, random_graph, randomised
 
 pytestmark = pytest.mark.slow
 
@@ -89,7 +89,7 @@ def test_an_invalid_graph_gets_nan_and_spoils_no_other(cli, labelled, tmp_path):
     assert np.isnan(output).tolist() == [[False] * 2] + [[True] * 2] * 6
 
 
-@pytest.mark.parametrize(("style", "precision"), [("paper", "fp16"), ("authors", "fp32")])
+@pytest.mark.parametrize(("style", "precision"), [pytest.param("paper", "fp16", marks=long_only), ("authors", "fp32")])
 def test_every_part_of_the_encoding_and_the_scaling_is_inside(cli, style, precision, tmp_path):
     rng = np.random.default_rng(0)
     graphs = [random_graph(rng, n, loops=True, features=True) for n in range(2, 9)]
@@ -119,7 +119,7 @@ def test_a_users_module_takes_any_size_within_its_bundles(cli, tmp_path):
     assert "from 1 to 10" in cli("onnx", bundle, "--out", tmp_path / "n.onnx", "--nodes", 11).err
 
 
-@pytest.mark.parametrize("task", ["factor-graph", "map", "motion"])
+@pytest.mark.parametrize("task", ["factor-graph", pytest.param("map", marks=long_only), "motion"])
 def test_the_other_tasks(cli, task, tmp_path):
     result = cli("onnx", RELEASE / task / "model.kiln", "--out", tmp_path / "m.onnx", "--json")
     assert result.json["parity"]["status"] == "passed"

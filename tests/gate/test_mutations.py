@@ -20,7 +20,7 @@ from graphkiln.runtime.parity.comparison import FP32_TOLERANCE
 from graphkiln.runtime.store.bundle import open_bundle
 from graphkiln.train.checkpoint import read_checkpoint
 from samples import write_bvh
-from support import LONG, RELEASE, ROOT, edit_manifest, real_data
+from support import LONG, RELEASE, ROOT, edit_manifest, long_only, real_data
 
 pytestmark = pytest.mark.slow
 
@@ -107,7 +107,7 @@ def test_no_harmful_mutant_of_a_small_network_survives(task, request, tmp_path):
     assert survivors(sound, other_inputs(sound), 50 if LONG else 4, tmp_path) == []
 
 
-@pytest.mark.skipif(not LONG, reason="it takes a minute; run `make test-long`")
+@long_only
 def test_no_harmful_mutant_of_a_trained_network_survives(tmp_path):
     export(
         ROOT / "artifacts/mutag", real_data("graphs/benchmark/MUTAG.zip"), out=tmp_path / "sound", buckets=2, batch=4

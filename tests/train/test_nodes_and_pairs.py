@@ -12,7 +12,7 @@ from graphkiln.export import export
 from graphkiln.runtime import InputError, load, read_factor_graphs, read_graphs
 from graphkiln.train.checkpoint import read_checkpoint
 from own_modules import factor_graphs
-from support import RELEASE, random_graph, randomised
+from support import LONG, RELEASE, random_graph, randomised
 
 
 def write(file, label, count=60):
@@ -49,7 +49,7 @@ def test_a_recipe_learns_and_its_bundle_answers_for_each(cli, recipe, tmp_path):
         score["metrics"] for score in cli("evaluate", tmp_path / "c", "--data", data, "--json").json["scores"]
     )
     assert all(model[name] < trivial[name] / 2 for name in model if name.startswith(("mae", "error")))
-    if recipe not in ("node-regression", "pair-classification"):
+    if recipe != "pair-classification" and not LONG:
         return
     export(tmp_path / "c", data, out=tmp_path / "b", buckets=1, batch=2)
     trained, graphs = kiln.load_checkpoint(tmp_path / "b"), read_graphs(data)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,21 +32,21 @@ def collate(graphs: Any, encoding: GraphEncoding | FactorEncoding, *, dense: boo
     It is a dictionary of tensors, which `PPGN` takes; for factor graphs, the padded tables. With `dense` it is
     x (B, n, n, channels), with zeros in the padding, and the node mask (B, n).
     """
-    codec = encoding.codec() if isinstance(encoding, FactorEncoding) else None
-    if codec and dense:
+    encoder = encoding if isinstance(encoding, GraphEncoding) else encoding.codec()
+    if isinstance(encoder, GraphEncoding):
+        layout, accept = encoder.layout, partial(as_graph, encoding=encoder)
+    elif dense:
         raise InputError("factor graphs have no dense form; leave out dense=True")
+    else:
+        layout, accept = encoder.forms["tables"], partial(encoder.accept)
     encoded = []
     for index, graph in enumerate(items_of(graphs)):
         with located(f"graph {index}"):
-            if isinstance(encoding, GraphEncoding):
-                encoded.append(encoding.encode(as_graph(graph, encoding)))
-            elif codec:
-                encoded.append(codec.encode(codec.accept(graph)))
+            item: Any = accept(graph)
+            encoded.append(encoder.encode(item))
     if not encoded:
         raise InputError("there is nothing to collate; give at least one graph")
-    inputs = to_torch(
-        encoding.layout if isinstance(encoding, GraphEncoding) else encoding.codec().forms["tables"], encoded
-    )
+    inputs = to_torch(layout, encoded)
     return dense_inputs(inputs) if dense else inputs
 
 
