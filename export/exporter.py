@@ -83,6 +83,7 @@ def export(
     The bundle holds each `precision`, and the result has a report for each backend that checked one. A lower
     one may raise the task's error by the share `budget`. If parity fails, this raises CheckFailed and writes nothing.
     With `golden="generated"` it still checks on `data`, but the cases that it stores are invented.
+    `options` and `report` are the command line's own: its flags for reading `data`, and its progress bar.
 
     `checkpoint` may be any `nn.Module`, with its `encoding` and its `classes` or `targets`. The original is then that
     very object. If padding changes its answer, CheckFailed names the submodule; see docs/own-model.md.
