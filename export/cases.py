@@ -33,7 +33,9 @@ def edge_records(
     nearest = {k for bucket in buckets for k in _nearest(bucket, sizes[bucket.form])}
     codec, (form, layout) = checkpoint.task.codec, next(iter(checkpoint.task.codec.forms.items()))
     if count := checkpoint.task.invented_cases:
-        shapes = [bucket.dims for bucket in buckets if (bucket.form, bucket.batch) == (form, 1)]
+        singles = [bucket for bucket in buckets if (bucket.form, bucket.batch) == (form, 1)]
+        typical = int(np.median([next(k for k, b in enumerate(singles) if b.holds(dims)) for dims in sizes[form]]))
+        shapes = [bucket.dims for bucket in singles[: typical + 2]]  # `invent` takes the last for a reserve.
         invented = checkpoint.task.invent(shapes, count, np.random.default_rng(1))
         made = chain(made, ((f"{INVENTED} item {k}", record.item) for k, record in enumerate(invented)))
     sized = ((name, item, dims_of(layout, codec.encode(item))) for name, item in made)

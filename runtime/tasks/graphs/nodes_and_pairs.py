@@ -9,8 +9,7 @@ import numpy as np
 from graphkiln.runtime.errors import InputError
 from graphkiln.runtime.tasks.graphs.classification import ClassificationCodec, class_of
 from graphkiln.runtime.tasks.graphs.graph import Graph
-from graphkiln.runtime.tasks.graphs.regression import RegressionCodec
-from graphkiln.runtime.text.numbers import real_cell
+from graphkiln.runtime.tasks.graphs.regression import RegressionCodec, real_targets
 from graphkiln.runtime.text.records import Record, field_name
 
 
@@ -21,7 +20,9 @@ def classes_of(record: Record, axes: int) -> list[Any] | None:
 
 def values_of(record: Record, axes: int) -> list[Any] | None:
     """With a last axis for the targets, and NaN where a value is missing."""
-    values = _labels(record, axes, lambda value: real_cell(value, "target"), columns=True)
+    values = _labels(
+        record, axes, lambda value: (real_targets(Record(None, value), ["target"]) or [np.nan])[0], columns=True
+    )
     return None if values is None or np.isnan(values.astype(float)).all() else values.tolist()
 
 
