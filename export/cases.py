@@ -1,17 +1,21 @@
 """Chooses the golden cases, and asks the original for their answers."""
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
 import numpy as np
 
+from graphkiln.runtime.backends.routing import Forms
 from graphkiln.runtime.errors import CheckFailed, located
+from graphkiln.runtime.parity.coverage import all_columns, columns_of
 from graphkiln.runtime.progress import Report
 from graphkiln.runtime.store.bundle import Bucket
-from graphkiln.runtime.store.golden import Case
+from graphkiln.runtime.store.golden import INVENTED, Case
 from graphkiln.runtime.tasks.tensors import Dims, dims_of
 from graphkiln.runtime.text.records import Record
 from graphkiln.train.checkpoint import Checkpoint
 from graphkiln.train.original import Original
+from graphkiln.train.task import Task
 
 CASES_FOR_A_BUDGET = 1024  # An error rate needs more items than a tolerance does.
 
@@ -28,9 +32,28 @@ def edge_records(
     made = checkpoint.task.edge_cases([record.item for record in records], [bucket.dims for bucket in buckets])
     nearest = {k for bucket in buckets for k in _nearest(bucket, sizes[bucket.form])}
     codec, (form, layout) = checkpoint.task.codec, next(iter(checkpoint.task.codec.forms.items()))
+    if count := checkpoint.task.invented_cases:
+        singles = [bucket for bucket in buckets if (bucket.form, bucket.batch) == (form, 1)]
+        typical = int(np.median([next(k for k, b in enumerate(singles) if b.holds(dims)) for dims in sizes[form]]))
+        shapes = [bucket.dims for bucket in singles[: typical + 2]]  # `invent` takes the last for a reserve.
+        invented = checkpoint.task.invent(shapes, count, np.random.default_rng(1))
+        made = chain(made, ((f"{INVENTED} item {k}", record.item) for k, record in enumerate(invented)))
     sized = ((name, item, dims_of(layout, codec.encode(item))) for name, item in made)
     held = [(name, item) for name, item, dims in sized if any(b.form == form and b.holds(dims) for b in buckets)]
-    return [Record(item, id=name, place=name) for name, item in held] + [records[k] for k in sorted(nearest)]
+    edges = [Record(item, id=name, place=name) for name, item in held] + [records[k] for k in sorted(nearest)]
+    return edges + list(_filling_gaps(checkpoint.task, edges, buckets))
+
+
+def _filling_gaps(task: Task, records: Sequence[Record], buckets: Sequence[Bucket]) -> Iterator[Record]:
+    """An invented item for each bucket in which some input column would otherwise be zero in every case."""
+    codec, rng = task.codec, np.random.default_rng(0)
+    items = [Forms(codec, codec.encode(codec.accept(record.item))) for record in records]
+    for bucket in sorted((b for b in buckets if b.form == buckets[0].form), key=lambda bucket: bucket.cost):
+        if missing := all_columns(codec).difference(*(columns_of(item) for item in items if item.fits(bucket))):
+            [made] = task.invent([bucket.dims], 1, rng)
+            if (item := Forms(codec, codec.encode(made.item))).fits(bucket) and missing & columns_of(item):
+                items.append(item)
+                yield Record(made.item, id=f"{INVENTED} for {bucket.name}", place="an invented item")
 
 
 def _nearest(bucket: Bucket, sizes: list[Dims]) -> Iterator[int]:

@@ -58,6 +58,9 @@ class Task(ABC):
     DataSettings: ClassVar[type[Any]]  # A recipe's [data].
     EvaluationSettings: ClassVar[type[Any]]  # What `evaluate --set` takes.
     selection: ClassVar[tuple[str, ...]] = ("loss",)  # The validation scores that choose the epoch, in order.
+    # Added to the golden cases, if invented items are unlike real ones: they wake units that the data leaves at 0.
+    invented_cases: ClassVar[int] = 0
+    like_a_module: ClassVar[dict[str, Any]] = {}  # The [model] by whose costs a user's module gets its buckets.
 
     @property
     @abstractmethod
@@ -89,6 +92,10 @@ class Task(ABC):
     @classmethod
     @abstractmethod
     def prepare(cls, model: Any, data: Any, train: TrainSettings, path: Path | None) -> Experiment: ...
+
+    def inherit(self, source: "Task", weights: dict[str, Tensor], fresh: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The first weights of a run that starts from `source`'s, given those of a new network."""
+        return weights
 
     @abstractmethod
     def loss(self, network: Any, batch: Batch) -> tuple[Tensor, Tensor]:

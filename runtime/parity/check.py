@@ -12,6 +12,7 @@ from graphkiln.runtime.backends.routing import Forms
 from graphkiln.runtime.backends.static import StaticBackend
 from graphkiln.runtime.errors import CheckFailed, located
 from graphkiln.runtime.parity.comparison import Deviation, compare
+from graphkiln.runtime.parity.coverage import covering, unreached
 from graphkiln.runtime.parity.criteria import TaskError, agreement, judge, mean_error, wrong_cases
 from graphkiln.runtime.parity.fingerprints import Fingerprints
 from graphkiln.runtime.schema import require
@@ -59,6 +60,7 @@ class ParityReport:
     failures: tuple[Failure, ...]
     bucket_errors: dict[str, float]  # The largest in each.
     case_errors: tuple[float, ...] = field(repr=False)  # The largest of each, as `predict` would route it.
+    unreached: tuple[str, ...] = ()  # The labels and feature columns that no case has.
 
     @property
     def passed(self) -> bool:
@@ -100,15 +102,21 @@ def check_parity(
 
     bucket_errors, blocks, homes = {}, dict[str | None, str | None](), dict[int, str]()
     if isinstance(backend, StaticBackend):
-        for bucket in backend.buckets:
-            backend.forget()  # Or all buckets' memory would be held at once.
-            bucket_errors[bucket.name], found = _check_bucket(backend, bucket, cases, items, spread, fingerprints)
-            blocks[bucket.name] = next((failure.block for failure in found if failure.block), None)
-            failures += found
-        backend.forget()
         choices = [backend.router.choose(item, alone=False) for item in items]
         homes = {id(d): single.name for d, (single, _) in zip(alone, choices[::-_ONE_ALONE_IN], strict=True)}
         homes |= {id(routed[k]): bucket.name for bucket, positions in backend.router.runs(choices) for k in positions}
+        # A case that failed runs again in its own bucket, where its blocks can be seen.
+        failed = {id(wrong) for wrong in wrong_cases(precision, routed, one_bucket=False)}
+        suspects = {homes[id(deviation)]: [[k]] for k, deviation in enumerate(routed) if id(deviation) in failed}
+        for bucket in backend.buckets:
+            backend.forget()  # Or all buckets' memory would be held at once.
+            batches = [*_batches(bucket, items), *suspects.get(bucket.name, ())]
+            bucket_errors[bucket.name], found = _check_bucket(
+                backend, bucket, batches, cases, items, spread, fingerprints
+            )
+            blocks[bucket.name] = next((failure.block for failure in found if failure.block), None)
+            failures += found
+        backend.forget()
     for group in (routed, alone):
         for wrong in wrong_cases(precision, group, one_bucket=not bucket_errors or group is alone):
             failures.append(_failure(wrong, home := homes.get(id(wrong)), blocks.get(home)))
@@ -128,19 +136,21 @@ def check_parity(
         failures=tuple(dict.fromkeys(failures))[:_MOST_FAILURES],
         bucket_errors=bucket_errors,
         case_errors=case_errors,
+        unreached=tuple(unreached(codec, items)),
     )
 
 
 def _check_bucket(
     backend: StaticBackend,
     bucket: Bucket,
+    batches: Sequence[list[int]],
     cases: Sequence[Case],
     items: Sequence[Forms],
     spread: np.ndarray,
     fingerprints: Fingerprints | None,
 ) -> tuple[float, list[Failure]]:
     """The bucket's largest error, and its failures."""
-    codec, batches = backend.bundle.codec, list(_batches(bucket, items))
+    codec = backend.bundle.codec
     if not batches:
         return 0.0, [Failure("no case fits it, so it was not checked", bucket=bucket.name)]
     found = [
@@ -188,12 +198,16 @@ def _encoded(backend: Backend, case: Case) -> Forms:
 
 
 def _batches(bucket: Bucket, items: Sequence[Forms]) -> Iterator[list[int]]:
-    """The cases that fill the bucket most, in all and along each dimension, and the one that fills it least."""
+    """The cases that fill the bucket most, in all and along each dimension, and the one that fills it least.
+
+    Then as many more as it takes for every label and feature column to pass through this bucket.
+    """
     sizes = {k: item[bucket.form][1] for k, item in enumerate(items) if item.fits(bucket)}
     if not sizes:
         return
     fullest = sorted(sizes, key=lambda k: -sum(size / bucket.dims[axis] for axis, size in sizes[k].items()))
     by_axis = [max(fullest, key=lambda k: sizes[k][axis]) for axis in bucket.dims]
     chosen = list(dict.fromkeys([fullest[0], *by_axis, fullest[-1], *fullest[: bucket.batch + 1]]))
+    chosen += covering({k: items[k] for k in sizes}, chosen)
     for start in range(0, len(chosen), bucket.batch):
         yield chosen[start : start + bucket.batch]

@@ -19,7 +19,7 @@ from graphkiln.tools.console import complain
 from graphkiln.tools.options import with_reading_flags
 
 # Each has a file here, and imports PyTorch only when it runs, so that the others start fast and work without it.
-_COMMANDS = "demo train import_ export build verify predict evaluate bench inspect doctor distinguish solve triton"
+_COMMANDS = "demo train import_ export build verify predict evaluate bench inspect doctor distinguish solve triton onnx"
 _EXTRAS = {
     "torch": "train",
     "onnx": "train",

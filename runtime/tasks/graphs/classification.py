@@ -3,14 +3,12 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
 
 from graphkiln.runtime.errors import InputError
 from graphkiln.runtime.tasks.graphs.codec import GraphCodec
-from graphkiln.runtime.tasks.tensors import TensorSpec
 from graphkiln.runtime.text.cells import canonical, is_missing, require_decoded
 from graphkiln.runtime.text.records import Record, field_name
 
@@ -41,9 +39,9 @@ class ClassificationCodec(GraphCodec):
     classes: tuple[int | str, ...]
     column: str = "target"
 
-    @cached_property
-    def output(self) -> TensorSpec:
-        return TensorSpec("float32", (len(self.classes),))
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        return tuple(f"class {name}" for name in self.classes)
 
     def label(self, record: Record) -> int | str | None:
         return class_of(record, self.column, self.classes)

@@ -12,7 +12,6 @@ from graphkiln.runtime.errors import InputError
 from graphkiln.runtime.schema import require
 from graphkiln.runtime.tasks.graphs.codec import GraphCodec
 from graphkiln.runtime.tasks.graphs.graph import Graph
-from graphkiln.runtime.tasks.tensors import TensorSpec
 from graphkiln.runtime.text.cells import real_cell
 from graphkiln.runtime.text.records import Record, field_name
 
@@ -63,10 +62,6 @@ class RegressionCodec(GraphCodec):
             raise InputError(f"the targets {names} must be one or more, all different, and none called 'id'")
 
     @cached_property
-    def output(self) -> TensorSpec:
-        return TensorSpec("float32", (len(self.targets),))
-
-    @cached_property
     def scale(self) -> np.ndarray:
         return np.array([target.deviation for target in self.targets])
 
@@ -79,6 +74,10 @@ class RegressionCodec(GraphCodec):
     def offset(self, item: Graph) -> np.ndarray:
         mean, per_label = self.offsets
         return mean + per_label @ self.encoding.count_labels(item) if per_label.size else mean
+
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        return tuple(f"target {target.name}" for target in self.targets)
 
     def label(self, record: Record) -> list[float] | None:
         return real_targets(record, [target.name for target in self.targets])

@@ -53,6 +53,7 @@ class FactorTask(Task):
     DataSettings: ClassVar[type[Any]] = FactorData
     EvaluationSettings: ClassVar[type[Any]] = SplitChoice
     selection: ClassVar[tuple[str, ...]] = ("error_rate", "loss")
+    invented_cases: ClassVar[int] = 128
 
     model: FGNNConfig
     encoding: FactorCodec
@@ -68,9 +69,16 @@ class FactorTask(Task):
     def prepare(cls, model: FGNNConfig, data: Any, train: TrainSettings, path: Path | None) -> Experiment:
         records = labelled(_read(path, ReadOptions()), path)
         with located(path):
-            task = cls(model, _fit(records, data.symmetric))
+            task = cls(model, fit_codec(records, data.symmetric))
             parts = random_split([0] * len(records), data.validation, data.test, train.seed)
         return finite_experiment(task, task.collator(), records, Splits(fingerprint(records), *parts), train)
+
+    def inherit(self, source: Task, weights: dict[str, Tensor], fresh: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Weights go by position, so other names would get one another's."""
+        if isinstance(source, FactorTask):
+            theirs, ours = (([kind.name for kind in t.codec.types], list(t.codec.classes)) for t in (source, self))
+            require(theirs == ours, "the pair of its factor types and classes", theirs, f"this data's, {ours}")
+        return weights
 
     def collator(self) -> Collator:
         # One above the class's index, so that the padding's 0 means "no label".
@@ -171,7 +179,7 @@ def _read(path: Path | None, options: ReadOptions) -> list[Record]:
     return with_targets(read_factor_graphs(path, options), variable_labels)
 
 
-def _fit(records: Sequence[Record], symmetric: Sequence[str]) -> FactorCodec:
+def fit_codec(records: Sequence[Record], symmetric: Sequence[str]) -> FactorCodec:
     def scaling(name: str, parts: list[np.ndarray]) -> Scaling:
         if len({part.shape[1] for part in parts}) > 1:
             raise InputError(f"the graphs' {name} differ in width; give all the same columns")

@@ -29,6 +29,30 @@ def graph_edge_cases(
         yield f"{n} nodes", resized(min(by_size, key=lambda graph: abs(graph.num_nodes - n)), n)
 
 
+def covering_graphs(encoding: GraphEncoding, n: int, rng: np.random.Generator) -> Iterator[tuple[str, Graph]]:
+    """Invented graphs that between them have every label and degree, since a sample of the data lacks the rare ones.
+
+    Each label has a pair of nodes to itself, which fits the smallest bucket and lets no other win a maximum, and a
+    share of a graph of n nodes. Others have as many labels as they can, so that a large bucket needs few runs.
+    """
+    for name in ("node_labels", "edge_labels"):
+        labels = np.array(getattr(encoding, name))
+        for label in labels:
+            for size, share in ((2, 1), (n, 0.3)):
+                own = getattr(graph := invented_graph(encoding, size, rng), name)
+                mixed = np.where(rng.random(len(own)) < share, label, own)
+                yield f"{name[:4]} label {label} in {size} nodes", _with_part(graph, name, mixed)
+        for start in range(0, len(labels), max(1, n - 1)):
+            own = getattr(graph := invented_graph(encoding, n, rng), name)
+            mixed = labels[(start + np.arange(len(own))) % len(labels)]
+            yield f"{name[:4]} labels from {labels[start]} on", _with_part(graph, name, mixed)
+    for degree in range(1, encoding.degrees):
+        graph = invented_graph(encoding, degree + 1, rng)
+        parts = {name: part if name in NODE_PARTS else part[:degree] for name, part in parts_of(graph).items()}
+        yield f"degree {degree}", Graph(degree + 1, [(0, k + 1) for k in range(degree)], **parts)
+    yield "one edge", invented_graph(encoding, 2, rng)
+
+
 def invented_graph(encoding: GraphEncoding, n: int, rng: np.random.Generator) -> Graph:
     """A random tree with a few more edges, whose labels and features are like those of training."""
     parents = [int(rng.integers(max(0, k - 3), k)) for k in range(1, n)]
@@ -60,3 +84,7 @@ def resized(graph: Graph, n: int) -> Graph:
 def _with_edges(graph: Graph, kept: np.ndarray) -> Graph:
     parts = {name: part if name in NODE_PARTS else part[kept] for name, part in parts_of(graph).items()}
     return Graph(graph.num_nodes, graph.edges[kept], **parts)
+
+
+def _with_part(graph: Graph, name: str, values: np.ndarray) -> Graph:
+    return Graph(graph.num_nodes, graph.edges, **parts_of(graph) | {name: values})

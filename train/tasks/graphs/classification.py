@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 from torch import Tensor
@@ -27,15 +27,16 @@ from graphkiln.train.tasks.graphs.task import GraphTask, fit_encoding
 
 @dataclass(frozen=True)
 class ClassificationTask(GraphTask):
-    name: ClassVar[str] = ClassificationCodec.name
+    Codec: ClassVar[Any] = ClassificationCodec
+    name: ClassVar[str] = Codec.name
     selection: ClassVar[tuple[str, ...]] = ("error_rate", "loss")
 
     classes: tuple[int | str, ...]
     column: str = "target"  # Where a table has the class.
 
     @cached_property
-    def codec(self) -> ClassificationCodec:
-        return ClassificationCodec(self.encoding, self.rounds, self.classes, self.column, source=self.source)
+    def codec(self) -> Any:
+        return self.Codec(self.encoding, self.rounds, self.classes, self.column, source=self.source)
 
     @classmethod
     def prepare(cls, model: PPGNConfig, data: GraphData, train: TrainSettings, path: Path | None) -> Experiment:
@@ -46,17 +47,11 @@ class ClassificationTask(GraphTask):
         signs = any(str(r.fields.get(field_name(r.fields, column) or "")).strip() == "+" for r in records)
         known = ("-",) if signs else ()  # Beside +, it is a result, and no missing one.
         records = labelled(with_targets(records, lambda record: class_of(record, column, known)), path)
-        classes = tuple(sorted({record.target for record in records}, key=lambda c: (isinstance(c, str), c)))
         with located(path):
-            if len(classes) < 2:
-                raise InputError(f"every graph has the class {classes[0]}; training needs two classes or more")
-            if len({type(name) for name in classes}) > 1:
-                raise InputError(f"the classes {list(classes)} mix numbers and text; leave a missing one empty")
-            if len({normal(unicodedata.normalize("NFKC", str(name))).rstrip(".") for name in classes}) < len(classes):
-                raise InputError(f"some of the classes {list(classes)} differ only in case or form; spell each one way")
+            classes = fit_classes({record.target for record in records})
             strata = [classes.index(record.target) for record in records]
             splits = make_splits(records, strata, data, data_path(path), train.seed)
-            encoding = fit_encoding(records, model, data)
+            encoding = fit_encoding(records, model, data, train)
         return cls(model, encoding, classes, column, source=source).experiment(records, splits, data, train)
 
     def target(self, record: Record) -> int:
@@ -72,6 +67,19 @@ class ClassificationTask(GraphTask):
         for method, logits in (("model", outputs), ("commonest class", self.codec.trivial_outputs(records, targets))):
             error = self.codec.errors(logits, targets)["error_rate"]
             yield method, {"accuracy": 1 - error, "error_rate": error, "roc_auc": roc_auc(np.array(logits), truth)}
+
+
+def fit_classes(labels: set[Any]) -> tuple[int | str, ...]:
+    classes = tuple(sorted(labels, key=lambda c: (isinstance(c, str), c)))
+    if len(classes) < 2:
+        raise InputError(f"every graph has the class {classes[0]}; training needs two classes or more")
+    if len({type(name) for name in classes}) > 1:
+        raise InputError(f"the classes {list(classes)} mix numbers and text; leave a missing one empty")
+    if len({str(name).casefold() for name in classes}) < len(classes):
+        raise InputError(f"some of the classes {list(classes)} differ only in letter case; spell each one way")
+    if len({normal(unicodedata.normalize("NFKC", str(name))).rstrip(".") for name in classes}) < len(classes):
+        raise InputError(f"some of the classes {list(classes)} differ only in case or form; spell each one way")
+    return classes
 
 
 def roc_auc(logits: np.ndarray, truth: np.ndarray) -> float:

@@ -15,19 +15,22 @@ from torch import Tensor, cuda
 from graphkiln.runtime import limits
 from graphkiln.runtime.errors import located
 from graphkiln.runtime.schema import require
+from graphkiln.runtime.store.golden import INVENTED
 from graphkiln.runtime.tasks.graphs.codec import GraphCodec, Source
 from graphkiln.runtime.tasks.graphs.config import PPGNConfig
 from graphkiln.runtime.tasks.graphs.encoding import GraphEncoding
 from graphkiln.runtime.tasks.graphs.graph import Graph
 from graphkiln.runtime.tasks.tensors import Dims
 from graphkiln.runtime.text.records import ReadOptions, Record
+from graphkiln.train.checkpoint import read_checkpoint
 from graphkiln.train.data.batches import Collator
 from graphkiln.train.data.splits import SplitChoice, Splits, choose_split, labelled
-from graphkiln.train.networks.ppgn.network import PPGN
+from graphkiln.train.networks.ppgn.network import PER, PPGN
 from graphkiln.train.settings import TrainSettings
 from graphkiln.train.task import Experiment, Predict, Score, Task, finite_experiment
-from graphkiln.train.tasks.graphs.cases import graph_edge_cases, invented_graph
+from graphkiln.train.tasks.graphs.cases import covering_graphs, graph_edge_cases, invented_graph
 from graphkiln.train.tasks.graphs.data import GraphData, data_path, without_bad
+from graphkiln.train.tasks.graphs.warm_start import matched_by_name, scaled_alike
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,8 @@ class GraphTask(Task):
     ModelSettings: ClassVar[type[Any]] = PPGNConfig
     DataSettings: ClassVar[type[Any]] = GraphData
     EvaluationSettings: ClassVar[type[Any]] = SplitChoice
+    Codec: ClassVar[Any]
+    like_a_module: ClassVar[dict[str, Any]] = {"product": False}  # It has no colour form.
 
     model: PPGNConfig
     encoding: GraphEncoding
@@ -43,7 +48,8 @@ class GraphTask(Task):
     @property
     def rounds(self) -> int:
         """With distances hardly any two pairs are alike, so colour classes would save nothing."""
-        return len(self.model.widths) if self.model.on_colours and not self.encoding.distances else 0
+        on_colours = self.model.on_colours and not self.encoding.distances and not self.Codec.axes
+        return len(self.model.widths) if on_colours else 0
 
     @property
     @abstractmethod
@@ -58,10 +64,15 @@ class GraphTask(Task):
         """The model's metrics and its baselines', each by name."""
 
     def network(self) -> PPGN:
-        return PPGN(self.model, self.encoding.channels, *self.codec.output.shape({}))
+        return PPGN(self.model, self.encoding.channels, len(self.codec.output_names), PER[len(self.Codec.axes)])
 
     def unpadded(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         return {name: tensor for name, tensor in inputs.items() if name != "node_mask"}
+
+    def inherit(self, source: Task, weights: dict[str, Tensor], fresh: dict[str, Tensor]) -> dict[str, Tensor]:
+        if not isinstance(source, GraphTask):
+            return weights
+        return matched_by_name(source.codec, source.model, weights, self.codec, self.model, fresh)
 
     def experiment(self, records: list[Record], splits: Splits, data: GraphData, train: TrainSettings) -> Experiment:
         def cost_of_sample(collator: Collator) -> float:
@@ -127,11 +138,19 @@ class GraphTask(Task):
 
     def edge_cases(self, items: Sequence[Graph], shapes: Sequence[Dims]) -> Iterator[tuple[str, Graph]]:
         node_limits = sorted({dims["nodes"] for dims in shapes})
-        return graph_edge_cases(items, node_limits, np.random.default_rng(0))
+        yield from graph_edge_cases(items, node_limits, np.random.default_rng(0))
+        typical = int(np.median([graph.num_nodes for graph in items]))
+        for name, graph in covering_graphs(
+            self.encoding, min(max(2, typical), node_limits[-1]), np.random.default_rng(0)
+        ):
+            yield f"{INVENTED}, with {name}", graph
 
 
-def fit_encoding(records: Sequence[Record], model: PPGNConfig, data: GraphData) -> GraphEncoding:
+def fit_encoding(records: Sequence[Record], model: PPGNConfig, data: GraphData, train: TrainSettings) -> GraphEncoding:
     encoding = GraphEncoding.fit([record.item for record in records], data.encoding)
+    if train.start_from and isinstance(source := read_checkpoint(train.start_from).task, GraphTask):
+        with located(f"train.start_from: {train.start_from}"):
+            encoding = scaled_alike(encoding, source.encoding)
     require(
         encoding.distances or not model.radial_basis, "model.radial_basis", model.radial_basis, "0 without coordinates"
     )
