@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from graphkiln.export.cases import CASES_FOR_A_BUDGET, edge_records, make_cases, sample
+from graphkiln.export.onnx.decoder import BLOCKS, decoder_graph
 from graphkiln.export.onnx.lean import TYPES, lean_graph
 from graphkiln.export.onnx.traced import block_names, convert, specialise, taps
 from graphkiln.export.onnx.weights import SharedWeights
@@ -46,6 +47,7 @@ from graphkiln.runtime.store.bundle import (
 from graphkiln.runtime.store.golden import write_cases
 from graphkiln.runtime.store.manifest import write_manifest
 from graphkiln.runtime.tasks.codec import dump_codec
+from graphkiln.runtime.tasks.decoding.rounds import Decode
 from graphkiln.runtime.tasks.steps import Network, Pairs
 from graphkiln.runtime.tasks.tensors import Dims, cover, dims_of
 from graphkiln.runtime.text.records import ReadOptions, Record
@@ -190,7 +192,9 @@ def _write_onnx(
         report(f"writing ONNX files in {precision}", k, len(jobs))
         layout = checkpoint.task.codec.forms[form]
         write: Callable[[Bucket], Any]
-        if steps and form == "dense" and precision in TYPES:
+        if steps and isinstance(steps.steps[0], Decode):
+            write, blocks = partial(decoder_graph, steps.steps[0]), BLOCKS
+        elif steps and form == "dense" and precision in TYPES:
             write = partial(lean_graph, steps, layout, precision=precision)
             blocks = tuple(f"block{t}" for t in range(len(steps.blocks)))
         else:
@@ -204,7 +208,7 @@ def _write_onnx(
 
 
 def _pair_steps(checkpoint: Checkpoint) -> Network | None:
-    """A PPGN that has a list of steps is written from that. Any other network is traced."""
+    """A PPGN that has a list of steps is written from that, as is the step Decode. Any other network is traced."""
     weights = {name: value.numpy() for name, value in checkpoint.network.state_dict().items()}
     try:
         network = checkpoint.task.codec.network(
@@ -212,4 +216,4 @@ def _pair_steps(checkpoint: Checkpoint) -> Network | None:
         )
     except BackendUnavailable:
         return None
-    return network if isinstance(network.steps[0], Pairs) else None
+    return network if isinstance(network.steps[0], Pairs | Decode) else None

@@ -8,7 +8,7 @@ from typing import Any
 from graphkiln.export.builders.base import Builder
 from graphkiln.runtime.backends.native.cuda.backend import NativeCuda, kernels_version, open_program
 from graphkiln.runtime.backends.native.cuda.device import INDEX
-from graphkiln.runtime.backends.native.cuda.launches import Launch, Plan
+from graphkiln.runtime.backends.native.cuda.launches import Launch
 from graphkiln.runtime.backends.native.cuda.library import import_triton
 from graphkiln.runtime.errors import BackendUnavailable, InputError
 from graphkiln.runtime.progress import Report
@@ -35,7 +35,7 @@ class TritonBuilder(Builder):
             raise BackendUnavailable(f"it has no kernels for {self.key.device}; use --backend tensorrt")
         NativeCuda.check_precision(self.key.precision)
         program, capacities = open_program(self.bundle, self.key.precision)
-        plans = [Plan(program, capacity) for capacity in capacities]
+        plans = [program.plan(capacity) for capacity in capacities]
         launches, index = {launch.binary: launch for plan in plans for launch in plan.launches}, {}
         for k, (name, launch) in enumerate(launches.items()):
             report(f"compiling for {self.key.device}", k, len(launches))

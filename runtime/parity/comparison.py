@@ -36,6 +36,8 @@ class Deviation:
 
     def describe(self) -> str:
         where = self.where
+        if self.flipped and not self.worst:
+            return f"{self.flipped} decisions differ from the original's, which converges with room to spare"
         return (
             f"output {list(where)} is {self.outputs[where]:.7g}, and the original's is "
             f"{self.case.expected[where]:.7g}: an error of {self.worst:.2g} standard deviations of that output"
@@ -60,4 +62,6 @@ def compare(codec: Codec, spread: np.ndarray, case: Case, outputs: np.ndarray) -
     wanted, margin = codec.decide(case.expected)
     decided, _ = codec.decide(np.nan_to_num(outputs))
     flipped = (decided != wanted) & (margin > 2 * FP32_TOLERANCE * unit.max())
+    if case.held != "outputs":
+        errors, flipped = np.where(finite, 0.0, np.inf), (decided != wanted) & (case.held == "decisions")
     return Deviation(case, outputs, errors, wanted.size, int(flipped.sum()))

@@ -1,5 +1,6 @@
 """What a precision has to meet. docs/parity.md gives the reasons."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -51,6 +52,8 @@ def wrong_cases(precision: str, deviations: Sequence[Deviation], *, one_bucket: 
 
 def judge(codec: Codec, precision: str, real: Sequence[Deviation], sizes: Sequence[float], budget: float) -> Verdict:
     """The real cases as a whole. A lower precision must hold on all of them, and on the largest tenth alone."""
+    if precision == "fp32" and any(d.case.held != "outputs" for d in real):
+        return _judge_iteration(codec, real, budget)
     if precision == "fp32" or not real:
         return Verdict(f"every error within {FP32_TOLERANCE:g} standard deviations of its output, and equal decisions")
     groups = {"": real}
@@ -76,6 +79,25 @@ def judge(codec: Codec, precision: str, real: Sequence[Deviation], sizes: Sequen
                 )
     criterion = f"task error: each within {100 * budget:g}% of the original's"
     return Verdict(criterion, complaints, _task_errors(codec, real))
+
+
+def _judge_iteration(codec: Codec, real: Sequence[Deviation], budget: float) -> Verdict:
+    """`wrong_cases` holds each case to its own rule. Those in which rounding grows count here, with all the others."""
+    held = Counter(d.case.held for d in real)
+    criterion = (
+        f"iteration: every error within {FP32_TOLERANCE:g} standard deviations in single rounds and on the "
+        f"{held['outputs']} items in which rounding does not grow; equal decisions on {held['decisions']} more, "
+        "which converge with room to spare; "
+    )
+    if any(d.case.target is None for d in real):
+        return Verdict(f"{criterion}finite outputs on the other {held['errors']}, since the items have no labels")
+    errors = _task_errors(codec, real)
+    complaints = [
+        f"{name} is {pair.bundle:.5g} and the original's {pair.original:.5g}; that is over the budget of {100 * budget:g}%"
+        for name, pair in errors.items()
+        if not pair.bundle <= pair.original * (1 + budget)
+    ]
+    return Verdict(f"{criterion}each task error within {100 * budget:g}% on all {len(real)}", complaints, errors)
 
 
 def _task_errors(codec: Codec, group: Sequence[Deviation]) -> dict[str, TaskError]:

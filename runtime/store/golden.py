@@ -5,11 +5,14 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from graphkiln.runtime.tasks.codec import Codec
+
+# What a case is held to. Only where an iteration makes rounding grow is it less than its outputs.
+Held = Literal["outputs", "decisions", "errors"]
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,7 @@ class Case:
     target: Any = None
     edge: bool = False  # Chosen or made to probe a limit, and so no fair sample of the data.
     names: str | None = None  # In the original's answer: see Codec.names_in_answer.
+    held: Held = "outputs"
 
 
 def write_cases(file: Path, codec: Codec, cases: Sequence[Case]) -> None:
@@ -31,6 +35,7 @@ def write_cases(file: Path, codec: Codec, cases: Sequence[Case]) -> None:
             "target": np.asarray(case.target).tolist(),
             "edge": case.edge,
             "wording": case.names,
+            "held": case.held,
         }
         for case in cases
     ]
@@ -42,6 +47,14 @@ def read_cases(file: Path, codec: Codec) -> list[Case]:
     with gzip.open(file) as stream:
         lines = [json.loads(line) for line in stream]
     return [
-        Case(c["name"], codec.load_item(c["item"]), np.array(c["expected"]), c["target"], c["edge"], c.get("wording"))
+        Case(
+            c["name"],
+            codec.load_item(c["item"]),
+            np.array(c["expected"]),
+            c["target"],
+            c["edge"],
+            c.get("wording"),
+            c.get("held", "outputs"),
+        )
         for c in lines
     ]

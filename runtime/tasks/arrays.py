@@ -9,12 +9,12 @@ from graphkiln.runtime.errors import InputError
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
-def reals(name: str, value: Any) -> np.ndarray:
-    """A float64 copy, every entry finite in float32 too."""
+def reals(name: str, value: Any, *, infinite: bool = False) -> np.ndarray:
+    """A float64 copy, every entry finite in float32 too. With `infinite`, one beyond that becomes its largest."""
     array = _array(name, value)
     if array.dtype.kind not in "biuf":
         raise InputError(f"{name} must be real numbers, but holds {_example(array)}")
-    array = array.astype(np.float64)
+    array = array.astype(np.float64).clip(-_FLOAT32_MAX, _FLOAT32_MAX) if infinite else array.astype(np.float64)
     fine = np.abs(array) <= _FLOAT32_MAX
     if not fine.all():
         where = np.argwhere(~fine)[0].tolist()

@@ -35,6 +35,10 @@ TASKS = {
     "ldpc": Halves(
         "graphkiln.runtime.tasks.decoding.codec:DecoderCodec", "graphkiln.train.tasks.decoding.task:DecodingTask"
     ),
+    "decoder": Halves(
+        "graphkiln.runtime.tasks.decoding.codec:SumProductCodec",
+        "graphkiln.train.tasks.decoding.sum_product_task:SumProductTask",
+    ),
 }
 
 

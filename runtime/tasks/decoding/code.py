@@ -7,6 +7,7 @@ import numpy as np
 
 from graphkiln.runtime import limits
 from graphkiln.runtime.errors import InputError
+from graphkiln.runtime.tasks.decoding.tanner import Tanner
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,11 @@ class Code:
     def _edges(self) -> tuple[np.ndarray, np.ndarray]:
         """All checks' bits in a row, and where each check starts."""
         return np.concatenate(self.checks), np.cumsum([0, *map(len, self.checks[:-1])])
+
+    @cached_property
+    def tanner(self) -> Tanner:
+        members, starts = self._edges
+        return Tanner.of(self.bits, members, np.diff(starts, append=len(members)))
 
     @property
     def scaled_degrees(self) -> tuple[np.ndarray, np.ndarray]:
@@ -62,7 +68,8 @@ class Code:
     @cached_property
     def message_bits(self) -> np.ndarray:
         """The n - rank positions at which `encode` places the message."""
-        return np.setdiff1d(np.arange(self.bits), self._reduced[0])
+        last = [*{max(check) for check in self.checks}]  # If all differ, as in a staircase, they are the pivots.
+        return np.setdiff1d(np.arange(self.bits), last if len(last) == len(self.checks) else self._reduced[0])
 
     @cached_property
     def _parity_matrix(self) -> np.ndarray:

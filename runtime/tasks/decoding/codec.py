@@ -1,7 +1,7 @@
 """Decoding: channel LLRs in, posterior LLRs out. Both are log p(1)/p(0)."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
@@ -12,8 +12,10 @@ from graphkiln.runtime.errors import InputError
 from graphkiln.runtime.schema import parse
 from graphkiln.runtime.tasks.codec import Codec
 from graphkiln.runtime.tasks.decoding.code import Code
+from graphkiln.runtime.tasks.decoding.config import DecoderConfig
+from graphkiln.runtime.tasks.decoding.rounds import sum_product_decoder
 from graphkiln.runtime.tasks.decoding.steps import decoder
-from graphkiln.runtime.tasks.decoding.word import Word
+from graphkiln.runtime.tasks.decoding.word import OneRound, Word
 from graphkiln.runtime.tasks.factors.config import FGNNConfig
 from graphkiln.runtime.tasks.steps import Network
 from graphkiln.runtime.tasks.tensors import Layout, Tensors, TensorSpec
@@ -27,6 +29,7 @@ from graphkiln.runtime.text.records import ReadOptions, Record, allow_flags, att
 class DecoderCodec(Codec):
     name: ClassVar[str] = "ldpc"
     Item: ClassVar[type[Any]] = Word
+    stops: ClassVar[bool] = False  # When the checks hold. If so, each answer says whether they do.
     code: Code
 
     @cached_property
@@ -68,14 +71,18 @@ class DecoderCodec(Codec):
         return [word.llr for word in items]
 
     def answer(self, outputs: np.ndarray) -> dict[str, Any]:
-        return {"bit": self.answer_array(outputs).tolist()}
+        return self.presenting({}).answer(outputs)
+
+    def is_codeword(self, outputs: np.ndarray) -> np.ndarray:
+        """Whether all checks hold on the bits of posterior LLRs (..., bits)."""
+        return np.asarray(~self.code.syndrome(outputs > 0).any(axis=-1))
 
     def answer_array(self, outputs: np.ndarray) -> np.ndarray:
         return (outputs > 0).astype(np.uint8)
 
     def presenting(self, flags: Mapping[str, Any]) -> Codec:
         allow_flags(flags, "a decoder", "soft", "info_bits")
-        return _Presented(self.code, **flags)
+        return _Presented(self.code, self.stops, **flags)
 
     def read(self, path: Path, options: ReadOptions) -> Iterator[Record]:
         options.allow("a decoder", "snr_db", "llr")
@@ -99,12 +106,49 @@ class DecoderCodec(Codec):
 
 
 @dataclass(frozen=True)
+class SumProductCodec(DecoderCodec):
+    """For the decoder that contains sum-product. `messages` and `only` are zeros, but for a OneRound."""
+
+    name: ClassVar[str] = "decoder"
+    stops: ClassVar[bool] = True
+
+    @cached_property
+    def forms(self) -> dict[str, Layout]:
+        messages, only = (TensorSpec("float32", (size,)) for size in (self.code.tanner.slots, 1))
+        return {"word": {"llr": self.output, "messages": messages, "only": only}}
+
+    @cached_property
+    def _start(self) -> Tensors:
+        return {name: np.zeros(self.forms["word"][name].shape({})) for name in ("messages", "only")}
+
+    def network(self, model: dict[str, Any], weights: Mapping[str, np.ndarray]) -> Network:
+        return sum_product_decoder(parse(DecoderConfig, model), weights, self.code)
+
+    def encode(self, item: Word) -> Tensors:
+        # The network looks for equal values and whole ones, so the original must see the same float32 as the rest.
+        llr = {"llr": item.llr.astype(np.float32).astype(np.float64)}
+        if not isinstance(item, OneRound):
+            return llr | self._start
+        if np.shape(item.messages) != (self.code.tanner.slots,):
+            raise InputError("its messages are those of another code; export the bundle again")
+        return llr | {"messages": np.asarray(item.messages, np.float64), "only": np.array([float(item.number)])}
+
+    def dump_item(self, item: Word) -> dict[str, Any]:
+        return {field.name: np.asarray(getattr(item, field.name)).tolist() for field in fields(item)}
+
+    def load_item(self, value: dict[str, Any]) -> Word:
+        return OneRound(**value) if "messages" in value else Word(**value)
+
+
+@dataclass(frozen=True)
 class _Presented(DecoderCodec):
+    flagged: bool = False  # Whether each answer is a codeword.
     soft: bool = False  # Posterior LLRs in place of bits.
     info_bits: bool = False  # Only the positions of the message.
 
     def answer(self, outputs: np.ndarray) -> dict[str, Any]:
-        return {"llr" if self.soft else "bit": self.answer_array(outputs).tolist()}
+        row = {"llr" if self.soft else "bit": self.answer_array(outputs).tolist()}
+        return row | {"codeword": bool(self.is_codeword(outputs))} if self.flagged else row
 
     def answer_array(self, outputs: np.ndarray) -> np.ndarray:
         outputs = outputs[self.code.message_bits] if self.info_bits else outputs

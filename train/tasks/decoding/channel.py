@@ -14,6 +14,12 @@ from graphkiln.runtime.tasks.decoding.codec import DecoderCodec
 from graphkiln.runtime.text.records import ReadOptions
 
 BURST_PROBABILITY = 0.05
+_LARGEST_ENCODED = 20_000_000  # Bits times checks: the encoder's matrix is dense.
+
+
+def capacity_db(code: Code) -> float:
+    """The SNR at which a Gaussian channel's capacity is the code's design rate: 0 dB for rate 1/2."""
+    return float(10 * np.log10(4 ** max(0.1, 1 - len(code.checks) / code.bits) - 1))
 
 
 def transmit(
@@ -24,8 +30,13 @@ def transmit(
     rng: np.random.Generator,
     probability: float = BURST_PROBABILITY,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Random codewords (words, n) and their received LLRs. A level is one number, or one a word (words, 1)."""
-    sent = code.encode(rng.integers(0, 2, (words, len(code.message_bits))))
+    """Random codewords (words, n) and their received LLRs. A level is one number, or one a word (words, 1).
+
+    A long code sends the all-zero word. That stands for any other, since the channel and the decoders are symmetric.
+    """
+    sent = np.zeros((words, code.bits), np.uint8)
+    if code.bits * len(code.checks) <= _LARGEST_ENCODED:
+        sent = code.encode(rng.integers(0, 2, (words, len(code.message_bits))))
     g = 10 ** (snr_db / 20)
     bursts = (rng.random(sent.shape) < probability) * g * burst * rng.standard_normal(sent.shape)
     received = g * (2.0 * sent - 1) + rng.standard_normal(sent.shape) + bursts

@@ -30,9 +30,9 @@ def seeded_code(bits: int = 96) -> Code:
     return random_code(np.random.default_rng(0), np.full(bits, 3), bits // 2)
 
 
-def varied_code(rng: np.random.Generator) -> Code:
-    """A short code, from sparse and regular to dense and uneven, of rate 1/2 to 5/6."""
-    bits = int(rng.integers(48, 97))
+def varied_code(rng: np.random.Generator, longest: int = 96) -> Code:
+    """From sparse and regular to dense and uneven, of rate 1/2 to 5/6. Half have at most 96 bits in any case."""
+    bits = int(rng.integers(48, 1 + (longest if longest > 96 and rng.random() < 0.5 else 96)))
     checks = max(12, round(bits * rng.choice([1 / 2, 1 / 2, 1 / 3, 1 / 4, 1 / 6])))
     degrees = [[3], [4], [3, 5], [2, 2, 3, 3, 6], [2, 3, 4, 4], [1, 3, 5, 7, 9, 11]][rng.integers(6)]
     return random_code(rng, rng.choice(degrees, bits), checks)

@@ -127,6 +127,7 @@ class DecodingTask(Task):
     ModelSettings: ClassVar[type[Any]] = FGNNConfig
     DataSettings: ClassVar[type[Any]] = ChannelData
     EvaluationSettings: ClassVar[type[Any]] = Sweep
+    Batches: ClassVar[type[Any]] = _Transmissions
 
     model: FGNNConfig
     channel: ChannelData
@@ -167,8 +168,8 @@ class DecodingTask(Task):
                 drawn, recorded = (sent[:count], llr[:count]), (sent[count:], llr[count:])
             else:
                 drawn = data.draw(code, data.held_out_words, np.random.default_rng([train.seed, 0, stream]))
-            held_out[name] = collator.passes([collator.encode(record) for record in _records(*drawn)])
-        return Experiment(task, _Transmissions(code, data, train.batch_size, recorded), held_out, identity)
+            held_out[name] = collator.passes([collator.encode(record) for record in word_records(*drawn)])
+        return Experiment(task, cls.Batches(code, data, train.batch_size, recorded), held_out, identity)
 
     def loss(self, network: Decoder, batch: Batch) -> tuple[Tensor, Tensor]:
         """In training, each layer of the later half is asked for the answer, which keeps a deep stack stable."""
@@ -190,7 +191,7 @@ class DecodingTask(Task):
         name = path.name if path else "the bundle's" if self.code else "seeded (3, 6)"
         counted = code.message_bits if settings.info_bits else slice(None)
         for condition, sent, llr, true_llr in self._channels(code, settings):
-            decoded = {"model": np.array(predict(_records(sent, llr))), "hard decisions": llr}
+            decoded = {"model": np.array(predict(word_records(sent, llr))), "hard decisions": llr}
             if settings.baselines:
                 decoded["sum-product"] = sum_product(code, llr, settings.iterations)
                 decoded["min-sum"] = min_sum(code, llr, settings.iterations)
@@ -217,15 +218,18 @@ class DecodingTask(Task):
         if self.code is None:
             note = "no code was given, so this is for a seeded (3, 6) one; for your own, pass its alist file as --data"
             warnings.warn(note, GraphkilnWarning, stacklevel=2)
-        rng = np.random.default_rng([0, 0, Stream.EXAMPLES])
-        return _records(*self.channel.draw(self._own_code(path, options), count, rng))
+        self._own_code(path, options)
+        return self.draw(count, np.random.default_rng([0, 0, Stream.EXAMPLES]))
+
+    def draw(self, count: int, rng: np.random.Generator) -> list[Record]:
+        return word_records(*self.channel.draw(self.codec.code, count, rng))
 
     def cost(self, form: str, dims: Dims) -> float:
         code = self.codec.code
         return fgnn_cost(self.model, code.bits, [(len(code.checks), self.structure["members"].numel(), EdgeKind())])
 
     def invent(self, shapes: Sequence[Dims], count: int, rng: np.random.Generator) -> list[Record]:
-        return _records(*self.channel.draw(self.codec.code, count, rng))
+        return self.draw(count, rng)
 
     def edge_cases(self, items: Sequence[Word], shapes: Sequence[Dims]) -> Iterator[tuple[str, Word]]:
         llr = items[0].llr
@@ -241,7 +245,7 @@ class DecodingTask(Task):
         return self.codec.code
 
 
-def _records(sent: np.ndarray, llr: np.ndarray) -> list[Record]:
+def word_records(sent: np.ndarray, llr: np.ndarray) -> list[Record]:
     # Rounded to float32, as a receiver would deliver them.
     words = llr.astype(np.float32)
     return [Record(Word(row), bits, k, f"word {k}") for k, (bits, row) in enumerate(zip(sent, words, strict=True))]

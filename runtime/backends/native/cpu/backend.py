@@ -11,10 +11,12 @@ import numpy as np
 
 from graphkiln.runtime.backends.base import Backend
 from graphkiln.runtime.backends.cpu import cpu_name, usable_cores
+from graphkiln.runtime.backends.native.cpu.decoder import Decoder
 from graphkiln.runtime.backends.native.cpu.library import best_library, best_variant
 from graphkiln.runtime.backends.native.cpu.program import Machine
 from graphkiln.runtime.errors import BackendUnavailable
 from graphkiln.runtime.store.bundle import Bundle
+from graphkiln.runtime.tasks.decoding.rounds import Decode
 from graphkiln.runtime.tasks.steps import Network
 from graphkiln.runtime.tasks.tensors import Tensors
 
@@ -24,7 +26,7 @@ _ITEMS_A_THREAD = 32  # In one call. More would save nothing, and delay an inter
 
 @dataclass(frozen=True, slots=True)
 class _Opened:
-    machine: Machine
+    machine: Machine | Decoder
     network: Network  # Without its steps, whose weights the machine has packed.
     compiled: Callable[[list[Any], np.ndarray, int], bool | None] | None
 
@@ -50,7 +52,7 @@ class NativeCpu(Backend):
         return None
 
     @property
-    def machine(self) -> Machine:
+    def machine(self) -> Machine | Decoder:
         return self.opened(None, self._open).machine
 
     @property
@@ -63,7 +65,7 @@ class NativeCpu(Backend):
     def answer_compiled(self, items: list[Any]) -> np.ndarray | None:
         opened = self._opened.get(None) or self.opened(None, self._open)
         if (run := opened.compiled) is None or self.host_path is None:
-            return None
+            return opened.machine.answer(items) if isinstance(opened.machine, Decoder) else None
         answers, batch = np.empty((len(items), self.host_path.outputs)), self._batch
         for start in range(0, len(items), batch):
             if not run(items[start : start + batch], answers, start):
@@ -73,11 +75,15 @@ class NativeCpu(Backend):
     def run_encoded(self, items: Sequence[Tensors]) -> list[np.ndarray]:
         opened = self.opened(None, self._open)
         machine, network = opened.machine, opened.network
+        if isinstance(machine, Decoder):
+            return machine.run_encoded(items)
         batches = (items[start : start + self._batch] for start in range(0, len(items), self._batch))
         return [row for batch in batches for row in network.outputs(batch, machine(network.inputs(batch)))]
 
     def _open(self) -> _Opened:
         network, library = self.bundle.network(), best_library()
+        if isinstance(step := network.steps[0], Decode):
+            return _Opened(Decoder(library, step, self.threads or usable_cores()), network, None)
         machine = Machine(library, network.steps, network.rows, self.precision, self.threads or usable_cores())
         entry = ctypes.cast(library.run_machine, ctypes.c_void_p).value or 0
         compiled = self.host_path.on_cpu(entry, machine.handle, network.steps[0]) if self.host_path else None

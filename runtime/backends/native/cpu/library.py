@@ -46,6 +46,9 @@ def open_library(file: str) -> ctypes.CDLL:
         (library.multiply_adds, c_int64, [c_void_p]),
         (library.nanoseconds, c_int64, [c_void_p]),
         (library.run_machine, c_int64, [c_void_p, c_void_p, c_int64, c_int64, c_void_p, c_int64]),
+        (library.open_decoder, c_void_p, [c_void_p, c_int64]),
+        (library.close_decoder, None, [c_void_p]),
+        (library.run_decoder, c_int64, [c_void_p, c_void_p, c_void_p, c_void_p, c_int64]),
     ]
     for function, result, arguments in signatures:
         function.restype, function.argtypes = result, arguments

@@ -5,7 +5,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -15,6 +15,7 @@ import numpy as np
 from graphkiln.runtime.backends.base import Backend
 from graphkiln.runtime.backends.cuda.driver import Driver
 from graphkiln.runtime.backends.cuda.presence import require_gpu
+from graphkiln.runtime.backends.native.cuda.decoder import DecoderProgram
 from graphkiln.runtime.backends.native.cuda.device import Device, Worker
 from graphkiln.runtime.backends.native.cuda.launches import Program
 from graphkiln.runtime.backends.native.cuda.packing import MOST_GRAPHS, WORDS_A_ROW, Capacity, most_words, pack
@@ -22,6 +23,8 @@ from graphkiln.runtime.backends.pool import Pool, one_behind
 from graphkiln.runtime.errors import BackendUnavailable
 from graphkiln.runtime.store.bundle import Bundle
 from graphkiln.runtime.store.engines import StaleEngines
+from graphkiln.runtime.tasks.decoding.rounds import Decode
+from graphkiln.runtime.tasks.decoding.word import stacked
 from graphkiln.runtime.tasks.steps import Pairs
 from graphkiln.runtime.tasks.tensors import Tensors
 
@@ -31,11 +34,13 @@ BATCH_ROWS = 32768
 Packer = Callable[[int, np.ndarray], tuple[int, int, int] | None]  # (first item, buffer) -> graphs, rows, words.
 
 
-def open_program(bundle: Bundle, precision: str) -> tuple[Program, list[Capacity]]:
+def open_program(bundle: Bundle, precision: str) -> tuple[Program | DecoderProgram, list[Capacity]]:
     """The bundle's network, and every capacity that it may run at, the largest last."""
     steps = bundle.network().steps
+    if isinstance(steps[0], Decode):
+        return (decoder := DecoderProgram(steps[0])), decoder.capacities
     if not isinstance(steps[0], Pairs):
-        raise BackendUnavailable("it has kernels only for the paper's PPGN; use tensorrt or inductor-cuda")
+        raise BackendUnavailable("it has kernels only for the paper's PPGN and the recipe decoder; use tensorrt")
     nodes, table = bundle.largest["nodes"], bundle.largest["rows0"] * steps[0].channels
     alone = Capacity.holding(1, nodes**2, most_words(nodes, table))
     sizes = [1 << bits for bits in range(max(alone.rows, BATCH_ROWS).bit_length())]
@@ -48,9 +53,8 @@ def open_program(bundle: Bundle, precision: str) -> tuple[Program, list[Capacity
 @cache
 def kernels_version() -> str:
     """Machine code is tied to the source of the kernels and of their launches."""
-    source = b"".join(
-        Path(__file__).with_name(f"{name}.py").read_bytes() for name in ("kernels", "launches", "packing")
-    )
+    names = "kernels", "launches", "packing", "decoder_kernel", "decoder"
+    source = b"".join(Path(__file__).with_name(f"{name}.py").read_bytes() for name in names)
     return f"kernels {hashlib.sha256(source).hexdigest()[:12]}"
 
 
@@ -62,7 +66,7 @@ class PackingBackend(Backend, ABC):
     def __init__(self, bundle: Bundle, precision: str, threads: int | None, engines: Path | None = None) -> None:
         super().__init__(bundle, precision, threads, engines)
         self.program, self.capacities = open_program(bundle, precision)
-        self.words, self.outputs = WORDS_A_ROW * self.capacities[-1].rows, self.program.head[-1].width
+        self.words, self.outputs = WORDS_A_ROW * self.capacities[-1].rows, self.program.outputs
         self.workers = Pool[Any]()
 
     @classmethod
@@ -76,6 +80,9 @@ class PackingBackend(Backend, ABC):
         """It has `packed`, a buffer of `words`; `start(capacity)`; and `wait()`, which gives the outputs."""
 
     def answer_compiled(self, items: list[Any]) -> np.ndarray | None:
+        if isinstance(self.program, DecoderProgram) and (llr := stacked(items, self.outputs)) is not None:
+            raw = self._run(len(llr), partial(self.program.pack_llrs, llr))
+            return raw.astype(np.float64) if raw is not None and np.isfinite(raw).all() else None
         if (host := self.host_path) is None:
             return None
         answers = np.empty((len(items), host.outputs))
@@ -83,6 +90,8 @@ class PackingBackend(Backend, ABC):
         return answers if raw is not None and host.finish(raw, answers, 0) else None
 
     def run_encoded(self, items: Sequence[Tensors]) -> Any:
+        if isinstance(self.program, DecoderProgram):
+            return self._run(len(items), partial(self.program.pack, items))
         return self._run(len(items), lambda at, buffer: pack(items, at, BATCH_ROWS, buffer))
 
     def _run(self, count: int, packer: Packer) -> np.ndarray | None:

@@ -10,7 +10,8 @@ import numpy as np
 
 from graphkiln.runtime.backends.cuda.driver import Driver
 from graphkiln.runtime.backends.cuda.lane import Lane, LaneWorker
-from graphkiln.runtime.backends.native.cuda.launches import Launch, Plan, Program
+from graphkiln.runtime.backends.native.cuda.decoder import DecoderProgram
+from graphkiln.runtime.backends.native.cuda.launches import Launch, Program
 from graphkiln.runtime.backends.native.cuda.packing import MOST_GRAPHS, WORDS_A_ROW, Capacity
 from graphkiln.runtime.backends.pool import Pool
 
@@ -20,7 +21,7 @@ INDEX = "kernels.json"  # For each binary: its shared memory, its number of para
 class Device:
     """The machine code, and the one copy of the weights."""
 
-    def __init__(self, program: Program, folder: Path) -> None:
+    def __init__(self, program: Program | DecoderProgram, folder: Path) -> None:
         self.program, self.driver = program, Driver()
         self.kernels: dict[str, dict[str, Any]] = json.loads((folder / INDEX).read_bytes())
         api, call = self.driver.api, self.driver.call
@@ -81,7 +82,7 @@ class Worker(LaneWorker):
         self.launch(capacity)
 
     def prepare(self, capacity: Capacity) -> Any:
-        plan, lane = Plan(self.device.program, capacity), self.lane
+        plan, lane = self.device.program.plan(capacity), self.lane
         spaces = {"packed": self._input, "weights": self.device.weights, "output": self.output.ctypes.data}
         if plan.scratch > self._room:  # Graphs that were captured earlier keep the memory that they have.
             self._scratch, self._room = lane.allocate(plan.scratch), plan.scratch

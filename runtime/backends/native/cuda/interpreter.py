@@ -21,7 +21,7 @@ from triton.runtime.jit import JITFunction
 
 from graphkiln.runtime.backends.native.cuda import kernels
 from graphkiln.runtime.backends.native.cuda.backend import PackingBackend, kernels_version
-from graphkiln.runtime.backends.native.cuda.launches import Launch, Plan
+from graphkiln.runtime.backends.native.cuda.launches import Launch
 from graphkiln.runtime.backends.native.cuda.packing import MOST_GRAPHS, WORDS_A_ROW, Capacity
 from graphkiln.runtime.backends.native.rounding import from_bf16, to_bf16
 from graphkiln.runtime.backends.pool import Worker
@@ -50,7 +50,7 @@ class _Worker(Worker):
         self.output = np.empty((MOST_GRAPHS, backend.outputs), np.float32)
 
     def start(self, capacity: Capacity) -> None:
-        plan = Plan(self.program, capacity)
+        plan = self.program.plan(capacity)
         self.output[:] = np.nan
         spaces: dict[str, np.ndarray] = {
             "packed": self.packed[: WORDS_A_ROW * capacity.rows],

@@ -10,6 +10,7 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from graphkiln.runtime.backends.native.cuda import packing
+from graphkiln.runtime.backends.native.cuda.decoder_kernel import decode  # noqa: F401  (kernels are found here)
 
 BAND, RECORD = tl.constexpr(packing.BAND), tl.constexpr(packing.RECORD)
 

@@ -101,6 +101,13 @@ class Program:
                 self.columns[step], self.trunk = self.trunk, self.trunk + _wide(step.width)
         self.stored[None] = {"columns": self._store(self._pooled_columns()), "weights": self._store(self._head())}
 
+    @property
+    def outputs(self) -> int:
+        return self.head[-1].width
+
+    def plan(self, capacity: Capacity) -> "Plan":
+        return Plan(self, capacity)
+
     def _pooled_columns(self) -> np.ndarray:
         spans = [self.columns[pool.x] + np.arange(_wide(pool.width)) for pool in self.pools[::2]]
         return np.concatenate(spans, dtype=np.int32)

@@ -1,4 +1,5 @@
 // Runs the programs that ../program.py writes. It is loaded with ctypes, and knows nothing of Python.
+#include "decoder.h"
 #include "linear.h"
 #include "messages.h"
 #include "pairs.h"

@@ -1,0 +1,24 @@
+"""The architecture of the decoder that contains sum-product, and the constants that all its forms share."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from graphkiln.runtime.schema import require
+
+SATURATED = 127.0  # A larger finite LLR is read as this one.
+INFINITE = float(np.finfo(np.float32).max)  # A Word holds this for infinity.
+CERTAIN = 1000.0  # The prior of a bit whose LLR is infinite.
+LARGEST_MESSAGE = 20.0
+
+
+@dataclass(frozen=True)
+class DecoderConfig:
+    rounds: int = 50  # The most. A word stops once its checks hold.
+    channel_width: int = 32  # Of the network that turns what was received into priors.
+    message_width: int = 8  # Of the network that corrects each message.
+
+    def __post_init__(self) -> None:
+        require(1 <= self.rounds <= 1000, "rounds", self.rounds, "from 1 to 1000")
+        for name in ("channel_width", "message_width"):
+            require(1 <= getattr(self, name) <= 64, name, getattr(self, name), "from 1 to 64")

@@ -1,0 +1,72 @@
+"""The parity of an iteration: what each golden word can be held to, and cases of a single round.
+
+On a word that does not settle, rounding grows from round to round, in any implementation. The original itself shows
+where: it runs again from messages that are nudged by far more than float32 rounds.
+"""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from itertools import islice
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graphkiln.runtime.parity.comparison import FP32_TOLERANCE, measure_spread
+from graphkiln.runtime.store.golden import Case, Held
+from graphkiln.runtime.tasks.decoding.codec import SumProductCodec
+from graphkiln.runtime.tasks.decoding.word import OneRound
+from graphkiln.train.tasks.decoding.sum_product import Graph, State, SumProductDecoder
+
+_NUDGE = 1e-5  # Tens of times the rounding of a message.
+_SPARE = 0.2  # The share of the rounds that a word must leave unused, for its bits to be certain.
+_SINGLE_ROUNDS = 8
+_MESSAGES = 100_000  # At a time.
+
+
+class Iteration:
+    def __init__(self, network: SumProductDecoder, codec: SumProductCodec, graph: Graph) -> None:
+        self.network, self.codec, self.graph = network, codec, graph
+        self.batch = max(1, _MESSAGES // len(graph.bit))
+
+    @torch.inference_mode()
+    def golden(self, cases: Sequence[Case], *, extend: bool) -> list[Case]:
+        """The cases with what they are held to; and if `extend`, single rounds of the slowest words after them."""
+        words = [case for case in cases if not isinstance(case.item, OneRound)]
+        tolerance, held, taken = FP32_TOLERANCE * measure_spread(self.codec, words), dict[int, Held](), dict[int, int]()
+        for case, nudged, rounds in self._nudged(words):
+            taken[id(case)] = rounds
+            if (np.abs(nudged - case.expected) > tolerance).any():
+                settled = rounds <= (1 - _SPARE) * self.network.rounds and ((nudged > 0) == (case.expected > 0)).all()
+                held[id(case)] = "decisions" if settled else "errors"
+        slowest = sorted(words, key=lambda case: (id(case) not in held, -taken[id(case)]))
+        singles = self._single_rounds(slowest[: min(self.batch, _SINGLE_ROUNDS)]) if extend else ()
+        return [*(dataclasses.replace(case, held=held.get(id(case), "outputs")) for case in cases), *singles]
+
+    def _priors(self, cases: Sequence[Case]) -> Tensor:
+        llr = torch.from_numpy(np.array([self.codec.encode(case.item)["llr"] for case in cases]))
+        return self.network.channel(llr).T.contiguous()
+
+    def _nudged(self, cases: Sequence[Case]) -> Iterator[tuple[Case, np.ndarray, int]]:
+        """Each with its outputs, and the rounds that they took."""
+        rng = np.random.default_rng(0)
+        for start in range(0, len(cases), self.batch):
+            part, rounds = cases[start : start + self.batch], torch.zeros(())
+            messages = torch.from_numpy(_NUDGE * rng.standard_normal((len(self.graph.bit), len(part))))
+            for state in self.network.states(self.graph, self._priors(part), messages):
+                rounds = rounds + state.broken
+            yield from zip(part, state.beliefs[:-1].T.numpy(), map(int, rounds), strict=True)
+
+    def _single_rounds(self, cases: Sequence[Case]) -> Iterator[Case]:
+        """At rounds that are spread from the second to the last, each for one of the words that are still running."""
+        prior, last = self._priors(cases), self.network.rounds
+        numbers = np.geomspace(min(2, last), last, min(_SINGLE_ROUNDS, 1 + self.batch)).round()
+        for number, state in enumerate(islice(self.network.states(self.graph, prior), last), start=1):
+            if number in numbers and len(running := state.broken.nonzero()):
+                k = int(running[number % len(running)])
+                yield self._single_round(cases[k], prior[:, [k]], state.messages[:, [k]].float().double(), number)
+
+    def _single_round(self, case: Case, prior: Tensor, messages: Tensor, number: int) -> Case:
+        states: list[State] = list(self.network.states(self.graph, prior, messages, torch.tensor([[number]])))
+        item, expected = OneRound(case.item.llr, messages[:, 0].numpy(), number), states[-1].beliefs[:-1, 0].numpy()
+        return Case(f"round {number} of {case.name}", item, expected, edge=True)
