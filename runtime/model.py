@@ -11,6 +11,7 @@ from graphkiln.runtime.backends import open_backend
 from graphkiln.runtime.backends.base import Backend
 from graphkiln.runtime.errors import CheckFailed, GraphkilnError, InputError
 from graphkiln.runtime.store.bundle import open_bundle
+from graphkiln.runtime.tasks.decoding.codec import DecoderCodec
 from graphkiln.runtime.text.records import Record
 
 # Items are encoded and grouped this many at a time, which bounds the memory of a long stream.
@@ -48,6 +49,15 @@ class Model:
         if self._codec.output.varies:
             return outputs
         return np.array(outputs) if outputs else np.empty((0, *self._codec.output.shape({})))
+
+    def is_codeword(self, outputs: Any) -> np.ndarray:
+        """For each row of a decoder's `predict`, whether all checks hold on its bits. If not, decoding has failed."""
+        codec, outputs = self._codec, np.asarray(outputs)
+        if not isinstance(codec, DecoderCodec):
+            raise InputError(f"only a decoder's outputs can be codewords, and this is a {codec.name} model")
+        if outputs.shape[-1:] != (codec.code.bits,):
+            raise InputError(f"the outputs have shape {outputs.shape}, but the code has {codec.code.bits} bits")
+        return codec.is_codeword(outputs)
 
     def warmup(self) -> None:
         """Pay all first-call costs now: open and run every shape that items can be routed to."""

@@ -15,11 +15,12 @@ import torch
 from filelock import FileLock
 
 from graphkiln.export import export
+from graphkiln.runtime import GraphkilnWarning
 from graphkiln.tools.cli import main
 from graphkiln.train import train
 from graphkiln.train.checkpoint import write_checkpoint
 from graphkiln.train.tasks.graphs.generated import write_graph_text
-from support import HAMMING, labelled_records, random_classifier
+from support import HAMMING, ROOT, labelled_records, random_classifier
 
 torch.set_num_threads(1)
 
@@ -93,6 +94,17 @@ def decoder_checkpoint(once, alist):
 @pytest.fixture(scope="session")
 def decoder_bundle(once, decoder_checkpoint, alist):
     return once("fgnn.kiln", lambda out: export(decoder_checkpoint, alist, out=out, batch=4))
+
+
+@pytest.fixture(scope="session")
+def shipped_decoder(once):
+    """artifacts/ldpc, for the seeded code of 96 bits."""
+
+    def make(out):
+        with pytest.warns(GraphkilnWarning, match="no code was given"):
+            export(ROOT / "artifacts/ldpc", out=out, batch=4)
+
+    return once("shipped-decoder.kiln", make)
 
 
 @pytest.fixture(params=["graph_bundle", "decoder_bundle"])

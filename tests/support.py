@@ -15,6 +15,11 @@ import torch
 
 from graphkiln.runtime import Graph
 from graphkiln.runtime.store.manifest import SEAL, seal_of, sha256
+from graphkiln.runtime.tasks.decoding.code import Code
+from graphkiln.runtime.tasks.decoding.config import DecoderConfig
+from graphkiln.runtime.tasks.decoding.word import OneRound, Word
+from graphkiln.train.tasks.decoding.lessons import MixedData
+from graphkiln.train.tasks.decoding.sum_product_task import SumProductTask
 from graphkiln.runtime.tasks.factors.model import GraphicalModel
 from graphkiln.runtime.tasks.graphs.config import PPGNConfig
 from graphkiln.runtime.tasks.graphs.encoding import GraphEncoding
@@ -131,6 +136,18 @@ def awkward_ppgn(config, sizes):
     if "radial_basis" in config:
         graphs = [dataclasses.replace(g, positions=rng.normal(size=(g.num_nodes, 3))) for g in graphs]
     return random_classifier(graphs, **config), graphs
+
+
+def awkward_decoder(rounds=4):
+    """Checks of 1 to 23 bits, bits in 0 to 9 checks, widths that fit no vector; and words of every kind."""
+    rng = np.random.default_rng(0)
+    checks = [(0, *(1 + rng.permutation(35)[: size - 1]).tolist()) for size in (1, 2, 3, 3, 4, 5, 7, 9, 23)]
+    task = SumProductTask(DecoderConfig(rounds, 19, 3), MixedData(), Code(37, tuple(checks)))
+    network, llr = randomised(task.network()), rng.normal(-2, 2, (9, 37))
+    llr[1], llr[2], llr[3], llr[4] = (8 * llr[1]).round(), np.sign(llr[2]), -abs(llr[3]), 0
+    llr[5, 1:4], llr[6, 2:6], llr[7, 5:9], llr[8] = (np.inf, -np.inf, 1e9), (30, -30, 30, 0), 0, 1e-6 * llr[8]
+    messages = rng.normal(0, 6, task.code.tanner.slots).astype(np.float32)
+    return Checkpoint(task, network), [*map(Word, llr), OneRound(llr[0], messages, rounds), Word(-llr[0])]
 
 
 def steps_of(checkpoint):

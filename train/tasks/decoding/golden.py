@@ -1,7 +1,7 @@
 """The parity of an iteration: what each golden word can be held to, and cases of a single round.
 
 On a word that does not settle, rounding grows from round to round, in any implementation. The original itself shows
-where: it runs again from messages that are nudged by far more than float32 rounds.
+where: it runs again from priors that are nudged by far more than float32 rounds.
 """
 
 import dataclasses
@@ -18,7 +18,7 @@ from graphkiln.runtime.tasks.decoding.codec import SumProductCodec
 from graphkiln.runtime.tasks.decoding.word import OneRound
 from graphkiln.train.tasks.decoding.sum_product import Graph, State, SumProductDecoder
 
-_NUDGE = 1e-5  # Tens of times the rounding of a message.
+_NUDGE = 1e-4  # A hundred times the rounding of a belief.
 _SPARE = 0.2  # The share of the rounds that a word must leave unused, for its bits to be certain.
 _SINGLE_ROUNDS = 8
 _MESSAGES = 100_000  # At a time.
@@ -52,8 +52,8 @@ class Iteration:
         rng = np.random.default_rng(0)
         for start in range(0, len(cases), self.batch):
             part, rounds = cases[start : start + self.batch], torch.zeros(())
-            messages = torch.from_numpy(_NUDGE * rng.standard_normal((len(self.graph.bit), len(part))))
-            for state in self.network.states(self.graph, self._priors(part), messages):
+            nudge = torch.from_numpy(rng.uniform(-_NUDGE, _NUDGE, (self.codec.code.bits, len(part))))
+            for state in self.network.states(self.graph, self._priors(part) + nudge):
                 rounds = rounds + state.broken
             yield from zip(part, state.beliefs[:-1].T.numpy(), map(int, rounds), strict=True)
 

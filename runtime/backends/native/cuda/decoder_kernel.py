@@ -176,12 +176,12 @@ def decode(
         while left >= 0:
             tl.debug_barrier()
             for t in tl.static_range(len(BIT_TABLES)):
-                _at_bits(slots, order, prior, beliefs, messages, BITS, SLOTS, BIT_TABLES[t])
+                _at_bits(slots, order, prior, beliefs, messages, BITS, SLOTS, tl.constexpr(BIT_TABLES[t]))
             tl.debug_barrier()
             broken = tl.zeros([], tl.int32)
             if left > 0:
                 for t in tl.static_range(len(CHECKS)):
-                    broken |= _at_checks(bit, loopiness, correction, beliefs, messages, BITS, UNITS, CHECKS[t])
+                    broken |= _at_checks(bit, loopiness, correction, beliefs, messages, BITS, UNITS, tl.constexpr(CHECKS[t]))
             left = tl.where(broken != 0, left - 1, -1)
         for start in range(0, BITS, RUN):
             k = start + tl.arange(0, RUN)
