@@ -52,7 +52,7 @@ class Model:
 
     def is_codeword(self, outputs: Any) -> np.ndarray:
         """For each row of a decoder's `predict`, whether all checks hold on its bits. If not, decoding has failed."""
-        codec, outputs = self._codec, np.asarray(outputs)
+        codec, outputs = self._backend.codec, np.asarray(outputs)
         if not isinstance(codec, DecoderCodec):
             raise InputError(f"only a decoder's outputs can be codewords, and this is a {codec.name} model")
         if outputs.shape[-1:] != (codec.code.bits,):

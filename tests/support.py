@@ -18,13 +18,13 @@ from graphkiln.runtime.store.manifest import SEAL, seal_of, sha256
 from graphkiln.runtime.tasks.decoding.code import Code
 from graphkiln.runtime.tasks.decoding.config import DecoderConfig
 from graphkiln.runtime.tasks.decoding.word import OneRound, Word
-from graphkiln.train.tasks.decoding.lessons import MixedData
-from graphkiln.train.tasks.decoding.sum_product_task import SumProductTask
 from graphkiln.runtime.tasks.factors.model import GraphicalModel
 from graphkiln.runtime.tasks.graphs.config import PPGNConfig
 from graphkiln.runtime.tasks.graphs.encoding import GraphEncoding
 from graphkiln.runtime.text.records import Record
 from graphkiln.train.checkpoint import Checkpoint
+from graphkiln.train.tasks.decoding.lessons import MixedData
+from graphkiln.train.tasks.decoding.sum_product_task import SumProductTask
 from graphkiln.train.tasks.graphs.classification import ClassificationTask
 
 ROOT = Path(__file__).parent.parent

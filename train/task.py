@@ -144,7 +144,7 @@ class Task(ABC):
         """Named items that probe the encoder's corners and the limits of `shapes`."""
 
     def golden(self, network: Any, cases: list[Case], *, extend: bool) -> list[Case]:
-        """An iteration says here, from its float64 network, what each case is held to; and may `extend` them."""
+        """An iteration says here what each case can be held to, and may `extend` them by single rounds."""
         return cases
 
 

@@ -21,25 +21,22 @@ from graphkiln.runtime.tasks.steps import Layer
 BLOCKS = ("block0",)  # The priors.
 
 
-def decoder_graph(step: Decode, bucket: Bucket, *, resumable: bool = True) -> ir.Model:
-    """Its input is `llr`; and if it is `resumable`, as the parity check needs, `messages` and `only` too."""
+def decoder_graph(step: Decode, bucket: Bucket) -> ir.Model:
     batch, slots = bucket.batch, step.tanner.slots
     graph = _Graph(step, batch)
     op = graph.op
     prior = op("Transpose", op("Identity", graph.channel("llr"), name=BLOCKS[0]))
     prior = op("Concat", prior, np.full((1, batch), -CERTAIN), axis=0)
-    messages = op("Transpose", "messages") if resumable else op("Mul", op("Gather", prior, step.tanner.bit), 0.0)
-    only = op("Transpose", "only") if resumable else ""
+    messages, only = op("Transpose", "messages"), op("Transpose", "only")
     for number in range(1, step.rounds + 1):
         at_checks = op("Gather", graph.beliefs(prior, messages), step.tanner.bit)
-        running = graph.broken(at_checks)
-        if resumable:
-            running = op("And", running, op("Equal", op("Mul", only, op("Sub", only, float(number))), 0.0))
+        chosen = op("Equal", op("Mul", only, op("Sub", only, float(number))), 0.0)  # It is 0, or this round's number.
+        running = op("And", graph.broken(at_checks), chosen)
         q = op("Sub", at_checks, messages)
         messages = op("Where", running, graph.corrected(graph.tanh_rule(q), messages, q), messages)
     op("Transpose", op("Slice", graph.beliefs(prior, messages), [0], [step.width]), name=OUTPUT)
 
-    sizes = {"llr": step.width} | ({"messages": slots, "only": 1} if resumable else {}) | {OUTPUT: step.width}
+    sizes = {"llr": step.width, "messages": slots, "only": 1, OUTPUT: step.width}
     *inputs, output = (helper.make_tensor_value_info(name, FLOAT, (batch, size)) for name, size in sizes.items())
     proto = helper.make_graph(graph.nodes, "decoder", inputs, [output], list(graph.constants.values()))
     model = helper.make_model(

@@ -93,7 +93,7 @@ def _judge_iteration(codec: Codec, real: Sequence[Deviation], budget: float) -> 
         return Verdict(f"{criterion}finite outputs on the other {held['errors']}, since the items have no labels")
     errors = _task_errors(codec, real)
     complaints = [
-        f"{name} is {pair.bundle:.5g} and the original's {pair.original:.5g}; that is over the budget of {100 * budget:g}%"
+        f"{name} is {pair.bundle:.5g} and the original's {pair.original:.5g}, over the budget of {100 * budget:g}%"
         for name, pair in errors.items()
         if not pair.bundle <= pair.original * (1 + budget)
     ]

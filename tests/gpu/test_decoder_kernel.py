@@ -18,9 +18,9 @@ from graphkiln.export.builders import triton_builder
 from graphkiln.runtime import load, verify
 from graphkiln.runtime.backends.native.cuda import decoder, decoder_kernel, interpreter
 from graphkiln.runtime.store.bundle import open_bundle
+from graphkiln.runtime.tasks.decoding.config import DecoderConfig
 from graphkiln.train.checkpoint import Checkpoint, write_checkpoint
 from graphkiln.train.original import Original
-from graphkiln.runtime.tasks.decoding.config import DecoderConfig
 from graphkiln.train.tasks.decoding.lessons import MixedData
 from graphkiln.train.tasks.decoding.sum_product_task import SumProductTask
 from support import awkward_decoder, randomised, steps_of
@@ -51,7 +51,7 @@ def test_words_are_answered_as_by_the_original_in_one_tile_or_many(tile, monkeyp
     [
         pytest.param("import triton\n", "import triton\n", "emulated", id="none"),
         pytest.param("halves = tl.where(real, halves, 0.0)", "halves = halves + 0.0", "failed", id="mask"),
-        pytest.param("(row < TABLE[2])", "(row < TABLE[2] - 1)", "failed", id="tile's edge"),
+        pytest.param("(row < DEGREE)", "(row < DEGREE - 1)", "failed", id="tile's edge"),
         pytest.param("1, ROUNDS)", "1, ROUNDS - 1)", "failed", id="a round short"),
     ],
 )

@@ -106,14 +106,13 @@ def test_lanes_and_threads_change_no_bit_and_a_word_stops_when_its_checks_hold(k
     assert [alone.answer(items) for items in ([], [Word(np.ones(95))], [np.ones(96)])] == [None] * 3
 
 
-@pytest.mark.parametrize("resumable", [True, False])
-def test_the_onnx_graph_answers_as_the_original(resumable):
+def test_the_onnx_graph_answers_as_the_original():
     checkpoint, words = awkward_decoder()
-    codec, words = checkpoint.task.codec, words if resumable else words[:9]
-    model = decoder_graph(steps_of(checkpoint).steps[0], Bucket("word", len(words), {}, 0), resumable=resumable)
+    codec = checkpoint.task.codec
+    model = decoder_graph(steps_of(checkpoint).steps[0], Bucket("word", len(words), {}, 0))
     feeds = pad(codec.forms["word"], list(map(codec.encode, words)), {}, len(words))
     session = ort.InferenceSession(ir.to_proto(model).SerializeToString(), providers=["CPUExecutionProvider"])
-    assert_as_the_original(session.run(None, feeds if resumable else {"llr": feeds["llr"]})[0], checkpoint, words)
+    assert_as_the_original(session.run(None, feeds)[0], checkpoint, words)
 
 
 @pytest.mark.slow

@@ -1,9 +1,12 @@
+import json
+
 import numpy as np
 import pytest
 
-from graphkiln.runtime import Word, load
+from graphkiln.runtime import InputError, Word, load
 from graphkiln.runtime.tasks.decoding.alist import read_alist
 from graphkiln.runtime.tasks.decoding.code import Code
+from graphkiln.train import train
 from graphkiln.train.tasks.decoding.baselines import min_sum, sum_product
 from graphkiln.train.tasks.decoding.channel import mixture_llr, transmit
 from graphkiln.train.tasks.decoding.codes import seeded_code
@@ -88,3 +91,42 @@ def test_the_shipped_decoder_beats_the_authors_on_their_hardest_bursts(cli):
         "baselines=false",
     )
     assert cli("evaluate", ROOT / "artifacts/ldpc", *flags, "--json").json["scores"][0]["metrics"]["bit_high"] < 0.0169
+
+
+@pytest.mark.slow
+def test_each_answer_says_whether_it_is_a_codeword(cli, shipped_decoder, graph_bundle, tmp_path):
+    code = seeded_code()
+    np.save(tmp_path / "llr.npy", llr := transmit(code, 40, 1.5, 0, np.random.default_rng(0))[1])
+    rows = cli("predict", shipped_decoder, tmp_path / "llr.npy", "--llr", "--json").out.splitlines()
+    bits, flags = zip(*((row["bit"], row["codeword"]) for row in map(json.loads, rows)), strict=True)
+    assert list(flags) == [all(sum(word[i] for i in check) % 2 == 0 for check in code.checks) for word in bits]
+    assert 0 < sum(flags) < 40
+    done = cli("predict", shipped_decoder, tmp_path / "llr.npy", "--llr", "--info-bits", "--out", tmp_path / "o.npy")
+    assert f"{40 - sum(flags)} are no codewords" in done.err
+    model = load(shipped_decoder)
+    assert model.is_codeword(model.predict(map(Word, llr))).tolist() == list(flags)
+    for other, message in ((model, "the code has 96 bits"), (load(graph_bundle), "only a decoder")):
+        with pytest.raises(InputError, match=message):
+            other.is_codeword(np.zeros((2, 5)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("receiver", ["127", "30", "inf", "punctured", "int8 by 4", "int8 by 16"])
+def test_llrs_as_receivers_make_them_lose_nothing_against_sum_product_on_the_true_ones(shipped_decoder, receiver):
+    sent, true = transmit(code := seeded_code(), 1500, 2, 0, np.random.default_rng(0))
+    if receiver.startswith("int8"):
+        llr = (int(receiver.split()[-1]) * true).round().clip(-128, 127).astype(np.int8)
+    else:
+        true[:, :8] = (0 if receiver == "punctured" else float(receiver)) * (2.0 * sent[:, :8] - 1)
+        llr = true
+    ours, theirs = load(shipped_decoder).predict(list(map(Word, llr))), sum_product(code, true.clip(-127, 127))
+    assert 0 < ((ours > 0) != sent).any(1).sum() < 1.15 * ((theirs > 0) != sent).any(1).sum()
+    assert receiver != "inf" or ((ours > 0) == sent)[:, :8].all()
+
+
+def test_the_decoder_that_contains_sum_product_trains_both_networks_on_any_channel(alist, tmp_path):
+    np.save(tmp_path / "llr.npy", np.random.default_rng(0).laplace(-2, 1.5, (300, 7)))
+    small = {"epochs": 1, "rounds": 3, "words_per_epoch": 8, "batch_size": 2, "held_out_words": 10, "warmup_steps": 0}
+    for k, own in enumerate(({}, {"llrs": str(tmp_path / "llr.npy"), "other_codes": 0, "other_channels": 0})):
+        network = train("decoder", alist, out=tmp_path / str(k), settings=small | own).network
+        assert network.channel.gain.weight.any() and network.correction[-1].weight.any()

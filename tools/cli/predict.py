@@ -18,6 +18,8 @@ from graphkiln.runtime.errors import GraphkilnError, InputError
 from graphkiln.runtime.model import Model, attempts, stream
 from graphkiln.runtime.store.atomic import check_target, publish
 from graphkiln.runtime.store.bundle import open_bundle
+from graphkiln.runtime.tasks.codec import Codec
+from graphkiln.runtime.tasks.decoding.codec import SumProductCodec
 from graphkiln.runtime.tasks.motion.codec import MotionCodec
 from graphkiln.runtime.text.records import Record
 from graphkiln.tools import options as flags
@@ -77,6 +79,7 @@ def predict(
         readable = [record for record in first if not isinstance(record.item, InputError)]
         warn_if_unfamiliar(opened.codec, file, readable)
         answers = _tallied((attempts if skipping else stream)(model, chain(first, records)), counts)
+        answers = _checked(answers, opened.codec, lost := Counter[bool]())
         if out is None:
             with tempfile.TemporaryFile() as spool:
                 write(spool, codec, answers)
@@ -92,7 +95,16 @@ def predict(
         summary = {"items": counts.total(), "skipped": counts["skipped"], "out": str(out)}
         return print_json(summary | {"backend": model.backend, "precision": model.precision})
     skipped = f"; {counts['skipped']} skipped" if skipping else ""
+    skipped += f"; {lost[True]} are no codewords" if lost[True] else ""
     complain("done", f"{counts['answered']} answers from {model.backend} in {model.precision}{skipped}")
+
+
+def _checked(answers: Answers, codec: Codec, lost: Counter[bool]) -> Answers:
+    """Counts the words that a decoder has failed on, for which a .npy file has no room."""
+    for record, outputs in answers:
+        if isinstance(codec, SumProductCodec) and not isinstance(outputs, str):
+            lost[not codec.is_codeword(outputs)] += 1
+        yield record, outputs
 
 
 def _tallied(found: Iterator[tuple[Record, np.ndarray | GraphkilnError]], counts: Counter[str]) -> Answers:

@@ -18,6 +18,7 @@ from graphkiln.runtime.store.bundle import Bundle, open_bundle
 from graphkiln.runtime.store.golden import Case
 from graphkiln.runtime.store.manifest import kind_of
 from graphkiln.runtime.tasks.codec import Codec
+from graphkiln.runtime.tasks.decoding.codec import SumProductCodec
 from graphkiln.runtime.text.records import ReadOptions, Record
 
 
@@ -37,6 +38,8 @@ def check_against(
     codec, outputs = answer(other or bundle.path, bundle, cases, report)
     answered = zip(cases, outputs, strict=True)
     cases = [dataclasses.replace(case, expected=x, names=codec.names_in_answer(x)) for case, x in answered]
+    if isinstance(codec, SumProductCodec) and (data or kind_of(other or bundle.path) != "bundle"):
+        cases = _held_by(other or bundle.path, codec, cases)
     spread = np.maximum(bundle.manifest.spread, measure_spread(bundle.codec, cases))
     fingerprints = None if data else Fingerprints(bundle.path)  # They are of the golden cases.
     return partial(check_parity, cases=cases, spread=spread, budget=budget, fingerprints=fingerprints)
@@ -61,6 +64,14 @@ def _originals_answers(path: Path, bundle: Bundle, cases: list[Case], report: Re
     _require_alike(checkpoint.task.codec, path, bundle)
     records = [Record(case.item, place=f"{path}, on case {case.name}") for case in cases]
     return checkpoint.task.codec, [case.expected for case in make_cases(checkpoint, records, [], report)]
+
+
+def _held_by(path: Path, codec: Codec, cases: list[Case]) -> list[Case]:
+    """Where rounding grows depends on the words, and on the network that has answered them."""
+    from graphkiln.train.checkpoint import read_checkpoint
+
+    checkpoint = read_checkpoint(path)
+    return checkpoint.task.adopt(codec).golden(checkpoint.network, cases, extend=False)
 
 
 def _require_alike(theirs: Codec, path: Path, bundle: Bundle) -> None:

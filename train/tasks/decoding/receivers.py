@@ -1,6 +1,6 @@
 """Other channels than the paper's, and what receivers do to LLRs, for a decoder that must meet them all.
 
-Each gives LLRs (words, bits) for the all-zero word, which stands for any other: the channels and the decoder are symmetric.
+Each gives LLRs (words, bits) for the all-zero word, which stands for any other, since the decoder is symmetric.
 """
 
 import numpy as np
@@ -56,9 +56,11 @@ def delivered(llr: np.ndarray, true: np.ndarray, rng: np.random.Generator) -> tu
     fixed, limit = some(0.45), rng.choice([127, 127, 127, 127, 63, 31, 15, 7], (len(llr), 1))
     scale = limit / np.abs(llr).mean(1, keepdims=True) / between(1.2, np.minimum(limit / 2, 40))
     llr = np.where(fixed, (llr * scale).round().clip(-limit, limit) / np.where(some(0.15), scale, 1), llr)
-    llr = np.where(~fixed & some(0.1), llr * between(0.15, 10), llr)
+    llr = np.where(~fixed & some(0.05), llr * between(0.15, 10), llr)
     llr = np.where(some(0.03), np.sign(true) * np.where(some(0.5), 1, between(0.5, 300)), llr)
     place = rng.random(llr.shape, np.float32)
     shortened, punctured = some(0.3) & (place < between(0.01, 0.5)), some(0.2) & (1 - place < between(0.01, 0.2))
-    known = np.where(fixed, limit, np.where(some(0.6), SATURATED, np.maximum(between(20, 127), np.abs(llr).max(1)[:, None])))
+    known = np.where(
+        fixed, limit, np.where(some(0.6), SATURATED, np.maximum(between(20, 127), np.abs(llr).max(1)[:, None]))
+    )
     return np.where(shortened, -known, llr * ~punctured), np.where(shortened, -SATURATED, true * ~punctured)

@@ -154,7 +154,7 @@ class SumProductDecoder(Network):
     ) -> Iterator[State]:
         """Before the first round, and after each. A word whose checks hold stays as it is."""
         messages = prior.new_zeros(len(graph.bit), prior.shape[1]) if messages is None else messages
-        eager = not torch.compiler.is_compiling() and not torch.jit.is_tracing()
+        eager = not torch.compiler.is_exporting()
         yield (state := self.state(graph, prior, messages))
         for number in range(1, self.rounds + 1):
             running = state.broken if only is None else state.broken & ((only[0] == 0) | (only[0] == number))

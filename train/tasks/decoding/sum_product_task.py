@@ -1,5 +1,6 @@
 """Decoding with the network that contains sum-product."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,6 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 from torch import Tensor
+from torch.nn import functional
 
 from graphkiln.runtime.store.golden import Case
 from graphkiln.runtime.tasks.decoding.codec import SumProductCodec
@@ -48,11 +50,11 @@ class SumProductTask(DecodingTask):
         return SumProductDecoder(self.model)
 
     def loss(self, network: Any, batch: Batch) -> tuple[Tensor, Tensor]:
-        """On held-out words, a soft count of the wrong bits."""
+        """On held-out words it is the priors', by which an epoch is chosen: that of the answers is far noisier."""
         if network.training:
             return lesson_loss(network, batch)
-        output = network(self.with_structure(batch.inputs))
-        return (output * (1 - 2 * batch.targets.float())).sigmoid().mean(), output
+        output, [prior] = network.trace(self.with_structure(batch.inputs))
+        return functional.binary_cross_entropy_with_logits(prior, batch.targets.float()), output
 
     def cost(self, form: str, dims: Dims) -> float:
         return _MESSAGE_COST * self.model.rounds * self.codec.code.tanner.slots
@@ -75,4 +77,4 @@ class SumProductTask(DecodingTask):
 
     def golden(self, network: Any, cases: list[Case], *, extend: bool) -> list[Case]:
         graph = Graph({name: x.double() if x.is_floating_point() else x for name, x in self.structure.items()})
-        return Iteration(network, self.codec, graph).golden(cases, extend=extend)
+        return Iteration(copy.deepcopy(network).double(), self.codec, graph).golden(cases, extend=extend)

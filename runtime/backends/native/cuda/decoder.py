@@ -29,7 +29,6 @@ class Table(NamedTuple):
     degree: int
     tile_nodes: int
     tile_degree: int
-    first_node: int
 
 
 class DecoderPlan(NamedTuple):
@@ -45,7 +44,9 @@ class DecoderProgram:
         arrays = dict(zip(("channel", "correction"), step.packed(), strict=True))
         arrays |= {"bit": tanner.bit, "loopiness": tanner.loopiness}
         arrays |= {"slots": np.concatenate([table.ravel() for table in tanner.bits])}
-        arrays |= {"order": np.argsort(tanner.column).astype(np.int32)}
+        # Each entry's bit. The kernel reads a table's first row.
+        own = np.split(np.argsort(tanner.column).astype(np.int32), np.cumsum([t.shape[1] for t in tanner.bits]))
+        arrays |= {"order": np.concatenate([np.tile(x, len(t)) for x, t in zip(own, tanner.bits, strict=False)])}
         self.weights, self._pointers = bytearray(), {"packed": Pointer("packed", 0, "i32")}
         for name, array in arrays.items():
             self._pointers[name] = Pointer("weights", len(self.weights), "i32" if array.dtype == np.int32 else "fp32")
@@ -84,9 +85,9 @@ class DecoderProgram:
 
 
 def _tables(tables: Sequence[np.ndarray], tile: int) -> tuple[tuple[int, ...], ...]:
-    found, entries, nodes = [], 0, 0
+    found, entries = [], 0
     for table in tables:
         degree, count = (1 << (size - 1).bit_length() for size in table.shape)
-        found.append(tuple(Table(entries, table.shape[1], len(table), min(count, max(1, tile // degree)), degree, nodes)))
-        entries, nodes = entries + table.size, nodes + table.shape[1]
+        found.append(tuple(Table(entries, table.shape[1], len(table), min(count, max(1, tile // degree)), degree)))
+        entries += table.size
     return tuple(found)

@@ -117,21 +117,25 @@ def _corrected(
 
 
 @triton.jit
-def _tile(start: tl.tensor, TABLE: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def _tile(
+    start: tl.tensor,
+    FIRST: tl.constexpr, NODES: tl.constexpr, DEGREE: tl.constexpr, TALL: tl.constexpr, WIDE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """The nodes from `start` on of a decoder.Table; their entries (nodes, degree); and which of those exist."""
-    node, row = start + tl.arange(0, TABLE[3]), tl.arange(0, TABLE[4])[None, :]
-    return node, TABLE[0] + row * TABLE[1] + node[:, None], (node[:, None] < TABLE[1]) & (row < TABLE[2])
+    node, row = start + tl.arange(0, TALL), tl.arange(0, WIDE)[None, :]
+    return node, FIRST + row * NODES + node[:, None], (node[:, None] < NODES) & (row < DEGREE)
 
 
 @triton.jit
 def _at_checks(
     bit: tl.tensor, loopiness: tl.tensor, weights: tl.tensor, beliefs: tl.tensor, messages: tl.tensor,
-    BITS: tl.constexpr, UNITS: tl.constexpr, TABLE: tl.constexpr,
+    BITS: tl.constexpr, UNITS: tl.constexpr,
+    FIRST: tl.constexpr, NODES: tl.constexpr, DEGREE: tl.constexpr, TALL: tl.constexpr, WIDE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Renews one table's messages. Returns 1 if any of its checks fails on the beliefs, which stay as they are."""
-    broken = tl.zeros([TABLE[3]], tl.int32)
-    for start in range(0, TABLE[1], TABLE[3]):
-        _, slot, inside = _tile(start, TABLE)
+    broken = tl.zeros([TALL], tl.int32)
+    for start in range(0, NODES, TALL):
+        _, slot, inside = _tile(start, FIRST, NODES, DEGREE, TALL, WIDE)
         own = tl.load(bit + slot, inside, BITS)
         real = own < BITS
         belief, old = tl.load(beliefs + own, real, 0.0), tl.load(messages + slot, real, 0.0)
@@ -146,11 +150,12 @@ def _at_checks(
 @triton.jit
 def _at_bits(
     slots: tl.tensor, order: tl.tensor, prior: tl.tensor, beliefs: tl.tensor, messages: tl.tensor,
-    BITS: tl.constexpr, SLOTS: tl.constexpr, TABLE: tl.constexpr,
+    BITS: tl.constexpr, SLOTS: tl.constexpr,
+    FIRST: tl.constexpr, NODES: tl.constexpr, DEGREE: tl.constexpr, TALL: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:  # fmt: skip
-    for start in range(0, TABLE[1], TABLE[3]):
-        node, entry, inside = _tile(start, TABLE)
-        slot, own = tl.load(slots + entry, inside, SLOTS), tl.load(order + TABLE[5] + node, node < TABLE[1], BITS)
+    for start in range(0, NODES, TALL):
+        node, entry, inside = _tile(start, FIRST, NODES, DEGREE, TALL, WIDE)
+        slot, own = tl.load(slots + entry, inside, SLOTS), tl.load(order + FIRST + node, node < NODES, BITS)
         total = tl.sum(tl.load(messages + slot, slot < SLOTS, 0.0), 1)
         tl.store(beliefs + own, tl.load(prior + own, own < BITS, 0.0) + total, own < BITS)
 
@@ -176,12 +181,12 @@ def decode(
         while left >= 0:
             tl.debug_barrier()
             for t in tl.static_range(len(BIT_TABLES)):
-                _at_bits(slots, order, prior, beliefs, messages, BITS, SLOTS, tl.constexpr(BIT_TABLES[t]))
+                _at_bits(slots, order, prior, beliefs, messages, BITS, SLOTS, *BIT_TABLES[t])
             tl.debug_barrier()
             broken = tl.zeros([], tl.int32)
             if left > 0:
                 for t in tl.static_range(len(CHECKS)):
-                    broken |= _at_checks(bit, loopiness, correction, beliefs, messages, BITS, UNITS, tl.constexpr(CHECKS[t]))
+                    broken |= _at_checks(bit, loopiness, correction, beliefs, messages, BITS, UNITS, *CHECKS[t])
             left = tl.where(broken != 0, left - 1, -1)
         for start in range(0, BITS, RUN):
             k = start + tl.arange(0, RUN)
