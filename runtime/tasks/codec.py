@@ -53,7 +53,7 @@ class Codec(ABC):
 
     def network(self, model: dict[str, Any], weights: Mapping[str, np.ndarray]) -> Network:
         """A checkpoint's network as a list of steps, which graphkiln's own kernels can run."""
-        raise BackendUnavailable("it has kernels only for the paper's PPGN and the FGNN decoder; use onnxruntime-cpu")
+        raise BackendUnavailable("it has kernels only for the paper's PPGN and the decoders; use onnxruntime-cpu")
 
     def host_path(self, largest: Dims) -> HostPath | None:
         """`accept`, `encode` and `finish` in compiled code, for items up to that size."""

@@ -11,6 +11,7 @@ from graphkiln.runtime.parity.comparison import compare
 from graphkiln.runtime.parity.criteria import judge, wrong_cases
 from graphkiln.runtime.store.bundle import open_bundle
 from graphkiln.runtime.store.golden import Case
+from graphkiln.train import train
 from graphkiln.train.checkpoint import read_checkpoint, write_checkpoint
 from support import ROOT, random_classifier, real_data, ring
 
@@ -88,14 +89,14 @@ def test_a_network_that_overflows_fp16_only_on_the_largest_graph_is_refused(tmp_
 @pytest.mark.slow
 def test_an_int8_model_over_its_budget_is_refused_with_the_figures(tmp_path):
     """One channel is made huge and its reader tiny. That changes nothing in fp32, and drowns the rest in int8."""
-    checkpoint = read_checkpoint(ROOT / "artifacts/ldpc")
+    short = {"repeats": 4, "snr_db": 4, "burst": 0, "epochs": 1, "words_per_epoch": 4800, "held_out_words": 10}
+    checkpoint = train("ldpc", out=tmp_path / "sound", settings=short)
     message = checkpoint.network.fgnn.layers[0].to_variables[0]
     with torch.no_grad():
         for weight in (message.from_factor.weight, message.from_factor.bias, message.from_variable.weight):
             weight[:8] *= 1e4
         message.q.weight[:, :8] /= 1e4
-    short = dataclasses.replace(checkpoint.task, model=dataclasses.replace(checkpoint.task.model, repeats=4))
-    write_checkpoint(dataclasses.replace(checkpoint, task=short), tmp_path / "c", force=False)
+    write_checkpoint(checkpoint, tmp_path / "c", force=False)
     with pytest.raises(
         CheckFailed, match=r"in int8.*\n  bit_error_rate is 0\.\d+ and the original's 0\.\d+.*budget of 2%"
     ):
