@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -87,7 +88,8 @@ def check_parity(
     items = [_encoded(backend, case) for case in cases]
 
     def answered(chosen: Sequence[Case]) -> list[Deviation]:
-        outputs: list[Any] = backend.answer([case.item for case in chosen])
+        runs = groupby((case.item for case in chosen), type)  # A probe among plain items would keep all off their path.
+        outputs: list[Any] = [output for _, items in runs for output in backend.answer(list(items))]
         return [compare(codec, spread, case, output) for case, output in zip(chosen, outputs, strict=True)]
 
     routed = answered(cases)

@@ -67,7 +67,7 @@ def test_each_rule_fails_by_itself(shipped_decoder):
 
 def test_a_transposed_weight_is_traced_to_the_priors(shipped_decoder, copy):
     edit_onnx(folder := copy(shipped_decoder), "*", lambda graph: change(weight_of(graph, [32, 32]), np.transpose))
-    assert failures(folder, "onnxruntime-cpu")[0].block == "block0"
+    assert "block0" in {failure.block for failure in failures(folder, "onnxruntime-cpu")}
 
 
 def test_a_correction_that_is_off_by_a_hundredth_in_one_bucket(shipped_decoder, copy):

@@ -18,7 +18,7 @@ from graphkiln.runtime.tasks.decoding.codec import SumProductCodec
 from graphkiln.runtime.tasks.decoding.word import OneRound
 from graphkiln.train.tasks.decoding.sum_product import Graph, State, SumProductDecoder
 
-_NUDGE = 1e-4  # A hundred times the rounding of a belief.
+_NUDGE = 1 / 8  # Of the tolerance. That is tens of times the rounding of a belief.
 _SPARE = 0.2  # The share of the rounds that a word must leave unused, for its bits to be certain.
 _SINGLE_ROUNDS = 8
 _MESSAGES = 100_000  # At a time.
@@ -34,7 +34,7 @@ class Iteration:
         """The cases with what they are held to; and if `extend`, single rounds of the slowest words after them."""
         words = [case for case in cases if not isinstance(case.item, OneRound)]
         tolerance, held, taken = FP32_TOLERANCE * measure_spread(self.codec, words), dict[int, Held](), dict[int, int]()
-        for case, nudged, rounds in self._nudged(words):
+        for case, nudged, rounds in self._nudged(words, _NUDGE * tolerance.min()):
             taken[id(case)] = rounds
             if (np.abs(nudged - case.expected) > tolerance).any():
                 settled = rounds <= (1 - _SPARE) * self.network.rounds and ((nudged > 0) == (case.expected > 0)).all()
@@ -47,12 +47,12 @@ class Iteration:
         llr = torch.from_numpy(np.array([self.codec.encode(case.item)["llr"] for case in cases]))
         return self.network.channel(llr).T.contiguous()
 
-    def _nudged(self, cases: Sequence[Case]) -> Iterator[tuple[Case, np.ndarray, int]]:
+    def _nudged(self, cases: Sequence[Case], size: float) -> Iterator[tuple[Case, np.ndarray, int]]:
         """Each with its outputs, and the rounds that they took."""
         rng = np.random.default_rng(0)
         for start in range(0, len(cases), self.batch):
             part, rounds = cases[start : start + self.batch], torch.zeros(())
-            nudge = torch.from_numpy(rng.uniform(-_NUDGE, _NUDGE, (self.codec.code.bits, len(part))))
+            nudge = torch.from_numpy(rng.uniform(-size, size, (self.codec.code.bits, len(part))))
             for state in self.network.states(self.graph, self._priors(part) + nudge):
                 rounds = rounds + state.broken
             yield from zip(part, state.beliefs[:-1].T.numpy(), map(int, rounds), strict=True)
