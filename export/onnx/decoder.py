@@ -34,7 +34,7 @@ def decoder_graph(step: Decode, bucket: Bucket) -> ir.Model:
         running = op("And", graph.broken(at_checks), chosen)
         q = op("Sub", at_checks, messages)
         messages = op("Where", running, graph.corrected(graph.tanh_rule(q), messages, q), messages)
-    op("Transpose", op("Slice", graph.beliefs(prior, messages), [0], [step.width]), name=OUTPUT)
+    op("Transpose", op("Slice", graph.beliefs(prior, messages), [0], [step.width], [0]), name=OUTPUT)
 
     sizes = {"llr": step.width, "messages": slots, "only": 1, OUTPUT: step.width}
     *inputs, output = (helper.make_tensor_value_info(name, FLOAT, (batch, size)) for name, size in sizes.items())
@@ -134,7 +134,7 @@ class _Graph:
     def split(self, x: str, sizes: Sequence[int]) -> list[str]:
         ends = np.cumsum(sizes).tolist()
         runs = zip(sizes, ends, strict=True)
-        return [x] if len(sizes) == 1 else [self.op("Slice", x, [end - size], [end]) for size, end in runs]
+        return [x] if len(sizes) == 1 else [self.op("Slice", x, [end - size], [end], [0]) for size, end in runs]
 
     def op(self, operator: str, *inputs: Any, name: str = "", **attributes: Any) -> str:
         """An input that is no name is a constant."""

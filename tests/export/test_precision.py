@@ -12,7 +12,7 @@ from graphkiln.runtime.parity.criteria import judge, wrong_cases
 from graphkiln.runtime.store.bundle import open_bundle
 from graphkiln.runtime.store.golden import Case
 from graphkiln.train import train
-from graphkiln.train.checkpoint import read_checkpoint, write_checkpoint
+from graphkiln.train.checkpoint import write_checkpoint
 from support import ROOT, random_classifier, real_data, ring
 
 LOWER = ("fp16", "bf16", "int8")

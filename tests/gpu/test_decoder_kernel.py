@@ -87,3 +87,9 @@ def test_a_call_is_one_copy_and_one_launch(driver, tiny_bundle, tmp_path, monkey
         np.testing.assert_allclose(model.predict([c.item for c in cases]), [c.expected for c in cases], atol=1e-4)
         assert [len(graph) for graph in driver.executables.values()] == [1 + 1]
     assert not driver.leaks()
+
+
+@pytest.mark.slow
+def test_tensorrt_builds_its_onnx_file(tiny_bundle, tmp_path):
+    pytest.importorskip("tensorrt_rtx")
+    assert build(tiny_bundle, "tensorrt-rtx", engine_dir=tmp_path).engines

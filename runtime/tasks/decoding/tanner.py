@@ -48,7 +48,7 @@ def _tables(entries: np.ndarray, sizes: np.ndarray, padding: int) -> tuple[tuple
     tables, left = [], order
     while len(left):
         height = max(1, sizes[left[0]])
-        count = np.count_nonzero(2 * np.maximum(sizes[left], 1) > height)
+        count = int(np.count_nonzero(2 * np.maximum(sizes[left], 1) > height))
         count = len(left) if height * len(left) <= 1.25 * sizes[left].sum() else count  # A few short ones may join.
         row, own, left = np.arange(height)[:, None], left[:count], left[count:]
         tables.append(padded[np.where(row < sizes[own], starts[own] + row, -1)].astype(np.int32))
