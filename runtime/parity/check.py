@@ -110,7 +110,10 @@ def check_parity(
         backend.forget()
         choices = [backend.router.choose(item, alone=False) for item in items]
         homes = {id(d): single.name for d, (single, _) in zip(alone, choices[::-_ONE_ALONE_IN], strict=True)}
-        homes |= {id(routed[k]): bucket.name for bucket, positions in backend.router.runs(choices) for k in positions}
+        for _, run in groupby(range(len(cases)), lambda k: type(cases[k].item)):
+            own = list(run)
+            runs = backend.router.runs([choices[k] for k in own])
+            homes |= {id(routed[own[k]]): bucket.name for bucket, positions in runs for k in positions}
     for group in (routed, alone):
         for wrong in wrong_cases(precision, group, one_bucket=not bucket_errors or group is alone):
             failures.append(_failure(wrong, home := homes.get(id(wrong)), blocks.get(home)))
