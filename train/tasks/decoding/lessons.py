@@ -99,7 +99,7 @@ def lesson_loss(network: SumProductDecoder, batch: Batch) -> tuple[Tensor, Tenso
         earlier = int(torch.rand(()) ** 3 * max(0, network.rounds - _ROUNDS_WITH_GRADIENT))
         *_, state = islice(network.states(graph, prior), 1 + earlier)
     words, rounds = prior.shape[1], min(_ROUNDS_WITH_GRADIENT, network.rounds)
-    total = 0 * network.correction[-1].weight.sum()  # No word may be left to decode.
+    total = 0 * network.get_parameter("correction.1.weight").sum()  # There may be no word left to decode.
     for number in range(1, rounds + 1):
         if not state.broken.any():
             break
