@@ -8,12 +8,14 @@ from functools import partial
 
 import onnx_ir as ir
 
+from graphkiln.export.onnx.decoder import BLOCKS, decoder_graph
 from graphkiln.export.onnx.lean import TYPES, lean_graph
 from graphkiln.export.onnx.submodules import explained
 from graphkiln.export.onnx.traced import block_names, convert, specialise
 from graphkiln.export.static import StaticNetwork
 from graphkiln.runtime.errors import BackendUnavailable, CheckFailed
 from graphkiln.runtime.store.bundle import Bucket
+from graphkiln.runtime.tasks.decoding.rounds import Decode
 from graphkiln.runtime.tasks.steps import Network, Pairs
 from graphkiln.train.checkpoint import Checkpoint
 from graphkiln.train.networks.live import Live
@@ -33,7 +35,10 @@ def writer(checkpoint: Checkpoint, form: str, precision: str, ranges: Mapping[st
     network = StaticNetwork(checkpoint, form, precision, ranges)
     if isinstance(checkpoint.network, Live):
         return _of_a_module(network, checkpoint.network)
-    if form == "dense" and precision in TYPES and (steps := _pair_steps(checkpoint)):
+    steps = _steps(checkpoint)
+    if steps and isinstance(steps.steps[0], Decode):
+        return Writer(partial(decoder_graph, steps.steps[0]), BLOCKS)
+    if steps and form == "dense" and precision in TYPES:
         blocks = tuple(f"block{t}" for t in range(len(steps.blocks)))
         return Writer(partial(lean_graph, steps, layout, precision=precision), blocks)
     symbolic = convert(network)
@@ -61,8 +66,8 @@ def _of_a_module(network: StaticNetwork, live: Live) -> Writer:
     return Writer(write, any_shape=symbolic)
 
 
-def _pair_steps(checkpoint: Checkpoint) -> Network | None:
-    """A PPGN that has a list of steps is written from that. Any other network is traced."""
+def _steps(checkpoint: Checkpoint) -> Network | None:
+    """A PPGN that has a list of steps is written from that, as is the step Decode. Any other network is traced."""
     weights = {name: value.numpy() for name, value in checkpoint.network.state_dict().items()}
     try:
         network = checkpoint.task.codec.network(
@@ -70,4 +75,4 @@ def _pair_steps(checkpoint: Checkpoint) -> Network | None:
         )
     except BackendUnavailable:
         return None
-    return network if isinstance(network.steps[0], Pairs) else None
+    return network if isinstance(network.steps[0], Pairs | Decode) else None

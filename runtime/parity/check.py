@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -89,7 +90,8 @@ def check_parity(
     items = [_encoded(backend, case) for case in cases]
 
     def answered(chosen: Sequence[Case]) -> list[Deviation]:
-        outputs: list[Any] = backend.answer([case.item for case in chosen])
+        runs = groupby((case.item for case in chosen), type)  # A probe among plain items would keep all off their path.
+        outputs: list[Any] = [output for _, items in runs for output in backend.answer(list(items))]
         return [compare(codec, spread, case, output) for case, output in zip(chosen, outputs, strict=True)]
 
     routed = answered(cases)
@@ -104,7 +106,10 @@ def check_parity(
     if isinstance(backend, StaticBackend):
         choices = [backend.router.choose(item, alone=False) for item in items]
         homes = {id(d): single.name for d, (single, _) in zip(alone, choices[::-_ONE_ALONE_IN], strict=True)}
-        homes |= {id(routed[k]): bucket.name for bucket, positions in backend.router.runs(choices) for k in positions}
+        for _, run in groupby(range(len(cases)), lambda k: type(cases[k].item)):
+            own = list(run)
+            runs = backend.router.runs([choices[k] for k in own])
+            homes |= {id(routed[own[k]]): bucket.name for bucket, positions in runs for k in positions}
         # A case that failed runs again in its own bucket, where its blocks can be seen.
         failed = {id(wrong) for wrong in wrong_cases(precision, routed, one_bucket=False)}
         suspects = {homes[id(deviation)]: [[k]] for k, deviation in enumerate(routed) if id(deviation) in failed}

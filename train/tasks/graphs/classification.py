@@ -75,8 +75,6 @@ def fit_classes(labels: set[Any]) -> tuple[int | str, ...]:
         raise InputError(f"every graph has the class {classes[0]}; training needs two classes or more")
     if len({type(name) for name in classes}) > 1:
         raise InputError(f"the classes {list(classes)} mix numbers and text; leave a missing one empty")
-    if len({str(name).casefold() for name in classes}) < len(classes):
-        raise InputError(f"some of the classes {list(classes)} differ only in letter case; spell each one way")
     if len({normal(unicodedata.normalize("NFKC", str(name))).rstrip(".") for name in classes}) < len(classes):
         raise InputError(f"some of the classes {list(classes)} differ only in case or form; spell each one way")
     return classes
