@@ -3,8 +3,9 @@ import json
 import numpy as np
 import pytest
 
-from graphkiln.runtime.tasks.factors.max_product import Messages, solve
+from graphkiln.runtime.tasks.factors.max_product import Messages, propagate
 from graphkiln.runtime.tasks.factors.model import GraphicalModel
+from graphkiln.runtime.tasks.factors.solver import solve
 from support import best_by_brute_force, plain_max_product, random_model, real_data
 
 UAI = "MARKOV\n3\n2 3 2\n3\n2 1 0\n1 2\n0\n\n6\n 1 2\n 3 4\n 0 9\n2\n 0.5 0.25\n1\n 2\n"
@@ -22,7 +23,7 @@ def test_it_is_exact_on_forests_with_zeros_ties_and_evidence(seed):
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_with_cycles_it_floods_as_the_plain_loop_does_and_claims_no_optimum(seed):
+def test_with_cycles_it_floods_as_the_plain_loop_does_and_is_not_called_exact(seed):
     model = random_model(np.random.default_rng(seed), cycles=4, zeros=0.1 * (seed % 2), least_states=2)
     messages = Messages(*model.reduced({}))
     for expected in plain_max_product(model, 4):
@@ -30,17 +31,14 @@ def test_with_cycles_it_floods_as_the_plain_loop_does_and_claims_no_optimum(seed
         for ours, theirs in zip(messages.beliefs(), expected, strict=True):
             if np.isfinite(theirs.max()):
                 np.testing.assert_allclose(ours[: len(theirs)] - ours.max(), theirs - theirs.max(), atol=1e-9)
-    assert not solve(model, {}).optimal
+    assert not propagate(model, {}).exact
 
 
 def test_evidence_that_cuts_the_only_cycle_makes_the_result_exact():
     differ = np.array([[0.0, 1], [1, 0]])
     triangle = GraphicalModel((2, 2, 2), ((0, 1), (1, 2), (0, 2)), (differ,) * 3)
-    assert (solve(triangle, {}).optimal, solve(triangle, {0: 1}).optimal, solve(triangle, {0: 1}).log_value) == (
-        False,
-        True,
-        2,
-    )
+    cut = propagate(triangle, {0: 1})
+    assert (propagate(triangle, {}).exact, cut.exact, triangle.log_value(cut.assignment)) == (False, True, 2)
 
 
 @pytest.mark.parametrize(
@@ -93,7 +91,8 @@ def test_a_malformed_model_or_evidence_exits_2(cli, tmp_path, text, evidence, me
     assert message in result.err
 
 
-def test_every_real_model_is_read_as_its_known_optimum_scores_it(cli):
+@pytest.mark.slow
+def test_every_real_model_gets_its_known_optimum(cli):
     from graphkiln.runtime.tasks.factors.uai import read_uai
 
     known = json.loads(real_data("uai/map_solutions.json").read_text())
@@ -102,5 +101,6 @@ def test_every_real_model_is_read_as_its_known_optimum_scores_it(cli):
         file, evidence = real_data(f"uai/{name}"), real_data(f"uai/{name}.evid")
         if optimum.get("assignment"):
             assert read_uai(file).log_value(optimum["assignment"]) == pytest.approx(optimum["log_value"], abs=1e-5)
-        found = cli("solve", file, *(["--evidence", evidence] * evidence.exists()), "--iterations", 3, "--json").json
-        assert found["log_value"] is None or found["log_value"] <= optimum["log_value"] + 1e-3
+        found = cli("solve", file, *(["--evidence", evidence] * evidence.exists()), "--time-limit", 600, "--json").json
+        assert found["log_value"] == pytest.approx(optimum["log_value"], abs=1e-3), name
+        assert found["optimal"] == (name not in ("GeomSurf-7-gm256.uai", "pedigree9.uai"))

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from enum import StrEnum
 from itertools import chain, islice
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 from typer import Argument, Option
@@ -56,12 +56,13 @@ def predict(
     ignore: flags.Ignore = None,
     smiles_column: flags.SmilesColumn = "",
     id_column: flags.IdColumn = "",
+    evidence: Annotated[Path | None, Option(help="A UAI model's observed variables and their states.")] = None,
     force: flags.Force = False,
     json: Annotated[bool, Option("--json", help="Print JSON Lines; with --out, a summary.")] = False,
 ) -> None:
     """Answer every item of INPUT, in order. After an error nothing is written."""
     if out:
-        check_target(out, force=force, folder=False, inputs=[file, bundle])
+        check_target(out, force=force, folder=False, inputs=[file, bundle, evidence])
     opened = open_bundle(bundle)
     skipping, counts = on_error is OnError.SKIP, Counter[str]()
     codec = opened.codec.presenting(flags.given(soft=soft, info_bits=info_bits))
@@ -70,7 +71,8 @@ def predict(
         raise InputError("--plot draws motion, and this model predicts none; leave it out")
     check_picture(plot, force=force)
     with Model(open_backend(opened, backend, precision, threads, engine_dir)) as model:
-        others = {"smiles_column": smiles_column, "id_column": id_column, "snr_db": snr_db, "llr": llr}
+        columns = {"smiles_column": smiles_column, "id_column": id_column}
+        others: dict[str, Any] = {**columns, "snr_db": snr_db, "llr": llr, "evidence": evidence}
         options = flags.read_options(label_map, ignore, keep_bad=skipping, **others)
         records = opened.codec.read(file, options)
         first = list(islice(records, SAMPLE))

@@ -4,6 +4,8 @@ A variable sends a factor its belief less that factor's own message. Equation 3 
 leaves that message in; only this form is exact on trees.
 """
 
+import math
+import time
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -18,17 +20,22 @@ _DECODE_EVERY = 10
 
 
 @dataclass(frozen=True)
-class Solution:
+class Propagation:
     assignment: list[int]
-    log_value: float | None  # Scored from the tables; None if the assignment is impossible.
+    beliefs: list[np.ndarray]
     converged: bool
     iterations: int
-    optimal: bool  # True only where that is known: the model has no cycle, given the evidence.
+    exact: bool  # The model has no cycle, given the evidence.
 
 
-def solve(
-    model: GraphicalModel, evidence: Mapping[int, int], *, iterations: int = 200, damping: float = 0.5
-) -> Solution:
+def propagate(
+    model: GraphicalModel,
+    evidence: Mapping[int, int],
+    *,
+    iterations: int = 200,
+    damping: float = 0.5,
+    deadline: float = math.inf,
+) -> Propagation:
     """Exact on a forest, in one pass. With cycles, the best assignment met in `iterations` damped rounds."""
     require(iterations >= 1, "--iterations", iterations, "at least 1")
     require(0 <= damping < 1, "--damping", damping, "at least 0 and below 1")
@@ -40,14 +47,15 @@ def solve(
     else:
         for done in range(1, iterations + 1):
             converged = messages.flood(damping) < _TOLERANCE
-            if converged or done % _DECODE_EVERY == 1 or done == iterations:
+            last = converged or done == iterations or time.monotonic() > deadline
+            if last or done % _DECODE_EVERY == 1:
                 candidates.append(messages.decode())
-            if converged:
+            if last:
                 break
     # Where nothing is possible, a decoded state is arbitrary; the evidence holds even so.
     best = max(([evidence.get(i, state) for i, state in enumerate(c)] for c in candidates), key=model.log_value)
-    possible = bool(np.isfinite(value := model.log_value(best)))
-    return Solution(best, value if possible else None, converged, done, possible and messages.is_forest)
+    beliefs = [row[:states] for row, states in zip(messages.beliefs(), model.cardinalities, strict=True)]
+    return Propagation(best, beliefs, converged, done, messages.is_forest)
 
 
 class Messages:

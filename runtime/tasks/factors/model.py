@@ -17,6 +17,15 @@ class GraphicalModel:
     def log_value(self, assignment: Sequence[int]) -> float:
         return float(sum(t[tuple(assignment[i] for i in s)] for s, t in zip(self.scopes, self.tables, strict=True)))
 
+    def observing(self, evidence: Mapping[int, int]) -> "GraphicalModel":
+        """The model with the evidence as hard constraints, and otherwise as `reduced` leaves it."""
+        unary, rest = self.reduced(evidence)
+        fixed = {i: 0 for i, states in enumerate(self.cardinalities) if states == 1} | dict(evidence)
+        pairs = zip(self.scopes, self.tables, strict=True)
+        unary[0] += sum(table[tuple(fixed[i] for i in s)] for s, table in pairs if all(i in fixed for i in s))
+        scopes = *((i,) for i in range(len(unary))), *rest.scopes
+        return GraphicalModel(self.cardinalities, scopes, (*unary, *rest.tables))
+
     def reduced(self, evidence: Mapping[int, int]) -> tuple[list[np.ndarray], "GraphicalModel"]:
         """Each variable's own log-potential, and the factors over two or more variables that are still free.
 

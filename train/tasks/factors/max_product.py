@@ -10,7 +10,7 @@ import numpy as np
 
 from graphkiln.runtime.errors import InputError, located
 from graphkiln.runtime.tasks.factors.config import FGNNConfig
-from graphkiln.runtime.tasks.factors.max_product import solve
+from graphkiln.runtime.tasks.factors.max_product import propagate
 from graphkiln.runtime.tasks.factors.model import GraphicalModel
 from graphkiln.runtime.tasks.factors.potentials import Capacity, PotentialCodec
 from graphkiln.runtime.tasks.factors.uai import read_uai
@@ -63,7 +63,7 @@ class MaxProductTask(FactorTask):
         model = self._read(path, options)
         [beliefs] = predict([Record(self.codec.accept(model), place=str(path))])
         ours = [int(row[:states].argmax()) for row, states in zip(beliefs, model.cardinalities, strict=True)]
-        for method, assignment in (("model", ours), ("max-product on the tables", solve(model, {}).assignment)):
+        for method, assignment in (("model", ours), ("max-product on the tables", propagate(model, {}).assignment)):
             yield Score(method, 1, {"log_value": model.log_value(assignment)})
 
     def cost(self, form: str, dims: Dims) -> float:

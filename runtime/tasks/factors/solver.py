@@ -1,0 +1,77 @@
+"""The best assignment of a graphical model that can be found in the time given."""
+
+import itertools
+import math
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from graphkiln.runtime.schema import require
+from graphkiln.runtime.tasks.factors import toulbar
+from graphkiln.runtime.tasks.factors.constraints import Decimation
+from graphkiln.runtime.tasks.factors.elimination import optimum
+from graphkiln.runtime.tasks.factors.local_search import Repair, improve
+from graphkiln.runtime.tasks.factors.max_product import Propagation, propagate
+from graphkiln.runtime.tasks.factors.model import GraphicalModel
+
+_LARGEST_TABLE = 2**23  # Of variable elimination, which then needs some 300 MB at most.
+_PATIENCE, _PATIENCE_BEFORE_EXACT = 24, 1
+
+
+@dataclass(frozen=True)
+class Solution:
+    assignment: list[int]
+    log_value: float | None  # Scored from the tables; None if the assignment is impossible.
+    converged: bool  # Max-product's messages.
+    iterations: int
+    optimal: bool  # True only if that is proved.
+    unsatisfiable: bool  # True only if it is proved that no assignment is possible.
+
+
+def solve(
+    model: GraphicalModel,
+    evidence: Mapping[int, int],
+    *,
+    iterations: int = 200,
+    damping: float = 0.5,
+    exact: bool = False,
+    seconds: float = 60,
+) -> Solution:
+    """Max-product; then elimination if the model is narrow enough, and otherwise search."""
+    require(0 < seconds <= math.inf, "--time-limit", seconds, "a positive number of seconds")
+    if exact:
+        toulbar.require_toulbar2()
+    started, given = time.monotonic(), model.observing(evidence)
+    deadline = started + seconds
+    messages = propagate(model, evidence, iterations=iterations, damping=damping, deadline=started + seconds / 3)
+    best, proved = messages.assignment, messages.exact
+    if not proved and (eliminated := optimum(given, _LARGEST_TABLE, deadline)):
+        best, proved = eliminated, True
+    if not proved and given.log_value(best) == -np.inf:
+        best, proved = _possible(given, messages, started + seconds / 10 if exact else deadline)
+    if not proved and given.log_value(best) > -np.inf:
+        patience, until = (_PATIENCE_BEFORE_EXACT, started + seconds / 2) if exact else (_PATIENCE, deadline)
+        best = improve(given, best, patience, until)
+    if not proved and exact and (left := deadline - time.monotonic()) > 0:
+        best, proved = toulbar.branch_and_bound(given, best, left)
+    best = [evidence.get(i, state) for i, state in enumerate(best)]  # It holds even where nothing is possible.
+    possible = (value := model.log_value(best)) > -np.inf
+    status = proved and possible, proved and not possible
+    return Solution(best, value if possible else None, messages.converged, messages.iterations, *status)
+
+
+def _possible(model: GraphicalModel, messages: Propagation, deadline: float) -> tuple[list[int], bool]:
+    """Decimation and repair in turn, each for longer every time. True says that no assignment is possible."""
+    scores = [np.maximum(own, -1e9) for own in messages.beliefs]
+    decimation, repair = Decimation(model, scores), Repair(model, messages.assignment)
+    for attempt in itertools.count():
+        effort = int(100 * 1.2 ** min(attempt, 100))
+        if found := decimation.run(effort, deadline) or (
+            not decimation.impossible and repair.run(30 * effort, deadline)
+        ):
+            return found, False
+        if decimation.impossible or time.monotonic() > deadline:
+            break
+    return messages.assignment, decimation.impossible
