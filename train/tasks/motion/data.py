@@ -51,16 +51,17 @@ class Recordings:
     stride: int  # The files' frames in one of the model's.
     takes: list[Take]
 
-    def test_windows(self, past: int, future: int) -> Iterator[tuple[str, np.ndarray]]:
-        """Each window's action, and its rotations (past + future, joints, 3)."""
+    def test_windows(self, past: int, future: int, *, every: bool = False) -> Iterator[tuple[str, np.ndarray]]:
+        """Each window's action, and its rotations (past + future, joints, 3): the protocol's windows, or `every` one."""
         by_action = defaultdict(list)
         for take in self.takes:
             if take.part == "test":
                 by_action[take.action].append((take.file, take.rotations[:: self.stride]))
         for action, takes in sorted(by_action.items()):
             rng = np.random.RandomState(_SEED)
-            if self.protocol == "bvh":
-                cuts = [(file, r, cut) for file, r in takes for cut in range(past, len(r) - future + 1, past)]
+            if every or self.protocol == "bvh":
+                step = 1 if every else past
+                cuts = [(file, r, cut) for file, r in takes for cut in range(past, len(r) - future + 1, step)]
             else:  # Eight windows: from the action's one take, or from its two in turn.
                 low, margin = (0, 75) if self.protocol == "cmu" else (16, 150)
                 chosen = [takes[k % len(takes)] for k in range(8)]

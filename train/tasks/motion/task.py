@@ -14,7 +14,6 @@ from torch import Tensor
 
 from graphkiln.runtime.errors import InputError, located
 from graphkiln.runtime.schema import require
-from graphkiln.runtime.tasks.factors.config import FGNNConfig
 from graphkiln.runtime.tasks.factors.tables import factor_tables
 from graphkiln.runtime.tasks.motion.codec import MotionCodec
 from graphkiln.runtime.tasks.motion.readers import RATE_TOLERANCE
@@ -29,19 +28,9 @@ from graphkiln.train.settings import TrainSettings
 from graphkiln.train.task import Experiment, Predict, Score, Task
 from graphkiln.train.tasks.motion.body_parts import body_parts, bones, mirror_partners
 from graphkiln.train.tasks.motion.data import Recordings, read_recordings
-from graphkiln.train.tasks.motion.network import Forecaster
+from graphkiln.train.tasks.motion.network import Committee, Forecaster, MotionConfig
 
 _ANGLE_WEIGHT = 0.2  # Of a radian's error in the loss, against a position error of one deviation.
-
-
-@dataclass(frozen=True)
-class MotionConfig(FGNNConfig):
-    factors: Literal["parts", "bones"] = "parts"  # "bones" is the pairwise baseline.
-    dropout: float = 0.1
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require(0 <= self.dropout < 1, "dropout", self.dropout, "at least 0 and below 1")
 
 
 @dataclass(frozen=True)
@@ -68,8 +57,8 @@ class MotionData:
 
 
 @dataclass(frozen=True)
-class NoSettings:
-    pass
+class MotionEvaluation:
+    windows: Literal["protocol", "all"] = "protocol"  # Mao et al.'s eight for each action, or every one.
 
 
 @dataclass(frozen=True)
@@ -89,9 +78,8 @@ class _Windows:
         data, past, size = self.data, self.data.past, (3, self.batch_size)
         mean = self.poses.mean(dim=0)
         for _ in range(self.steps):
-            windows, others, postures = self.poses[
-                rng.choice(self.starts, size)[..., None] + np.arange(past + data.future)
-            ]
+            frames = rng.choice(self.starts, size)[..., None] + np.arange(past + data.future)
+            (windows, others), postures = self.poses[frames[:2]], self.poses[frames[2, :, :1]]
             shares = np.stack(
                 [
                     rng.uniform(0, data.blend, size[1]),
@@ -101,7 +89,7 @@ class _Windows:
             )
             blend, growth, lean = torch.from_numpy(shares).float()[..., None, None, None]
             windows = windows.lerp(others, blend)
-            windows += growth * (windows - windows.mean(dim=1, keepdim=True)) + lean * (postures[:, :1] - mean)
+            windows += growth * (windows - windows.mean(dim=1, keepdim=True)) + lean * (postures - mean)
             yield [Batch({"poses": windows[:, :past]}, windows[:, past:] - windows[:, past - 1, None])]
 
 
@@ -110,7 +98,7 @@ class MotionTask(Task):
     name: ClassVar[str] = MotionCodec.name
     ModelSettings: ClassVar[type[Any]] = MotionConfig
     DataSettings: ClassVar[type[Any]] = MotionData
-    EvaluationSettings: ClassVar[type[Any]] = NoSettings
+    EvaluationSettings: ClassVar[type[Any]] = MotionEvaluation
 
     model: MotionConfig
     encoding: MotionCodec
@@ -126,12 +114,12 @@ class MotionTask(Task):
     def structure(self) -> dict[str, Tensor]:
         return structure_inputs(factor_tables(self.scopes, len(self.mean)))
 
-    def network(self) -> Forecaster:
+    def network(self) -> Forecaster | Committee:
         _, factors, arity = self.structure["members"].shape
         scaling = torch.tensor(self.mean), torch.tensor(self.deviation)
-        return Forecaster(
-            self.model, (factors, arity), *scaling, self.codec.past, self.codec.future, self.model.dropout
-        )
+        frames = self.codec.past, self.codec.future
+        members = [Forecaster(self.model, (factors, arity), *scaling, *frames) for _ in range(self.model.members)]
+        return Committee(members) if len(members) > 1 else members[0]
 
     @classmethod
     def prepare(cls, model: MotionConfig, data: MotionData, train: TrainSettings, path: Path | None) -> Experiment:
@@ -173,19 +161,28 @@ class MotionTask(Task):
         batches = _Windows(torch.from_numpy(poses), starts, data, train.batch_size)
         return Experiment(task, batches, {"validation": validation}, fingerprint([Record(take) for take in takes]))
 
-    def loss(self, network: Forecaster, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The mean distance of the joints, which is the measure, and a little of the same for their rotations."""
-        output = network(self.with_structure(batch.inputs))
-        angle, position = (output - batch.targets).unflatten(-1, (2, 3)).norm(dim=-1).mean(dim=(0, 1, 2))
-        return position / network.deviation[:, 3].mean() + _ANGLE_WEIGHT * angle / network.deviation[
-            :, 0
-        ].mean(), output
+    def loss(self, network: Any, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The mean distance of the joints, which is the measure, and a little of the same for their rotations.
+
+        The members of a committee learn apart, so that their errors differ.
+        """
+        learners = network.members if isinstance(network, Committee) and network.training else [network]
+        outputs = torch.stack([learner(self.with_structure(batch.inputs)) for learner in learners])
+        angle, position = (outputs - batch.targets).unflatten(-1, (2, 3)).norm(dim=-1).mean(dim=(0, 1, 2, 3))
+        turn, reach = np.mean(self.deviation, axis=0)[[0, 3]]
+        return position / reach + _ANGLE_WEIGHT * angle / turn, outputs.mean(0)
 
     def evaluate(
-        self, predict: Predict, settings: NoSettings, path: Path | None, options: ReadOptions, splits: Splits | None
+        self,
+        predict: Predict,
+        settings: MotionEvaluation,
+        path: Path | None,
+        options: ReadOptions,
+        splits: Splits | None,
     ) -> Iterator[Score]:
         by_action = defaultdict(list)
-        for action, window in self._recordings(path, options).test_windows(self.codec.past, self.codec.future):
+        found = self._recordings(path, options)
+        for action, window in found.test_windows(self.codec.past, self.codec.future, every=settings.windows == "all"):
             by_action[action].append((action, window))
         if not by_action:
             raise InputError(f"{path} has no test takes; put them in a folder called test")
@@ -212,7 +209,7 @@ class MotionTask(Task):
         return self._records(windows[:: -(-len(windows) // min(count, 256))])  # Each is a large golden case.
 
     def cost(self, form: str, dims: Dims) -> float:
-        return fgnn_cost(
+        return self.model.members * fgnn_cost(
             self.model, len(self.mean), [(len(self.scopes), self.structure["members"].numel(), EdgeKind())]
         )
 
