@@ -45,7 +45,8 @@ class Deviation:
 def measure_spread(codec: Codec, cases: Sequence[Case]) -> np.ndarray:
     """Each output column's standard deviation on the real cases, without the host's offsets, with a floor."""
     real = [(case.expected - codec.offset(case.item)) / codec.scale for case in cases if not case.edge]
-    raw = np.concatenate([output.reshape(-1, output.shape[-1]) for output in real])
+    pooled = isinstance(codec.output.axes[-1], str)  # Items differ in their number of columns.
+    raw = np.concatenate([output.reshape(-1, 1 if pooled else output.shape[-1]) for output in real])
     floor = max(_SPREAD_FLOOR * float(np.sqrt(np.mean(raw**2))), 1e-12)
     return np.maximum(raw.std(axis=0), floor) * np.abs(codec.scale)
 

@@ -25,6 +25,9 @@ TASKS = {
     "map": Halves(
         "graphkiln.runtime.tasks.factors.codec:FactorCodec", "graphkiln.train.tasks.factors.map_inference:MapTask"
     ),
+    "graphical-model": Halves(
+        "graphkiln.runtime.tasks.factors.map_codec:MapCodec", "graphkiln.train.tasks.factors.any_model:AnyModelTask"
+    ),
     "max-product": Halves(
         "graphkiln.runtime.tasks.factors.potentials:PotentialCodec",
         "graphkiln.train.tasks.factors.max_product:MaxProductTask",

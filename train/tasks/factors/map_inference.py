@@ -47,15 +47,21 @@ class MapData:
 
 
 @dataclass(frozen=True)
-class MapEvaluation:
-    sets: tuple[MapSet, ...] = ()  # By default those of training.
+class Sample:
     instances: int = 1000
+    scale: float = 1.0  # Every log-potential is multiplied by this, which leaves the optimum as it is.
     baselines: bool = True
     seed: int = 0
 
     def __post_init__(self) -> None:
         require(1 <= self.instances <= 10**7, "instances", self.instances, "from 1 to 10 million")
+        require(1e-9 <= self.scale <= 1e9, "scale", self.scale, "from 1e-9 to 1e9")
         require(self.seed >= 0, "seed", self.seed, "at least 0")
+
+
+@dataclass(frozen=True)
+class MapEvaluation(Sample):
+    sets: tuple[MapSet, ...] = ()  # By default those of training.
 
 
 @dataclass(frozen=True)
@@ -92,37 +98,45 @@ class MapTask(FactorTask):
             yield from super().evaluate(predict, SplitChoice(), path, options, None)
             return
         for name in settings.sets or dict.fromkeys(self.data.sets):
-            rng = np.random.default_rng([settings.seed, 0, Stream.EVALUATION, *name.encode()])
-            found: dict[str, list[np.ndarray]] = {}
-            for start in range(0, settings.instances, _GROUP):
-                instances = draw(name, min(_GROUP, settings.instances - start), rng)
-                truth = exact_map(instances)
-                answers = {"model": np.argmax(predict(self.records(instances, truth)), axis=2)}
-                answers |= {method: solve(instances) for method, solve in _SOLVERS.items() if settings.baselines}
-                for method, states in answers.items():
-                    scores = np.column_stack([(states == truth).mean(axis=1), instances.breaks_a_budget(states)])
-                    found.setdefault(method, []).append(scores)
-            for method, parts in found.items():
-                agreement, broken = np.concatenate(parts).T
-                metrics = {"agreement": agreement.mean(), "standard_error": agreement.std() / len(agreement) ** 0.5}
-                metrics["breaks_a_budget"] = broken.mean()
-                yield Score(method, len(agreement), {k: float(v) for k, v in metrics.items()}, {"set": name})
+            yield from scores_on(name, predict, settings, self.data.window)
 
     def records(self, instances: Instances, truth: np.ndarray) -> list[Record]:
-        scopes = instances.windows(self.data.window).tolist(), instances.pairs.tolist()
-        records = []
-        for k, (unary, *features) in enumerate(zip(*_features(instances), strict=True)):
-            factors = {
-                t.name: {"scopes": s, "features": x} for t, s, x in zip(self.codec.types, scopes, features, strict=True)
-            }
-            records.append(Record(FactorGraph(len(unary), factors, unary), truth[k].tolist(), k, f"instance {k}"))
-        return records
+        return as_records(instances, truth, self.data.window)
 
     def _sample(self, count: int, rng: np.random.Generator) -> list[Record]:
         sets = list(dict.fromkeys(self.data.sets))
         groups = [draw(sets[k % len(sets)], min(8, count - 8 * k), rng) for k in range(-(-count // 8))]
         records = [record for group in groups for record in self.records(group, exact_map(group))]
         return [dataclasses.replace(record, id=k, place=f"instance {k}") for k, record in enumerate(records)]
+
+
+def scores_on(name: MapSet, predict: Predict, settings: Sample, window: int = WINDOW) -> Iterator[Score]:
+    rng = np.random.default_rng([settings.seed, 0, Stream.EVALUATION, *name.encode()])
+    found: dict[str, list[np.ndarray]] = {}
+    for start in range(0, settings.instances, _GROUP):
+        instances = draw(name, min(_GROUP, settings.instances - start), rng).scaled(settings.scale)
+        truth = exact_map(instances)
+        answers = {"model": np.argmax(predict(as_records(instances, truth, window)), axis=2)}
+        answers |= {method: solve(instances) for method, solve in _SOLVERS.items() if settings.baselines}
+        for method, states in answers.items():
+            scores = np.column_stack([(states == truth).mean(axis=1), instances.breaks_a_budget(states)])
+            found.setdefault(method, []).append(scores)
+    for method, parts in found.items():
+        agreement, broken = np.concatenate(parts).T
+        yield Score(method, len(agreement), agreement_metrics(agreement, broken), {"set": name})
+
+
+def agreement_metrics(agreement: np.ndarray, broken: np.ndarray) -> dict[str, float]:
+    error = float(agreement.std() / len(agreement) ** 0.5)
+    return {"agreement": float(agreement.mean()), "standard_error": error, "breaks_a_budget": float(broken.mean())}
+
+
+def as_records(instances: Instances, truth: np.ndarray, window: int = WINDOW) -> list[Record]:
+    windows, pairs, records = instances.windows(window).tolist(), instances.pairs.tolist(), []
+    for k, (unary, budgets, tables) in enumerate(zip(*_features(instances), strict=True)):
+        factors = {"budget": {"scopes": windows, "features": budgets}, "pair": {"scopes": pairs, "features": tables}}
+        records.append(Record(FactorGraph(len(unary), factors, unary), truth[k].tolist(), k, f"instance {k}"))
+    return records
 
 
 def _features(instances: Instances) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

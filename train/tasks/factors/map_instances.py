@@ -9,7 +9,7 @@ windows of 8; its code, which this follows, has 22 windows of 9. Each allows at 
     d3    as d2                       uniform on 1 to 8, for each window
     d4    as d2                       no windows
 
-"trees" are random trees of 8 to 40 variables, with all log-potentials from N(0, 1).
+"trees" are random trees of 8 to 40 variables, and "chains" have 30; all their log-potentials are from N(0, 1).
 """
 
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from typing import Literal
 
 import numpy as np
 
-MapSet = Literal["d1", "d2", "d3", "d4", "trees"]
+MapSet = Literal["d1", "d2", "d3", "d4", "trees", "chains"]
 VARIABLES, WINDOW = 30, 9
 
 
@@ -38,14 +38,17 @@ class Instances:
         """(windows, size): the first `size` variables of each."""
         return np.arange(self.budgets.shape[1])[:, None] + np.arange(size)
 
+    def scaled(self, scale: float) -> "Instances":
+        return Instances(self.parents, scale * self.unary, scale * self.pairwise, self.budgets)
+
     def breaks_a_budget(self, states: np.ndarray) -> np.ndarray:
         return np.asarray((states[:, self.windows()].sum(axis=2) > self.budgets).any(axis=1))
 
 
 def draw(name: MapSet, count: int, rng: np.random.Generator) -> Instances:
-    if name == "trees":
-        n = int(rng.integers(8, 41))
-        parents = np.array([rng.integers(max(0, i - 4), i) for i in range(1, n)])
+    if name in ("trees", "chains"):
+        n, reach = (int(rng.integers(8, 41)), 4) if name == "trees" else (VARIABLES, 1)
+        parents = np.array([rng.integers(max(0, i - reach), i) for i in range(1, n)])
         return Instances(
             parents, rng.normal(size=(count, n, 2)), rng.normal(size=(count, n - 1, 2, 2)), np.zeros((count, 0), int)
         )
