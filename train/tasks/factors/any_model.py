@@ -55,7 +55,6 @@ class AnyModelTask(Task):
     ModelSettings: ClassVar[type[Any]] = CorrectedConfig
     DataSettings: ClassVar[type[Any]] = AnyModelData
     EvaluationSettings: ClassVar[type[Any]] = AnyModelEvaluation
-    selection: ClassVar[tuple[str, ...]] = ("error_rate", "loss")
 
     model: CorrectedConfig
     encoding: MapCodec

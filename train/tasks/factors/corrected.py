@@ -20,7 +20,6 @@ from graphkiln.train.networks.mlp import MLP
 
 _ABSENT = -1e9  # Padding, which loses every maximum.
 _SHARPNESS = 4  # From beliefs to scores.
-_REACH = 8  # The most rounds that a gradient goes back. Messages on cycles can be chaotic, and it then explodes.
 _NOTES = 4  # The numbers that go with each message, for the network's own use.
 
 
@@ -28,7 +27,7 @@ _NOTES = 4  # The numbers that go with each message, for the network's own use.
 class CorrectedConfig:
     width: int = 24
     rounds: int = 32  # All with the same weights.
-    value_weight: float = 4.0  # In the loss: of the answer's log value, against its agreement with the optimum.
+    value_weight: float = 2.0  # In the loss: of the answer's log value, against its agreement with the optimum.
 
     def __post_init__(self) -> None:
         for name in ("width", "rounds"):
@@ -68,10 +67,6 @@ class CorrectedMaxProduct(Network):
         joint = torch.zeros_like(joint_entries[:, 0], dtype=unary.dtype)  # (B, joints, 2, joint states)
         notes = heard = torch.zeros_like(allowed).expand(-1, -1, -1, _NOTES)
         for t in range(self.rounds):
-            if self.training and t % _REACH == 0:
-                belief, message, push, joint, notes, heard = map(
-                    Tensor.detach, (belief, message, push, joint, notes, heard)
-                )
             arriving, across = _normalised(belief - message + push), torch.cat([joint[:, :, 1:], joint[:, :, :1]], 2)
             total = inputs["tables"] + _pick(_after_zeros(arriving), entry_edges).sum(1)
             total = total + _pick(_after_zeros(across.flatten(1, 2)), entry_joints).sum(1)

@@ -52,7 +52,7 @@ class Recordings:
     takes: list[Take]
 
     def test_windows(self, past: int, future: int, *, every: bool = False) -> Iterator[tuple[str, np.ndarray]]:
-        """Each window's action, and its rotations (past + future, joints, 3): the protocol's windows, or `every` one."""
+        """Each window's action, and its rotations (past + future, joints, 3), by the protocol or for `every` start."""
         by_action = defaultdict(list)
         for take in self.takes:
             if take.part == "test":
