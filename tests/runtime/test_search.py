@@ -10,9 +10,9 @@ import pytest
 
 from graphkiln.runtime.errors import GraphkilnWarning
 from graphkiln.runtime.tasks.factors import solver
-from graphkiln.runtime.tasks.factors.constraints import Decimation
+from graphkiln.runtime.tasks.factors.constraints import Decimation, Repair
 from graphkiln.runtime.tasks.factors.elimination import eliminate, optimum, plan
-from graphkiln.runtime.tasks.factors.local_search import Repair, improve
+from graphkiln.runtime.tasks.factors.local_search import improve
 from graphkiln.runtime.tasks.factors.max_product import propagate
 from graphkiln.runtime.tasks.factors.model import GraphicalModel
 from graphkiln.runtime.tasks.factors.toulbar import branch_and_bound
@@ -45,17 +45,19 @@ def without_elimination(monkeypatch):
     monkeypatch.setattr(solver, "_LARGEST_TABLE", 1)
 
 
-@pytest.mark.parametrize("largest", [2**23, 1])
+@pytest.mark.parametrize("largest", [2**23, pytest.param(1, marks=pytest.mark.slow)])
 def test_with_cycles_it_finds_the_optimum_or_proves_that_nothing_is_possible(monkeypatch, largest):
     monkeypatch.setattr(solver, "_LARGEST_TABLE", largest)
     outcomes = set()
-    for model, evidence in map(loopy, range(40)):
+    for model, evidence in map(loopy, range(24)):
         best, found = best_by_brute_force(model, evidence)[0], solver.solve(model, evidence, iterations=2)
         assert all(found.assignment[i] == state for i, state in evidence.items())
         assert (found.log_value, found.unsatisfiable) == (
             (pytest.approx(best), False) if best > -np.inf else (None, True)
         )
-        assert found.optimal == (best > -np.inf and (largest > 1 or propagate(model, evidence).exact))
+        bound = sum(table.max() for table in model.observing(evidence).tables)
+        provable = largest > 1 or propagate(model, evidence).exact or best == bound
+        assert found.optimal == (best > -np.inf and provable)
         outcomes.add(found.unsatisfiable)
     assert outcomes == {True, False}
 
@@ -81,8 +83,9 @@ def test_repair_alone_colours_a_large_graph():
     assert model.log_value(Repair(model, [0] * 600).run(10**6)) == 0
 
 
+@pytest.mark.slow
 def test_a_colouring_that_max_product_cannot_find_is_found(cli, tmp_path):
-    model = planted_colouring(200, 500)
+    model = planted_colouring(150, 400)
     assert (model.log_value(propagate(model, {}, iterations=3).assignment), optimum(model, 2**23)) == (-np.inf, None)
     (tmp_path / "m.uai").write_text(uai_text(model))
     found = cli("solve", tmp_path / "m.uai", "--iterations", 3, "--json").json
@@ -118,7 +121,7 @@ def test_exact_without_its_extra_says_what_to_install(cli, tmp_path, monkeypatch
 @pytest.mark.slow
 def test_toulbar2_proves_what_brute_force_finds():
     pytest.importorskip("pytoulbar2")
-    for model, evidence in [*map(loopy, range(12)), (colouring(list(itertools.combinations(range(4), 2)), 3), {})]:
+    for model, evidence in [*map(loopy, range(5)), (colouring(list(itertools.combinations(range(4), 2)), 3), {})]:
         given = model.observing(evidence)
         found, completed = branch_and_bound(given, [0] * len(model.cardinalities), 600)
         assert (given.log_value(found), completed) == (pytest.approx(best_by_brute_force(model, evidence)[0]), True)

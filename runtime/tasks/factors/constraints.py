@@ -2,12 +2,32 @@
 
 import heapq
 import math
+import random
 import time
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from graphkiln.runtime.tasks.factors.model import GraphicalModel
+
+_UPHILL = 0.3  # The chance that a repair keeps a change, for each constraint more that it breaks.
+_STEPS = 1000  # Of repair, which take about as long as one dead end.
+
+
+def find_possible(
+    model: GraphicalModel, scores: Sequence[np.ndarray], dead_ends: float = math.inf, deadline: float = math.inf
+) -> tuple[list[int] | None, bool]:
+    """A possible assignment, near the one that `scores` rank first; and whether it is proved that there is none.
+
+    Decimation and repair take turns, each for longer every time.
+    """
+    decimation, repair, effort = Decimation(model, scores), None, 50
+    while not (found := decimation.run(effort, deadline)) and not decimation.impossible:
+        repair = repair or Repair(model, [int(own.argmax()) for own in scores])
+        if (found := repair.run(_STEPS * effort, deadline)) or effort >= dead_ends or time.monotonic() > deadline:
+            break
+        dead_ends, effort = dead_ends - effort, effort + effort // 4
+    return found, decimation.impossible
 
 
 class Decimation:
@@ -32,13 +52,14 @@ class Decimation:
             for i in scope:
                 self._watching[i].append(c)
         self._trail: list[tuple[int, tuple[int, ...]]] = []
-        self._queue = sorted(map(self._key, range(len(leads))))
+        self._queue: list[tuple[float, float, int]] = []
         constant = any(not scope for scope, _ in self._constraints)
         self.impossible = constant or not self._propagate(range(len(self._constraints)))  # True once that is proved.
 
     def run(self, dead_ends: int, deadline: float = math.inf) -> list[int] | None:
         """Search from the top, with what earlier runs have learned, and give up after so many dead ends."""
         decisions: list[tuple[int, int]] = []  # A variable, and the trail's length before it was fixed.
+        self._queue = sorted(map(self._key, range(len(self.domains))))
         while not self.impossible:
             if (i := self._next()) is None:
                 return [domain[0] for domain in self.domains]
@@ -91,6 +112,47 @@ class Decimation:
                     self._set(i, kept)
                     pending |= dict.fromkeys(other for other in self._watching[i] if other != c)
         return True
+
+
+class Repair:
+    """Change a random variable of a broken constraint, and keep a change that breaks more only now and then.
+
+    That is focused Metropolis search (Seitz, Alava and Orponen, 2005). It mends large problems in which
+    backtracking gets lost.
+    """
+
+    def __init__(self, model: GraphicalModel, assignment: Sequence[int]) -> None:
+        self._states, self._assignment, self._chance = model.cardinalities, list(assignment), random.Random(0).random
+        hard = [(s, t == -np.inf) for s, t in zip(model.scopes, model.tables, strict=True) if t.min() == -np.inf]
+        self._scopes, self._forbids = [scope for scope, _ in hard], [table.tobytes() for _, table in hard]
+        self._strides: list[list[tuple[int, int]]] = [[] for _ in assignment]
+        self._entries = [0] * len(hard)
+        for c, (scope, table) in enumerate(hard):
+            for p, i in enumerate(scope):
+                self._strides[i].append((c, stride := math.prod(table.shape[p + 1 :])))
+                self._entries[c] += stride * assignment[i]
+        self._broken, self._listed = list(range(len(hard))), [True] * len(hard)  # Those that may be broken.
+
+    def run(self, steps: int, deadline: float = math.inf) -> list[int] | None:
+        """Go on for so many steps; None if a constraint is still broken."""
+        x, entries, forbids, broken, chance = self._assignment, self._entries, self._forbids, self._broken, self._chance
+        while broken and (steps := steps - 1) >= 0 and (steps % 1024 or time.monotonic() < deadline):
+            c = broken[k := int(chance() * len(broken))]
+            if not forbids[c][entries[c]]:
+                broken[k], self._listed[c] = broken[-1], False
+                broken.pop()
+                continue
+            i = self._scopes[c][int(chance() * len(self._scopes[c]))]
+            shift = (x[i] + 1 + int(chance() * (self._states[i] - 1))) % self._states[i] - x[i]
+            harm = sum(forbids[c][entries[c] + shift * step] - forbids[c][entries[c]] for c, step in self._strides[i])
+            if harm <= 0 or chance() < _UPHILL**harm:
+                x[i] += shift
+                for c, step in self._strides[i]:
+                    entries[c] += shift * step
+                    if forbids[c][entries[c]] and not self._listed[c]:
+                        self._listed[c] = True
+                        broken.append(c)
+        return None if broken else list(x)
 
 
 def _supports(allowed: np.ndarray) -> list[list[int]]:

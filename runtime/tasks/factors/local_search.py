@@ -1,7 +1,5 @@
 """From one assignment to a better one nearby."""
 
-import math
-import random
 import time
 from collections.abc import Sequence
 
@@ -12,62 +10,6 @@ from graphkiln.runtime.tasks.factors.model import GraphicalModel
 
 _LARGEST_TABLE = 2**14
 _REGIONS = 32, 128, 512, 2048  # The numbers of variables that one move may change.
-_WALK = 0.02  # The share of a repair's steps that are random.
-
-
-class Repair:
-    """Change one variable of a broken constraint at a time. Where none helps, that constraint counts for more.
-
-    That is Morris's breakout method (1993). It mends large loose problems that backtracking is lost in.
-    """
-
-    def __init__(self, model: GraphicalModel, assignment: Sequence[int]) -> None:
-        self._states, self._assignment, self._rng = model.cardinalities, list(assignment), random.Random(0)
-        hard = [(s, t == -np.inf) for s, t in zip(model.scopes, model.tables, strict=True) if t.min() == -np.inf]
-        self._scopes, self._forbids = [scope for scope, _ in hard], [table.tobytes() for _, table in hard]
-        self._strides: list[list[tuple[int, int]]] = [[] for _ in assignment]
-        self._entries, self._weights = [0] * len(hard), [1] * len(hard)
-        for c, (scope, table) in enumerate(hard):
-            for p, i in enumerate(scope):
-                self._strides[i].append((c, stride := math.prod(table.shape[p + 1 :])))
-                self._entries[c] += stride * assignment[i]
-        self._broken = [c for c, entry in enumerate(self._entries) if self._forbids[c][entry]]  # Or once were.
-
-    def run(self, steps: int, deadline: float = math.inf) -> list[int] | None:
-        """Go on for so many steps; None if a constraint is still broken."""
-        x, entries, forbids, weights, broken = (
-            self._assignment,
-            self._entries,
-            self._forbids,
-            self._weights,
-            self._broken,
-        )
-
-        def harm(move: tuple[int, int]) -> int:
-            i, shift = move
-            return sum(
-                weights[c] * (forbids[c][entries[c] + shift * stride] - forbids[c][entries[c]])
-                for c, stride in self._strides[i]
-            )
-
-        while broken and (steps := steps - 1) >= 0 and time.monotonic() < deadline:
-            k = self._rng.randrange(len(broken))
-            if not forbids[c := broken[k]][entries[c]]:
-                broken[k] = broken[-1]
-                broken.pop()
-                continue
-            moves = [(i, state - x[i]) for i in self._scopes[c] for state in range(self._states[i]) if state != x[i]]
-            self._rng.shuffle(moves)
-            walk = self._rng.random() < _WALK
-            if not moves or (harm(move := moves[0] if walk else min(moves, key=harm)) > 0 and not walk):
-                weights[c] += 1
-                continue
-            x[move[0]] += move[1]
-            for c, stride in self._strides[move[0]]:
-                before, entries[c] = forbids[c][entries[c]], entries[c] + move[1] * stride
-                if forbids[c][entries[c]] > before:
-                    broken.append(c)
-        return None if broken else list(x)
 
 
 def improve(model: GraphicalModel, assignment: Sequence[int], patience: int, deadline: float) -> list[int]:

@@ -13,7 +13,7 @@ import numpy as np
 
 from graphkiln.runtime.errors import InputError
 from graphkiln.runtime.tasks.codec import Codec
-from graphkiln.runtime.tasks.factors.constraints import Decimation
+from graphkiln.runtime.tasks.factors.constraints import find_possible
 from graphkiln.runtime.tasks.factors.graph import FactorGraph
 from graphkiln.runtime.tasks.factors.join_graph import LAYOUT
 from graphkiln.runtime.tasks.factors.model import GraphicalModel
@@ -27,7 +27,7 @@ from graphkiln.runtime.text.records import ReadOptions, Record, attempt, checked
 
 LOWEST = -30.0  # No score is lower. A state that its variable lacks has this one.
 _LEAD = 0.01  # By which a state that the search chose is put ahead of the network's.
-_DEAD_ENDS = [100 * 2**k for k in range(9)]  # Of each attempt.
+_DEAD_ENDS = 3000  # A bound on the work, and not on the time, so that every machine gives the same answer.
 _FAINT = 0.02  # A variable's own range, against a typical table's.
 _SHORT = 32  # Messages cross a tree of so many factors, however faint its variables' preferences.
 
@@ -81,8 +81,8 @@ class MapCodec(Codec):
         if item.log_value([int(row.argmax()) for row in own]) > -np.inf:
             return scores
         # Rounded, so that a backend's own rounding seldom changes the order in which variables are fixed.
-        search = Decimation(item, [row.round(2) for row in own])
-        if (found := next(filter(None, map(search.run, _DEAD_ENDS)), None)) is None:
+        found, _ = find_possible(item, [row.round(2) for row in own], _DEAD_ENDS)
+        if found is None:
             return np.full_like(scores, LOWEST)
         [moved] = np.nonzero(scores.argmax(axis=1) != found)
         scores[moved, np.array(found)[moved]] = scores[moved].max(axis=1) + _LEAD

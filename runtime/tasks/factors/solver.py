@@ -1,6 +1,5 @@
 """The best assignment of a graphical model that can be found in the time given."""
 
-import itertools
 import math
 import time
 from collections.abc import Mapping
@@ -10,10 +9,10 @@ import numpy as np
 
 from graphkiln.runtime.schema import require
 from graphkiln.runtime.tasks.factors import toulbar
-from graphkiln.runtime.tasks.factors.constraints import Decimation
+from graphkiln.runtime.tasks.factors.constraints import find_possible
 from graphkiln.runtime.tasks.factors.elimination import optimum
-from graphkiln.runtime.tasks.factors.local_search import Repair, improve
-from graphkiln.runtime.tasks.factors.max_product import Propagation, propagate
+from graphkiln.runtime.tasks.factors.local_search import improve
+from graphkiln.runtime.tasks.factors.max_product import propagate
 from graphkiln.runtime.tasks.factors.model import GraphicalModel
 
 _LARGEST_TABLE = 2**23  # Of variable elimination, which then needs some 300 MB at most.
@@ -50,7 +49,10 @@ def solve(
     if not proved and (eliminated := optimum(given, _LARGEST_TABLE, deadline)):
         best, proved = eliminated, True
     if not proved and given.log_value(best) == -np.inf:
-        best, proved = _possible(given, messages, started + seconds / 10 if exact else deadline)
+        scores = [np.maximum(own, -1e9) for own in messages.beliefs]
+        found, proved = find_possible(given, scores, deadline=started + seconds / 2 if exact else deadline)
+        best = found or best
+    proved = proved or given.log_value(best) == float(sum(table.max() for table in given.tables))
     if not proved and given.log_value(best) > -np.inf:
         patience, until = (_PATIENCE_BEFORE_EXACT, started + seconds / 2) if exact else (_PATIENCE, deadline)
         best = improve(given, best, patience, until)
@@ -60,18 +62,3 @@ def solve(
     possible = (value := model.log_value(best)) > -np.inf
     status = proved and possible, proved and not possible
     return Solution(best, value if possible else None, messages.converged, messages.iterations, *status)
-
-
-def _possible(model: GraphicalModel, messages: Propagation, deadline: float) -> tuple[list[int], bool]:
-    """Decimation and repair in turn, each for longer every time. True says that no assignment is possible."""
-    scores = [np.maximum(own, -1e9) for own in messages.beliefs]
-    decimation, repair = Decimation(model, scores), Repair(model, messages.assignment)
-    for attempt in itertools.count():
-        effort = int(100 * 1.2 ** min(attempt, 100))
-        if found := decimation.run(effort, deadline) or (
-            not decimation.impossible and repair.run(30 * effort, deadline)
-        ):
-            return found, False
-        if decimation.impossible or time.monotonic() > deadline:
-            break
-    return messages.assignment, decimation.impossible
