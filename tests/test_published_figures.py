@@ -30,11 +30,11 @@ def test_these_are_the_manuals_figures():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", MAP)
-def test_the_map_solver_agrees_with_the_exact_map_as_published(cli, name):
+def test_the_papers_map_solver_agrees_with_the_exact_map_as_published(cli, name):
     """In full, to the printed digit. On the first part of the same instances, within three standard errors more."""
     count = MAP_INSTANCES if LONG else 1000
     settings = f"--set=sets={name}", f"--set=instances={count}", "--set=baselines=false"
-    [score] = cli("evaluate", ROOT / "artifacts/map", *settings, "--json").json["scores"]
+    [score] = cli("evaluate", ROOT / "artifacts/map-paper", *settings, "--json").json["scores"]
     found, (agreement, broken) = score["metrics"], MAP[name]
     spread = 3 * (1 - count / MAP_INSTANCES) ** 0.5
     assert 100 * found["standard_error"] < 0.1 * (MAP_INSTANCES / count) ** 0.5

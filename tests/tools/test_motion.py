@@ -1,6 +1,8 @@
 import numpy as np
 import pybvh
 import pytest
+import torch
+from scipy.fft import idct
 from scipy.spatial.transform import Rotation
 
 from graphkiln.export import export
@@ -11,6 +13,7 @@ from graphkiln.runtime.text.files import File
 from graphkiln.train import train
 from graphkiln.train.tasks.motion.body_parts import body_parts, mirror_partners
 from graphkiln.train.tasks.motion.data import H36M, read_recordings
+from graphkiln.train.tasks.motion.network import cosine_basis
 from samples import write_bvh
 from support import real_data
 
@@ -25,6 +28,24 @@ def served(tmp_path_factory):
     train("motion", folder / "clips", out=folder / "c", settings=TINY)
     export(folder / "c", folder / "clips", out=folder / "b", batch=2)
     return folder
+
+
+def test_the_cosines_are_scipys_and_start_at_the_last_frame():
+    waves = idct(np.eye(26)[1:9]).T
+    np.testing.assert_allclose(cosine_basis(8, 25) * torch.arange(1, 9), 26 * (waves[1:] - waves[0]), atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_committee_of_dct_networks_learns_and_is_scored_on_every_window(cli, served, tmp_path):
+    trained = train("motion-committee", served / "clips", out=tmp_path / "c", settings=TINY | {"members": 2})
+    inputs = trained.task.with_structure({"poses": torch.randn(1, 10, len(trained.task.mean), 6)})
+    first, second = (member(inputs) for member in trained.network.members)
+    assert not torch.allclose(first, second)
+    torch.testing.assert_close(trained.network(inputs), (first + second) / 2)
+    result = cli("evaluate", tmp_path / "c", "--data", served / "clips", "--set", "windows=all", "--json")
+    [*_, model, last] = result.json["scores"]
+    assert model["items"] == 200 // 2 - 35 + 1
+    assert model["metrics"]["position_10"] < last["metrics"]["position_10"] / 3
 
 
 def test_rotations_and_euler_angles_are_scipys():

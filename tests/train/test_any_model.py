@@ -157,7 +157,7 @@ def test_uai_files_go_from_training_to_answers(cli, tmp_path):
     (folder := tmp_path / "models").mkdir()
     for name, model in (models | {"ring.uai": ring(4)}).items():
         (folder / name).write_text(uai_text(model))
-    settings = {"rounds": 4, "width": 8, "models": 16, "held_out_models": 2, "epochs": 1}
+    settings = {"rounds": 2, "width": 8, "models": 16, "held_out_models": 2, "epochs": 1}
     train("graphical-model", out=tmp_path / "c", settings=settings)
     export(tmp_path / "c", folder, out=tmp_path / "b", buckets=2, batch=2)
     rows = [json.loads(line) for line in cli("predict", tmp_path / "b", folder, "--json").out.splitlines()]

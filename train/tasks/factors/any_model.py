@@ -26,7 +26,7 @@ from graphkiln.train.data.splits import Splits, with_targets
 from graphkiln.train.settings import TrainSettings
 from graphkiln.train.task import Experiment, Predict, Score, Stream, Task
 from graphkiln.train.tasks.factors.any_model_scores import scores_on_a_file, scores_with_cycles
-from graphkiln.train.tasks.factors.corrected import CorrectedConfig, CorrectedMaxProduct, expected_value
+from graphkiln.train.tasks.factors.corrected import CorrectedConfig, CorrectedMaxProduct, expected_value, scores_of
 from graphkiln.train.tasks.factors.map_inference import Sample, as_records, scores_on
 from graphkiln.train.tasks.factors.map_instances import MapSet, draw, exact_map
 from graphkiln.train.tasks.factors.random_models import CLASSES, MOST_DEGREE, solved
@@ -89,13 +89,16 @@ class AnyModelTask(Task):
         The first alone would hedge between good assignments, and mix them into a bad one. In training, every fourth
         round of the later half is asked for the answer. The targets are one above the states.
         """
-        output, rounds = network.trace(batch.inputs)
+        rounds = list(network.run(batch.inputs))
+        asked = [
+            scores_of(batch.inputs, *each) for each in rounds[len(rounds) // 2 if network.training else -1 :][::-4]
+        ]
         losses = [
             functional.cross_entropy(scores.mT, batch.targets - 1, ignore_index=-1, reduction="none").sum(1)
             - self.model.value_weight * expected_value(batch.inputs, 4 * scores)
-            for scores in (rounds[len(rounds) // 2 :][::-4] if network.training else [output])
+            for scores in asked
         ]
-        return (torch.stack(losses) / (batch.targets > 0).sum(1)).mean(), output
+        return (torch.stack(losses) / (batch.targets > 0).sum(1)).mean(), asked[0]
 
     def evaluate(
         self,
