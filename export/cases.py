@@ -59,4 +59,4 @@ def make_cases(checkpoint: Checkpoint, real: Sequence[Record], edges: Sequence[R
         name = record.id if isinstance(record.id, str) else f"item {record.id}"
         names = checkpoint.task.codec.names_in_answer(expected)
         cases.append(Case(name, record.item, expected, record.target, k >= len(real), names))
-    return cases
+    return checkpoint.task.golden(checkpoint.network, cases, extend=True) if edges else cases

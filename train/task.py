@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Self, TypeAlias
 import numpy as np
 from torch import Tensor
 
+from graphkiln.runtime.store.golden import Case
 from graphkiln.runtime.tasks.codec import Codec
 from graphkiln.runtime.tasks.registry import registered
 from graphkiln.runtime.tasks.tensors import Dims
@@ -141,6 +142,10 @@ class Task(ABC):
     @abstractmethod
     def edge_cases(self, items: Sequence[Any], shapes: Sequence[Dims]) -> Iterator[tuple[str, Any]]:
         """Named items that probe the encoder's corners and the limits of `shapes`."""
+
+    def golden(self, network: Any, cases: list[Case], *, extend: bool) -> list[Case]:
+        """An iteration says here what each case can be held to, and may `extend` them by single rounds."""
+        return cases
 
 
 def task_class(name: object) -> type[Task]:

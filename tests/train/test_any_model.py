@@ -1,5 +1,6 @@
 """The MAP network for any graphical model."""
 
+import dataclasses
 import itertools
 import json
 
@@ -9,6 +10,8 @@ import torch
 
 from graphkiln.export import export
 from graphkiln.runtime import FactorGraph, InputError, load
+from graphkiln.runtime.errors import GraphkilnWarning
+from graphkiln.runtime.store.golden import Case
 from graphkiln.runtime.tasks.factors.map_codec import Familiar, MapCodec
 from graphkiln.runtime.tasks.factors.model import GraphicalModel
 from graphkiln.runtime.text.records import Record
@@ -134,6 +137,13 @@ def test_a_line_that_would_be_misread_is_refused(line, message):
 def test_a_budget_counts_the_variables_that_are_not_in_state_0(shipped):
     graph = FactorGraph(4, {"budget": {"scopes": [[0, 1, 2, 3]], "features": [[0, 1]]}}, [[0, k] for k in (1, 4, 2, 3)])
     assert Original(shipped)(graph).argmax(axis=1).tolist() == [0, 1, 0, 1]
+
+
+def test_only_a_model_on_which_pytorch_disagrees_with_itself_leaves_the_parity_check(shipped):
+    cases = [Case(str(n), ring(n), Original(shipped)(ring(n))) for n in (4, 5, 6)]
+    cases[1] = dataclasses.replace(cases[1], expected=cases[1].expected + 0.01)
+    with pytest.warns(GraphkilnWarning, match="on 1 of 3 models"):
+        assert [case.name for case in shipped.task.golden(shipped.network, cases, extend=True)] == ["4", "6"]
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,15 +15,19 @@ from torch import Tensor
 from torch.nn import functional
 
 from graphkiln.runtime import limits
-from graphkiln.runtime.errors import InputError
+from graphkiln.runtime.errors import GraphkilnWarning, InputError
+from graphkiln.runtime.parity.comparison import FP32_TOLERANCE, compare, measure_spread
 from graphkiln.runtime.schema import require
+from graphkiln.runtime.store.golden import Case
 from graphkiln.runtime.tasks.factors.map_codec import Familiar, MapCodec
 from graphkiln.runtime.tasks.factors.model import GraphicalModel
 from graphkiln.runtime.tasks.factors.normal_form import normal_form
 from graphkiln.runtime.tasks.tensors import Dims
 from graphkiln.runtime.text.records import ReadOptions, Record, field_name
+from graphkiln.train.checkpoint import Checkpoint
 from graphkiln.train.data.batches import Batch, Collator
 from graphkiln.train.data.splits import Splits, with_targets
+from graphkiln.train.original import Original
 from graphkiln.train.settings import TrainSettings
 from graphkiln.train.task import Experiment, Predict, Score, Stream, Task
 from graphkiln.train.tasks.factors.any_model_scores import scores_on_a_file, scores_with_cycles
@@ -161,6 +166,22 @@ class AnyModelTask(Task):
         for size in sorted({dims["variables"] for dims in shapes}):
             yield f"{size} variables", _on_variables(typical, [k % n for k in range(size)])
         yield "a ring", _invented(shapes[0], rng)
+
+    def golden(self, network: Any, cases: list[Case], *, extend: bool) -> list[Case]:
+        """Where messages never settle, rounding grows in any implementation, so such a model can prove nothing."""
+        if not extend:
+            return cases
+        single, spread = Original(Checkpoint(self, network), "float32"), measure_spread(self.codec, cases)
+        steady = [c for c in cases if compare(self.codec, spread, c, single(c.item)).worst < FP32_TOLERANCE / 4]
+        if left_out := len(cases) - len(steady):
+            outcome = "they are left out of the check" if any(not c.edge for c in steady) else "the check may fail"
+            warnings.warn(
+                f"on {left_out} of {len(cases)} models the messages do not settle, and PyTorch's own scores differ "
+                f"between float32 and float64; {outcome}, and `graphkiln solve` suits such models better",
+                GraphkilnWarning,
+                stacklevel=2,
+            )
+        return steady if any(not case.edge for case in steady) else cases
 
 
 @dataclass(frozen=True)
