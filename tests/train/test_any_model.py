@@ -91,6 +91,9 @@ def test_whatever_the_network_says_the_answer_is_possible_or_says_that_it_is_not
         answer = CODEC.answer(CODEC.finish(model, dims, raw))
         assert answer["possible"] == (best_by_brute_force(model, {})[0] > -np.inf)
         assert model.log_value(answer["class"]) > -np.inf if answer["possible"] else set(answer["class"]) == {None}
+        for i, states in enumerate(model.cardinalities if answer["possible"] else ()):
+            values = [model.log_value([*answer["class"][:i], k, *answer["class"][i + 1 :]]) for k in range(states)]
+            assert np.argmax(values) == answer["class"][i]
         outcomes.add(answer["possible"])
     assert outcomes == {True, False}
 

@@ -1,6 +1,7 @@
 """From one assignment to a better one nearby."""
 
 import time
+from collections import OrderedDict
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,6 +13,21 @@ _LARGEST_TABLE = 2**14
 _REGIONS = 32, 128, 512, 2048  # The numbers of variables that one move may change.
 
 
+def polish(model: GraphicalModel, assignment: Sequence[int]) -> list[int]:
+    """Change one variable at a time, for as long as that gains: iterated conditional modes (Besag, 1986)."""
+    best, factors_of = list(assignment), _factors_of(model)
+    waiting = OrderedDict.fromkeys(range(len(best)))
+    while waiting:
+        i, _ = waiting.popitem(last=False)
+        values = np.zeros(model.cardinalities[i])
+        for c in factors_of[i]:
+            values += model.tables[c][tuple([slice(None) if j == i else best[j] for j in model.scopes[c]])]
+        if values[state := int(values.argmax())] > values[best[i]] + 1e-12 * abs(values[best[i]]):
+            best[i] = state
+            waiting.update((j, None) for c in factors_of[i] for j in model.scopes[c] if j != i)
+    return best
+
+
 def improve(model: GraphicalModel, assignment: Sequence[int], patience: int, deadline: float) -> list[int]:
     """Solve one region after another exactly, with the rest held as it is.
 
@@ -19,11 +35,7 @@ def improve(model: GraphicalModel, assignment: Sequence[int], patience: int, dea
     exact part is wider. It ends when each variable has been tried about `patience` times since the last gain.
     """
     best, states, rng = list(assignment), model.cardinalities, np.random.default_rng(0)
-    factors_of: list[list[int]] = [[] for _ in best]
-    for c, scope in enumerate(model.scopes):
-        for i in scope:
-            factors_of[i].append(c)
-    tried = 0
+    factors_of, tried = _factors_of(model), 0
     while tried < patience * len(best) and time.monotonic() < deadline:
         size, region = rng.choice(_REGIONS), [int(rng.integers(len(best)))]
         inside, touched = set(region), dict[int, None]()
@@ -42,6 +54,14 @@ def improve(model: GraphicalModel, assignment: Sequence[int], patience: int, dea
         for (i, own), state in zip(choices.items(), new_states, strict=True):
             best[i] = int(own[state])
     return best
+
+
+def _factors_of(model: GraphicalModel) -> list[list[int]]:
+    found: list[list[int]] = [[] for _ in model.cardinalities]
+    for c, scope in enumerate(model.scopes):
+        for i in scope:
+            found[i].append(c)
+    return found
 
 
 def _within(

@@ -16,6 +16,7 @@ from graphkiln.runtime.tasks.codec import Codec
 from graphkiln.runtime.tasks.factors.constraints import find_possible
 from graphkiln.runtime.tasks.factors.graph import FactorGraph
 from graphkiln.runtime.tasks.factors.join_graph import LAYOUT
+from graphkiln.runtime.tasks.factors.local_search import polish
 from graphkiln.runtime.tasks.factors.model import GraphicalModel
 from graphkiln.runtime.tasks.factors.model_lines import ModelLine, from_factor_graph, plain_model
 from graphkiln.runtime.tasks.factors.normal_form import normal_form
@@ -43,7 +44,8 @@ class Familiar:
 
 @dataclass(frozen=True)
 class MapCodec(Codec):
-    """The outputs score each variable's states, and the best states form an assignment that no table forbids.
+    """The outputs score each variable's states. The best ones form a possible assignment,
+    and that no change of one variable improves.
 
     If the search finds no such assignment, every score is the lowest.
     """
@@ -78,12 +80,13 @@ class MapCodec(Codec):
         if not np.isfinite(scores).all():
             return scores
         own = [row[:states] for row, states in zip(scores, item.cardinalities, strict=True)]
-        if item.log_value([int(row.argmax()) for row in own]) > -np.inf:
-            return scores
-        # Rounded, so that a backend's own rounding seldom changes the order in which variables are fixed.
-        found, _ = find_possible(item, [row.round(2) for row in own], _DEAD_ENDS)
+        found: list[int] | None = [int(row.argmax()) for row in own]
+        if found and item.log_value(found) == -np.inf:
+            # Rounded, so that a backend's own rounding seldom changes the order in which variables are fixed.
+            found, _ = find_possible(item, [row.round(2) for row in own], _DEAD_ENDS)
         if found is None:
             return np.full_like(scores, LOWEST)
+        found = polish(item, found)
         [moved] = np.nonzero(scores.argmax(axis=1) != found)
         scores[moved, np.array(found)[moved]] = scores[moved].max(axis=1) + _LEAD
         return scores

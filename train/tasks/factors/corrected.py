@@ -26,7 +26,7 @@ _NOTES = 4  # The numbers that go with each message, for the network's own use.
 class CorrectedConfig:
     width: int = 24
     rounds: int = 32  # All with the same weights.
-    value_weight: float = 2.0  # In the loss: of the answer's log value, against its agreement with the optimum.
+    value_weight: float = 4.0  # In the loss: of the answer's log value, against its agreement with the optimum.
 
     def __post_init__(self) -> None:
         for name in ("width", "rounds"):
