@@ -17,12 +17,13 @@ MOTION = {
     "mean": (53.9, 101.1),
 }
 MOTION_ANGLES = 0.90, 1.24
+MOTION_ON_ALL_WINDOWS = 45.7, 83.5
 
 
 def test_these_are_the_manuals_figures():
     manual = "".join(page.read_text() for page in ROOT.glob("docs/**/*.md"))
     cells = [f"{agreement:.2f} ({broken})" for agreement, broken in MAP.values()]
-    cells += ["{:.1f}, {:.1f}".format(*errors) for errors in MOTION.values()] + [
+    cells += ["{:.1f}, {:.1f}".format(*errors) for errors in (*MOTION.values(), MOTION_ON_ALL_WINDOWS)] + [
         "{:.2f}, {:.2f}".format(*MOTION_ANGLES)
     ]
     assert [cell for cell in cells if f"| {cell} |" not in manual] == []
@@ -42,6 +43,24 @@ def test_the_papers_map_solver_agrees_with_the_exact_map_as_published(cli, name)
     assert 100 * found["breaks_a_budget"] == pytest.approx(
         broken, abs=0.5 + spread * (broken * (100 - broken) / count) ** 0.5
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scale", [1, 10])
+def test_the_map_network_is_exact_on_the_papers_problems_and_on_trees(cli, scale):
+    settings = "sets=d1,d2,d3,d4,trees,chains", f"instances={500 if LONG else 25}", f"scale={scale}", "baselines=false"
+    scores = cli("evaluate", ROOT / "artifacts/map", *(f"--set={each}" for each in settings), "--json").json["scores"]
+    assert [(s["metrics"]["agreement"], s["metrics"]["breaks_a_budget"]) for s in scores] == [(1, 0)] * 6
+
+
+@pytest.mark.slow
+def test_the_motion_network_errs_as_published_on_all_windows(cli):
+    data = real_data("motion/cmu_mocap")
+    [*_, mean, _] = cli("evaluate", ROOT / "artifacts/motion", "--data", data, "--set=windows=all", "--json").json[
+        "scores"
+    ]
+    found = mean["metrics"]["position_10"], mean["metrics"]["position_25"]
+    assert (mean["items"], found) == (1723, pytest.approx(MOTION_ON_ALL_WINDOWS, abs=0.051))
 
 
 @pytest.mark.slow

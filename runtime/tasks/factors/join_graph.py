@@ -69,7 +69,7 @@ def join_graph(states: tuple[int, ...], scopes: tuple[Scope, ...]) -> JoinGraph:
         return entries, reads
 
     edge_entries, entry_edges = tables([(c, (i,)) for c, i in edges], max(states))
-    joint_entries, entry_joints = tables([(c, shared) for *sides, shared in joints for c in sides], 1)  # type: ignore[misc]
+    joint_entries, entry_joints = tables([(c, shared) for *sides, shared in joints for c in sides], 1)
     variable = np.array([i for _, i in edges], np.int32)
     degrees = np.bincount(variable, minlength=len(states))
     limits.check_limit("the variables' table's size", len(states) * int(degrees.max()), limits.TABLE_ENTRIES)

@@ -67,7 +67,7 @@ def _nearby(n: int, arity: int, rng: np.random.Generator) -> Scopes:
 
 def _ancestral(n: int, arity: int, rng: np.random.Generator) -> Scopes:
     """Each variable with some earlier ones, as in a Bayesian network; a few of those become hubs."""
-    reach, scopes = rng.integers(4, 16), []
+    reach, scopes = int(rng.integers(4, 16)), []
     for i in range(1, n):
         for _ in range(2 if arity == 2 else 1):
             scopes.append((*rng.permutation(np.arange(max(0, i - reach), i))[: arity - 1].tolist(), i))
@@ -100,7 +100,7 @@ def _with_tables(scopes: Scopes, most: int, rng: np.random.Generator) -> Graphic
             case 5:  # Colouring, or a budget.
                 table = np.where(alike > 0, -np.inf, 0.0)
                 if len(set(shape)) == 1 and (most == 2 or len(shape) > 2):
-                    table = budget_table(len(shape), shape[0], max(1, np.count_nonzero(spared)))
+                    table = budget_table(len(shape), shape[0], max(1, int(np.count_nonzero(spared))))
                     table = table + 0.5 * (np.indices(shape) > 0).sum(axis=0)
             case _:  # A soft clause.
                 table = np.zeros(shape)
