@@ -58,12 +58,12 @@ class Model:
     @property
     def classes(self) -> tuple[int | str, ...]:
         """The class of each output, in order; empty unless the model is a classifier."""
-        return tuple(getattr(self._codec, "classes", ()))
+        return tuple(getattr(self._backend.codec, "classes", ()))
 
     @property
     def targets(self) -> tuple[str, ...]:
         """The name of each output, in order; empty unless the model is a regression."""
-        return tuple(target.name for target in getattr(self._codec, "targets", ()))
+        return tuple(target.name for target in getattr(self._backend.codec, "targets", ()))
 
     def predict(self, items: Iterable[Any]) -> Any:
         """The outputs in float64, as an array (items, outputs): logits, targets, or for a decoder LLRs.

@@ -135,7 +135,7 @@ class Folds:
     def __init__(self, recipe: Recipe, path: Path) -> None:
         require(recipe.task == ClassificationTask.name, "task", recipe.task, ClassificationTask.name)
         records, _ = load_records(path, recipe.data)
-        encoding = fit_encoding(records, recipe.model, recipe.data)
+        encoding = fit_encoding(records, recipe.model, recipe.data, recipe.train)
         plain = recipe.model.order == 2 and not (encoding.distances or recipe.data.targets or recipe.train.start_from)
         if not plain or any(record.target is None for record in records):
             raise InputError("this takes only data and networks like the paper's; use train --cross-validate")
