@@ -170,8 +170,9 @@ def _check_bucket(
                 Failure(f"{broken} holds NaN or infinity", case.name, bucket.name, None, broken, item=case.item)
             )
         moved = fingerprints.first_to_diverge(backend.precision, bucket, batch, blocks) if fingerprints else None
-        diverging |= {id(cases[k]): moved or broken for k in batch}
-    failures += [_failure(each, bucket.name, diverging[id(each.case)]) for each in wrong]
+        diverging |= {id(cases[k]): moved or broken or diverging.get(id(cases[k])) for k in batch}
+    usual = next(filter(None, diverging.values()), None)  # For a case of which export has no fingerprint.
+    failures += [_failure(each, bucket.name, diverging[id(each.case)] or usual) for each in wrong]
     return max(deviation.worst for deviation in found), failures
 
 
