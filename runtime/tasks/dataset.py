@@ -71,7 +71,8 @@ def read_graphs(
     ignore: Sequence[str] = (),
 ) -> Dataset:
     """The graphs or molecules in any file that `graphkiln train` takes. The arguments are its `data` settings."""
-    style = MoleculeStyle("basic", hydrogens, coordinates) if graphs.holds_molecules(Path(path)) else None
+    molecules = graphs.holds_molecules(Path(path))
+    style = MoleculeStyle("basic", hydrogens, coordinates, drawn_hydrogens=False) if molecules else None
     options = ReadOptions({"ignore": (ignore,) if isinstance(ignore, str) else ignore, "smiles_column": smiles_column})
     return Dataset(graphs.read_graphs(Path(path), options, style), Source(style, smiles_column))
 
