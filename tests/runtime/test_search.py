@@ -16,7 +16,8 @@ from graphkiln.runtime.tasks.factors.local_search import improve
 from graphkiln.runtime.tasks.factors.max_product import propagate
 from graphkiln.runtime.tasks.factors.model import GraphicalModel
 from graphkiln.runtime.tasks.factors.toulbar import branch_and_bound
-from support import best_by_brute_force, random_model, uai_text
+from graphkiln.runtime.tasks.factors.uai import read_evidence, read_uai
+from support import best_by_brute_force, random_model, real_data, uai_text
 
 
 def colouring(pairs, colours):
@@ -125,6 +126,15 @@ def test_toulbar2_proves_what_brute_force_finds():
         given = model.observing(evidence)
         found, completed = branch_and_bound(given, [0] * len(model.cardinalities), 600)
         assert (given.log_value(found), completed) == (pytest.approx(best_by_brute_force(model, evidence)[0]), True)
+
+
+@pytest.mark.slow
+def test_toulbar2_proves_a_pedigree_with_its_zeros_and_evidence():
+    pytest.importorskip("pytoulbar2")
+    model = read_uai(real_data("uai/pedigree1.uai"))
+    given = model.observing(read_evidence(real_data("uai/pedigree1.uai.evid"), model))
+    found, completed = branch_and_bound(given, [0] * len(model.cardinalities), 600)
+    assert (given.log_value(found), completed) == (pytest.approx(-107.930754), True)
 
 
 @pytest.mark.slow

@@ -16,7 +16,7 @@ from graphkiln.runtime.tasks.factors.max_product import propagate
 from graphkiln.runtime.tasks.factors.model import GraphicalModel
 
 _LARGEST_TABLE = 2**23  # Of variable elimination, which then needs some 300 MB at most.
-_PATIENCE, _PATIENCE_BEFORE_EXACT = 24, 1
+_PATIENCE = 24
 
 
 @dataclass(frozen=True)
@@ -43,19 +43,18 @@ def solve(
     if exact:
         toulbar.require_toulbar2()
     started, given = time.monotonic(), model.observing(evidence)
-    deadline = started + seconds
+    deadline, own_deadline = started + seconds, started + seconds / (2 if exact else 1)
     messages = propagate(model, evidence, iterations=iterations, damping=damping, deadline=started + seconds / 3)
     best, proved = messages.assignment, messages.exact
     if not proved and (eliminated := optimum(given, _LARGEST_TABLE, deadline)):
         best, proved = eliminated, True
     if not proved and given.log_value(best) == -np.inf:
         scores = [np.maximum(own, -1e9) for own in messages.beliefs]
-        found, proved = find_possible(given, scores, deadline=started + seconds / 2 if exact else deadline)
+        found, proved = find_possible(given, scores, deadline=own_deadline)
         best = found or best
     proved = proved or given.log_value(best) == float(sum(table.max() for table in given.tables))
     if not proved and given.log_value(best) > -np.inf:
-        patience, until = (_PATIENCE_BEFORE_EXACT, started + seconds / 2) if exact else (_PATIENCE, deadline)
-        best = improve(given, best, patience, until)
+        best = improve(given, best, _PATIENCE, own_deadline)
     if not proved and exact and (left := deadline - time.monotonic()) > 0:
         best, proved = toulbar.branch_and_bound(given, best, left)
     best = [evidence.get(i, state) for i, state in enumerate(best)]  # It holds even where nothing is possible.

@@ -18,6 +18,7 @@ from graphkiln.runtime.errors import BackendUnavailable, GraphkilnWarning
 from graphkiln.runtime.tasks.factors.model import GraphicalModel
 
 _STEPS = 1e10  # toulbar2's costs are whole numbers. The highest that can matter becomes this one.
+_FORBIDDEN = _STEPS + 1e7  # With room for rounding. An infinite cost can crash toulbar2 1.4.
 _GRACE = 5  # Seconds in which to give its best assignment, once it is told to stop.
 
 
@@ -32,7 +33,7 @@ def branch_and_bound(model: GraphicalModel, known: Sequence[int], seconds: float
         return list(known), True
     costs = GraphicalModel(model.cardinalities, model.scopes, tuple(table.max() - table for table in model.tables))
     most = min(costs.log_value(known), sum(float(cost[cost < np.inf].max()) for cost in costs.tables))
-    whole = [np.where(cost > most, np.inf, (cost / (most or 1) * _STEPS).round()).ravel() for cost in costs.tables]
+    whole = [np.where(cost > most, _FORBIDDEN, (cost / (most or 1) * _STEPS).round()).ravel() for cost in costs.tables]
     seconds, out, err = min(seconds, 1e6), b"", b""
     command, pipe = [sys.executable, "-P", "-m", __name__], subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe) as child:
@@ -57,7 +58,7 @@ def _search(
 ) -> tuple[list[int] | None, bool]:
     import pytoulbar2
 
-    network = pytoulbar2.CFN(vac=1)
+    network = pytoulbar2.CFN(round(_FORBIDDEN), vac=1)
     try:
         for i, count in enumerate(states):
             network.AddVariable(f"x{i}", range(count))
