@@ -14,7 +14,8 @@ from graphkiln.runtime.errors import GraphkilnWarning
 from graphkiln.runtime.store.golden import Case
 from graphkiln.runtime.tasks.factors.map_codec import Familiar, MapCodec
 from graphkiln.runtime.tasks.factors.model import GraphicalModel
-from graphkiln.runtime.text.records import Record
+from graphkiln.runtime.tasks.tensors import cover, dims_of
+from graphkiln.runtime.text.records import ReadOptions, Record
 from graphkiln.train import train
 from graphkiln.train.checkpoint import Checkpoint, read_checkpoint
 from graphkiln.train.data.batches import Collator
@@ -140,6 +141,15 @@ def test_a_line_that_would_be_misread_is_refused(line, message):
 def test_a_budget_counts_the_variables_that_are_not_in_state_0(shipped):
     graph = FactorGraph(4, {"budget": {"scopes": [[0, 1, 2, 3]], "features": [[0, 1]]}}, [[0, k] for k in (1, 4, 2, 3)])
     assert Original(shipped)(graph).argmax(axis=1).tolist() == [0, 1, 0, 1]
+
+
+def test_an_export_without_data_holds_the_chains_of_the_last_release(shipped):
+    def sizes(records):
+        return [dims_of(CODEC.forms["join"], CODEC.encode(record.item)) for record in records]
+
+    largest = shipped.task.largest(cover(sizes(shipped.task.examples(None, ReadOptions(), 48))), None)
+    chains = sizes(CODEC.read(ROOT / "tests/formats/772a917/map/chains.jsonl", ReadOptions()))
+    assert cover([largest, *chains]) == largest
 
 
 def test_only_a_model_on_which_pytorch_disagrees_with_itself_leaves_the_parity_check(shipped):

@@ -144,6 +144,7 @@ class AnyModelTask(Task):
         growth = max(1.25, variables / seen["variables"])
         dims = seen | {axis: math.ceil(seen[axis] * growth) for axis in _WITH_THE_VARIABLES}
         dims |= {"variables": variables, "degree": math.ceil(1.25 * seen["degree"])}
+        dims["arity"] = max(seen["arity"], seen["width"].bit_length())  # The largest factor, overlapping no other.
         entries = max(math.prod(spec.shape(dims)) for spec in self.codec.forms["join"].values())
         if entries > limits.TABLE_ENTRIES:
             raise InputError(
