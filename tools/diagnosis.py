@@ -1,15 +1,13 @@
 """Which backends work on this machine, and why the others do not."""
 
-import platform
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass, field
-from importlib import metadata
 
 from graphkiln.runtime.backends import BACKENDS, backend_class, ready_class
 from graphkiln.runtime.backends.base import Backend
 from graphkiln.runtime.backends.cpu import cpu_name
 from graphkiln.runtime.errors import BackendUnavailable
+from graphkiln.runtime.parity.audit import installed
 from graphkiln.runtime.store.bundle import PRECISIONS
 from graphkiln.runtime.tasks.graphs.graph import HOST
 
@@ -44,11 +42,7 @@ class Diagnosis:
 
 
 def versions() -> dict[str, str]:
-    found = {"cpu": cpu_name(), "python": platform.python_version()}
-    for name in _PACKAGES:
-        with suppress(metadata.PackageNotFoundError):
-            found[name] = metadata.version(name)
-    return found
+    return {"cpu": cpu_name()} | installed(_PACKAGES)
 
 
 def diagnose(names: Iterable[str] = BACKENDS) -> Diagnosis:

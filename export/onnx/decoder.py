@@ -8,11 +8,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 from onnx import helper, numpy_helper
 
-from graphkiln.export.onnx.lean import FLOAT, OPSET
+from graphkiln.export.onnx.lean import FLOAT, as_model
 from graphkiln.runtime.store.bundle import OUTPUT, Bucket
 from graphkiln.runtime.tasks.decoding.config import CERTAIN, INFINITE, LARGEST_MESSAGE, SATURATED
 from graphkiln.runtime.tasks.decoding.rounds import Decode
@@ -38,11 +37,7 @@ def decoder_graph(step: Decode, bucket: Bucket) -> ir.Model:
 
     sizes = {"llr": step.width, "messages": slots, "only": 1, OUTPUT: step.width}
     *inputs, output = (helper.make_tensor_value_info(name, FLOAT, (batch, size)) for name, size in sizes.items())
-    proto = helper.make_graph(graph.nodes, "decoder", inputs, [output], list(graph.constants.values()))
-    model = helper.make_model(
-        proto, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=10, producer_name="graphkiln"
-    )
-    return ir.from_proto(onnx.shape_inference.infer_shapes(model, strict_mode=True))
+    return as_model(helper.make_graph(graph.nodes, "decoder", inputs, [output], list(graph.constants.values())))
 
 
 class _Graph:

@@ -41,7 +41,10 @@ def lean_graph(network: s.Network, layout: Layout, bucket: Bucket, precision: st
 
     inputs = [described(name, spec.dtype, (bucket.batch, *spec.shape(bucket.dims))) for name, spec in layout.items()]
     output = described(OUTPUT, "float32", (bucket.batch, head[-1].width))
-    proto = helper.make_graph(graph.nodes, "ppgn", inputs, [output], graph.constants)
+    return as_model(helper.make_graph(graph.nodes, "ppgn", inputs, [output], graph.constants))
+
+
+def as_model(proto: onnx.GraphProto) -> ir.Model:
     model = helper.make_model(
         proto, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=10, producer_name="graphkiln"
     )

@@ -27,6 +27,15 @@ class Audit:
     not_checked: tuple[str, ...]
 
 
+def installed(packages: Sequence[str]) -> dict[str, str]:
+    """The versions of Python, and of those packages that are there."""
+    versions = {"python": platform.python_version()}
+    for name in packages:
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return versions
+
+
 def audit(
     bundle: Bundle | None,
     reference: str | None,
@@ -34,17 +43,13 @@ def audit(
     identities: Mapping[str, tuple[str, str]],
 ) -> Audit:
     """`identities` has the library and the device of each backend that ran."""
-    versions = {"python": platform.python_version()}
-    for name in _PACKAGES:
-        with suppress(metadata.PackageNotFoundError):
-            versions[name] = metadata.version(name)
     hashes = bundle.hashes if bundle else {}
     return Audit(
         datetime.now(UTC).isoformat(timespec="seconds"),
         hashes.get("bundle_sha256"),
         hashes.get("source_sha256"),
         reference,
-        versions | {name: library for name, (library, _) in identities.items()},
+        installed(_PACKAGES) | {name: library for name, (library, _) in identities.items()},
         {"system": platform.platform(), "cpu": cpu_name()} | {name: device for name, (_, device) in identities.items()},
         tuple(dict.fromkeys(_left_open(bundle, results))),
     )

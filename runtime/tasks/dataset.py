@@ -11,7 +11,6 @@ from graphkiln.runtime.errors import located
 from graphkiln.runtime.tasks.factors import codec as factors
 from graphkiln.runtime.tasks.graphs.classification import class_of
 from graphkiln.runtime.tasks.graphs.codec import Source
-from graphkiln.runtime.tasks.graphs.molecules import MoleculeStyle
 from graphkiln.runtime.tasks.graphs.readers import graphs
 from graphkiln.runtime.tasks.graphs.regression import named_values, real_targets
 from graphkiln.runtime.text.records import ReadOptions, Record, field_name, find_field
@@ -71,8 +70,7 @@ def read_graphs(
     ignore: Sequence[str] = (),
 ) -> Dataset:
     """The graphs or molecules in any file that `graphkiln train` takes. The arguments are its `data` settings."""
-    molecules = graphs.holds_molecules(Path(path))
-    style = MoleculeStyle("basic", hydrogens, coordinates, drawn_hydrogens=False) if molecules else None
+    style = graphs.new_style(Path(path), hydrogens, coordinates)
     options = ReadOptions({"ignore": (ignore,) if isinstance(ignore, str) else ignore, "smiles_column": smiles_column})
     return Dataset(graphs.read_graphs(Path(path), options, style), Source(style, smiles_column))
 

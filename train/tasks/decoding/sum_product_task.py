@@ -1,12 +1,12 @@
 """Decoding with the network that contains sum-product."""
 
-import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -77,4 +77,4 @@ class SumProductTask(DecodingTask):
 
     def golden(self, network: Any, cases: list[Case], *, extend: bool) -> list[Case]:
         graph = Graph({name: x.double() if x.is_floating_point() else x for name, x in self.structure.items()})
-        return Iteration(copy.deepcopy(network).double(), self.codec, graph).golden(cases, extend=extend)
+        return Iteration(network.frozen(torch.float64), self.codec, graph).golden(cases, extend=extend)

@@ -13,9 +13,8 @@ from graphkiln.runtime.errors import GraphkilnWarning, InputError, located
 from graphkiln.runtime.schema import require, unknown
 from graphkiln.runtime.tasks.graphs.codec import Source
 from graphkiln.runtime.tasks.graphs.encoding import Style
-from graphkiln.runtime.tasks.graphs.molecules import MoleculeStyle
 from graphkiln.runtime.tasks.graphs.readers.downloads import locate
-from graphkiln.runtime.tasks.graphs.readers.graphs import holds_molecules, read_graphs
+from graphkiln.runtime.tasks.graphs.readers.graphs import new_style, read_graphs
 from graphkiln.runtime.tasks.graphs.readers.molecules import MoleculeRecord
 from graphkiln.runtime.text.files import files_in
 from graphkiln.runtime.text.matrices import read_table
@@ -64,7 +63,7 @@ def data_path(path: Path | None) -> Path:
 
 def load_records(path: Path | None, data: GraphData) -> tuple[list[Record], Source]:
     path = data_path(path)
-    style = MoleculeStyle("basic", data.hydrogens, data.coordinates, False) if holds_molecules(path) else None
+    style = new_style(path, data.hydrogens, data.coordinates)
     flags = {"ignore": data.ignore, "smiles_column": data.smiles_column, "id_column": data.id_column}
     options = ReadOptions(flags | {"scaffolds": data.split == "scaffold"}, keep_bad=data.skip_invalid)
     return without_bad(list(read_graphs(path, options, style))), Source(style, data.smiles_column, data.skip_invalid)

@@ -33,8 +33,10 @@ _SUFFIXES = {
 _MOLECULES = ("table", "smi", "sdf", "arrays")
 
 
-def holds_molecules(path: Path) -> bool:
-    return _find(locate(path))[0] in _MOLECULES
+def new_style(path: Path, hydrogens: bool, coordinates: bool) -> MoleculeStyle | None:
+    """How a new model reads the molecules at `path`; None if that holds other graphs."""
+    molecules = _find(locate(path))[0] in _MOLECULES
+    return MoleculeStyle("basic", hydrogens, coordinates, drawn_hydrogens=False) if molecules else None
 
 
 def read_graphs(
