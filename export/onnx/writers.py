@@ -32,16 +32,15 @@ class Writer:
 
 def writer(checkpoint: Checkpoint, form: str, precision: str, ranges: Mapping[str, float]) -> Writer:
     layout = checkpoint.task.codec.forms[form]
-    network = StaticNetwork(checkpoint, form, precision, ranges)
     if isinstance(checkpoint.network, Live):
-        return _of_a_module(network, checkpoint.network)
+        return _of_a_module(StaticNetwork(checkpoint, form, precision, ranges), checkpoint.network)
     steps = _steps(checkpoint)
     if steps and isinstance(steps.steps[0], Decode):
         return Writer(partial(decoder_graph, steps.steps[0]), BLOCKS)
     if steps and form == "dense" and precision in TYPES:
         blocks = tuple(f"block{t}" for t in range(len(steps.blocks)))
         return Writer(partial(lean_graph, steps, layout, precision=precision), blocks)
-    symbolic = convert(network)
+    symbolic = convert(StaticNetwork(checkpoint, form, precision, ranges))
     return Writer(partial(specialise, symbolic, layout), block_names(symbolic))
 
 

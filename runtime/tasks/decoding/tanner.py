@@ -1,6 +1,7 @@
 """A code's Tanner graph, as tables whose size is linear in its edges."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -32,7 +33,7 @@ class Tanner:
         near = degrees[bit] * np.concatenate([np.tile((table < bits).sum(0), len(table)) for table in checks])
         return cls(checks, slots, np.argsort(order).astype(np.int32), (near / (near + bits / 8)).astype(np.float32))
 
-    @property
+    @cached_property
     def bit(self) -> np.ndarray:
         """Each slot's."""
         return np.concatenate([table.ravel() for table in self.checks])
