@@ -1,9 +1,6 @@
 """The decoder's kernel, in Triton's interpreter and through its compiler; and its launch, on the stand-in device."""
 
-import importlib.util
 import re
-import subprocess
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,10 +8,8 @@ import pytest
 
 pytest.importorskip("triton")
 
-import triton
 
 from graphkiln.export import build, export
-from graphkiln.export.builders import triton_builder
 from graphkiln.runtime import load, verify
 from graphkiln.runtime.backends.native.cuda import decoder, decoder_kernel, interpreter
 from graphkiln.runtime.store.bundle import open_bundle
@@ -55,26 +50,17 @@ def test_words_are_answered_as_by_the_original_in_one_tile_or_many(tile, monkeyp
         pytest.param("1, ROUNDS)", "1, ROUNDS - 1)", "failed", id="a round short"),
     ],
 )
-def test_a_fault_in_the_kernel_is_caught(tiny_bundle, tmp_path, monkeypatch, sound, planted, status):
-    source = Path(decoder_kernel.__file__).read_text()
-    assert source.count(sound) == 1
-    (tmp_path / "planted.py").write_text(source.replace(sound, planted))
-    spec = importlib.util.spec_from_file_location("planted", tmp_path / "planted.py")
-    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-    monkeypatch.setattr(interpreter, "kernels", module)
+def test_a_fault_in_the_kernel_is_caught(tiny_bundle, plant, sound, planted, status):
+    plant(decoder_kernel, sound, planted)
     assert verify(tiny_bundle, "native-cuda", emulate=True).status == status
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("arch", [80, 89, 90, 120])
-def test_it_is_one_launch_that_fits_and_does_not_spill(arch, shipped_decoder, tmp_path):
+def test_it_is_one_launch_that_fits_and_does_not_spill(arch, shipped_decoder, compiled_usage):
     program = decoder.DecoderProgram(open_bundle(shipped_decoder).network().steps[0])
     [launch] = {each.binary: each for size in program.capacities for each in program.plan(size).launches}.values()
-    compiled = triton_builder.compile_kernel(launch, arch)
-    assert compiled.metadata.shared <= 1024 * triton_builder.SHARED_MEMORY[arch]
-    (tmp_path / "kernel.cubin").write_bytes(compiled.asm["cubin"])
-    tool = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
-    usage = subprocess.check_output([tool, "-res-usage", tmp_path / "kernel.cubin"], text=True)
+    usage = compiled_usage(launch, arch)
     assert re.search(r"STACK:0 .*LOCAL:0", usage), usage
 
 

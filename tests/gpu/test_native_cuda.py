@@ -1,9 +1,7 @@
 """The real kernels, in Triton's interpreter and through its compiler; and their launcher, on the stand-in device."""
 
-import importlib.util
 import json
 import re
-import subprocess
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,7 +10,6 @@ import pytest
 
 pytest.importorskip("triton")
 
-import triton
 
 from graphkiln.export import build, export
 from graphkiln.export.builders import triton_builder
@@ -95,13 +92,8 @@ def test_emulation_is_never_called_a_pass_and_meets_no_requirement(cli, tiny_bun
         pytest.param("(i < n) & (j < n))", "(i < n) & (j <= n))", id="tile's overhang"),
     ],
 )
-def test_a_fault_in_a_kernel_is_caught(cli, tiny_bundle, tmp_path, monkeypatch, sound, planted):
-    source = Path(kernels.__file__).read_text()
-    assert source.count(sound) == 1
-    (tmp_path / "planted.py").write_text(source.replace(sound, planted))
-    spec = importlib.util.spec_from_file_location("planted", tmp_path / "planted.py")
-    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-    monkeypatch.setattr(interpreter, "kernels", module)
+def test_a_fault_in_a_kernel_is_caught(cli, tiny_bundle, tmp_path, plant, sound, planted):
+    plant(kernels, sound, planted)
     result = cli("verify", tiny_bundle, "--backend", "native-cuda", "--emulate", "--json", "--save-inputs", tmp_path)
     assert (result.status, result.json["status"]) == (1, "failed")
 
@@ -120,17 +112,13 @@ def test_emulation_agrees_on_real_data(name, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("arch", [80, 89, 90, 120])
-def test_the_papers_network_is_14_launches_that_fit_and_on_sm_90_do_not_spill(arch, tmp_path):
+def test_the_papers_network_is_14_launches_that_fit_and_on_sm_90_do_not_spill(arch, compiled_usage):
     steps = steps_of(random_classifier([ring(5)], width=400, head="mlp", relu_after_m4=True)).steps
-    tool = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
     for precision in ("fp32", "bf16"):
         plans = [Plan(Program(steps, precision), Capacity(rows, 1)) for rows in (512, 8192)]
         assert [len(plan.launches) for plan in plans] == [14, 14]
         for launch in {launch.binary: launch for plan in plans for launch in plan.launches}.values():
-            compiled = triton_builder.compile_kernel(launch, arch)
-            assert compiled.metadata.shared <= 1024 * triton_builder.SHARED_MEMORY[arch]
-            (tmp_path / "kernel.cubin").write_bytes(compiled.asm["cubin"])
-            usage = subprocess.check_output([tool, "-res-usage", tmp_path / "kernel.cubin"], text=True)
+            usage = compiled_usage(launch, arch)
             assert arch != 90 or re.search(r"STACK:0 .*LOCAL:0", usage), launch
 
 

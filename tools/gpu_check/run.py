@@ -64,20 +64,15 @@ class _Visit:
     def __init__(self, out: Path, folder: Path, decoder: Path | None, only: Sequence[str]) -> None:
         self.out, self.folder, self.decoder, self.started = out, folder, decoder, time.monotonic()
         self.most = _SECONDS if len(only) == 1 else _MOST_FOR_ONE
-        self.states: dict[str, dict[str, Any]] = {}
+        self._diagnoses: dict[str, dict[str, Any]] = {}
         work: dict[str, Any] = {PPGN: {"backends": []}, DECODER: {"backends": []}}
         self.report: dict[str, Any] = {"status": "unfinished", "machine": to_json(diagnose(())), "work": work}
         self._exports: dict[str, dict[str, Any]] = {}
         self.note(f"writing each result to {out} as it comes")
 
     def check(self, work: str, backend: str, precision: str) -> None:
-        if backend not in self.states:  # Even this starts its library, which may crash.
-            self.states[backend] = self._apart("graphkiln.tools.diagnosis:diagnose", [backend])
-            self.report["machine"]["backends"] += self.states[backend].get("backends", [])
-        if (state := self.states[backend].get("backends", [None])[0]) is None:
-            result = self.states[backend]
-        elif reason := state["problem"] or state["precisions"][precision] or _missing("torch"):
-            result = {"status": "not run", "reason": reason}
+        if obstacle := self._obstacle(backend, precision):
+            result = obstacle
         elif backend == "native-cuda":
             result = self._apart("check_in_memory", self.folder, precision)
         elif (result := self._exported(work))["status"] == "passed":
@@ -105,6 +100,17 @@ class _Visit:
         else:
             own["error" if result["status"] == "failed" else "skipped"] = f"the benchmark: {result['reason']}"
             self.note(f"{work}, the benchmark: {result['status']}; {result['reason']}")
+
+    def _obstacle(self, backend: str, precision: str) -> dict[str, Any] | None:
+        """The result of a check that cannot start."""
+        if backend not in self._diagnoses:  # Even this starts its library, which may crash.
+            self._diagnoses[backend] = self._apart("graphkiln.tools.diagnosis:diagnose", [backend])
+            self.report["machine"]["backends"] += self._diagnoses[backend].get("backends", [])
+        if (diagnosis := self._diagnoses[backend])["status"] != "passed":
+            return diagnosis
+        [state] = diagnosis["backends"]
+        reason = state["problem"] or state["precisions"][precision] or _missing("torch")
+        return {"status": "not run", "reason": reason} if reason else None
 
     def _exported(self, work: str) -> dict[str, Any]:
         if work == DECODER and not (self.decoder and self.decoder.exists()):

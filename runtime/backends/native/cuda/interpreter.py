@@ -62,7 +62,7 @@ class _Worker(Worker):
             "output": self.output,
         }
         for k, launch in enumerate(plan.launches):
-            self.report(f"interpreting the kernels on {self.packed[1]:,} pairs of nodes", k, len(plan.launches))
+            self.report(f"interpreting the kernels on a batch of {self.packed[0]}", k, len(plan.launches))
             addresses = [spaces[each.space].ctypes.data + each.offset for each in launch.pointers.values()]
             interpret(launch, addresses, list(spaces.values()))
 
