@@ -27,6 +27,12 @@ class CheckFailed(GraphkilnError):
     exit_status = 1
 
 
+class WorkFailed(CheckFailed):
+    """No check failed, but the work broke off, as training that diverges does. Programs catch it as a CheckFailed."""
+
+    exit_status = 5
+
+
 class BackendUnavailable(GraphkilnError):
     """The backend or library that was asked for cannot run here."""
 

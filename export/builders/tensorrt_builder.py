@@ -8,7 +8,7 @@ from typing import Any
 from graphkiln.export.builders.base import Builder
 from graphkiln.runtime.backends.tensorrt.library import import_tensorrt, shared_logger, start
 from graphkiln.runtime.backends.tensorrt.runner import TensorRtRtx
-from graphkiln.runtime.errors import CheckFailed
+from graphkiln.runtime.errors import WorkFailed
 from graphkiln.runtime.progress import Report
 from graphkiln.runtime.store.atomic import publish
 from graphkiln.runtime.store.bundle import Bucket
@@ -52,10 +52,10 @@ class TensorRtBuilder(Builder):
         file = self.bundle.onnx_file(bucket, self.key.precision)
         if not parser.parse_from_file(str(file)):
             causes = "; ".join(str(parser.get_error(k)) for k in range(parser.num_errors))
-            raise CheckFailed(f"{self.key.backend} cannot parse {file}: {causes}")
+            raise WorkFailed(f"{self.key.backend} cannot parse {file}: {causes}")
         engine = builder.build_serialized_network(network, config)
         if engine is None:
-            raise CheckFailed(f"{self.key.backend} cannot build {file}: {shared_logger(trt).cause()}")
+            raise WorkFailed(f"{self.key.backend} cannot build {file}: {shared_logger(trt).cause()}")
         return bytes(engine)
 
 
@@ -80,4 +80,4 @@ def _attach_timing_cache(config: Any, file: Path) -> Any:
         cache = config.create_timing_cache(saved)
         if cache is not None and config.set_timing_cache(cache, ignore_mismatch=False):
             return cache
-    raise CheckFailed("TensorRT refuses even an empty timing cache")
+    raise WorkFailed("TensorRT refuses even an empty timing cache")

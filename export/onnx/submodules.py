@@ -12,7 +12,7 @@ import onnx_ir as ir
 from torch import fx, nn
 
 from graphkiln.export.builders.tensorrt_builder import parser_errors
-from graphkiln.runtime.errors import BackendUnavailable, CheckFailed, GraphkilnError, GraphkilnWarning
+from graphkiln.runtime.errors import BackendUnavailable, GraphkilnError, GraphkilnWarning, WorkFailed
 
 _WRAPPERS = "network.module"  # StaticNetwork's, and Live's.
 _REMEDY = "write that step with operators of fixed shape: torch.where in place of `if`, `.item()` or a boolean index"
@@ -33,7 +33,7 @@ def origin(node_name: str) -> str:
 
 @contextmanager
 def explained(module: nn.Module) -> Iterator[None]:
-    """A failure of PyTorch's tracer or converter becomes a CheckFailed that names the innermost submodule at work."""
+    """A failure of PyTorch's tracer or converter becomes a WorkFailed that names the innermost submodule at work."""
     try:
         yield
     except GraphkilnError:
@@ -48,7 +48,7 @@ def explained(module: nn.Module) -> Iterator[None]:
                 elif isinstance(node := frame.f_locals.get("node"), fx.Node) and node.meta.get("nn_module_stack"):
                     path, what = _own([*node.meta["nn_module_stack"].values()][-1][0]), f"the operator {node.target}"
             cause, link = str(link).strip().partition("\n")[0], link.__cause__
-        raise CheckFailed(f"ONNX cannot take {what}, in {_place(path)} ({cause[:300]}); {_REMEDY}") from error
+        raise WorkFailed(f"ONNX cannot take {what}, in {_place(path)} ({cause[:300]}); {_REMEDY}") from error
 
 
 @contextmanager
@@ -59,7 +59,7 @@ def explained_in_onnx_runtime() -> Iterator[None]:
         if not type(error).__module__.startswith("onnxruntime"):
             raise
         found = re.search(r"[\w.]+/node_\w+", str(error))
-        raise CheckFailed(
+        raise WorkFailed(
             f"ONNX Runtime cannot run an operator in {origin(found[0] if found else '')}: {error}"
         ) from None
 

@@ -9,7 +9,7 @@ from onnxscript import optimizer
 from graphkiln.export.onnx.lean import OPSET
 from graphkiln.export.onnx.submodules import name_nodes, origin
 from graphkiln.export.static import StaticNetwork, capture, capture_at, quiet
-from graphkiln.runtime.errors import CheckFailed
+from graphkiln.runtime.errors import WorkFailed
 from graphkiln.runtime.store.bundle import OUTPUT, Bucket
 from graphkiln.runtime.tasks.tensors import Layout
 
@@ -62,7 +62,7 @@ def specialise(symbolic: ir.Model, layout: Layout, bucket: Bucket) -> ir.Model:
         for value in node.outputs:
             value.metadata_props.clear()
             if value.shape is None or not value.shape.is_static():
-                raise CheckFailed(
+                raise WorkFailed(
                     f"the operator {node.op_type}, in {origin(node.name or '')}, gives a shape that depends on the "
                     f"values ({value.shape} in {bucket.name}); use a mask and torch.where in place of a boolean index"
                 )

@@ -161,6 +161,12 @@ def test_the_timing_cache_outlives_a_build(engines):
     assert sys.modules["tensorrt"].caches_read == [b"", b"timings"]
 
 
+def test_a_build_that_breaks_off_is_no_failed_check(cli, driver, decoder_bundle, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys.modules["tensorrt"].Builder, "build_serialized_network", lambda *_: None)
+    result = cli("build", decoder_bundle, "--backend", "tensorrt", "--engine-dir", tmp_path)
+    assert (result.status, "cannot build" in result.err) == (5, True)
+
+
 def test_auto_goes_by_what_is_built_and_how_fast_it_was(driver, decoder_bundle, tmp_path, monkeypatch):
     assert load(decoder_bundle, engine_dir=tmp_path).backend == "onnxruntime-cuda"
     for on_the_cpu, chosen in ((0.1, "tensorrt"), (10, "native-cpu")):

@@ -12,7 +12,8 @@ import zipfile
 import numpy as np
 import pytest
 
-from graphkiln.runtime import limits
+from graphkiln.runtime import CheckFailed, limits
+from graphkiln.tools.bench import footprint
 from graphkiln.tools.cli import predict
 from support import RELEASE
 
@@ -95,6 +96,18 @@ def test_running_out_of_memory_in_training_is_no_failed_check(cli, graph_file, t
     result = cli("train", "graph-classification", "--data", graph_file, "--out", tmp_path / "c", *settings)
     assert (result.status, result.err.startswith("error: out of memory")) == (2, True), result.err
     assert not list(tmp_path.iterdir())
+
+
+def test_training_that_diverges_is_no_failed_check(cli, graph_file, tmp_path):
+    settings = "--set", "learning_rate=1e12", "--set", "width=8"
+    result = cli("train", "graph-classification", "--data", graph_file, "--out", tmp_path / "c", *settings)
+    assert (result.status, "training diverged" in result.err) == (5, True)
+
+
+def test_a_benchmark_whose_process_dies_is_no_failed_check(tmp_path):
+    with pytest.raises(CheckFailed, match="failed in a process of its own") as error:
+        footprint.measure(footprint.Job("native-cpu", "fp32", "cpu", 1, str(tmp_path), None, str(tmp_path)))
+    assert error.value.exit_status == 5
 
 
 @pytest.mark.parametrize("failure", [KeyError("x"), EOFError(), SystemExit(1)])

@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from graphkiln.runtime.backends import BACKENDS, open_backend
-from graphkiln.runtime.errors import CheckFailed
+from graphkiln.runtime.errors import WorkFailed
 from graphkiln.runtime.store.bundle import open_bundle
 from graphkiln.tools.bench.contenders import COMPILED, PLAIN_ONNX, Contender, Ours, PlainOnnx
 
@@ -32,7 +32,7 @@ def measure(job: Job) -> tuple[float, float | None]:
     started = time.time()
     child = subprocess.run([sys.executable, "-m", __name__, json.dumps(asdict(job))], capture_output=True, text=True)
     if child.returncode:
-        raise CheckFailed(f"{job.name} failed in a process of its own: {child.stderr[-1000:]}")
+        raise WorkFailed(f"{job.name} failed in a process of its own: {child.stderr[-1000:]}")
     answered, megabytes = json.loads(child.stdout.splitlines()[-1])
     return answered - started, megabytes
 

@@ -1,4 +1,7 @@
-"""The `graphkiln` command. Exit status: 0 fine, 1 a check failed, 2 bad input or usage, 3 not available, 4 a bug."""
+"""The `graphkiln` command.
+
+Exit status: 0 fine, 1 a check failed, 2 bad input or usage, 3 not available, 4 a bug, 5 the work broke off.
+"""
 
 import os
 import pkgutil

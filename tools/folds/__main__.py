@@ -11,10 +11,12 @@ from graphkiln.tools.options import parse_settings
 from graphkiln.train.recipe import load_recipe
 
 if len(sys.argv) < 3:
-    sys.exit(__doc__)
+    print(__doc__, file=sys.stderr)
+    sys.exit(GraphkilnError.exit_status)
 try:
     recipe = load_recipe(sys.argv[1], parse_settings(sys.argv[3:]))
     folds = Folds(recipe, Path(sys.argv[2]))
     print(json.dumps(dataclasses.asdict(folds.cross_validate(recipe.train))))
 except GraphkilnError as error:
-    sys.exit(str(error))
+    print(error, file=sys.stderr)
+    sys.exit(error.exit_status)

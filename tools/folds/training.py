@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from graphkiln.runtime.errors import CheckFailed, InputError
+from graphkiln.runtime.errors import InputError, WorkFailed
 from graphkiln.runtime.schema import require
 from graphkiln.tools.folds.counted import Counted
 from graphkiln.tools.folds.resident import Resident
@@ -100,7 +100,7 @@ class Fold:
         """The training graphs are scored as the epoch met them."""
         logits, classes, found = self.logits.cpu(), self.data.classes.cpu(), {}
         if not logits.isfinite().all():
-            raise CheckFailed("training diverged; lower train.learning_rate, or set train.clip")
+            raise WorkFailed("training diverged; lower train.learning_rate, or set train.clip")
         for part in ("train", "validation", "test"):
             own = torch.tensor(getattr(self.splits, part))
             found[f"{part}_loss"] = functional.cross_entropy(logits[own], classes[own]).item()

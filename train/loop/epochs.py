@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from graphkiln.runtime.errors import BackendUnavailable, CheckFailed, InputError, located
+from graphkiln.runtime.errors import BackendUnavailable, InputError, WorkFailed, located
 from graphkiln.runtime.progress import Report
 from graphkiln.train.checkpoint import read_checkpoint
 from graphkiln.train.data.batches import Batch
@@ -115,7 +115,7 @@ def _start_from(task: Task, network: nn.Module, path: str) -> None:
 
 def _require_finite(loss: float) -> None:
     if not math.isfinite(loss):
-        raise CheckFailed(f"training diverged: the loss is {loss}; lower train.learning_rate, or set train.clip")
+        raise WorkFailed(f"training diverged: the loss is {loss}; lower train.learning_rate, or set train.clip")
 
 
 def choose_device(name: str) -> torch.device:
