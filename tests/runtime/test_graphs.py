@@ -1,8 +1,10 @@
+from collections import namedtuple
+
 import networkx as nx
 import numpy as np
 import pytest
 import torch
-from torch_geometric.data import Batch, Data
+from torch_geometric.data import Batch, Data, TemporalData
 from torch_geometric.transforms import ToDense, ToSparseTensor
 from torch_geometric.utils import from_networkx, to_scipy_sparse_matrix
 
@@ -202,6 +204,15 @@ def test_a_graph_means_the_same_after_from_networkx(edge_labels):
         (Data(adj=torch.ones(2, 2, 3), num_nodes=2), r"adj has shape \(2, 2, 3\)"),
         (Data(adj=torch.tensor([[0, 1, 1], [1, 0, 0], [0, 0, 0]])), "directed"),
         (ToDense(6)(pyg_path()), "would be dropped|must be"),
+        (pyg_path(ring_index=torch.tensor([[0], [3]])), "'ring_index' would be dropped"),
+        (Data(A=torch.ones(1, 4, 4), num_nodes=4), "'A' would be dropped"),
+        (Data(edge_idx=pyg_path().edge_index, num_nodes=4), "'edge_idx' would be dropped"),
+        (Data(links=pyg_path().edge_index, num_nodes=4), "edges may be in 'links'"),
+        (Data(links=[(0, 1)], num_nodes=4), "edges may be in 'links'"),
+        (Data(senders=torch.tensor([0, 1]), receivers=torch.tensor([1, 0]), num_nodes=4), "edges may be in 'senders'"),
+        (Data(neighbours={0: [1]}, num_nodes=4), "edges may be in 'neighbours'"),
+        (Data(graph=nx.path_graph(4), num_nodes=4), "edges may be in 'graph'"),
+        (TemporalData(torch.tensor([0, 1]), torch.tensor([1, 0]), torch.tensor([5, 6])), "would be dropped"),
     ],
 )
 def test_structure_that_is_not_read_is_never_taken_for_none(data, message):
@@ -211,7 +222,21 @@ def test_structure_that_is_not_read_is_never_taken_for_none(data, message):
 
 def test_what_a_data_set_notes_beside_a_graph_is_passed_over():
     notes = {"y": torch.ones(4), "smiles": "CCCC", "idx": torch.tensor([3]), "train_mask": torch.ones(4), "label": 1}
+    notes |= {"edge_count": torch.tensor([3]), "descriptors": torch.ones(1, 4), "source": {"page": 3}}
     np.testing.assert_array_equal(dense(LABELLED, pyg_path(**notes)), dense(LABELLED, pyg_path()))
+
+
+def test_an_object_with_the_attributes_of_pyg_is_read_however_it_keeps_them():
+    data = pyg_path()
+
+    class Wrapper:
+        def __init__(self):
+            self._pairs = data.edge_index
+
+        edge_index, x, num_nodes = property(lambda self: self._pairs), data.x, 4
+
+    for other in (Wrapper(), namedtuple("Own", "edge_index x num_nodes")(data.edge_index, data.x, 4)):
+        np.testing.assert_array_equal(dense(LABELLED, other), dense(LABELLED, data))
 
 
 def test_two_spellings_of_a_node_label_are_one():

@@ -1,6 +1,8 @@
 """What a PyG `Data` holds. PyG is not imported: its objects are known by their attributes."""
 
+import math
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -21,6 +23,8 @@ _NAMES = {
 _EITHER = {"label": "labels", "features": "features"}  # Of the nodes or of the edges, as their length shows.
 _ADJACENCY = ("adj_t", "adj")
 _BOOKKEEPING = ("y", "num_nodes", "edge_index", *_ADJACENCY, "ptr", "idx", "id")
+_USUAL = ("edge_index", *_ADJACENCY, "x", "edge_attr", "edge_weight", "pos")  # Any of these may be a property.
+_STRUCTURE = {"adj", "adjacency", "edge", "edges", "face", "hyperedge", "index"}
 
 
 def geometric_parts(data: Any, labelled: set[str]) -> tuple[int, np.ndarray, dict[str, Any]]:
@@ -28,8 +32,9 @@ def geometric_parts(data: Any, labelled: set[str]) -> tuple[int, np.ndarray, dic
 
     `labelled` has "node" and "edge" if the model has such labels, which can settle whose a `label` is.
     """
-    held = data.to_dict() if hasattr(data, "to_dict") else vars(data)
-    held = {key: value for key, value in held.items() if value is not None}
+    held = data.to_dict() if hasattr(data, "to_dict") else getattr(data, "__dict__", {})
+    held = held | {name: getattr(data, name, None) for name in _USUAL}
+    held = {key: value for key, value in held.items() if value is not None and not key.startswith("_")}
     if getattr(data, "num_graphs", 1) != 1 or ("batch" in held and arrays.integers("batch", held.pop("batch")).any()):
         raise InputError("got a PyG Batch; pass batch.to_data_list()")
     if (n := getattr(data, "num_nodes", None)) is None:
@@ -83,7 +88,7 @@ def _check_directions(edges: np.ndarray, n: int) -> None:
 
 def _entries(name: str, matrix: Any, n: int) -> tuple[np.ndarray, Any]:
     """An adjacency matrix's pairs, row by row as ToSparseTensor leaves edge_attr, and their values."""
-    shape = tuple(matrix.sizes() if hasattr(matrix, "sizes") else getattr(matrix, "shape", ()))
+    shape = _shape(matrix)
     if hasattr(matrix, "coo"):  # torch_sparse.
         *pairs, values = matrix.coo()
     elif hasattr(matrix, "tocoo"):  # SciPy.
@@ -111,21 +116,32 @@ def _whose(key: str, length: int | None, n: int, m: int, held: dict[str, Any], l
 
 def _refuse_structure(key: str, value: Any, n: int, m: int, held: dict[str, Any]) -> None:
     """Whatever has an entry for each node or edge, or lists some of them, would be dropped."""
-    if key in _BOOKKEEPING or key.endswith(("_mask", "_id", "_idx")) or (key == "z" and "x" in held):
+    shape, length = _shape(value), _length(value)
+    if key in _BOOKKEEPING or (key.endswith(("_mask", "_id", "_idx")) and len(shape) < 2):
         return
-    if key == "mask" and arrays.reals(key, value).all():
+    if (key == "z" and "x" in held) or (key == "mask" and arrays.reals(key, value).all()):
         return
-    length = _length(value)
-    named = any(word in key.lower().split("_") for word in ("adj", "adjacency", "edge", "edges", "face", "hyperedge"))
-    if length and (named or length in {n, m} - {1} or (length == n and "x" not in held and key == "z")):
+    several = math.prod(shape) > 1
+    named = bool(_STRUCTURE.intersection(key.lower().split("_"))) and (several or length == m)
+    square = several and shape[-2:] == (n, n)
+    if length and (named or square or length in {n, m} - {1} or (length == n and "x" not in held and key == "z")):
         raise InputError(
             f"the attribute {key!r} would be dropped; join it to x or edge_attr if the model was trained on it, "
             f"or remove it with `del data.{key}`"
         )
+    nested = isinstance(value, Mapping) or hasattr(value, "is_directed")
+    if (several or nested) and held.keys().isdisjoint(("edge_index", *_ADJACENCY)):
+        raise InputError(
+            f"the graph has no edge_index, and its edges may be in {key!r}; "
+            "give them as edge_index, or an empty edge_index if there are none"
+        )
 
 
 def _length(value: Any) -> int | None:
+    return next(iter(_shape(value)), None)
+
+
+def _shape(value: Any) -> tuple[int, ...]:
     if isinstance(value, list | tuple):
-        return len(value)
-    shape: Any = value.sizes() if hasattr(value, "sizes") else getattr(value, "shape", ())
-    return int(shape[0]) if len(shape) else None
+        return (len(value), *(_shape(value[0]) if value else ()))
+    return tuple(value.sizes() if hasattr(value, "sizes") else getattr(value, "shape", ()))
