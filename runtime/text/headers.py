@@ -42,6 +42,17 @@ class Header:
             if not comment and (row.fields != self.names if row.fields else empty):
                 yield row
 
+    def is_another(self, row: Row) -> bool:
+        """Whether the row only numbers the columns: as a second line of the header, or that of a file that was joined."""
+        ends = [number(cell) for cell in row.fields[-2:]]
+        if len(row.fields) < _SURELY_A_HEADER or ends not in (
+            [n - 1, n] for n in range(len(row.fields) - 2, len(row.fields) + 1)
+        ):
+            return False
+        if (found := _counts_up(row.fields)) and self.values and self.values != sorted(self.values):
+            raise row.error("this header has the columns in another order than the first; give the files apart")
+        return found
+
 
 def read_header(table: Table, *, items: bool) -> tuple[Header, Table]:
     """The header, and the table under it.
@@ -100,7 +111,8 @@ def _run(names: list[str]) -> list[int]:
             families[found[1].casefold(), found[3]].append((int(found[2]), k))
     largest: list[tuple[int, int]] = max(families.values(), key=len, default=[])
     run = sorted(largest)
-    counts = len(run) > 2 and run[0][0] < 2 and [n for n, _ in run] == list(range(run[0][0], run[0][0] + len(run)))
+    long = len(run) >= _SURELY_A_HEADER or (len(run) > 2 and run[0][0] < 2)
+    counts = long and [n for n, _ in run] == list(range(run[0][0], run[0][0] + len(run)))
     return [k for _, k in run] if counts and 2 * len(run) > len(names) else []
 
 
@@ -109,4 +121,5 @@ def _counts_up(fields: list[str]) -> bool:
     names = _joined(fields)
     run = _run(names)
     others = set(range(len(names))) - set(run)
-    return bool(run) and run == sorted(run) and not any(re.match(r"[+-]?\.?\d", names[k]) for k in others)
+    ordered = run == sorted(run) or (len(run) >= _SURELY_A_HEADER and run == sorted(run, reverse=True))
+    return bool(run) and ordered and not any(re.match(r"[+-]?\.?\d", names[k]) for k in others)

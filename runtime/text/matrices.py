@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import islice
+from itertools import filterfalse, islice
 from pathlib import Path
 
 import numpy as np
@@ -36,7 +36,7 @@ def row_records(path: Path) -> Iterator[Record]:
                 yield Record(values, None, index, f"{path}, row {index}")
         return
     header, table = read_header(number_table(file), items=True)
-    for index, row in enumerate(header.rows(table)):
+    for index, row in enumerate(filterfalse(header.is_another, header.rows(table))):
         name = row.fields[header.id] if header.id is not None and header.id < len(row.fields) else ""
         found = attempt(lambda row: np.array(header.pick(row).reals(infinite=True)), row)
         yield Record(found, None, int(name) if re.fullmatch(r"0|[1-9]\d{0,14}", name) else name or index, row.place)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import TypeAlias
 
-from graphkiln.runtime.errors import InputError
+from graphkiln.runtime.errors import UNDECODED, InputError
 from graphkiln.runtime.text.cells import AMBIGUOUS, is_ambiguous, is_missing, number
 from graphkiln.runtime.text.files import File
 from graphkiln.runtime.text.records import normal, repeated
@@ -21,6 +21,7 @@ Line: TypeAlias = tuple[int, str]
 
 HEADER_WITHIN = 20  # Lines.
 _SAMPLE_LINES, _SAMPLE_CHARACTERS, _SAMPLE_WIDTH = 100, 1 << 20, 1000
+_PADDING = ",; \t\n"  # May end a row of numbers with spaces between them, as in MATLAB or from a spreadsheet.
 _QUOTED = re.compile(r'"[^"]*"')
 _DECIMAL = re.compile(r"(?<![\w.,])[+-]?\d*([.,])\d+(?![\d.,])")
 
@@ -95,6 +96,8 @@ class Table:
             if rest is None:  # Its quotes stay, and are reported with the field that has them.
                 return Row(self.file, line[0], line[1].strip().split(self.separator), self.decimal_comma)
             raise InputError(f"{self.file}, line {line[0]}: not valid CSV ({error}); check its quotes") from None
+        if self.separator == " " and rest is None and len(fields) == 1:  # The whole row was saved as one quoted cell.
+            fields = fields[0].split()
         return Row(self.file, line[0], fields, self.decimal_comma)
 
 
@@ -105,7 +108,7 @@ def number_table(file: File, lines: Iterable[Line] | None = None) -> Table:
     numeric = [text for text in texts if sum(map(str.isdigit, text)) > sum(map(str.isalpha, text))] or texts
     votes = Counter(filter(None, map(_separator_of, numeric)))
     separator = max(votes, key=votes.__getitem__, default=" ")
-    return Table(file, chain(first, rest), separator, _has_decimal_comma(numeric, separator))
+    return Table(file, chain(first, rest), separator, _has_decimal_comma(numeric, separator, usual=separator == ";"))
 
 
 def read_columns(
@@ -118,18 +121,19 @@ def read_columns(
     table = Table(file, chain(first[start:], rest), separator, _has_decimal_comma(texts, separator))
     rows = (table.row(line, table.lines) for line in table.lines)
     head = next(rows)
-    if twice := repeated(normal(name) for name in head.fields if name):
+    if twice := repeated(normal(name) for name in head.fields if name and UNDECODED not in name):
         raise head.error(f"two columns are called {twice!r}; rename one")
     header = head.fields
     if texts and first[start][1].startswith('"') and re.match(r'"\d+"', texts[0]):
         header = [""] * (len(_lenient(first[start + 1][1], separator)) == len(header) + 1) + header  # R's row names.
+    alone = len(header) == 1 and separator not in first[start][1]  # Then pandas writes a missing value as "".
     for row in rows:
         if len(row.fields) > len(header):
             yield (
                 row,
                 InputError(f"{len(row.fields)} cells under {len(header)} columns; quote any with a {separator!r}"),
             )
-        elif row.fields and row.fields != head.fields:
+        elif (row.fields or alone) and row.fields != head.fields:
             cells = row.fields + [""] * (len(header) - len(row.fields))
             yield row, {name: cell for name, cell in zip(header, cells, strict=True) if name}
 
@@ -159,22 +163,27 @@ def _sample(lines: Iterable[Line]) -> tuple[list[Line], Iterator[Line]]:
 def _separator_of(line: str) -> str:
     """Empty for a line of one field. Commas between spaces, as in `1,5 2,5`, are decimal."""
     line = _QUOTED.sub("0", line).strip()
-    words = line.split()
+    words = line.rstrip(_PADDING).split()
     spaced = len(words) > 1 and all(word.count(",") < 2 and "," not in (word[0], word[-1]) for word in words)
-    return next((mark for mark in ";|" if mark in line), " " if spaced else "," * ("," in line))
+    between = "".join(words) if spaced else line
+    return next((mark for mark in ";|" if mark in between), " " if spaced else "," * ("," in line))
 
 
-def _has_decimal_comma(lines: list[str], separator: str) -> bool:
-    """Whether some number can only have a decimal comma, and none can only have a decimal point."""
+def _has_decimal_comma(lines: list[str], separator: str, *, usual: bool = False) -> bool:
+    """Whether some number can only have a decimal comma, and none can only have a decimal point.
+
+    Where commas are `usual`, it is enough that no number has a point.
+    """
     cells = (cell for line in lines for cell in _lenient(line, separator)[:50])
     marks = [found for cell in cells if (found := _DECIMAL.fullmatch(cell))]
     sure = {found[1] for found in marks if not is_ambiguous(found[0], decimal_comma=found[1] == ".")}
-    return sure == {","} and (separator != "," or all(found[1] == "," for found in marks))
+    only = {found[1] for found in marks} == {","}
+    return (usual and only) or (sure == {","} and (separator != "," or only))
 
 
 def _split(line: str, separator: str, rest: Iterable[str] = ()) -> list[str]:
     if '"' not in line:
-        cells = line.split(None if separator == " " else separator)
+        cells = line.rstrip(_PADDING).split() if separator == " " else line.split(separator)
     else:
         line = line.replace("\t", " ").strip() if separator == " " else line.rstrip(" \n") + "\n"
         cells = next(csv.reader(chain([line], rest), delimiter=separator, skipinitialspace=True, strict=True))

@@ -69,6 +69,24 @@ def test_a_header_and_an_index_are_no_part_of_the_words(saved, program, separato
     assert rows_of(saved(f"\ufeff{text}" * 2)) == words * 2
 
 
+@pytest.mark.parametrize("names", [range(2, 22), range(101, 121), range(19, -1, -1), range(20, 0, -1)])
+def test_a_long_header_may_count_from_anywhere_and_downwards(saved, names):
+    word = np.random.default_rng(0).normal(size=20).tolist()
+    assert rows_of(saved(f"{str(list(names))[1:-1]}\n{str(word)[1:-1]}\n")) == [word[:: names.step]]
+
+
+def test_no_later_row_that_numbers_the_columns_is_a_word(saved):
+    word = np.random.default_rng(0).normal(size=20).tolist()
+    names, from_0, from_1, down, row = (
+        ",".join(map(str, cells)) + "\n"
+        for cells in ([f"y{k}" for k in range(20)], range(20), range(1, 21), range(20, 0, -1), word)
+    )
+    for text in (names + from_0 + row * 2, from_0 + row + from_1 + row, row + from_0 + row):
+        assert rows_of(saved(text)) == [word] * 2
+    with pytest.raises(InputError, match="line 3: this header has the columns in another order"):
+        rows_of(saved(down + row + from_1 + row))
+
+
 def test_numbered_columns_are_read_by_their_numbers_and_ids_are_kept(saved):
     records = list(row_records(saved("id,y_2,y_0,y_1\n#1,3,1,2\n007,6,4,5\n# a note\n8,9,7,8\n")))
     assert [(r.id, r.item.tolist()) for r in records] == [("#1", [1, 2, 3]), ("007", [4, 5, 6]), (8, [7, 8, 9])]
@@ -108,6 +126,12 @@ def test_a_title_is_never_passed_over_in_silence(saved):
         ("1,5 2,5\n3 4\n", [[1.5, 2.5], [3, 4]]),
         ("1,234;0,5\n2;3,125\n", [[1.234, 0.5], [2, 3.125]]),
         ("1,234\t0,500\n", [[1.234, 0.5]]),
+        ("1,234;-2,500\n", [[1.234, -2.5]]),
+        ("1.234;-2.500\n", [[1.234, -2.5]]),
+        ("1.5 2;\n3 4;\n", [[1.5, 2], [3, 4]]),
+        ("1.5 2,,\n,,\n3 4,,\n", [[1.5, 2], [3, 4]]),
+        ('"1.5 2"\n"3 4"\n', [[1.5, 2], [3, 4]]),
+        ("1,5;\n2,5;\n", [[1.5], [2.5]]),
         ("1,2,3\n1,2,3\n", [[1, 2, 3]] * 2),
         ("sep=;\n1;2\n", [[1, 2]]),
         ("1,234\n5,678\n", [[1, 234], [5, 678]]),
@@ -123,7 +147,7 @@ def test_the_dialect_is_the_files(saved, text, expected):
     [
         ("1,2,3\n4,5,6\n7,5;8,5\n", "line 3: expected a finite number, found '5;8'"),
         ("1,5;2,5\n3,5;4,5\n1,2,3\n", "line 3: expected a finite number"),
-        ("1,234;2,500\n", "line 1: .* between thousands"),
+        ("1,234\t2,500\n", "line 1: .* between thousands"),
         ("0,5;1.234\n", "line 1: .* between thousands"),
         ("1e999,1\n", "expected a finite number"),
         ("a0,a1,a2,note\n1,2,3,x,4\n1,2,3,x\n", "line 2"),
@@ -176,7 +200,14 @@ def test_molecules_under_the_headers_of_pandas_and_r(saved, text):
     assert (record.item.node_labels.tolist(), record.fields) == (["C", "O"], {"y": "2"})
 
 
+def test_a_missing_smiles_in_a_single_column_keeps_its_place(saved):
+    found = read_graphs(saved('smiles\nC\n""\n\nCO\n'), ReadOptions(keep_bad=True), MoleculeStyle())
+    assert [(record.id, isinstance(record.item, InputError)) for record in found] == [(0, False), (1, True), (2, False)]
+    assert len(molecules(saved("smiles,,\nC,,\n,,\nCO,,\n"))) == 2
+
+
 def test_a_byte_that_is_no_text_harms_only_its_own_field(saved):
+    assert len(molecules(saved("smiles,µg,°g\nC,1,2\n".encode("cp1252")))) == 1
     file = saved("id,smiles,note,y\na,CO,78 °C,tiède\n".encode("cp1252"))
     [record] = molecules(file)
     assert (record.id, record.item.num_nodes) == ("a", 2)
