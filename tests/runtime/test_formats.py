@@ -2,6 +2,7 @@
 
 import gzip
 import itertools
+import re
 import shutil
 import tracemalloc
 
@@ -80,6 +81,10 @@ def test_one_compound_is_one_graph(spellings, hydrogens):
     assert len(set(map(compound, graphs))) == len(set(map(scaffold, spellings))) == 1
 
 
+def test_a_hydrogen_with_a_note_on_it_is_no_node():
+    assert plain(STYLE.from_smiles("[2H]OC |SgD:0:label:98%::::|")) == plain(STYLE.from_smiles("OC"))
+
+
 def test_a_stored_model_gets_its_hydrogens_as_it_was_trained():
     stored = parse(MoleculeStyle, {"features": "basic", "hydrogens": False, "coordinates": False})
     assert stored.from_smiles("[2H]OC").node_labels.tolist() == ["H", "O", "C"]
@@ -147,6 +152,18 @@ def test_graph_labels_that_pandas_or_a_spreadsheet_saved_stay_with_their_graphs(
     for text in (",label\n0,7\n1,8\n", "7,,\n,,\n8,,\n"):
         write(tmp_path / "T_graph_labels.txt", text)
         assert [record.target for record in records(tmp_path)] == [7, 8]
+
+
+@pytest.mark.parametrize("labels", [[0, 1, 0], [2, 1, 0], [[0, 1], [1, 1], [0, 0]]])
+def test_a_number_above_the_graph_labels_shifts_none(tmp_path, labels):
+    with pytest.raises(InputError, match="3 rows for 2 graphs. If its first row is a header"):
+        records(write_tu(tmp_path, A=[[1, 2]], graph_indicator=[1, 1, 2], graph_labels=labels))
+
+
+def test_utf_16_in_a_folder_gets_the_message_that_names_the_flag(tmp_path):
+    write(tmp_path / "G.txt", "1\n1 0\n0 0\n".encode("utf-16"))
+    with pytest.raises(InputError, match="--encoding utf-16"):
+        records(tmp_path)
 
 
 @pytest.mark.parametrize(("edges", "message"), [([], "at all"), ([[1, 2]], "after graph 1")])
@@ -325,6 +342,13 @@ def test_six_channels_a_joint_are_the_same_motion_and_are_continued_as_six(tmp_p
         assert one.skeleton == other.skeleton
         np.testing.assert_array_equal(one.clip.rotations, other.clip.rotations)
     assert len(other.clip.rotations) == 40
+
+
+def test_notes_around_the_frame_time_change_nothing(tmp_path):
+    clean = write_bvh(tmp_path / "a.bvh", 5)
+    text = re.sub(r"(Frame Time: \S+)", r"\1 s", clean.read_text().replace("MOTION", "# take 2\nMOTION"))
+    one, other = read_bvh(File(clean)), read_bvh(File(write(tmp_path / "b.bvh", text)))
+    assert (one.frame_seconds, one.clip.rotations.tolist()) == (other.frame_seconds, other.clip.rotations.tolist())
 
 
 def test_a_joint_that_slides_gets_a_warning(tmp_path):

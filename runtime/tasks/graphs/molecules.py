@@ -142,7 +142,8 @@ def check_atoms(heavy: int, total: int) -> None:
 
 
 def _without_hydrogens(molecule: Any) -> Any:
-    rules = rdkit("Chem").RemoveHsParameters()
+    molecule, rules = rdkit("Chem").Mol(molecule), rdkit("Chem").RemoveHsParameters()
+    rdkit("Chem").ClearMolSubstanceGroups(molecule)  # RDKit keeps a hydrogen that a note is attached to.
     for kind in _DRAWN:
         setattr(rules, f"remove{kind}", True)
     return rdkit("Chem").RemoveHs(molecule, rules)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import dropwhile, islice
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from graphkiln.runtime.text.numbers import later_rows
 from graphkiln.runtime.text.tables import Line, Row, number_table
 
 FRAMES = re.compile(r"^[ \t]*Frames[ \t]*:[ \t]*(\d{1,15})", re.IGNORECASE | re.MULTILINE)
-_FRAME_TIME = re.compile(r"\s*Frame\s*Time\s*:\s*(\S+)\s*", re.IGNORECASE)
+_FRAME_TIME = re.compile(r"\s*Frame\s*Time\s*:\s*(\S+)", re.IGNORECASE)
 _CHANNEL = re.compile("[xyz](position|rotation|scale)")
 
 
@@ -58,8 +58,8 @@ def parse_bvh(file: File) -> tuple[list[Joint], np.ndarray, float, str]:
 
     lines = keeping()
     joints = _read_tree(file, lines)
-    head = [text for _, text in islice((line for line in lines if line[1].strip().upper() != "MOTION"), 2)]
-    count, time = (FRAMES.match(head[0]), _FRAME_TIME.fullmatch(head[1])) if len(head) == 2 else (None, None)
+    head = list(islice(dropwhile(lambda text: not FRAMES.match(text), (text for _, text in lines)), 2))
+    count, time = (FRAMES.match(head[0]), _FRAME_TIME.match(head[1])) if len(head) == 2 else (None, None)
     if not count or not time:
         raise InputError(f"{file} is not a whole BVH file: `Frames:` and `Frame Time:` must follow its joints")
     if not 1e-6 < (seconds := number(time[1]) or 0) < 10:

@@ -123,6 +123,8 @@ def _find(path: Path) -> tuple[str, File, list[File]]:
     ogb = [file for file in files if file.key.name == "num-node-list.csv"]
     found = tu or ogb or [file for file in files if file.key.suffix == ".txt" and is_graph_text(file)] + others
     if not found:
+        for file in (file for file in files if file.key.suffix == ".txt"):
+            list(islice(file.lines(), 2))  # One that is UTF-16, or damaged, has a better message.
         raise InputError(
             f"{path} holds no graph data set; expected a TUDataset's NAME_A.txt and NAME_graph_indicator.txt, "
             "OGB's raw folder, a .txt file that starts with the number of graphs, or a .csv, .sdf, .jsonl or .g6 file"

@@ -20,7 +20,7 @@ from graphkiln.runtime.errors import GraphkilnWarning, InputError, located
 from graphkiln.runtime.tasks.graphs.graph import NODE_PARTS, Graph
 from graphkiln.runtime.tasks.graphs.readers.columns import Part, measure_targets, require_rows, targets
 from graphkiln.runtime.text.files import File
-from graphkiln.runtime.text.matrices import blocks, read_table
+from graphkiln.runtime.text.matrices import blocks, read_table, rows_with_gaps
 from graphkiln.runtime.text.records import Record, attempt
 
 _PARTS = {
@@ -147,6 +147,13 @@ def _targets(file: File | None, indicator: File, ids: np.ndarray) -> Iterator[di
     gaps = int(ids[-1]) - len(ids)
     if file and count != len(ids) and not 0 <= count - ids[-1] <= max(2, gaps):  # The last graphs may be empty too.
         require_rows(file, count, int(ids[-1]), "graph")
+    if file and not gaps and count == len(ids) + 1:
+        first_row = next(rows_with_gaps(file, empty=False))
+        if first_row in (list(range(width)), [len(ids)]):  # As pandas heads its columns, or a count.
+            raise InputError(
+                f"{file} has {count} rows for {len(ids)} graphs. If its first row is a header, remove that; "
+                "if its last is for a graph without nodes, remove that"
+            )
     if empty := max(count, int(ids[-1])) - len(ids):
         first = np.argmax(np.append(ids, 0) != np.arange(1, len(ids) + 2)) + 1
         note = (
