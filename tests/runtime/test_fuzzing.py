@@ -261,6 +261,49 @@ def test_damage_to_an_archive_or_an_array_gives_a_result_or_a_message(tmp_path, 
     assert refused > 30
 
 
+# Water and hydrogen cyanide.
+QM9 = {
+    **{"mol_id": [3, 5], "smiles": [b"O", b"C#N"], "num_atoms": [3, 3], "num_bonds": [2, 2]},
+    **{"targets": [[1.5], [2.5]], "target_names": [b"mu"], "z": [8, 1, 1, 6, 7, 1]},
+    **{"bond_atoms": [[0, 1], [0, 2], [0, 1], [0, 2]], "bond_type": [1, 1, 3, 1], "pos_e4": np.eye(6, 3, dtype=int)},
+    **dict.fromkeys(["charge", "aromatic", "hybridization", "acceptor", "donor"], [0] * 6),
+}
+
+
+def npz(arrays):
+    np.savez(archive := io.BytesIO(), **arrays)
+    return archive.getvalue()
+
+
+def test_damage_to_concatenated_arrays_gives_a_result_or_a_message(tmp_path, rounds):
+    rng, refused, file = random.Random(SECONDS), 0, tmp_path / "a.npz"
+    clean = graphs(written(file, npz(QM9)))
+    assert [labels for *_, (labels, *_) in clean] == [["O"], ["C", "N"]]
+    for _ in rounds:
+        array = np.array(QM9[name := rng.choice(list(QM9))])
+        changed = array.astype(object).ravel()
+        changed[rng.randrange(array.size)] = rng.choice([-1, 0, 2, 99, 2**40, 1.5, np.nan, np.inf, "x"])
+        changed = np.array(changed.tolist()).reshape(array.shape)
+        reshaped = rng.choice([array[1:], np.concatenate([array, array]), array[0], array[:0], array[None]])
+        whole, same_size = damaged_bytes(npz(QM9), rng, 0.6), npz(QM9 | {name: changed})
+        data = rng.choice([whole, same_size, npz(QM9 | {name: reshaped})])
+        try:
+            found = graphs(written(file, data))
+            assert data is same_size or found == clean, name
+        except InputError as error:
+            refused += 1
+            assert str(file) in str(error)
+    assert refused > 30
+
+
+@pytest.mark.parametrize(
+    "change", [{"z": [-2, 1, 1, 6, 7, 1]}, {"bond_type": [1, 1, -1, 1]}, {"num_atoms": [7, -1]}, {"charge": [0] * 7}]
+)
+def test_arrays_that_do_not_fit_together_are_refused(tmp_path, change):
+    with pytest.raises(InputError, match="is not QM9 as arrays"):
+        graphs(written(tmp_path / "a.npz", npz(QM9 | change)))
+
+
 def written(file, data):
     file.write_bytes(data)
     return file

@@ -9,6 +9,7 @@ import numpy as np
 
 from graphkiln.runtime import limits
 from graphkiln.runtime.errors import InputError, located
+from graphkiln.runtime.tasks.arrays import integers
 from graphkiln.runtime.tasks.graphs.graph import Graph, select_nodes
 from graphkiln.runtime.tasks.graphs.molecules import SMILES, Atoms, MoleculeStyle, check_atoms, quietly, rdkit, scaffold
 from graphkiln.runtime.tasks.graphs.readers.gdb9 import without_spurious_charges
@@ -107,14 +108,13 @@ def read_qm9_arrays(file: File, style: MoleculeStyle, options: GraphOptions) -> 
             limits.check_limit("the unpacked size", unpacked, limits.UNPACKED_BYTES)
             arrays = {name: archive[name] for name in _QM9_ARRAYS}
         yield from _qm9_records(file, arrays, style, options)
-    except (LookupError, ValueError, TypeError, AttributeError, MemoryError) as error:  # Arrays can have any shape.
+    except (LookupError, ValueError, TypeError, AttributeError, OverflowError, MemoryError) as error:
         raise InputError(f"{file} is not QM9 as arrays ({error}); give SMILES, SDF or JSON Lines") from None
 
 
 def _qm9_records(file: File, a: dict[str, np.ndarray], style: MoleculeStyle, options: GraphOptions) -> Iterator[Record]:
     atom_ends, bond_ends = (np.cumsum([0, *a[name].tolist()]) for name in ("num_atoms", "num_bonds"))
-    if (atom_ends[-1], bond_ends[-1]) != (len(a["z"]), len(a["bond_atoms"])):
-        raise InputError("num_atoms and num_bonds do not add up to the atoms and bonds that it has")
+    _check_qm9_arrays(a, atom_ends[-1], bond_ends[-1])
     names = a["target_names"].astype(str).tolist()
     for k in range(len(a["mol_id"])):
         own, bonds = slice(*atom_ends[k : k + 2]), slice(*bond_ends[k : k + 2])
@@ -127,6 +127,21 @@ def _qm9_records(file: File, a: dict[str, np.ndarray], style: MoleculeStyle, opt
         fields = dict(zip(names, a["targets"][k].tolist(), strict=True))
         group = scaffold(a["smiles"][k].decode()) if options.scaffolds else None
         yield MoleculeRecord(graph, None, f"gdb_{a['mol_id'][k]}", f"{file}, molecule {k}", fields, group)
+
+
+def _check_qm9_arrays(a: dict[str, np.ndarray], atoms: int, bonds: int) -> None:
+    """Or a slice would take another molecule's rows, and a negative index another element."""
+    molecules, targets = len(a["mol_id"]), len(a["target_names"])
+    shapes: dict[str, tuple[int, ...]] = {"targets": (molecules, targets), "target_names": (targets,)}
+    shapes |= dict.fromkeys(["mol_id", "smiles", "num_atoms", "num_bonds"], (molecules,))
+    shapes |= {"bond_atoms": (bonds, 2), "bond_type": (bonds,), "pos_e4": (atoms, 3)}
+    for name, array in a.items():
+        if array.shape != (shape := shapes.get(name, (atoms,))):
+            raise InputError(f"{name} has shape {array.shape}, and the counts make it {tuple(map(int, shape))}")
+    for name in ("num_atoms", "num_bonds", "z", "bond_atoms", "bond_type"):
+        integers(name, a[name])
+        if a[name].min(initial=0) < 0:
+            raise InputError(f"{name} holds {a[name].min()}")
 
 
 _QM9_ARRAYS = (
