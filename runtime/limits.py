@@ -4,7 +4,9 @@ from graphkiln.runtime.errors import InputError
 
 THREADS = 1024
 NODES = 8192
-EDGES = 1_000_000  # Of a graph or a code, as a file of numbers lists them.
+# These two formats are so compact that a small file can fill the memory. The others spell out each edge.
+GRAPH6_EDGES = 10_000_000
+QC_ONES = 1_000_000
 ATOMS = 2048  # Other than hydrogen. RDKit's search for rings takes memory by the square, and 20,000 crash it.
 VARIABLES = 1_000_000
 FACTORS = 4_000_000
@@ -17,6 +19,12 @@ UNPACKED_BYTES = 4_000_000_000
 def check_limit(what: str, size: int, limit: int) -> None:
     if size > limit:
         raise InputError(f"{what} is {size:,}, over graphkiln's limit of {limit:,}")
+
+
+def check_nodes(size: int, held: int) -> None:
+    """Against graphkiln's limit, and then against a bundle's."""
+    check_limit("the number of nodes", size, NODES)
+    check_held(size, "nodes", held)
 
 
 def check_held(size: int, axis: str, most: int) -> None:

@@ -125,6 +125,6 @@ def test_the_python_reference_is_current_and_names_no_private_module():
 
 def test_the_stated_limits_are_the_real_ones():
     text = (ROOT / "docs/reference.md").read_text()
-    for name in ("NODES", "EDGES", "ATOMS", "VARIABLES", "FACTORS", "CODE_BITS", "TABLE_ENTRIES", "LINE_CHARACTERS"):
+    for name in {name for name in vars(limits) if name.isupper()} - {"THREADS", "UNPACKED_BYTES"}:
         assert f" {getattr(limits, name):,} " in text
     assert f" {limits.UNPACKED_BYTES // 10**9} GB " in text

@@ -15,7 +15,8 @@ from graphkiln.runtime.errors import InputError, located
 
 ENCODING = ContextVar("encoding", default="utf-8")  # Of the user's data files.
 _PACKERS = {".gz": "gzip", ".xz": "lzma", ".bz2": "bz2"}  # Imported on demand: a Python may be built without one.
-_PACKED_SAMPLE, _UNPACKED_SAMPLE = 1 << 18, 1 << 25
+_PACKED_SAMPLE = 1 << 18
+_UNPACKED_SAMPLE = {"gzip": 1 << 28, "lzma": 1 << 26, "bz2": 1 << 25}  # What each unpacks in a moment.
 
 
 @dataclass(frozen=True)
@@ -90,10 +91,13 @@ def _check_unpacked_size(library: Any, stream: IO[bytes], size: int) -> None:
     start, unpacked = _Trickle(stream.read(_PACKED_SAMPLE)), 0
     stream.seek(0)
     with suppress(EOFError), library.open(start) as sample:
-        while unpacked < _UNPACKED_SAMPLE and (part := sample.read1(1 << 20)):
+        while unpacked < _UNPACKED_SAMPLE[library.__name__] and (part := sample.read1(1 << 20)):
             unpacked += len(part)
     estimate = unpacked * size // max(1, start.tell())
-    limits.check_limit("the unpacked size, to judge by its start,", estimate, limits.UNPACKED_BYTES)
+    try:
+        limits.check_limit("the unpacked size, to judge by its start,", estimate, limits.UNPACKED_BYTES)
+    except InputError as error:
+        raise InputError(f"{error}; unpack it first") from None
 
 
 def files_in(path: Path) -> list[File]:

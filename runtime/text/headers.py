@@ -43,11 +43,9 @@ class Header:
                 yield row
 
     def is_another(self, row: Row) -> bool:
-        """Whether the row only numbers the columns: as a second line of the header, or that of a file that was joined."""
-        ends = [number(cell) for cell in row.fields[-2:]]
-        if len(row.fields) < _SURELY_A_HEADER or ends not in (
-            [n - 1, n] for n in range(len(row.fields) - 2, len(row.fields) + 1)
-        ):
+        """Whether the row only numbers the columns: as a header's second line, or the header of a joined file."""
+        width, last = len(row.fields), number(row.fields[-1]) or 0
+        if width < _SURELY_A_HEADER or last not in (width - 2, width - 1, width) or number(row.fields[-2]) != last - 1:
             return False
         if (found := _counts_up(row.fields)) and self.values and self.values != sorted(self.values):
             raise row.error("this header has the columns in another order than the first; give the files apart")

@@ -119,6 +119,12 @@ def test_graph6_is_what_networkx_writes(tmp_path, n):
     assert plain(record.item) == (n, sorted(map(sorted, graph.edges)), {})
 
 
+def test_a_complete_graph_on_a_thousand_nodes_is_within_the_limits(tmp_path):
+    n = 1001
+    text = f"1\n{n} 0\n" + f"0 {n} {' '.join(map(str, range(n)))}\n" * n
+    assert len(records(write(tmp_path / "a.txt", text))[0].item.edges) == n * (n + 1) // 2
+
+
 def test_a_directed_graph_is_not_read_as_undirected(tmp_path):
     for name, text in (("a.jsonl", '{"num_nodes": 2, "edges": [[0, 1]], "directed": true}'), ("a.g6", "&AO")):
         with pytest.raises(InputError, match=r"directed|digraph6"):
@@ -156,7 +162,7 @@ def test_graph_labels_that_pandas_or_a_spreadsheet_saved_stay_with_their_graphs(
 
 @pytest.mark.parametrize("labels", [[0, 1, 0], [2, 1, 0], [[0, 1], [1, 1], [0, 0]]])
 def test_a_number_above_the_graph_labels_shifts_none(tmp_path, labels):
-    with pytest.raises(InputError, match="3 rows for 2 graphs. If its first row is a header"):
+    with pytest.raises(InputError, match=r"3 rows for 2 graphs\. If its first row is a header"):
         records(write_tu(tmp_path, A=[[1, 2]], graph_indicator=[1, 1, 2], graph_labels=labels))
 
 
@@ -172,7 +178,7 @@ def test_a_list_of_edges_that_is_empty_or_cut_off_gets_a_warning(tmp_path, edges
         assert len(records(write_tu(tmp_path, A=edges, graph_indicator=[1, 1, 2, 2, 3, 3]))) == 3
 
 
-@pytest.mark.parametrize(("mix_nodes", "mix_edges"), itertools.product([False, True], repeat=2))
+@pytest.mark.parametrize(("mix_nodes", "mix_edges"), [*itertools.product([False, True], repeat=2)])
 def test_a_tudataset_in_any_order_gives_each_graph_its_own_rows(tmp_path, mix_nodes, mix_edges):
     """Graph g is a path of three nodes, which are labelled 3g to 3g + 2. An edge has the sum of its ends' labels."""
     rng, count = np.random.default_rng(0), 3000

@@ -244,3 +244,8 @@ def test_a_packed_file_reads_as_the_plain_one_unless_it_is_cut_off(saved, suffix
     assert molecules(saved(packed, f"t.csv.{suffix}"))[0].item.num_nodes == 2
     with pytest.raises(InputError, match="cannot be read"):
         molecules(saved(packed[:-4], f"t.csv.{suffix}"))
+
+
+def test_a_monotonous_start_does_not_make_a_packed_file_too_large(saved):
+    packed = gzip.compress(b"0,0\n" * 10**6) * 10 + gzip.compress(np.random.default_rng(0).bytes(5 * 10**6), 0)
+    assert next(File(saved(packed, "t.csv.gz")).lines()) == (1, "0,0\n")

@@ -42,7 +42,10 @@ def write_too_large(folder):
         "ring.csv": (f"smiles\n{ring}", "atoms other than hydrogen is 20,002"),
         "long.smi": ("C" * 10**7, "length in characters"),
         "ring.sdf": (molfile + "M  V30 END CTAB\nM  END\n", "limit"),
-        "edges.txt": ("1\n8192 0\n" + ("0 8000" + " 1" * 8000 + "\n") * 200, "the number of edges"),
+        "edges.txt": (
+            "1\n8192 0\n" + ("0 8000" + " 1" * 8000 + "\n") * 200,
+            "8192 nodes, and the bundle holds at most",
+        ),
         "large.g6": (graph6(limits.NODES, "~"), "8192 nodes, and the bundle holds at most"),
         "large.jsonl": (json.dumps({"num_nodes": 8192, "positions": [[0, 1, 2]] * 8192}), "the bundle holds at most"),
     }
@@ -75,6 +78,22 @@ for name in {list(files)}:
     assert out.split()[: len(files)] == ["2"] * len(files), err
     for (name, message), line in zip(files.items(), err.splitlines(), strict=True):
         assert name in line and message in line, line
+
+
+def test_a_limit_is_met_before_the_rest_of_the_file_is_read(cli, tmp_path):
+    files = {"T_graph_indicator.txt": "1\n" * 9000, "T_A.txt": "1, x\n", "m.uai": "MARKOV 2 6000 6000 3 2 0 1 2 0 1 x"}
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    assert "graph 1: the number of nodes is 9,000" in cli("predict", MOLECULES, tmp_path / "T_A.txt").err
+    assert "table entries so far is 72,000,000" in cli("solve", tmp_path / "m.uai").err
+    (tmp_path / "g.g6").write_text(graph6(limits.NODES, "~"))
+    assert "edges is 33,550,336" in cli("distinguish", tmp_path / "g.g6", "--test", "1-wl").err
+
+
+def test_a_graph_that_is_too_large_for_the_bundle_shifts_no_other(cli, graph_bundle, tmp_path):
+    (tmp_path / "g.txt").write_text("2\n500 0\n" + "0 0\n" * 500 + "1 0\n1 0\n")
+    result = cli("predict", graph_bundle, tmp_path / "g.txt", "--on-error", "skip", "--json")
+    assert [(row["id"], "error" in row) for row in map(json.loads, result.out.splitlines())] == [(0, True), (1, False)]
 
 
 def test_a_molecule_that_is_too_large_is_skipped(cli, tmp_path):

@@ -36,8 +36,6 @@ def read_alist(path: Path) -> Code:
     most_checks, most_bits = stream.integers(2, "the largest degrees", 1, max(n, m))
     bit_degrees = stream.integers(n, "the column degrees", 0, min(m, most_checks))
     check_degrees = stream.integers(m, "the row degrees", 0, min(n, most_bits))
-    with located(file):
-        limits.check_limit("the number of ones in the matrix", max(sum(bit_degrees), sum(check_degrees)), limits.EDGES)
     columns = [indices(degree, f"column {i + 1}", m) for i, degree in enumerate(bit_degrees)]
     checks = [indices(degree, f"row {c + 1}", n) for c, degree in enumerate(check_degrees)]
     stream.finish("the last row's list", padded=True)

@@ -30,7 +30,7 @@ def read_quasi_cyclic(file: File) -> Code:
             raise row.error(f"found the shift {min(shifts)}; a block of zeros is -1")
         base.append([(column * z, shift) for column, shift in enumerate(shifts) if shift >= 0])
         with located(row.place):
-            limits.check_limit("the number of ones so far", ones := ones + z * len(base[-1]), limits.EDGES)
+            limits.check_limit("the number of ones so far", ones := ones + z * len(base[-1]), limits.QC_ONES)
     if len(base) < height:
         raise head.error(f"announces {height} rows, but the file ends after {len(base)}; is it cut off?")
     sent = [1] * width

@@ -37,16 +37,17 @@ def read_uai(path: Path) -> GraphicalModel:
     [variables] = stream.integers(1, "the number of variables", 1, limits.VARIABLES)
     cardinalities = stream.integers(variables, "the cardinalities", 1, limits.TABLE_ENTRIES)
     [factors] = stream.integers(1, "the number of factors", 0, limits.FACTORS)
-    scopes = []
+    scopes, shapes, widest = [], [], max(cardinalities)
+    size, padded = 0, widest * variables
     for c in range(factors):
+        if max(size, padded) > limits.TABLE_ENTRIES:
+            break
         [arity] = stream.integers(1, f"the arity of factor {c}", 0, min(variables, _MOST_ARITY))
         scopes.append(tuple(stream.integers(arity, f"the scope of factor {c}", 0, variables - 1, distinct=True)))
-    shapes = [[cardinalities[i] for i in scope] for scope in scopes]
+        shapes.append([cardinalities[i] for i in scopes[-1]])
+        size, padded = size + math.prod(shapes[-1]), padded + widest * arity
     with located(file):
-        padded = max(cardinalities) * (variables + sum(map(len, scopes)))
-        limits.check_limit(
-            "the number of table entries", max(padded, sum(map(math.prod, shapes))), limits.TABLE_ENTRIES
-        )
+        limits.check_limit("the number of table entries so far", max(size, padded), limits.TABLE_ENTRIES)
     tables = []
     for c, shape in enumerate(shapes):
         stream.integers(1, f"the table size of factor {c}", math.prod(shape), math.prod(shape))

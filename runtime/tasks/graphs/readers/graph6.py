@@ -26,13 +26,12 @@ def _decode(line: str, most_nodes: int) -> Graph:
         raise InputError(f"{line[:40]!r} is not graph6, whose characters run from ? to ~; {remedy}")
     start, end = (2, 8) if line.startswith("~~") else (1, 4) if line.startswith("~") else (0, 1)
     n = sum(int(sextet) << 6 * k for k, sextet in enumerate(sextets[start:end][::-1]))
-    limits.check_limit("the number of nodes", n, limits.NODES)
-    limits.check_held(n, "nodes", most_nodes)
+    limits.check_nodes(n, most_nodes)
     pairs = n * (n - 1) // 2
     if len(line) != (length := end + (pairs + 5) // 6):
         raise InputError(f"not a whole graph6 line: {n} nodes take {length} characters, and it has {len(line)}")
     bits = np.unpackbits(sextets[end:, None], axis=1)[:, 2:].ravel()[:pairs]
-    limits.check_limit("the number of edges", int(np.count_nonzero(bits)), limits.EDGES)
+    limits.check_limit("the number of edges", int(np.count_nonzero(bits)), limits.GRAPH6_EDGES)
     present, columns = np.flatnonzero(bits), np.arange(n) * np.arange(-1, n - 1) // 2
     larger = np.searchsorted(columns, present, "right") - 1
     return Graph(n, np.column_stack([present - columns[larger], larger]))

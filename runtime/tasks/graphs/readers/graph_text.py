@@ -12,7 +12,6 @@ import numpy as np
 from graphkiln.runtime import limits
 from graphkiln.runtime.errors import InputError, located
 from graphkiln.runtime.tasks.graphs.graph import Graph
-from graphkiln.runtime.text.cells import number
 from graphkiln.runtime.text.files import File
 from graphkiln.runtime.text.numbers import rows
 from graphkiln.runtime.text.records import Record, attempt
@@ -27,7 +26,7 @@ def is_graph_text(file: File) -> bool:
         return False
 
 
-def read_graph_text(file: File) -> Iterator[Record]:
+def read_graph_text(file: File, most_nodes: int) -> Iterator[Record]:
     lines = rows(file)
     header = next(lines, None)
     if header is None:
@@ -37,26 +36,24 @@ def read_graph_text(file: File) -> Iterator[Record]:
         start = next(lines, None)
         if start is None:
             raise header.error(f"announces {count} graphs, but the file ends after {index}; is it cut off?")
-        yield _read_graph(start, lines, index)
+        yield from _read_graph(start, lines, index, most_nodes)
     if extra := next(lines, None):
         raise extra.error(f"more lines follow the {count} graphs that line {header.number} announces; correct it")
 
 
-def _read_graph(start: Row, lines: Iterator[Row], index: int) -> Record:
+def _read_graph(start: Row, lines: Iterator[Row], index: int, most_nodes: int) -> Iterator[Record]:
+    """One record. That of a graph too large for the bundle comes first, and its lines are then passed over."""
     n, target = start.expect(2, "a graph's first line, `nodes class`").integers()
     place = f"{start.place} (graph {index})"
     with located(place):
         limits.check_limit("the number of nodes", n, limits.NODES)
-    rows, listed = [], 0.0
-    for row in islice(lines, max(n, 0)):
-        rows.append(row)
-        degree = number(row.fields[1]) if len(row.fields) > 1 else 0
-        if (listed := listed + min(len(row.fields), max(0, degree or 0))) > limits.EDGES:
-            with located(place):
-                limits.check_limit("the number of edges so far", int(listed), limits.EDGES)
+    if error := attempt(limits.check_held, n, "nodes", most_nodes):
+        yield Record(error, target, index, place)
+    rows = [start if error else row for row in islice(lines, max(n, 0))]
     if len(rows) < n:
         raise start.error(f"the graph has {n} nodes, but the file ends after {len(rows)}; is it cut off?")
-    return Record(attempt(_graph, n, rows), target, index, place)
+    if not error:
+        yield Record(attempt(_graph, n, rows), target, index, place)
 
 
 def _graph(n: int, rows: list[Row]) -> Graph:

@@ -53,8 +53,7 @@ def read_graphs(
             raise unknown("--ignore value", name, parts)
     dropped = dict.fromkeys(parts[name] for name in chosen.ignore)
 
-    most = options.largest.get("nodes", limits.NODES)
-    for record in checked(_records(locate(path), chosen, style, usual_column, most), path, options):
+    for record in checked(_records(locate(path), chosen, style, usual_column, options), path, options):
         graph = record.item
         changes = _mapped_labels(graph, chosen.label_map) | dropped if isinstance(graph, Graph) else {}
         yield dataclasses.replace(record, item=dataclasses.replace(graph, **changes)) if changes else record
@@ -69,16 +68,17 @@ def _mapped_labels(graph: Graph, label_map: dict[str, str]) -> dict[str, Any]:
 
 
 def _records(
-    path: Path, options: GraphOptions, style: MoleculeStyle | None, usual_column: str, most_nodes: int
+    path: Path, options: GraphOptions, style: MoleculeStyle | None, usual_column: str, general: ReadOptions
 ) -> Iterator[Record]:
     kind, file, beside = _find(path)
+    most_nodes = general.largest.get("nodes", limits.NODES)
     if (options.smiles_column and kind != "table") or (options.id_column and kind not in ("table", "sdf", "json")):
         raise InputError(f"{file} has no such columns to choose from; leave out --smiles-column and --id-column")
     match kind:
         case "text":
-            return read_graph_text(file)
+            return read_graph_text(file, most_nodes)
         case "tu":
-            return read_tudataset(file, beside)
+            return read_tudataset(file, beside, None if general.keep_bad else most_nodes)
         case "ogb":
             return read_ogb(file, beside)
         case "graph6":

@@ -35,8 +35,10 @@ def read_ogb(member: File, beside: list[File]) -> Iterator[Record]:
         if role.startswith(("node_", "edge_")):
             raise InputError(f"{file} would be dropped; join it to node-feat or edge-feat, or remove it")
     nodes, edges = _sizes(files["num-node-list"], "nodes"), _sizes(files["num-edge-list"], "edges")
+    with located(files["num-node-list"]):
+        limits.check_limit("a graph's number of nodes", int(nodes.max(initial=0)), limits.NODES)
     require_rows(files["num-edge-list"], len(edges), len(nodes), "graph")
-    ends = Part(files["edge"], int(edges.sum()), "edge", whole=True, width=2)
+    ends = Part(files["edge"], sum(edges.tolist()), "edge", whole=True, width=2)
     features = {
         f"{per}_features": (Part(files[f"{per}-feat"], int(sizes.sum()), per, whole=False), sizes)
         for per, sizes in (("node", nodes), ("edge", edges))
@@ -59,7 +61,4 @@ def _sizes(file: File, what: str) -> np.ndarray:
     sizes = read_table(file, whole=True, width=1)[:, 0]
     if (sizes < 0).any():
         raise InputError(f"{file} gives a graph {sizes.min()} {what}; correct it")
-    with located(file):
-        most = limits.NODES if what == "nodes" else limits.EDGES
-        limits.check_limit(f"a graph's number of {what}", int(sizes.max(initial=0)), most)
     return sizes

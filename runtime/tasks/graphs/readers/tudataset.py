@@ -62,12 +62,16 @@ class _Nodes:
         return np.searchsorted(self.starts, self.positions(nodes), "right") - 1
 
 
-def read_tudataset(edge_file: File, beside: list[File]) -> Iterator[Record]:
+def read_tudataset(edge_file: File, beside: list[File], most_nodes: int | None) -> Iterator[Record]:
+    """A graph over `most_nodes` is refused before any edge is read. Without that, it is one bad item."""
     name = set_name(edge_file)
     files = {role: file for role in ROLES for file in beside if str(file.key) == f"{name}_{role}.txt"}
     if "graph_indicator" not in files:
         raise InputError(f"{edge_file} has no _graph_indicator.txt beside it; give the whole data set")
     nodes = _read_indicator(files["graph_indicator"])
+    if most_nodes and (over := nodes.sizes > min(most_nodes, limits.NODES)).any():
+        with located(f"{edge_file}, graph {nodes.ids[over.argmax()]}"):
+            limits.check_nodes(int(nodes.sizes[over.argmax()]), most_nodes)
     edge_counts, edge_order = _count_edges(edge_file, nodes)
     of_nodes = partial(Part, count=int(nodes.sizes.sum()), per="node", order=nodes.order)
     of_edges = partial(Part, count=int(edge_counts.sum()), per="edge", order=edge_order)
@@ -129,8 +133,6 @@ def _count_edges(file: File, nodes: _Nodes) -> tuple[np.ndarray, np.ndarray | No
         np.add.at(counts, ends[:, 0], 1)
         in_order &= bool((np.diff(ends[:, 0], prepend=last) >= 0).all())
         last = ends[-1, 0] if len(ends) else last
-        with located(file):
-            limits.check_limit("a graph's number of edges so far", counts[ends[:, 0]].max(initial=0), limits.EDGES)
     reached = int(np.flatnonzero(counts).max(initial=-1)) + 1
     bare = (counts == 0) & (nodes.sizes > 1)
     if bare[reached:].sum() > bare[:reached].sum():
