@@ -172,13 +172,17 @@ def _separator_of(line: str) -> str:
 def _has_decimal_comma(lines: list[str], separator: str, *, usual: bool = False) -> bool:
     """Whether some number can only have a decimal comma, and none can only have a decimal point.
 
-    Where commas are `usual`, it is enough that no number has a point.
+    Where commas are `usual` and no number is sure, the file's one mark is decimal, unless whole numbers stand beside
+    it, as in 1.234;17. Then the other mark is taken, so that such numbers are refused as ambiguous.
     """
-    cells = (cell for line in lines for cell in _lenient(line, separator)[:50])
-    marks = [found for cell in cells if (found := _DECIMAL.fullmatch(cell))]
+    rows = [_lenient(line, separator)[:50] for line in lines]
+    marks = [found for row in rows for cell in row if (found := _DECIMAL.fullmatch(cell))]
     sure = {found[1] for found in marks if not is_ambiguous(found[0], decimal_comma=found[1] == ".")}
-    only = {found[1] for found in marks} == {","}
-    return (usual and only) or (sure == {","} and (separator != "," or only))
+    used = {found[1] for found in marks}
+    if usual and not sure and len(used) == 1:
+        marked = (row[1:] for row in rows if any(map(_DECIMAL.fullmatch, row)))  # The first cell may be an index.
+        return (used == {","}) != any(cell.lstrip("+-").isdecimal() for row in marked for cell in row)
+    return sure == {","} and (separator != "," or used == {","})
 
 
 def _split(line: str, separator: str, rest: Iterable[str] = ()) -> list[str]:

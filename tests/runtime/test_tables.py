@@ -148,6 +148,8 @@ def test_the_dialect_is_the_files(saved, text, expected):
         ("1,2,3\n4,5,6\n7,5;8,5\n", "line 3: expected a finite number, found '5;8'"),
         ("1,5;2,5\n3,5;4,5\n1,2,3\n", "line 3: expected a finite number"),
         ("1,234\t2,500\n", "line 1: .* between thousands"),
+        ("1.234;-2.500;17\n", "line 1: .* between thousands"),
+        ("1,234;-2,500;17\n", "line 1: .* between thousands"),
         ("0,5;1.234\n", "line 1: .* between thousands"),
         ("1e999,1\n", "expected a finite number"),
         ("a0,a1,a2,note\n1,2,3,x,4\n1,2,3,x\n", "line 2"),
