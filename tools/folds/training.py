@@ -146,7 +146,7 @@ class Folds:
         data = Counted(graphs, classes) if counted else Resident(graphs, classes, recipe.train.batch_size, device)
         self.folds = []
         for fold in range(1, FOLDS + 1):
-            splits = make_splits(records, classes, dataclasses.replace(recipe.data, fold=fold), path, recipe.train.seed)
+            splits = make_splits(records, classes, dataclasses.replace(recipe.data, fold=fold), path)
             torch.manual_seed(recipe.train.seed)
             network = PPGN(recipe.model, encoding.channels, len(names))
             self.folds.append(Fold(network, data, splits, recipe.train))

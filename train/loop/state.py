@@ -42,10 +42,12 @@ class State:
 
     def restore(self, folder: Path) -> None:
         progress, _ = read_manifest(folder, "training state", Progress)
+        # A run that was started without a seed for its split used the training's.
+        started = {"data.split_seed": progress.identity["train.seed"]} | progress.identity
         for key, value in self.progress.identity.items():
-            if progress.identity.get(key, value) != value:
+            if started.get(key, value) != value:
                 raise InputError(
-                    f"{folder} was started with {key} = {progress.identity[key]}, not {value}; "
+                    f"{folder} was started with {key} = {started[key]}, not {value}; "
                     "resume with the same settings and data, or start again with --force"
                 )
         groups: dict[str, dict[str, Tensor]] = {}

@@ -44,6 +44,10 @@ class FactorData:
     symmetric: tuple[str, ...] = ()  # Types whose variables' order means nothing. They may then have any arity.
     validation: float = 0.1
     test: float = 0.1
+    split_seed: int = 0
+
+    def __post_init__(self) -> None:
+        require(self.split_seed >= 0, "data.split_seed", self.split_seed, "at least 0")
 
 
 @dataclass(frozen=True)
@@ -70,7 +74,7 @@ class FactorTask(Task):
         records = labelled(_read(path, ReadOptions()), path)
         with located(path):
             task = cls(model, fit_codec(records, data.symmetric))
-            parts = random_split([0] * len(records), data.validation, data.test, train.seed)
+            parts = random_split([0] * len(records), data.validation, data.test, data.split_seed)
         return finite_experiment(task, task.collator(), records, Splits(fingerprint(records), *parts), train)
 
     def inherit(self, source: Task, weights: dict[str, Tensor], fresh: dict[str, Tensor]) -> dict[str, Tensor]:

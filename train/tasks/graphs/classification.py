@@ -50,7 +50,7 @@ class ClassificationTask(GraphTask):
         with located(path):
             classes = fit_classes({record.target for record in records})
             strata = [classes.index(record.target) for record in records]
-            splits = make_splits(records, strata, data, data_path(path), train.seed)
+            splits = make_splits(records, strata, data, data_path(path))
             encoding = fit_encoding(records, model, data, train)
         return cls(model, encoding, classes, column, source=source).experiment(records, splits, data, train)
 

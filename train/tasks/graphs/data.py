@@ -42,6 +42,7 @@ class GraphData:
     # Splits.
     split: Literal["random", "scaffold", "ordered"] = "random"
     split_column: str = ""
+    split_seed: int = 0
     fold: int = 0  # 1 to 10: that fold is the test set.
     validation: float = 0.1
     test: float = 0.1
@@ -51,7 +52,9 @@ class GraphData:
         require(0 <= self.fold <= FOLDS, "data.fold", self.fold, f"from 1 to {FOLDS}, or 0 for none")
         require(0 <= self.degrees <= 1000, "data.degrees", self.degrees, "from 0 to 1000")
         require(self.limit >= 0, "data.limit", self.limit, "at least 0")
-        ways = (self.split != "random") + bool(self.split_column) + bool(self.fold)
+        require(self.split_seed >= 0, "data.split_seed", self.split_seed, "at least 0")
+        ways = bool(self.split_column) + (self.split != "random" or bool(self.fold))
+        ways += self.split == "ordered" and bool(self.fold)
         require(ways <= 1, "the number of splits chosen", ways, "one: data.split, data.split_column or data.fold")
 
 
@@ -79,12 +82,16 @@ def without_bad(records: list[Record]) -> list[Record]:
     return [record for record in records if not isinstance(record.item, InputError)]
 
 
-def make_splits(records: list[Record], strata: Sequence[Any], data: GraphData, path: Path, seed: int) -> Splits:
+def make_splits(records: list[Record], strata: Sequence[Any], data: GraphData, path: Path) -> Splits:
     """Whatever way is chosen, a missing validation part is taken from the training items."""
+    seed = data.split_seed
     if data.split_column:
         parts = _by_column(records, data.split_column)
     elif data.fold:
-        test = _fold(path, records, strata, data.fold, seed)
+        by_scaffold = data.split == "scaffold"
+        test = (
+            _scaffold_fold(records, data.fold, seed) if by_scaffold else _fold(path, records, strata, data.fold, seed)
+        )
         parts = [sorted(set(range(len(records))) - set(test)), [], test]
     else:
         parts = [list(part) for part in random_split(strata, data.validation, data.test, seed)]
@@ -115,23 +122,36 @@ def _by_column(records: list[Record], column: str) -> list[list[int]]:
     return parts
 
 
-def _by_scaffold(records: list[Record], sizes: list[int], seed: int) -> list[list[int]]:
-    """Whole scaffolds, in random order, go to the held-out parts while they fit; the rest are for training."""
+def _scaffolds(records: list[Record], seed: int) -> list[list[int]]:
+    """The positions of each scaffold's molecules, with the scaffolds in random order."""
     groups = defaultdict(list)
     for k, record in enumerate(records):
         if not isinstance(record, MoleculeRecord) or record.scaffold is None:
             raise InputError("a scaffold split needs molecules; use data.split = random")
         groups[record.scaffold].append(k)
     members = list(groups.values())
+    return [members[k] for k in np.random.default_rng(seed).permutation(len(members))]
+
+
+def _by_scaffold(records: list[Record], sizes: list[int], seed: int) -> list[list[int]]:
+    """Whole scaffolds go to the held-out parts while they fit; the rest are for training."""
     parts: list[list[int]] = [[], [], []]
-    for k in np.random.default_rng(seed).permutation(len(members)):
-        home = next((p for p in (2, 1) if len(parts[p]) + len(members[k]) <= sizes[p]), 0)
-        parts[home] += members[k]
+    for members in _scaffolds(records, seed):
+        parts[next((p for p in (2, 1) if len(parts[p]) + len(members) <= sizes[p]), 0)] += members
     if sizes[2] and not parts[2]:
         raise InputError(
             f"no scaffold is small enough for a test set of {sizes[2]}; raise data.test, or split at random"
         )
     return [sorted(part) for part in parts]
+
+
+def _scaffold_fold(records: list[Record], fold: int, seed: int) -> list[int]:
+    """From the commonest down, each scaffold goes to the fold that is smallest so far."""
+    groups, folds = _scaffolds(records, seed), [list[int]() for _ in range(FOLDS)]
+    require(len(groups) >= FOLDS, "the number of scaffolds", len(groups), f"at least {FOLDS} for {FOLDS} folds")
+    for members in sorted(groups, key=len, reverse=True):
+        min(folds, key=len).extend(members)
+    return sorted(folds[fold - 1])
 
 
 def _fold(path: Path, records: list[Record], strata: Sequence[Any], fold: int, seed: int) -> list[int]:

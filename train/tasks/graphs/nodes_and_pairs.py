@@ -36,7 +36,7 @@ class NodeClassificationTask(ClassificationTask):
         records, source = _read(path, data, codecs.classes_of, len(cls.Codec.axes))
         with located(path):
             classes = fit_classes({label for r in records for label in np.array(r.target, object).flat} - {None})
-            splits = make_splits(records, [0] * len(records), data, data_path(path), train.seed)
+            splits = make_splits(records, [0] * len(records), data, data_path(path))
             encoding = fit_encoding(records, model, data, train)
         return cls(model, encoding, classes, source=source).experiment(records, splits, data, train)
 
@@ -78,7 +78,7 @@ class NodeRegressionTask(RegressionTask):
             [width] = widths
             names = [f"target_{k}" for k in range(width)] if width > 1 else ["target"]
             require(set(data.units) <= set(names), "data.units", data.units, f"for the targets {names}")
-            splits = make_splits(records, [0] * len(records), data, data_path(path), train.seed)
+            splits = make_splits(records, [0] * len(records), data, data_path(path))
             encoding = fit_encoding(records, model, data, train)
             columns = np.concatenate([np.reshape(records[k].target, (-1, width)) for k in splits.train]).T
             targets = tuple(fit_target(name, x, np.zeros(0), data) for name, x in zip(names, columns, strict=True))

@@ -52,7 +52,7 @@ class RegressionTask(GraphTask):
                 find_field(columns, name)  # A misspelt one would be passed over.
         records = labelled(with_targets(records, lambda record: real_targets(record, names)), path)
         with located(path):
-            splits = make_splits(records, [0] * len(records), data, data_path(path), train.seed)
+            splits = make_splits(records, [0] * len(records), data, data_path(path))
             encoding = fit_encoding(records, model, data, train)
             fitted = [records[k] for k in splits.train]
             counts = np.array([encoding.count_labels(record.item) for record in fitted])
