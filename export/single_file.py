@@ -183,6 +183,7 @@ def _metadata(bundle: Bundle, plain: PlainInputs, precision: str) -> dict[str, A
         "precision": precision,
         "classes": getattr(codec, "classes", None),
         "targets": [{"name": target.name, "unit": target.unit} for target in getattr(codec, "targets", ())],
+        "members": getattr(codec, "members", 1),
         **plain.metadata,
         **bundle.hashes,
     }

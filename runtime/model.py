@@ -62,22 +62,24 @@ class Model:
 
     @property
     def targets(self) -> tuple[str, ...]:
-        """The name of each output, in order; empty unless the model is a regression."""
-        return tuple(target.name for target in getattr(self._backend.codec, "targets", ()))
+        """The name of each output, in order; empty unless the model is a regression or from a molecule recipe."""
+        return tuple(getattr(self._backend.codec, "result_names", ()))
 
     def predict(self, items: Iterable[Any]) -> Any:
         """The outputs in float64, as an array (items, outputs): logits, targets, or for a decoder LLRs.
+
+        `molecule-classification` gives probabilities. An ensemble gives its means, and then its spreads.
 
         Factor graphs differ in size, so they get a list with an array (variables, classes) for each. So do
         graphs, if the model answers for each node or pair: (n, outputs) or (n, n, outputs).
         """
         if type(items) is list and (answers := self._backend.answer_compiled(items)) is not None:
-            return answers
+            return self._backend.codec.results(answers)
         records = (Record(item, place=f"item {index}") for index, item in enumerate(_each_of(items)))
         outputs, output = [found for _, found in stream(self, records)], self._backend.codec.output
         if output.varies:
             return outputs
-        return np.array(outputs) if outputs else np.empty((0, *output.shape({})))
+        return self._backend.codec.results(np.array(outputs) if outputs else np.empty((0, *output.shape({}))))
 
     def is_codeword(self, outputs: Any) -> np.ndarray:
         """For each row of a decoder's `predict`, whether all checks hold on its bits. If not, decoding has failed."""

@@ -99,6 +99,14 @@ class Codec(ABC):
     def trivial_outputs(self, items: Sequence[Any], targets: Sequence[Any]) -> list[np.ndarray]:
         """The answers that take no learning, such as the commonest class."""
 
+    def results(self, outputs: np.ndarray) -> np.ndarray:
+        """The numbers that a user gets, from the outputs of one item or of several. Parity is checked before this."""
+        return outputs
+
+    def remarks(self, record: Record) -> dict[str, Any]:
+        """Columns after an item's answer, on how it was read. Every record gets the same ones."""
+        return {}
+
     @abstractmethod
     def answer(self, outputs: np.ndarray) -> dict[str, Any]:
         """One item's row in CSV or JSON Lines."""
@@ -109,7 +117,7 @@ class Codec(ABC):
 
     def answer_array(self, outputs: np.ndarray) -> np.ndarray:
         """One item's row in a .npy file."""
-        return outputs
+        return self.results(outputs)
 
     def presenting(self, flags: Mapping[str, Any]) -> "Codec":
         """The codec whose answers are as `predict`'s flags ask."""

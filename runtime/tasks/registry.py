@@ -19,6 +19,13 @@ TASKS = {
         "graphkiln.runtime.tasks.graphs.regression:RegressionCodec",
         "graphkiln.train.tasks.graphs.regression:RegressionTask",
     ),
+    "molecule-regression": Halves(
+        "graphkiln.runtime.tasks.graphs.properties:PropertyCodec",
+        "graphkiln.train.tasks.graphs.properties:PropertyTask",
+    ),
+    "molecule-classification": Halves(
+        "graphkiln.runtime.tasks.graphs.properties:AssayCodec", "graphkiln.train.tasks.graphs.properties:AssayTask"
+    ),
     **{
         f"{per.lower()}-{kind.lower()}": Halves(
             f"graphkiln.runtime.tasks.graphs.nodes_and_pairs:{per}{kind}Codec",

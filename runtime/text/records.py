@@ -23,6 +23,7 @@ class Record:
     place: str = "item"  # Where it stands, for messages.
     fields: Mapping[str, Any] = field(default_factory=dict)  # Its other columns, where a task finds its targets.
     decimal_comma: bool = field(default=False, kw_only=True)  # Whether the numbers in those columns have one.
+    row: Mapping[str, Any] | None = field(default=None, kw_only=True)  # With the item's own column, if it is in one.
 
     def explain(self, error: Exception) -> str:
         """The error with this item's place, unless it names a place in the file itself."""

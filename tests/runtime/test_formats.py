@@ -78,7 +78,7 @@ def test_one_compound_is_one_graph(spellings, hydrogens):
     graphs = [style.from_smiles(smiles) for smiles in spellings]
     Chem.Kekulize(kekulised := Chem.MolFromSmiles(spellings[0]), clearAromaticFlags=True)
     graphs += [style.from_rdkit(each) for each in (kekulised, Chem.MolFromSmiles(spellings[1], sanitize=False))]
-    assert len(set(map(compound, graphs))) == len(set(map(scaffold, spellings))) == 1
+    assert len(set(map(compound, graphs))) == len({scaffold(each, STYLE) for each in spellings}) == 1
 
 
 def test_a_hydrogen_with_a_note_on_it_is_no_node():

@@ -11,9 +11,10 @@ import numpy as np
 from graphkiln.runtime.backends import BACKENDS
 from graphkiln.runtime.backends.base import Backend
 from graphkiln.runtime.backends.static import StaticBackend
-from graphkiln.runtime.model import Model
+from graphkiln.runtime.model import Model, stream
 from graphkiln.runtime.tasks.codec import Codec
 from graphkiln.runtime.tasks.tensors import Tensors, cover, dims_of, pad
+from graphkiln.runtime.text.records import Record
 
 EAGER, COMPILED, PLAIN_ONNX = "eager PyTorch", "torch.compile", "plain ONNX"
 PEERS = {"eager": EAGER, "compile": COMPILED, "onnx": PLAIN_ONNX}
@@ -51,6 +52,8 @@ class Ours(Contender):
         self.model = Model(backend)
 
     def answer(self, items: Sequence[Any], batch: int = 1) -> Sequence[np.ndarray]:
+        if type(self.backend.codec).results is not Codec.results:  # Parity needs the outputs behind them.
+            return [outputs for _, outputs in stream(self.model, map(Record, items))]
         outputs: Sequence[np.ndarray] = self.model.predict(list(items))
         return outputs
 

@@ -5,6 +5,8 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from graphkiln.runtime.backends import BACKENDS
 from graphkiln.runtime.errors import InputError
 from graphkiln.runtime.schema import unknown
@@ -44,7 +46,8 @@ def write_model(
         raise InputError(f"{repository} is inside the bundle; choose another path")
     bundle.choose_precision(serving.precision)
     outputs = [("answer", "TYPE_STRING", [1])]
-    outputs += [] if bundle.codec.output.varies else [("output", "TYPE_FP64", list(bundle.codec.output.shape({})))]
+    if not (codec := bundle.codec).output.varies:
+        outputs.append(("output", "TYPE_FP64", list(codec.results(np.zeros(codec.output.shape({}))).shape)))
     lines = [
         'backend: "python"',
         f"max_batch_size: {max_batch}",

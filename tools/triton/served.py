@@ -48,8 +48,8 @@ class Served:
             if isinstance(error, GraphkilnError):
                 code = triton.TritonError.INVALID_ARG if isinstance(error, InputError) else triton.TritonError.INTERNAL
                 return triton.InferenceResponse(error=triton.TritonError(plain(record.explain(error)), code))
-        answers = [[json.dumps(self.codec.answer(outputs)).encode()] for _, outputs in found]
+        answers = [[json.dumps(self.codec.answer(outputs) | self.codec.remarks(r)).encode()] for r, outputs in found]
         tensors = [triton.Tensor("answer", np.array(answers, object))]
         if not self.codec.output.varies:
-            tensors.append(triton.Tensor("output", np.array([outputs for _, outputs in found])))
+            tensors.append(triton.Tensor("output", self.codec.results(np.array([outputs for _, outputs in found]))))
         return triton.InferenceResponse(output_tensors=tensors)

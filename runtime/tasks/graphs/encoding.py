@@ -1,5 +1,6 @@
 """A graph as PPGN's input tensor, stored as a small table of distinct rows and an n x n index into it."""
 
+import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,7 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from graphkiln.runtime.errors import InputError
+from graphkiln.runtime.errors import GraphkilnWarning, InputError
 from graphkiln.runtime.tasks.graphs.convert import as_graph
 from graphkiln.runtime.tasks.graphs.graph import Graph
 from graphkiln.runtime.tasks.scaling import Scaling
@@ -38,6 +39,7 @@ class GraphEncoding:
     node_label_counts: tuple[int, ...] = ()  # In the training data; empty if unknown.
     distances: bool = False  # Whether there is a last channel with the distance between the two nodes.
     degrees: int = 0  # One-hot channels for a node's degree, after the edge features. The last takes all larger ones.
+    unknown_label: str = ""  # The node label that stands for any unknown one. Without it, those are refused.
 
     @classmethod
     def fit(cls, graphs: Sequence[Any], style: Style = "paper") -> "GraphEncoding":
@@ -181,8 +183,14 @@ class GraphEncoding:
             return np.zeros(count, np.int64)
         if labels is None:
             raise InputError(f"the model needs {name} ({', '.join(slots)}), and the graph has none; add them")
+        texts = [text if text in slots else canonical(text) for text in map(str, labels.tolist())]
+        if name == "node_labels" and self.unknown_label:
+            for text in sorted(set(texts) - set(slots)):
+                note = f"the model was trained without {text}, and takes it for {self.unknown_label!r}"
+                warnings.warn(note, GraphkilnWarning, stacklevel=2)
+            texts = [text if text in slots else self.unknown_label for text in texts]
         try:
-            return np.array([slots[text if text in slots else canonical(text)] for text in map(str, labels.tolist())])
+            return np.array([slots[text] for text in texts])
         except KeyError as error:
             mend = "translate it with --label-map, or " if name == "node_labels" else ""
             raise InputError(

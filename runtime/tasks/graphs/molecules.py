@@ -1,9 +1,7 @@
-"""Molecules as graphs. RDKit is imported when the first one arrives."""
+"""Molecules as graphs."""
 
-import importlib
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -13,9 +11,10 @@ import numpy as np
 
 from graphkiln.runtime import limits
 from graphkiln.runtime.errors import InputError
+from graphkiln.runtime.tasks.graphs.chemistry import hybridisation, parent, rich_graph
 from graphkiln.runtime.tasks.graphs.graph import Graph
+from graphkiln.runtime.tasks.graphs.toolkit import quietly, rdkit
 
-_HYBRIDISATIONS = {"SP": 1, "SP2": 2, "SP3": 3}
 # A SMILES, and perhaps the extension of CXSMILES.
 SMILES = re.compile(r"(\S+)(\s+\|[^|]*\|)?")
 _MOST_CHARACTERS = 100 * limits.ATOMS
@@ -42,16 +41,20 @@ class MoleculeStyle:
     """Nodes are labelled by element, and edges "single", "double", "triple" or "aromatic".
 
     The node features "basic" are charge, aromatic and hydrogen count. "authors" are those of the PPGN authors'
-    QM9: atomic number, acceptor, donor, aromatic, sp, sp2, sp3 and hydrogen count.
+    QM9: atomic number, acceptor, donor, aromatic, sp, sp2, sp3 and hydrogen count. "rich" are the molecule recipes',
+    which also give edges to atoms that are a few bonds apart.
     """
 
-    features: Literal["basic", "authors"] = "basic"
+    features: Literal["basic", "authors", "rich"] = "basic"
     hydrogens: bool = False  # Whether they are nodes.
     coordinates: bool = False
     # Whether a stereo hydrogen or an isotope is a node even so. Only checkpoints that lack this field have it so.
     drawn_hydrogens: bool = True
+    salts: Literal["keep", "strip"] = "keep"  # Every fragment as it is written, or the neutral parent alone.
 
     def graph(self, atoms: Atoms, bonds: Any, kinds: Sequence[str], positions: np.ndarray | None) -> Graph:
+        if self.features == "rich":
+            raise InputError("the molecule recipes need SMILES or SDF; for arrays, use the recipe qm9")
         columns = [atoms.charge, atoms.aromatic, atoms.hydrogens]
         if self.features == "authors":
             one_hot = [np.asarray(atoms.hybridisation) == k for k in (1, 2, 3)]
@@ -74,9 +77,20 @@ class MoleculeStyle:
     def from_rdkit(self, molecule: Any) -> Graph:
         check_atoms(molecule.GetNumHeavyAtoms(), molecule.GetNumAtoms())
         with quietly():
-            molecule = rdkit("Chem").Mol(molecule)
-            rdkit("Chem").SanitizeMol(molecule)  # A caller's own may be kekulised, or never have been checked.
-            return self._convert(molecule)
+            return self._convert(self.kept(molecule))
+
+    def kept(self, molecule: Any) -> Any:
+        """A sanitised copy of what the model sees of a sound SMILES or molecule."""
+        molecule = _sanitised(molecule)
+        return parent(molecule)[0] if self.salts == "strip" else molecule
+
+    def left_out(self, molecule: Any) -> str:
+        """The SMILES of the fragments that it does not see."""
+        if self.salts == "keep" or (isinstance(molecule, str) and "." not in molecule):
+            return ""
+        with quietly():
+            rest = parent(_sanitised(molecule))[1]
+            return ".".join(rdkit("Chem").MolToSmiles(_without_hydrogens(fragment)) for fragment in rest)
 
     def _convert(self, molecule: Any) -> Graph:
         chem = rdkit("Chem")
@@ -89,6 +103,9 @@ class MoleculeStyle:
             molecule = chem.AddHs(molecule)
         else:
             molecule = chem.RemoveHs(molecule) if self.drawn_hydrogens else _without_hydrogens(molecule)
+        positions = molecule.GetConformer().GetPositions() if self.coordinates else None
+        if self.features == "rich":
+            return rich_graph(molecule, positions)
         own = list(molecule.GetAtoms())
         roles = _roles(molecule) if self.features == "authors" else {}
         atoms = Atoms(
@@ -97,7 +114,7 @@ class MoleculeStyle:
             [atom.GetFormalCharge() for atom in own],
             [atom.GetIsAromatic() for atom in own],
             [atom.GetTotalNumHs(includeNeighbors=True) for atom in own],
-            [_HYBRIDISATIONS.get(str(atom.GetHybridization()), 0) for atom in own],
+            [hybridisation(atom) for atom in own],
             *([k in roles.get(role, ()) for k in range(len(own))] for role in ("Acceptor", "Donor")),
         )
         bonds = list(molecule.GetBonds())
@@ -105,24 +122,16 @@ class MoleculeStyle:
             atoms,
             [(bond.GetBeginAtomIdx(), bond.GetEndAtomIdx()) for bond in bonds],
             [str(bond.GetBondType()).lower() for bond in bonds],
-            molecule.GetConformer().GetPositions() if self.coordinates else None,
+            positions,
         )
 
 
-def rdkit(module: str) -> Any:
-    return importlib.import_module(f"rdkit.{module}")
-
-
-@contextmanager
-def quietly() -> Iterator[None]:
-    """RDKit's complaints become our error, and stay off the terminal."""
-    try:
-        with rdkit("rdBase").BlockLogs():
-            yield
-    except InputError:
-        raise
-    except (ValueError, RuntimeError) as error:
-        raise InputError(f"RDKit cannot use the molecule ({error}); correct or remove it") from None
+def _sanitised(molecule: Any) -> Any:
+    if isinstance(molecule, str):
+        return rdkit("Chem").MolFromSmiles(molecule.strip())
+    molecule = rdkit("Chem").Mol(molecule)
+    rdkit("Chem").SanitizeMol(molecule)  # A caller's own may be kekulised, or never have been checked.
+    return molecule
 
 
 def _parse_smiles(text: str) -> Any:
@@ -149,11 +158,11 @@ def _without_hydrogens(molecule: Any) -> Any:
     return rdkit("Chem").RemoveHs(molecule, rules)
 
 
-def scaffold(molecule: Any) -> str:
+def scaffold(molecule: Any, style: MoleculeStyle) -> str:
     """The Bemis-Murcko scaffold's SMILES; empty without a ring."""
     with quietly():
-        molecule = rdkit("Chem").MolFromSmiles(molecule) if isinstance(molecule, str) else molecule
-        return str(rdkit("Chem.Scaffolds.MurckoScaffold").MurckoScaffoldSmiles(mol=_without_hydrogens(molecule)))
+        molecule = _without_hydrogens(style.kept(molecule))
+        return str(rdkit("Chem.Scaffolds.MurckoScaffold").MurckoScaffoldSmiles(mol=molecule))
 
 
 def _roles(molecule: Any) -> dict[str, set[int]]:

@@ -79,12 +79,16 @@ class RegressionCodec(GraphCodec):
     def output_names(self) -> tuple[str, ...]:
         return tuple(f"target {target.name}" for target in self.targets)
 
+    @property
+    def result_names(self) -> tuple[str, ...]:
+        return tuple(target.name for target in self.targets)
+
     def label(self, record: Record) -> list[float] | None:
         return real_targets(record, [target.name for target in self.targets])
 
     def errors(self, outputs: Sequence[np.ndarray], targets: Sequence[Any]) -> dict[str, float]:
         """Each target's mean absolute error, over the items that have it."""
-        columns = zip(self.targets, np.transpose(outputs), np.array(targets, np.float64).T, strict=True)
+        columns = zip(self.targets, self.results(np.array(outputs)).T, np.array(targets, np.float64).T, strict=False)
         return {
             f"mae_{target.name}": float(np.abs(ours - truth)[~np.isnan(truth)].mean())
             for target, ours, truth in columns
@@ -95,4 +99,4 @@ class RegressionCodec(GraphCodec):
         return [self.offset(item) for item in items]
 
     def answer(self, outputs: np.ndarray) -> dict[str, Any]:
-        return {target.name: value for target, value in zip(self.targets, outputs.tolist(), strict=True)}
+        return dict(zip(self.result_names, self.results(outputs).tolist(), strict=True))

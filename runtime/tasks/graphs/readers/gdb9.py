@@ -6,7 +6,7 @@ Every molecule of QM9 is neutral, and has coordinates for all its atoms. Those d
 import re
 from typing import Any
 
-from graphkiln.runtime.tasks.graphs.molecules import rdkit
+from graphkiln.runtime.tasks.graphs.toolkit import rdkit
 from graphkiln.runtime.text.files import File
 
 _END = "M  END"

@@ -1,7 +1,7 @@
 """Molecules: SMILES in a table or a .smi file, SDF, and QM9 as arrays."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,8 +11,9 @@ from graphkiln.runtime import limits
 from graphkiln.runtime.errors import InputError, located
 from graphkiln.runtime.tasks.arrays import integers
 from graphkiln.runtime.tasks.graphs.graph import Graph, select_nodes
-from graphkiln.runtime.tasks.graphs.molecules import SMILES, Atoms, MoleculeStyle, check_atoms, quietly, rdkit, scaffold
+from graphkiln.runtime.tasks.graphs.molecules import SMILES, Atoms, MoleculeStyle, check_atoms, scaffold
 from graphkiln.runtime.tasks.graphs.readers.gdb9 import without_spurious_charges
+from graphkiln.runtime.tasks.graphs.toolkit import quietly, rdkit
 from graphkiln.runtime.text.files import File
 from graphkiln.runtime.text.records import Record, attempt, field_name, find_field, normal
 from graphkiln.runtime.text.tables import read_columns
@@ -40,6 +41,7 @@ class GraphOptions:
 @dataclass(frozen=True)
 class MoleculeRecord(Record):
     scaffold: str | None = None
+    molecule: Any = None  # The SMILES or RDKit's molecule, as the file has it.
 
 
 def read_smiles_table(file: File, style: MoleculeStyle, options: GraphOptions, usual: str) -> Iterator[Record]:
@@ -61,8 +63,9 @@ def read_smiles_table(file: File, style: MoleculeStyle, options: GraphOptions, u
             raise InputError(f"{file} has the columns {column!r} and {others[0]!r}; choose with --smiles-column")
         with located(file):
             name = _id(fields, options, index)
-        record = _record(style.from_smiles, fields.pop(column), name, row.place, fields, options)
-        yield replace(record, decimal_comma=row.decimal_comma)
+        rest = {key: value for key, value in fields.items() if key != column}
+        record = _record(style, fields[column], name, row.place, rest, options)
+        yield replace(record, decimal_comma=row.decimal_comma, row=fields)
 
 
 def read_smi(file: File, style: MoleculeStyle, options: GraphOptions) -> Iterator[Record]:
@@ -72,7 +75,9 @@ def read_smi(file: File, style: MoleculeStyle, options: GraphOptions) -> Iterato
     for index, (number, found) in enumerate(kept):
         name = found.string[found.end() :].strip().partition("\t")[0].strip()
         smiles = found.string if name.startswith("|") else found[0]  # An extension that is not closed is no name.
-        yield _record(style.from_smiles, smiles, name or index, f"{file}, line {number}", {}, options)
+        yield replace(
+            _record(style, smiles, name or index, f"{file}, line {number}", {}, options), row={"smiles": smiles}
+        )
 
 
 def read_sdf(file: File, table: File | None, style: MoleculeStyle, options: GraphOptions) -> Iterator[Record]:
@@ -97,7 +102,7 @@ def read_sdf(file: File, table: File | None, style: MoleculeStyle, options: Grap
             fields |= cells
         with located(place):
             name = _id(fields, options, index) if (options.id_column or not title) and sound else title or index
-        yield _record(style.from_rdkit, molecule, name, place, fields, options)
+        yield _record(style, molecule, name, place, fields, options)
 
 
 def read_qm9_arrays(file: File, style: MoleculeStyle, options: GraphOptions) -> Iterator[Record]:
@@ -125,7 +130,7 @@ def _qm9_records(file: File, a: dict[str, np.ndarray], style: MoleculeStyle, opt
         graph = style.graph(atoms, ends, _BONDS[a["bond_type"][bonds]].tolist(), a["pos_e4"][own] / 1e4)
         graph = graph if style.hydrogens else select_nodes(graph, np.flatnonzero(z > 1))
         fields = dict(zip(names, a["targets"][k].tolist(), strict=True))
-        group = scaffold(a["smiles"][k].decode()) if options.scaffolds else None
+        group = scaffold(a["smiles"][k].decode(), style) if options.scaffolds else None
         yield MoleculeRecord(graph, None, f"gdb_{a['mol_id'][k]}", f"{file}, molecule {k}", fields, group)
 
 
@@ -151,16 +156,17 @@ _QM9_ARRAYS = (
 
 
 def _record(
-    convert: Callable[[Any], Graph],
+    style: MoleculeStyle,
     molecule: Any,
     name: str | int,
     place: str,
     fields: dict[str, str],
     options: GraphOptions,
 ) -> Record:
+    convert = style.from_smiles if isinstance(molecule, str) else style.from_rdkit
     graph = molecule if isinstance(molecule, InputError) else attempt(convert, molecule)
-    group = scaffold(molecule) if options.scaffolds and isinstance(graph, Graph) else None
-    return MoleculeRecord(graph, None, name, place, fields, group)
+    group = scaffold(molecule, style) if options.scaffolds and isinstance(graph, Graph) else None
+    return MoleculeRecord(graph, None, name, place, fields, group, molecule)
 
 
 def _id(fields: dict[str, str], options: GraphOptions, index: int) -> str | int:

@@ -1,0 +1,113 @@
+"""What the molecule recipes see of a molecule."""
+
+import networkx
+import numpy as np
+import pytest
+
+pytest.importorskip("rdkit")
+
+from rdkit import Chem
+from rdkit.Chem import Crippen, rdMolDescriptors
+
+from graphkiln.runtime.tasks.graphs.molecules import MoleculeStyle
+
+STYLE = MoleculeStyle("rich", drawn_hydrogens=False, salts="strip")
+COMPOUNDS = [
+    "C",
+    "C[C@H](N)C(=O)O",
+    "C/C=C\\c1ccc2[nH]ccc2c1",
+    "CN1CC[C@]23c4c5ccc(O)c4O[C@H]2[C@@H](O)C=C[C@H]3[C@H]1C5",
+    "C12C3C4C1C5C2C3C45",
+    "O=[N+]([O-])c1ccc(C#N)cc1",
+    "C[C@H]1CC[C@@H](C)CC1",
+    "CC(=O)[O-].CC(=O)[O-].[Zn+2]",
+    "CCO.CCN",
+    "[NH3]->[Pt](Cl)(Cl)<-[NH3]",
+]
+
+
+def contents(graph):
+    """Equal for two orders of the same atoms."""
+    atoms = [(label, *row) for label, row in zip(graph.node_labels.tolist(), graph.node_features.tolist(), strict=True)]
+    pairs = zip(graph.edges.tolist(), graph.edge_labels.tolist(), graph.edge_features.tolist(), strict=True)
+    return sorted(atoms), sorted((sorted([atoms[i], atoms[j]]), label, row) for (i, j), label, row in pairs)
+
+
+@pytest.mark.parametrize("smiles", COMPOUNDS)
+def test_every_spelling_of_a_compound_is_one_graph(smiles):
+    molecule, expected = Chem.MolFromSmiles(smiles), contents(STYLE.from_smiles(smiles))
+    for spelling in Chem.MolToRandomSmilesVect(molecule, 8, randomSeed=1):
+        assert contents(STYLE.from_smiles(spelling)) == expected, spelling
+    kekulised = Chem.Mol(molecule)
+    Chem.Kekulize(kekulised, clearAromaticFlags=True)
+    for other in (kekulised, Chem.AddHs(molecule), Chem.MolFromMolBlock(Chem.MolToMolBlock(molecule))):
+        assert contents(STYLE.from_rdkit(other)) == expected
+
+
+@pytest.mark.parametrize(
+    "spellings",
+    [
+        ["C[C@H](N)C(=O)O", "C[C@@H](N)C(=O)O", "CC(N)C(=O)O"],
+        ["C/C=C/C", "C/C=C\\C", "CC=CC"],
+        ["C[C@H]1CC[C@@H](C)CC1", "C[C@H]1CC[C@H](C)CC1", "CC1CCC(C)CC1"],
+    ],
+)
+def test_stereoisomers_differ(spellings):
+    assert len({str(contents(STYLE.from_smiles(smiles))) for smiles in spellings}) == 3
+
+
+@pytest.mark.parametrize(
+    ("written", "plain", "left_out"),
+    [
+        ("CC(=O)[O-].[Na+]", "CC(=O)O", "[Na+]"),
+        ("[Cl-].C[NH3+]", "CN", "[Cl-]"),
+        ("OS(=O)(=O)O.CN.O", "CN", "O=S(=O)(O)O.O"),
+        ("C[N+](C)(C)C.[Br-]", "C[N+](C)(C)C", "[Br-]"),
+        ("[NH3+]CC(=O)[O-]", "NCC(=O)O", ""),
+        ("C1.C1", "CC", ""),
+        ("[2H][C@@H](C)O", "CCO", ""),
+        ("[H]/N=C(/C)CC", "N=C(C)CC", ""),
+        ("[13CH4]", "C", ""),
+    ],
+)
+def test_a_salt_or_a_labelled_compound_is_its_neutral_parent(written, plain, left_out):
+    assert contents(STYLE.from_smiles(written)) == contents(STYLE.from_smiles(plain))
+    assert STYLE.left_out(written) == STYLE.left_out(Chem.MolFromSmiles(written)) == left_out
+
+
+def test_salts_can_be_kept_and_a_complex_that_cannot_be_neutral_stays_charged():
+    kept = MoleculeStyle("rich", drawn_hydrogens=False).from_smiles("CC(=O)[O-].[Na+]")
+    assert kept.node_features[:, 0].tolist() == [0, 0, 0, -1, 1]
+    assert 4 not in kept.edges
+    assert STYLE.from_smiles("F[Sb-](F)(F)(F)(F)F.[Na+]").node_features[:, 0].sum() == -1
+
+
+@pytest.mark.parametrize("smiles", COMPOUNDS[:7])
+def test_distances_and_shares_agree_with_the_whole_molecule(smiles):
+    molecule, graph = Chem.MolFromSmiles(smiles), STYLE.from_smiles(smiles)
+    lengths = networkx.all_pairs_shortest_path_length(networkx.Graph(Chem.GetAdjacencyMatrix(molecule)), cutoff=4)
+    found = zip(map(tuple, graph.edges.tolist()), graph.edge_labels.tolist(), strict=True)
+    assert {pair: int(label[0]) if "apart" in label else 1 for pair, label in found} == {
+        (i, j): length for i, own in lengths for j, length in own.items() if i < j
+    }
+    whole = 2 * Crippen.MolLogP(molecule), Crippen.MolMR(molecule) / 5, rdMolDescriptors.CalcTPSA(molecule) / 20, 0
+    np.testing.assert_allclose(graph.node_features[:, -4:].sum(axis=0), whole, atol=1e-4)
+
+
+def test_the_columns_that_checkpoints_depend_on():
+    graph = STYLE.from_smiles("C[C@H](O)/C=C/c1ccco1")
+    #           charge, aromatic, weight, R, S; hydrogens 0 to 3; degree 1 to 4; sp to sp3; in 1 or 2 rings; of 3 to 7
+    carbinol = [0, 0, 0.12011, 0, 1, *[0, 1, 0, 0], *[0, 0, 1, 0], *[0, 0, 1], 0, 0, *[0, 0, 0, 0, 0]]
+    ring_oxygen = [0, 1, 0.15999, 0, 0, *[1, 0, 0, 0], *[0, 1, 0, 0], *[0, 1, 0], 1, 0, *[0, 0, 1, 0, 0]]
+    np.testing.assert_allclose(graph.node_features[[1, 9], :-4], [carbinol, ring_oxygen])
+    # Wildman and Crippen's type O1, and Ertl's aromatic oxygen.
+    np.testing.assert_allclose(graph.node_features[9, -4:-1], [2 * 0.1552, 1.08 / 5, 13.14 / 20])
+    pairs = dict(
+        zip(
+            map(tuple, graph.edges.tolist()),
+            zip(graph.edge_labels, graph.edge_features.tolist(), strict=True),
+            strict=True,
+        )
+    )
+    assert pairs[3, 4] == ("double", [0, 1, 1, 0])
+    assert pairs[5, 7] == ("2 bonds apart", [1, 0, 0, 0])
