@@ -4,7 +4,9 @@ import csv
 import io
 import json
 import re
-from collections.abc import Callable, Iterator
+import tempfile
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -12,25 +14,28 @@ from typing import IO, Any, TypeAlias
 
 import numpy as np
 
-from graphkiln.runtime.errors import InputError
+from graphkiln.runtime.errors import ENCODING_HINT, UNDECODED, GraphkilnWarning, InputError
 from graphkiln.runtime.tasks.codec import Codec
-from graphkiln.runtime.text.records import Record
+from graphkiln.runtime.text.records import Record, field_name
 from graphkiln.tools.plain import plain, to_json
 
 Answers: TypeAlias = Iterator[tuple[Record, np.ndarray | str]]  # Or, for an item that was skipped, the reason.
 Writer: TypeAlias = Callable[[IO[bytes], Codec, Answers], None]
 
 # What a spreadsheet would run as a formula. A signed number is harmless, and stays as it is.
-_FORMULA = re.compile(r"(?![+-]?\d+(\.\d*)?\Z)\s*[=+\-@]|[\t\r]")
+_FORMULA = re.compile(r"(?! *[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)? *\Z)\s*[=+\-@]|[\t\r]")
 # What would end a row, command a terminal, or cannot be UTF-8.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
-def writer_for(out: Path | None, codec: Codec, *, skipping: bool) -> Writer:
-    as_csv = partial(write_csv, error_column=skipping)
-    writers: dict[str, Writer] = {".csv": as_csv, ".jsonl": write_jsonl, ".npy": write_npy}
+def writer_for(out: Path | None, codec: Codec, *, skipping: bool, keep: bool = False, jsonl: bool = False) -> Writer:
+    """`keep` puts the input's columns before the answers. `jsonl` chooses that format for stdout."""
+    as_csv = partial(write_csv, error_column=skipping, keep=keep)
+    writers: dict[str, Writer] = {".csv": as_csv, ".jsonl": partial(write_jsonl, keep=keep), ".npy": write_npy}
     writers |= {codec.suffix: write_own} if codec.suffix else {}
-    suffix = out.suffix.lower() if out else ""
+    suffix = out.suffix.lower() if out else ".jsonl" if jsonl else ""
+    if keep and suffix in writers and suffix not in (".csv", ".jsonl"):
+        raise InputError(f"{out}: a {suffix} file has no room for --keep-columns; use .csv or .jsonl")
     if suffix not in writers and suffix in (".bvh", ".json", ".npz", ".tsv", ".xlsx", ".parquet", ".gz", ".xz", ".bz2"):
         raise InputError(f"{out}: answers cannot be written as {suffix}; use {', '.join(writers)}")
     return writers.get(suffix, as_csv)
@@ -43,30 +48,62 @@ def write_own(stream: IO[bytes], codec: Codec, answers: Answers) -> None:
     codec.write(stream, record, outputs)
 
 
-def write_jsonl(stream: IO[bytes], codec: Codec, answers: Answers) -> None:
+def write_jsonl(stream: IO[bytes], codec: Codec, answers: Answers, *, keep: bool) -> None:
     for record, outputs in answers:
-        stream.write(json.dumps(_row(codec, record, outputs)).encode() + b"\n")
+        row = _row(codec, record, outputs)
+        row |= {_unused("input", row): _given(record)} if keep else {}
+        stream.write(json.dumps(row).encode() + b"\n")
 
 
-def write_csv(stream: IO[bytes], codec: Codec, answers: Answers, *, error_column: bool) -> None:
+def write_csv(stream: IO[bytes], codec: Codec, answers: Answers, *, error_column: bool, keep: bool) -> None:
     def cells(record: Record, outputs: np.ndarray | str) -> dict[str, Any]:
         return dict(_columns(_row(codec, record, outputs), spread=not codec.output.varies))
 
+    def rows() -> Iterator[tuple[Record, list[Any]]]:
+        for record, outputs in answers:
+            if isinstance(outputs, str):
+                yield record, [record.id, *[""] * (len(names) - 2), outputs]
+            else:
+                yield record, [*cells(record, outputs).values(), *[""] * error_column]
+
     first, answers = _first_answer(answers)
     names = list(cells(Record(None), first))
-    error = "error"
-    while error in names:  # A regression's target may have that name.
-        error += "_"
+    names += [_unused("error", names)] * error_column  # A regression's target may have that name.
     text = io.TextIOWrapper(stream, encoding="utf-8", newline="")
     try:
-        writer = csv.writer(text, lineterminator="\n")
-        writer.writerow(map(_cell, names + [error] * error_column))
-        for record, outputs in answers:
-            skipped = isinstance(outputs, str)
-            row = [record.id, *[""] * (len(names) - 1), outputs] if skipped else [*cells(record, outputs).values()]
-            writer.writerow(map(_cell, row + [""] * (error_column and not skipped)))
+        table = _beside_the_input(names, rows()) if keep else chain([names], (row for _, row in rows()))
+        csv.writer(text, lineterminator="\n").writerows(map(_cell, row) for row in table)
     finally:
         text.detach()
+
+
+def _beside_the_input(names: list[str], rows: Iterator[tuple[Record, list[Any]]]) -> Iterator[list[Any]]:
+    """The header and the rows. They wait in a file, since an SDF's last record may bring a column of its own."""
+    given: dict[str, None] = {}
+    with tempfile.TemporaryFile("w+") as spool:
+        for record, row in rows:
+            given |= dict.fromkeys(own := _given(record))
+            spool.write(json.dumps([own, row]) + "\n")
+        header = list(given)
+        first = 1 if field_name(given, "id") else 0
+        for name in names[first:]:  # The input's columns keep their names.
+            header.append(_unused(f"predicted_{name}" if field_name(header, name) else name, header))
+        yield header
+        spool.seek(0)
+        for own, row in map(json.loads, spool):
+            kept = (own.get(name) for name in given)
+            yield [json.dumps(x, ensure_ascii=False) if isinstance(x, list | dict) else x for x in kept] + row[first:]
+
+
+def _given(record: Record) -> dict[str, Any]:
+    found: dict[str, Any] = to_json(record.fields if record.row is None else record.row)
+    if column := next((name for name, cell in found.items() if UNDECODED in f"{name}{cell}"), None):
+        warnings.warn(f"in the column {column!r}, {ENCODING_HINT}", GraphkilnWarning, stacklevel=2)
+    return found
+
+
+def _unused(name: str, taken: Iterable[str]) -> str:
+    return _unused(f"{name}_", taken) if field_name(taken, name) else name
 
 
 def write_npy(stream: IO[bytes], codec: Codec, answers: Answers) -> None:
@@ -87,7 +124,8 @@ def write_npy(stream: IO[bytes], codec: Codec, answers: Answers) -> None:
 
 
 def _row(codec: Codec, record: Record, outputs: np.ndarray | str) -> dict[str, Any]:
-    return {"id": to_json(record.id)} | ({"error": outputs} if isinstance(outputs, str) else codec.answer(outputs))
+    found = {"error": outputs} if isinstance(outputs, str) else codec.answer(outputs) | codec.remarks(record)
+    return {"id": to_json(record.id)} | found
 
 
 def _first_answer(answers: Answers) -> tuple[np.ndarray, Answers]:

@@ -141,7 +141,7 @@ def test_settings_are_read_as_people_type_them():
 def test_users_text_stays_text_in_a_spreadsheet_and_a_terminal():
     codec, stream = ClassificationCodec(GraphEncoding(), 1, ("=cmd()", "-1")), io.BytesIO()
     answers = [(Record(None, id='@a,"b"'), np.array([1.0, 0])), (Record(None), np.array([0, 1.0]))]
-    write_csv(stream, codec, iter(answers), error_column=False)
+    write_csv(stream, codec, iter(answers), error_column=False, keep=False)
     rows = list(csv.reader(io.StringIO(stream.getvalue().decode())))
     assert [row[:2] for row in rows[1:]] == [['\'@a,"b"', "'=cmd()"], ["0", "-1"]]
     assert plain("\x1b[2J[bold]") == "\\x1b[2J[bold]"

@@ -24,7 +24,7 @@ from graphkiln.runtime.tasks.decoding.codec import SumProductCodec
 from graphkiln.runtime.tasks.motion.codec import MotionCodec
 from graphkiln.runtime.text.records import Record
 from graphkiln.tools import options as flags
-from graphkiln.tools.answers import Answers, write_jsonl, writer_for
+from graphkiln.tools.answers import Answers, writer_for
 from graphkiln.tools.console import complain, print_json
 from graphkiln.tools.plots import check_picture, plot_motion
 from graphkiln.tools.unfamiliar_data import SAMPLE, warn_if_unfamiliar
@@ -44,6 +44,9 @@ def predict(
     on_error: Annotated[
         OnError, Option(case_sensitive=False, help="skip: a bad item gets a row with its error, and the rest answers.")
     ] = OnError.STOP,
+    keep_columns: Annotated[
+        bool, Option("--keep-columns", help="Write the input's columns, or its SDF properties, before the answers.")
+    ] = False,
     backend: flags.Backend = "auto",
     precision: flags.Precision = None,
     engine_dir: flags.EngineDir = None,
@@ -69,7 +72,7 @@ def predict(
     opened = open_bundle(bundle)
     skipping, counts = on_error is OnError.SKIP, Counter[str]()
     codec = opened.codec.presenting(flags.given(soft=soft, info_bits=info_bits))
-    write = write_jsonl if json and not out else writer_for(out, codec, skipping=skipping)
+    write = writer_for(out, codec, skipping=skipping, keep=keep_columns, jsonl=json)
     if plot and not isinstance(codec, MotionCodec):
         raise InputError("--plot draws motion, and this model predicts none; leave it out")
     check_picture(plot, force=force)
