@@ -45,7 +45,8 @@ def plot_curves(histories: Sequence[Sequence[dict[str, float]]], file: Path | No
     """Each score by epoch; for several runs, their mean and a band of one standard deviation."""
     if file is None:
         return
-    series = {name: np.array([[epoch[name] for epoch in run] for run in histories]) for name in histories[0][0]}
+    names = [name for name in histories[0][0] if all(name in epoch for run in histories for epoch in run)]
+    series = {name: np.array([[epoch[name] for epoch in run] for run in histories]) for name in names}
     metrics = list(dict.fromkeys(name.partition("_")[2] for name in series))
     with panels(file, len(metrics)) as axes:
         for metric, axis in zip(metrics, axes, strict=True):
@@ -59,9 +60,11 @@ def plot_curves(histories: Sequence[Sequence[dict[str, float]]], file: Path | No
 
 
 def plot_scores(scores: Sequence[Any], file: Path | None) -> None:
-    """A decoder's sweep as curves, with a panel for each burst level. Any other task's first metric as bars."""
+    """A decoder's sweep as curves, with a panel for each burst level; molecules by target; or else bars."""
     if file is None:
         return
+    if any(score.points for score in scores):
+        return _plot_targets([score for score in scores if score.points], file)
     methods = list(dict.fromkeys(score.method for score in scores))
     if "snr_db" not in scores[0].condition:
         conditions = list(dict.fromkeys(", ".join(map(str, score.condition.values())) for score in scores))
@@ -86,6 +89,29 @@ def plot_scores(scores: Sequence[Any], file: Path | None) -> None:
             axis.yaxis.set_major_formatter("{x:g}")
             axis.yaxis.set_minor_formatter("")
         axes[0].legend(fontsize="small")
+
+
+def _plot_targets(scores: Sequence[Any], file: Path) -> None:
+    """A panel for each target: ROC curves for an assay, and otherwise the answers against the measurements."""
+    from graphkiln.train.tasks.graphs.measures import roc_counts
+
+    targets = list(dict.fromkeys(score.condition["target"] for score in scores))
+    with panels(file, len(targets), size=(4.2, 4.2)) as axes:
+        for score in scores:
+            axis, found = axes[targets.index(score.condition["target"])], score.metrics
+            if "roc_auc" in found:
+                false, true = (counts / max(1, counts[-1]) for counts in roc_counts(*score.points))
+                axis.plot(false, true, label=f"{score.method}: ROC-AUC {found['roc_auc']:.3f}")
+                axis.set(xlabel="false positive rate", ylabel="true positive rate")
+            else:
+                label = f"{score.method}: RMSE {found['rmse']:.3g}, R² {found['r2']:.3f}"
+                axis.plot(*score.points, ".", alpha=0.6, label=label)
+                axis.set(xlabel="measured", ylabel="predicted")
+        for axis, target in zip(axes, targets, strict=True):
+            limits = min(axis.get_xlim()[0], axis.get_ylim()[0]), max(axis.get_xlim()[1], axis.get_ylim()[1])
+            axis.plot(limits, limits, "0.5", lw=0.8)
+            axis.set(title=target, xlim=limits, ylim=limits, aspect="equal")
+            axis.legend(fontsize="small")
 
 
 def plot_motion(codec: MotionCodec, clip: Clip, predicted: np.ndarray, file: Path) -> None:

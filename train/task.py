@@ -40,6 +40,7 @@ class Experiment:
     fingerprint: str  # Of the data, so that a resumed run can tell that it is the same.
     splits: Splits | None = None
     watch_test: bool = False  # Score the test items after every epoch too, for cross-validation.
+    learner: Callable[[], Network] | None = None  # What is trained, if that is not `task.network()` until `finished`.
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class Score:
     items: int
     metrics: dict[str, float]
     condition: dict[str, Any] = field(default_factory=dict)  # Which items: a split, a noise level.
+    points: tuple[np.ndarray, ...] = field(default=(), repr=False, compare=False)  # Truth and answers, for a plot.
 
 
 @dataclass(frozen=True)
@@ -101,6 +103,10 @@ class Task(ABC):
     @abstractmethod
     def loss(self, network: Any, batch: Batch) -> tuple[Tensor, Tensor]:
         """The mean loss of the batch's items, and the network's output."""
+
+    def measures(self, outputs: Sequence[np.ndarray], targets: Sequence[Any]) -> dict[str, float]:
+        """What training reports of held-out items, beside the loss. All are finite."""
+        return self.codec.errors(outputs, targets)
 
     @abstractmethod
     def evaluate(

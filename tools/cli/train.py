@@ -15,12 +15,14 @@ def train(
     out: flags.CheckpointOut,
     data: flags.Data = None,
     settings: flags.Settings = None,
-    target: Annotated[list[str] | None, Option(help="The column to learn. Repeatable, for a regression.")] = None,
+    target: Annotated[
+        list[str] | None, Option(help="The column to learn. Repeatable, for a regression or assays.")
+    ] = None,
     smiles_column: flags.SmilesColumn = "",
     id_column: flags.IdColumn = "",
     split_column: Annotated[str, Option(help="The column that says train, validation or test.")] = "",
     cross_validate: Annotated[
-        bool, Option("--cross-validate", help="Graph classes: train ten folds, into folders under --out.")
+        bool, Option("--cross-validate", help="Graphs and molecules: train ten folds, into folders under --out.")
     ] = False,
     plot: flags.Plot = None,
     resume: Annotated[bool, Option("--resume", help="Go on from the last finished epoch, if there is one.")] = False,
@@ -35,6 +37,7 @@ def train(
     from graphkiln.tools.plots import check_picture, plot_curves
     from graphkiln.train.loop.distributed import rank
     from graphkiln.train.loop.training import train as run
+    from graphkiln.train.tasks.graphs.cross_validation import FoldScores
     from graphkiln.train.tasks.graphs.cross_validation import cross_validate as run_folds
 
     columns = {"targets": target, "smiles_column": smiles_column, "id_column": id_column, "split_column": split_column}
@@ -48,8 +51,11 @@ def train(
         plot_curves(folds.histories, plot)
         if json:
             return print_json(folds)
-        measures = {"the paper's (epoch chosen on test)": folds.papers_measure, "honest (on validation)": folds.honest}
-        print_table([{"measure": name} | to_json(measure) for name, measure in measures.items()])
+        if isinstance(folds, FoldScores):
+            print_table([{"test folds": "mean"} | folds.mean, {"test folds": "deviation"} | folds.deviation])
+        else:
+            rows = {"the paper's (epoch chosen on test)": folds.papers_measure, "honest (on validation)": folds.honest}
+            print_table([{"measure": name} | to_json(measure) for name, measure in rows.items()])
         return say(f"{folds.seconds:.0f} s of training")
 
     with progress() as report:

@@ -33,7 +33,7 @@ def fit(
     """
     task, steps, device = experiment.task, experiment.batches.steps, choose_device(settings.device)
     with _reproducible(settings, device):
-        network = task.network().to(device)
+        network = (experiment.learner or task.network)().to(device)
         state = State(network, make_optimisers(network, settings), Progress(identity))
         if folder.exists():
             state.restore(folder)
@@ -73,7 +73,7 @@ def fit(
             note = f"epoch {epoch + 1}: loss {entry['train_loss']:.4g}, validation {chosen_by} {scores[chosen_by]:.4g}"
 
     network.load_state_dict(state.best)
-    return network.cpu().eval(), progress
+    return network.cpu().eval().finished(), progress
 
 
 @torch.no_grad()
@@ -88,7 +88,7 @@ def score(task: Task, network: nn.Module, batches: Sequence[Batch]) -> dict[str,
         for example, row in zip(batch.examples, rows.cpu().numpy(), strict=True):
             outputs.append(task.codec.finish(example.record.item, example.dims, row))
             targets.append(example.record.target)
-    return {"loss": total / len(outputs)} | task.codec.errors(outputs, targets)
+    return {"loss": total / len(outputs)} | task.measures(outputs, targets)
 
 
 def take_step(gradients: Gradients, state: State, passes: list[Batch], settings: TrainSettings) -> Tensor:

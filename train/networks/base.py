@@ -18,6 +18,10 @@ class Network(nn.Module, ABC):
     def bulk_layers(self) -> list[str]:
         """The names of the linear layers that a lower precision applies to. The rest stay in fp32."""
 
+    def finished(self) -> "Network":
+        """What a checkpoint holds of it, once it is trained."""
+        return self
+
     def frozen(self, dtype: torch.dtype = torch.float32) -> Self:
         """A copy for inference, which computes in that type."""
         return copy.deepcopy(self).to(dtype).requires_grad_(False).eval()

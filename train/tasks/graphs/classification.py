@@ -20,7 +20,7 @@ from graphkiln.train.data.batches import Batch
 from graphkiln.train.data.splits import labelled, with_targets
 from graphkiln.train.networks.ppgn.network import PPGN
 from graphkiln.train.settings import TrainSettings
-from graphkiln.train.task import Experiment
+from graphkiln.train.task import Experiment, Score
 from graphkiln.train.tasks.graphs.data import GraphData, data_path, load_records, make_splits
 from graphkiln.train.tasks.graphs.task import GraphTask, fit_encoding
 
@@ -61,12 +61,16 @@ class ClassificationTask(GraphTask):
         logits = network(batch.inputs)
         return functional.cross_entropy(logits, batch.targets), logits
 
-    def scores(self, outputs: list[np.ndarray], records: list[Record]) -> Iterator[tuple[str, dict[str, float]]]:
+    def scores(self, outputs: list[np.ndarray], records: list[Record]) -> Iterator[Score]:
         targets = [record.target for record in records]
         truth = np.array([self.target(record) for record in records])
         for method, logits in (("model", outputs), ("commonest class", self.codec.trivial_outputs(records, targets))):
             error = self.codec.errors(logits, targets)["error_rate"]
-            yield method, {"accuracy": 1 - error, "error_rate": error, "roc_auc": roc_auc(np.array(logits), truth)}
+            yield Score(
+                method,
+                len(records),
+                {"accuracy": 1 - error, "error_rate": error, "roc_auc": roc_auc(np.array(logits), truth)},
+            )
 
 
 def fit_classes(labels: set[Any]) -> tuple[int | str, ...]:

@@ -1,4 +1,4 @@
-"""Ten-fold cross-validation, by the paper's measure and by an honest one."""
+"""Ten-fold cross-validation; for classes, by the paper's measure and by an honest one."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,8 +11,10 @@ from graphkiln.runtime.errors import InputError
 from graphkiln.runtime.progress import Report
 from graphkiln.train.loop.training import train
 from graphkiln.train.recipe import load_recipe
+from graphkiln.train.task import task_class
 from graphkiln.train.tasks.graphs.classification import ClassificationTask
 from graphkiln.train.tasks.graphs.data import FOLDS
+from graphkiln.train.tasks.graphs.task import GraphTask
 
 
 @dataclass(frozen=True)
@@ -32,12 +34,23 @@ class CrossValidation:
     histories: tuple[list[dict[str, float]], ...]
 
 
+@dataclass(frozen=True)
+class FoldScores:
+    """Each fold's test scores, at the epoch that its validation items chose."""
+
+    mean: dict[str, float]
+    deviation: dict[str, float]
+    folds: tuple[dict[str, float], ...]
+    seconds: float
+    histories: tuple[list[dict[str, float]], ...]
+
+
 def cross_validate(
     recipe: str, data: Path | None, out: Path, settings: Mapping[str, Any], *, resume: bool, force: bool, report: Report
-) -> CrossValidation:
+) -> CrossValidation | FoldScores:
     """Train into `out`/fold-1 to fold-10. With `resume`, finished folds are kept and an unfinished one goes on."""
-    if load_recipe(recipe, settings).task != ClassificationTask.name:
-        raise InputError(f"cross-validation is for graph classification, which {recipe} is not; leave it out")
+    if not issubclass(task := task_class(load_recipe(recipe, settings).task), GraphTask):
+        raise InputError(f"cross-validation is for graphs and molecules, which {recipe} is not; leave it out")
     if (out / "manifest.json").exists():
         raise InputError(f"{out} is a checkpoint or a bundle, and the folds need a folder of their own; choose another")
     runs = []
@@ -49,7 +62,16 @@ def cross_validate(
         changes = {**settings, "data.fold": fold}
         run = train(recipe, data, out=out / f"fold-{fold}", settings=changes, resume=resume, force=force, report=tell)
         runs.append(run.training)
-    return summarise(runs)
+    return summarise(runs) if task is ClassificationTask else _fold_scores(runs)
+
+
+def _fold_scores(runs: list[dict[str, Any]]) -> FoldScores:
+    folds = tuple(run["scores"]["test"] for run in runs)
+    columns = {name: [fold[name] for fold in folds if name in fold] for fold in folds for name in fold}
+    mean, deviation = ({name: float(of(values)) for name, values in columns.items()} for of in (np.mean, np.std))
+    return FoldScores(
+        mean, deviation, folds, sum(run["seconds"] for run in runs), tuple(run["history"] for run in runs)
+    )
 
 
 def summarise(runs: list[dict[str, Any]]) -> CrossValidation:

@@ -3,7 +3,7 @@
 import warnings
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -64,9 +64,10 @@ def data_path(path: Path | None) -> Path:
     return path
 
 
-def load_records(path: Path | None, data: GraphData) -> tuple[list[Record], Source]:
+def load_records(path: Path | None, data: GraphData, **of_molecules: Any) -> tuple[list[Record], Source]:
     path = data_path(path)
     style = new_style(path, data.hydrogens, data.coordinates)
+    style = style and replace(style, **of_molecules)
     flags = {"ignore": data.ignore, "smiles_column": data.smiles_column, "id_column": data.id_column}
     options = ReadOptions(flags | {"scaffolds": data.split == "scaffold"}, keep_bad=data.skip_invalid)
     return without_bad(list(read_graphs(path, options, style))), Source(style, data.smiles_column, data.skip_invalid)

@@ -19,7 +19,7 @@ from graphkiln.train.data.batches import Batch
 from graphkiln.train.data.splits import labelled, with_targets
 from graphkiln.train.networks.ppgn.network import PPGN
 from graphkiln.train.settings import TrainSettings
-from graphkiln.train.task import Experiment
+from graphkiln.train.task import Experiment, Score
 from graphkiln.train.tasks.graphs.classification import ClassificationTask, fit_classes, roc_auc
 from graphkiln.train.tasks.graphs.data import GraphData, data_path, load_records, make_splits
 from graphkiln.train.tasks.graphs.regression import RegressionData, RegressionTask, fit_target
@@ -49,12 +49,12 @@ class NodeClassificationTask(ClassificationTask):
         each = functional.cross_entropy(logits.movedim(-1, 1), batch.targets - 1, ignore_index=-1, reduction="none")
         return _mean_over_items(each, batch.targets > 0), logits
 
-    def scores(self, outputs: list[np.ndarray], records: list[Record]) -> Iterator[tuple[str, dict[str, float]]]:
+    def scores(self, outputs: list[np.ndarray], records: list[Record]) -> Iterator[Score]:
         items, targets = [record.item for record in records], [record.target for record in records]
         for method, logits in (("model", outputs), ("commonest class", self.codec.trivial_outputs(items, targets))):
             error = self.codec.errors(logits, targets)["error_rate"]
             area = roc_auc(*self.codec.known(logits, targets))
-            yield method, {"accuracy": 1 - error, "error_rate": error, "roc_auc": area}
+            yield Score(method, len(records), {"accuracy": 1 - error, "error_rate": error, "roc_auc": area})
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ class NodeRegressionTask(RegressionTask):
             targets = tuple(fit_target(name, x, np.zeros(0), data) for name, x in zip(names, columns, strict=True))
         return cls(model, encoding, targets, source=source).experiment(records, splits, data, train)
 
-    def loss(self, network: PPGN, batch: Batch) -> tuple[Tensor, Tensor]:
+    def loss(self, network: Any, batch: Batch) -> tuple[Tensor, Tensor]:
         outputs, nodes = network(batch.inputs), batch.inputs["node_mask"] > 0
         real = nodes if outputs.ndim == 3 else nodes[:, :, None] & nodes[:, None]
         known = real[..., None] & ~batch.targets.isnan()

@@ -11,14 +11,16 @@ from torch import Tensor
 
 from graphkiln.runtime.errors import InputError, located
 from graphkiln.runtime.tasks.graphs.config import PPGNConfig
+from graphkiln.runtime.tasks.graphs.encoding import GraphEncoding
 from graphkiln.runtime.tasks.graphs.regression import RegressionCodec, Target, named_values, real_targets
 from graphkiln.runtime.text.records import Record, find_field
 from graphkiln.train.data.batches import Batch
 from graphkiln.train.data.splits import labelled, with_targets
-from graphkiln.train.networks.ppgn.network import PPGN
+from graphkiln.train.networks.base import Network
 from graphkiln.train.settings import TrainSettings
-from graphkiln.train.task import Experiment
+from graphkiln.train.task import Experiment, Score
 from graphkiln.train.tasks.graphs.data import GraphData, data_path, load_records, make_splits
+from graphkiln.train.tasks.graphs.measures import regression_measures
 from graphkiln.train.tasks.graphs.task import GraphTask, fit_encoding
 
 
@@ -46,41 +48,54 @@ class RegressionTask(GraphTask):
     def prepare(cls, model: PPGNConfig, data: RegressionData, train: TrainSettings, path: Path | None) -> Experiment:
         records, source = load_records(path, data)
         with located(path):
-            columns = {key: None for record in records[:1000] for key in named_values(record)}
-            names = _target_names(columns, data.targets)
-            for name in (*data.additive, *data.units):
-                find_field(columns, name)  # A misspelt one would be passed over.
+            names = target_names(records, data)
         records = labelled(with_targets(records, lambda record: real_targets(record, names)), path)
         with located(path):
             splits = make_splits(records, [0] * len(records), data, data_path(path))
             encoding = fit_encoding(records, model, data, train)
-            fitted = [records[k] for k in splits.train]
-            counts = np.array([encoding.count_labels(record.item) for record in fitted])
-            by_target = np.array([record.target for record in fitted]).T
-            targets = tuple(fit_target(name, x, counts, data) for name, x in zip(names, by_target, strict=True))
+            targets = fit_targets(names, [records[k] for k in splits.train], encoding, data)
         return cls(model, encoding, targets, source=source).experiment(records, splits, data, train)
 
     def target(self, record: Record) -> np.ndarray:
         return ((record.target - self.codec.offset(record.item)) / self.codec.scale).astype(np.float32)
 
-    def loss(self, network: PPGN, batch: Batch) -> tuple[Tensor, Tensor]:
+    def loss(self, network: Network, batch: Batch) -> tuple[Tensor, Tensor]:
         """The paper's: the absolute error on standardised targets. A missing one adds nothing."""
         outputs = network(batch.inputs)
         return ((outputs - batch.targets.nan_to_num()).abs() * ~batch.targets.isnan()).mean(), outputs
 
-    def scores(self, outputs: list[np.ndarray], records: list[Record]) -> Iterator[tuple[str, dict[str, float]]]:
+    def scores(self, outputs: list[np.ndarray], records: list[Record]) -> Iterator[Score]:
         items, targets = [record.item for record in records], [record.target for record in records]
-        yield "model", self.codec.errors(outputs, targets)
         trivial = "sum over node labels" if any(target.per_label for target in self.targets) else "training mean"
-        yield trivial, self.codec.errors(self.codec.trivial_outputs(items, targets), targets)
+        for method, answers in (("model", outputs), (trivial, self.codec.trivial_outputs(items, targets))):
+            found = self.codec.errors(answers, targets)
+            ours, truth = (
+                np.concatenate([np.reshape(x, (-1, len(self.targets))) for x in xs]) for xs in (answers, targets)
+            )
+            for k, target in enumerate(self.targets):
+                if (known := ~np.isnan(truth[:, k])).any():
+                    own = regression_measures(truth[known, k], ours[known, k])
+                    found |= {f"{name}_{target.name}": own[name] for name in ("rmse", "r2")}
+            yield Score(method, len(records), found)
 
 
-def _target_names(columns: dict[str, None], chosen: Sequence[str]) -> list[str]:
-    if chosen:
-        return [find_field(columns, name) for name in chosen]
+def target_names(records: Sequence[Record], data: GraphData) -> list[str]:
+    columns = {key: None for record in records[:1000] for key in named_values(record)}
+    for name in (*data.additive, *data.units) if isinstance(data, RegressionData) else ():
+        find_field(columns, name)  # A misspelt one would be passed over.
+    if data.targets:
+        return [find_field(columns, name) for name in data.targets]
     if names := [name for name in columns if name == "target" or name.startswith("target_")]:
         return names
     raise InputError(f"choose what to learn with --target; the columns are: {', '.join(columns) or 'none'}")
+
+
+def fit_targets(
+    names: Sequence[str], records: Sequence[Record], encoding: GraphEncoding, data: Any
+) -> tuple[Target, ...]:
+    counts = np.array([encoding.count_labels(record.item) for record in records])
+    columns = np.array([record.target for record in records]).T
+    return tuple(fit_target(name, x, counts, data) for name, x in zip(names, columns, strict=True))
 
 
 def fit_target(name: str, values: np.ndarray, counts: np.ndarray, data: RegressionData) -> Target:

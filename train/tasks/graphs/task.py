@@ -60,8 +60,8 @@ class GraphTask(Task):
         """A record's label as the loss reads it."""
 
     @abstractmethod
-    def scores(self, outputs: list[np.ndarray], records: list[Record]) -> Iterator[tuple[str, dict[str, float]]]:
-        """The model's metrics and its baselines', each by name."""
+    def scores(self, outputs: list[np.ndarray], records: list[Record]) -> Iterator[Score]:
+        """The model's metrics and its baselines'."""
 
     def network(self) -> PPGN:
         return PPGN(self.model, self.encoding.channels, len(self.codec.output_names), PER[len(self.Codec.axes)])
@@ -100,9 +100,8 @@ class GraphTask(Task):
         split, records = choose_split(labelled(self.examples(path, options, 0), path), splits, settings.split)
         outputs = predict(records)
         with located(path):
-            yield from (
-                Score(name, len(records), found, {"split": split}) for name, found in self.scores(outputs, records)
-            )
+            for score in self.scores(outputs, records):
+                yield dataclasses.replace(score, condition={"split": split} | score.condition)
 
     def cost(self, form: str, dims: Dims) -> float:
         n, total = dims["nodes"], 0.0

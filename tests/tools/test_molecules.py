@@ -1,0 +1,236 @@
+"""The molecule recipes, from a table to answers with their uncertainty."""
+
+import csv
+import io
+import itertools
+import json
+
+import numpy as np
+import pytest
+import torch
+
+pytest.importorskip("rdkit")
+
+from rdkit import Chem
+
+from graphkiln.export import build, export
+from graphkiln.runtime import GraphkilnWarning, InputError, load
+from graphkiln.runtime.store.bundle import open_bundle
+from graphkiln.runtime.tasks.graphs.config import PPGNConfig
+from graphkiln.train import train
+from graphkiln.train.checkpoint import read_checkpoint
+from graphkiln.train.networks.ppgn.committee import Committee
+from graphkiln.train.original import Original
+from graphkiln.train.tasks.graphs.measures import assay_measures, regression_measures
+from support import randomised
+
+RINGS = ["", "C1CC1", "C1CCC1", "C1CCCC1", "C1CCOC1", "C1CCNC1", "c1ccco1", "c1cccs1", "c1ccc[nH]1", "C1COC1", "C1CNC1"]
+SMILES = [f"{group}{'C' * length}{ring}" for group in ("O", "N", "Cl") for length in (1, 2) for ring in RINGS]
+TINY = {"width": 16, "blocks": 2, "head_widths": [16], "epochs": 12, "batch_size": 8, "warmup_steps": 0}
+ONCE = TINY | {"epochs": 1, "descriptors": 0}
+
+
+def flags(settings):
+    return [word for key, value in settings.items() for word in ("--set", f"{key}={value}")]
+
+
+def rows(result):
+    assert result.status == 0, result.err
+    return list(csv.DictReader(io.StringIO(result.out)))
+
+
+def size(smiles):
+    return Chem.MolFromSmiles(smiles).GetNumAtoms()
+
+
+@pytest.fixture(scope="module")
+def table(once):
+    def write(file):
+        lines = [
+            f"{s},{size(s)},{'' if k % 3 else s.count('C')},{int('Cl' in s)},{'' if k % 4 == 0 else s[0] == 'N'}"
+            for k, s in enumerate(SMILES)
+        ]
+        file.write_text("\n".join(["smiles,size,carbons,chloride,amine", *lines]))
+
+    return once("molecules.csv", write)
+
+
+def exported(once, table, recipe, settings):
+    def write(out):
+        train(recipe, table, out=out.with_suffix(""), settings=TINY | settings)
+        export(out.with_suffix(""), table, out=out, buckets=2, batch=2, max_nodes=12)
+
+    return once(f"{recipe}.kiln", write)
+
+
+@pytest.fixture(scope="module")
+def ensemble(once, table):
+    return exported(once, table, "molecule-regression", {"targets": ["size", "carbons"], "members": 3})
+
+
+@pytest.fixture(scope="module")
+def assays(once, table):
+    return exported(once, table, "molecule-classification", {"targets": ["chloride", "amine"], "epochs": 30})
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        PPGNConfig(5, 2, head="mlp", head_widths=(7, 4), pooling="sum"),
+        PPGNConfig((3, 6), normalise=True, relu_after_m4=True),
+        PPGNConfig(4, 2, product=False, radial_basis=3, head="mlp", head_widths=()),
+    ],
+)
+def test_the_stored_network_answers_as_each_member_did(config):
+    committee = randomised(Committee(config, 3, torch.ones(4), torch.zeros(2), 5))
+    x = torch.rand(2, 6, 6, 4, generator=torch.Generator().manual_seed(0))
+    expected = torch.cat([member(x)[:, :2] for member in committee.members], dim=1)
+    torch.testing.assert_close(committee.finished()(x), expected)
+
+
+def test_the_measures_against_their_definitions():
+    rng = np.random.default_rng(0)
+    truth, answers = (rng.random(60) < 0.3).astype(float), rng.integers(8, size=60) / 8  # With ties.
+    wins = [(p > n) + (p == n) / 2 for p, n in itertools.product(answers[truth == 1], answers[truth == 0])]
+    precisions = [truth[answers >= answer].mean() for answer in answers[truth == 1]]
+    expected = {"roc_auc": np.mean(wins), "pr_auc": np.mean(precisions), "positive_share": truth.mean()}
+    assert assay_measures(truth, answers) == pytest.approx(expected)
+    assert np.isnan(assay_measures(np.ones(3), answers[:3])["roc_auc"])
+    found = regression_measures(np.array([3, -0.5, 2, 7]), np.array([2.5, 0, 2, 8]))
+    assert found == pytest.approx({"rmse": 0.375**0.5, "mae": 0.5, "r2": 1 - 1.5 / 29.1875})
+
+
+@pytest.mark.slow
+def test_an_ensemble_gives_its_members_mean_and_spread_on_every_backend(ensemble, cli, tmp_path):
+    original = Original(read_checkpoint(ensemble))
+    each = np.array([original(smiles) for smiles in SMILES[:9]]).reshape(9, 3, 2)
+    expected = np.hstack([each.mean(axis=1), each.std(axis=1, ddof=1)])
+    assert expected[:, 2:].min() > 1e-3
+    for backend in ("native-cpu", "onnxruntime-cpu"):
+        with load(ensemble, backend) as model:
+            assert model.targets == ("size", "carbons", "size_spread", "carbons_spread")
+            np.testing.assert_allclose(model.predict(SMILES[:9]), expected, atol=1e-4)
+            np.testing.assert_allclose(model.predict(map(Chem.MolFromSmiles, SMILES[:9])), expected, atol=1e-4)
+            assert model.predict([]).shape == (0, 4)
+    (file := tmp_path / "new.smi").write_text("\n".join(SMILES[:9]))
+    found = [[float(row[name]) for name in model.targets] for row in rows(cli("predict", ensemble, file))]
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+    assert cli("predict", ensemble, file, "--out", tmp_path / "a.npy").status == 0
+    np.testing.assert_array_equal(np.load(tmp_path / "a.npy"), found)
+
+
+@pytest.mark.slow
+def test_an_ensemble_builds_for_gpus(ensemble, copy):
+    pytest.importorskip("tensorrt_rtx")
+    pytest.importorskip("triton")
+    assert build(copy(ensemble), "tensorrt-rtx").engines
+    from graphkiln.runtime.backends.native.cuda.interpreter import Interpreted
+
+    expected = list(map(Original(read_checkpoint(ensemble)), SMILES[5:8]))
+    np.testing.assert_allclose(
+        Interpreted(open_bundle(ensemble), "fp32", None).answer(SMILES[5:8]), expected, atol=1e-4
+    )
+
+
+@pytest.mark.slow
+def test_both_recipes_learn_past_blanks_and_are_scored_by_target(ensemble, assays, table, cli, tmp_path):
+    def scores(bundle, *more):
+        found = cli("evaluate", bundle, "--data", table, "--set", "split=all", "--json", *more).json["scores"]
+        return {s["condition"]["target"]: s["metrics"] | {"items": s["items"]} for s in found if s["method"] == "model"}
+
+    found = scores(ensemble, "--plot", tmp_path / "parity.svg")
+    assert [own["items"] for own in found.values()] == [66, 22]
+    assert min(own["r2"] for own in found.values()) > 0.7
+    errors = [
+        float(row["size"]) - size(s) for row, s in zip(rows(cli("predict", ensemble, table)), SMILES, strict=True)
+    ]
+    assert found["size"]["rmse"] == pytest.approx(np.sqrt(np.mean(np.square(errors))))
+    assert "predicted" in (tmp_path / "parity.svg").read_text()
+
+    found = scores(assays, "--plot", tmp_path / "roc.svg")
+    assert {name: own["items"] for name, own in found.items()} == {"chloride": 66, "amine": 49, "mean of all": 66}
+    assert min(own["roc_auc"] for own in found.values()) > 0.95
+    assert "true positive rate" in (tmp_path / "roc.svg").read_text()
+    with load(assays) as model:
+        np.testing.assert_allclose(model.predict(["ClCCC", "NCCC"]), np.eye(2), atol=0.3)
+
+
+@pytest.mark.slow
+def test_salts_and_unseen_elements_are_answered_and_flagged(ensemble, cli, tmp_path):
+    (file := tmp_path / "new.smi").write_text("NCC\n[NH3+]CC.[Br-]\n[SeH]C[SiH3]\n")
+    result = cli("predict", ensemble, file)
+    base, salt, unseen = rows(result)
+    assert salt == base | {"id": "1", "left_out": "[Br-]"}
+    assert (base["unseen_elements"], base["left_out"], unseen["unseen_elements"]) == ("", "", "Se Si")
+    assert 1 < float(unseen["size"]) < 5
+    with load(ensemble) as model, pytest.warns(GraphkilnWarning, match="trained without Se"):
+        model.predict(["[SeH]C"])
+    checkpoint = read_checkpoint(ensemble)
+    other = checkpoint.task.encoding.channel_names.index("node label other")
+    assert not checkpoint.network.blocks[0].m4_input.weight[:, other].any()
+
+
+@pytest.mark.slow
+def test_the_inputs_columns_stay_beside_the_answers(assays, cli, tmp_path):
+    (file := tmp_path / "new.csv").write_text("ID;Smiles;Amine;note\n007;NCC;-1,5e-3;=1+1\n008;C(;;x\n")
+    first, second = rows(cli("predict", assays, file, "--keep-columns", "--on-error", "skip"))
+    given = {"ID": "007", "Smiles": "NCC", "Amine": "-1,5e-3", "note": "'=1+1"}
+    assert list(first) == [*given, "chloride", "predicted_amine", "unseen_elements", "left_out", "error"]
+    assert first.items() >= given.items()
+    assert (second["Smiles"], second["chloride"], "cannot read" in second["error"]) == ("C(", "", True)
+    lines = cli("predict", assays, file, "--keep-columns", "--on-error", "skip", "--json").out.splitlines()
+    assert json.loads(lines[0])["input"] == given | {"note": "=1+1"}
+    assert "no room" in cli("predict", assays, file, "--keep-columns", "--out", tmp_path / "a.npy").err
+
+    block = Chem.MolToMolBlock(Chem.MolFromSmiles("NCC"))
+    (file := tmp_path / "new.sdf").write_text(f"{block}> <a>\n1\n\n$$$$\n{block}> <b>\n2\n\n$$$$\n")
+    assert [(row["a"], row["b"]) for row in rows(cli("predict", assays, file, "--keep-columns"))] == [
+        ("1", ""),
+        ("", "2"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("cells", "message"),
+    [
+        (["0", "1", "2"], "y is '2'; write 1, 0 or nothing"),
+        (["-1", "1"], "y is '-1'; write 1, 0 or nothing"),
+        (["0.5"], "for measured values molecule-regression"),
+        (["+", "-"], r"y is '\+'"),
+        (["0", ""], "no training molecule has 1 for y"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::graphkiln.runtime.GraphkilnWarning")
+def test_an_assay_that_is_not_yes_or_no_is_refused(cells, message, tmp_path):
+    lines = [f"{smiles},{cell}" for smiles, cell in zip(SMILES[:20], itertools.cycle(cells))]
+    (file := tmp_path / "a.csv").write_text("\n".join(["smiles,y", *lines]))
+    with pytest.raises(InputError, match=message):
+        train("molecule-classification", file, out=tmp_path / "a", settings=ONCE | {"targets": ["y"]})
+
+
+def test_only_the_splits_own_seed_moves_the_test_set(table, tmp_path):
+    def tested(**settings):
+        changes = ONCE | {"targets": ["size"]} | settings
+        return train("molecule-regression", table, out=tmp_path / "a", settings=changes, force=True).splits.test
+
+    assert tested() == tested(seed=1) != tested(split_seed=1)
+
+
+@pytest.mark.slow
+def test_a_regression_cross_validates_by_scaffold(table, cli, tmp_path):
+    command = "train", "molecule-regression", "--data", table, "--target", "size", "--out", tmp_path, "--cross-validate"
+    found = cli(*command, *flags(ONCE | {"split": "scaffold"}), "--json").json
+    folds = [read_checkpoint(tmp_path / f"fold-{k}") for k in range(1, 11)]
+    assert sorted(k for fold in folds for k in fold.splits.test) == list(range(len(SMILES)))
+    assert sum(len({k % len(RINGS) for k in fold.splits.test}) for fold in folds) == len(RINGS)
+    assert found["mean"]["rmse"] == pytest.approx(np.mean([fold.training["scores"]["test"]["rmse"] for fold in folds]))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*have no label")
+def test_every_member_starts_from_a_single_network(assays, ensemble, table, tmp_path):
+    settings = TINY | {"targets": ["amine"], "members": 2, "epochs": 1, "learning_rate": 1e-12}
+    tuned = train("molecule-classification", table, out=tmp_path / "a", settings=settings | {"start_from": str(assays)})
+    np.testing.assert_allclose(Original(tuned)("NCCO"), Original(read_checkpoint(assays))("NCCO")[[1, 1]], atol=1e-5)
+    with pytest.raises(InputError, match="a single network"):
+        train("molecule-classification", table, out=tmp_path / "b", settings=settings | {"start_from": str(ensemble)})
