@@ -36,12 +36,8 @@ def test_the_cosines_are_scipys_and_start_at_the_last_frame():
 
 
 @pytest.mark.slow
-def test_a_committee_of_dct_networks_learns_and_is_scored_on_every_window(cli, served, tmp_path):
-    trained = train("motion-committee", served / "clips", out=tmp_path / "c", settings=TINY | {"members": 2})
-    inputs = trained.task.with_structure({"poses": torch.randn(1, 10, len(trained.task.mean), 6)})
-    first, second = (member(inputs) for member in trained.network.members)
-    assert not torch.allclose(first, second)
-    torch.testing.assert_close(trained.network(inputs), (first + second) / 2)
+def test_a_dct_network_learns_and_is_scored_on_every_window(cli, served, tmp_path):
+    train("motion", served / "clips", out=tmp_path / "c", settings=TINY | {"cosines": 10})
     result = cli("evaluate", tmp_path / "c", "--data", served / "clips", "--set", "windows=all", "--json")
     [*_, model, last] = result.json["scores"]
     assert model["items"] == 200 // 2 - 35 + 1

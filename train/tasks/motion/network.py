@@ -22,13 +22,11 @@ class MotionConfig(FGNNConfig):
     factors: Literal["parts", "bones"] = "parts"  # "bones" is the pairwise baseline.
     dropout: float = 0.1
     cosines: int = 0  # Predict this many DCT coefficients of the trajectory, as Mao et al. do; 0 for each frame.
-    members: int = 1  # Train this many networks side by side, and answer with their mean.
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require(0 <= self.dropout < 1, "dropout", self.dropout, "at least 0 and below 1")
         require(self.cosines >= 0, "cosines", self.cosines, "at least 0")
-        require(self.members >= 1, "members", self.members, "at least 1")
 
 
 def cosine_basis(count: int, future: int) -> Tensor:
@@ -75,18 +73,3 @@ class Forecaster(Network):
 
     def bulk_layers(self) -> list[str]:
         return [name for name in self.linear_layers("fgnn.") if ".mixture." not in name]
-
-
-class Committee(Network):
-    """The mean of several forecasters. With so few takes, much of one network's error is its own."""
-
-    def __init__(self, members: list[Forecaster]) -> None:
-        super().__init__()
-        self.members = nn.ModuleList(members)
-
-    def trace(self, inputs: Mapping[str, Tensor]) -> tuple[Tensor, list[Tensor]]:
-        outputs, features = zip(*(Forecaster.trace(member, inputs) for member in self.members), strict=True)  # type: ignore[arg-type]
-        return torch.stack(outputs).mean(0), [torch.cat(layer, -1) for layer in zip(*features, strict=True)]
-
-    def bulk_layers(self) -> list[str]:
-        return [name for name in self.linear_layers("members.") if ".fgnn." in name and ".mixture." not in name]

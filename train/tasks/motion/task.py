@@ -28,7 +28,7 @@ from graphkiln.train.settings import TrainSettings
 from graphkiln.train.task import Experiment, Predict, Score, Task
 from graphkiln.train.tasks.motion.body_parts import body_parts, bones, mirror_partners
 from graphkiln.train.tasks.motion.data import Recordings, read_recordings
-from graphkiln.train.tasks.motion.network import Committee, Forecaster, MotionConfig
+from graphkiln.train.tasks.motion.network import Forecaster, MotionConfig
 
 _ANGLE_WEIGHT = 0.2  # Of a radian's error in the loss, against a position error of one deviation.
 
@@ -115,12 +115,10 @@ class MotionTask(Task):
     def structure(self) -> dict[str, Tensor]:
         return structure_inputs(factor_tables(self.scopes, len(self.mean)))
 
-    def network(self) -> Forecaster | Committee:
+    def network(self) -> Forecaster:
         _, factors, arity = self.structure["members"].shape
         scaling = torch.tensor(self.mean), torch.tensor(self.deviation)
-        frames = self.codec.past, self.codec.future
-        members = [Forecaster(self.model, (factors, arity), *scaling, *frames) for _ in range(self.model.members)]
-        return Committee(members) if len(members) > 1 else members[0]
+        return Forecaster(self.model, (factors, arity), *scaling, self.codec.past, self.codec.future)
 
     @classmethod
     def prepare(cls, model: MotionConfig, data: MotionData, train: TrainSettings, path: Path | None) -> Experiment:
@@ -162,16 +160,12 @@ class MotionTask(Task):
         batches = _Windows(torch.from_numpy(poses), starts, data, train.batch_size)
         return Experiment(task, batches, {"validation": validation}, fingerprint([Record(take) for take in takes]))
 
-    def loss(self, network: Any, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The mean distance of the joints, which is the measure, and a little of the same for their rotations.
-
-        The members of a committee learn apart, so that their errors differ.
-        """
-        learners = network.members if isinstance(network, Committee) and network.training else [network]
-        outputs = torch.stack([learner(self.with_structure(batch.inputs)) for learner in learners])
-        angle, position = (outputs - batch.targets).unflatten(-1, (2, 3)).norm(dim=-1).mean(dim=(0, 1, 2, 3))
+    def loss(self, network: Forecaster, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The mean distance of the joints, which is the measure, and a little of the same for their rotations."""
+        output = network(self.with_structure(batch.inputs))
+        angle, position = (output - batch.targets).unflatten(-1, (2, 3)).norm(dim=-1).mean(dim=(0, 1, 2))
         turn, reach = np.mean(self.deviation, axis=0)[[0, 3]]
-        return position / reach + _ANGLE_WEIGHT * angle / turn, outputs.mean(0)
+        return position / reach + _ANGLE_WEIGHT * angle / turn, output
 
     def evaluate(
         self,
@@ -210,7 +204,7 @@ class MotionTask(Task):
         return self._records(windows[:: -(-len(windows) // min(count, 256))])  # Each is a large golden case.
 
     def cost(self, form: str, dims: Dims) -> float:
-        return self.model.members * fgnn_cost(
+        return fgnn_cost(
             self.model, len(self.mean), [(len(self.scopes), self.structure["members"].numel(), EdgeKind())]
         )
 
