@@ -58,7 +58,7 @@ class Task(ABC):
     ModelSettings: ClassVar[type[Any]]  # A recipe's [model].
     DataSettings: ClassVar[type[Any]]  # A recipe's [data].
     EvaluationSettings: ClassVar[type[Any]]  # What `evaluate --set` takes.
-    selection: ClassVar[tuple[str, ...]] = ("loss",)  # The validation scores that choose the epoch, in order.
+    selection: ClassVar[tuple[str, ...]] = ("loss",)  # The validation scores that choose the epoch; if none, the last.
     # Added to the golden cases, if invented items are unlike real ones: they wake units that the data leaves at 0.
     invented_cases: ClassVar[int] = 0
     like_a_module: ClassVar[dict[str, Any]] = {}  # The [model] by whose costs a user's module gets its buckets.

@@ -34,6 +34,7 @@ class SumProductTask(DecodingTask):
     ModelSettings: ClassVar[type[Any]] = DecoderConfig
     DataSettings: ClassVar[type[Any]] = MixedData
     Batches: ClassVar[type[Any]] = Lessons
+    selection: ClassVar[tuple[str, ...]] = ()  # Held-out words show one code and channel, and rank epochs by chance.
 
     model: DecoderConfig  # type: ignore[assignment]
     channel: MixedData
@@ -50,7 +51,7 @@ class SumProductTask(DecodingTask):
         return SumProductDecoder(self.model)
 
     def loss(self, network: Any, batch: Batch) -> tuple[Tensor, Tensor]:
-        """On held-out words it is the priors', by which an epoch is chosen: that of the answers is far noisier."""
+        """On held-out words it is the priors': that of the answers is far noisier."""
         if network.training:
             return lesson_loss(network, batch)
         output, [prior] = network.trace(self.with_structure(batch.inputs))
