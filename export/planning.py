@@ -62,7 +62,7 @@ def _bridged(task: Shapes, form: str, shapes: list[Dims], largest: Dims, others:
 
     def next_size(dims: Dims) -> Dims | None:
         above = task.grown(form, dims)
-        if above is None or any(dims[axis] == largest[axis] for axis in largest if not axis[-1].isdigit()):
+        if above is None or all(above[a] == dims[a] or dims[a] == largest[a] for a in largest if not a[-1].isdigit()):
             return None
         return {axis: min(size, largest.get(axis, size)) for axis, size in above.items()}
 
