@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from graphkiln.export import export
+from graphkiln.export.planning import plan_buckets
 from graphkiln.runtime import FactorGraph, InputError, load
 from graphkiln.runtime.errors import GraphkilnWarning
 from graphkiln.runtime.store.golden import Case
@@ -150,6 +151,17 @@ def test_an_export_without_data_holds_the_chains_of_the_last_release(shipped):
     largest = shipped.task.largest(cover(sizes(shipped.task.examples(None, ReadOptions(), 48))), None)
     chains = sizes(CODEC.read(ROOT / "tests/formats/772a917/map/chains.jsonl", ReadOptions()))
     assert cover([largest, *chains]) == largest
+
+
+def test_a_model_just_above_a_bucket_does_not_pay_for_the_largest(shipped):
+    def size(n):
+        return dims_of(CODEC.forms["join"], CODEC.encode(ring(n)))
+
+    task = shipped.task
+    buckets = plan_buckets({"join": [size(30)]}, task.largest(size(30), 2000), task, 16, 1)
+    for n in (31, 100, 500, 2000):
+        assert min(b.cost for b in buckets if b.holds(size(n))) < 2.5 * task.cost("join", size(n))
+    assert len(buckets) < 12
 
 
 def test_only_a_model_on_which_pytorch_disagrees_with_itself_leaves_the_parity_check(shipped):

@@ -19,9 +19,9 @@ from graphkiln.runtime.errors import GraphkilnWarning, InputError
 from graphkiln.runtime.parity.comparison import FP32_TOLERANCE, compare, measure_spread
 from graphkiln.runtime.schema import require
 from graphkiln.runtime.store.golden import Case
+from graphkiln.runtime.tasks.factors.join_graph import join_graph
 from graphkiln.runtime.tasks.factors.map_codec import Familiar, MapCodec
 from graphkiln.runtime.tasks.factors.model import GraphicalModel
-from graphkiln.runtime.tasks.factors.normal_form import normal_form
 from graphkiln.runtime.tasks.tensors import Dims
 from graphkiln.runtime.text.records import ReadOptions, Record, field_name
 from graphkiln.train.checkpoint import Checkpoint
@@ -32,11 +32,12 @@ from graphkiln.train.settings import TrainSettings
 from graphkiln.train.task import Experiment, Predict, Score, Stream, Task
 from graphkiln.train.tasks.factors.any_model_scores import scores_on_a_file, scores_with_cycles
 from graphkiln.train.tasks.factors.corrected import CorrectedConfig, CorrectedMaxProduct, expected_value, scores_of
+from graphkiln.train.tasks.factors.growth import with_one_more, with_room
 from graphkiln.train.tasks.factors.map_inference import Sample, as_records, scores_on
 from graphkiln.train.tasks.factors.map_instances import MapSet, draw, exact_map
 from graphkiln.train.tasks.factors.random_models import CLASSES, MOST_DEGREE, solved
 
-_WITH_THE_VARIABLES = ("variables", "entries", "edges", "joints")  # The sizes that grow as a model does.
+_WITH_THE_VARIABLES = ("entries", "edges", "joints")  # The sizes that grow as a model does.
 
 
 @dataclass(frozen=True)
@@ -139,11 +140,7 @@ class AnyModelTask(Task):
 
     def largest(self, seen: Dims, max_nodes: int | None) -> Dims:
         """Room for a quarter more variables, or for `max_nodes`, with factors like those seen."""
-        variables = math.ceil(1.25 * seen["variables"]) if max_nodes is None else max_nodes
-        require(1 <= variables <= limits.VARIABLES, "--max-nodes", variables, f"from 1 to {limits.VARIABLES}")
-        growth = max(1.25, variables / seen["variables"])
-        dims = seen | {axis: math.ceil(seen[axis] * growth) for axis in _WITH_THE_VARIABLES}
-        dims |= {"variables": variables, "degree": math.ceil(1.25 * seen["degree"])}
+        dims = with_room(seen, max_nodes, _WITH_THE_VARIABLES) | {"degree": math.ceil(1.25 * seen["degree"])}
         dims["arity"] = max(seen["arity"], seen["width"].bit_length())  # The largest factor, overlapping no other.
         entries = max(math.prod(spec.shape(dims)) for spec in self.codec.forms["join"].values())
         if entries > limits.TABLE_ENTRIES:
@@ -152,6 +149,9 @@ class AnyModelTask(Task):
                 f"{limits.TABLE_ENTRIES:,}; export for models that are alike, or lower --max-nodes"
             )
         return dims
+
+    def grown(self, form: str, dims: Dims) -> Dims:
+        return with_one_more(dims, _WITH_THE_VARIABLES)
 
     def invent(self, shapes: Sequence[Dims], count: int, rng: np.random.Generator) -> list[Record]:
         shapes = shapes[:-1] or shapes  # The last one is a reserve, and no typical size.
@@ -198,8 +198,8 @@ class _Pool:
 
 
 def with_entry_states(batch: Batch) -> Batch:
-    models = [example.record.item for example in batch.examples]
-    graphs = [normal_form(model)[0] for model in models]
+    models = [example.record.item.reduced({})[1] for example in batch.examples]
+    graphs = [join_graph(model.cardinalities, model.scopes) for model in models]
     arity = max(len(cluster) for graph in graphs for cluster in graph.clusters)
     table = np.zeros((len(models), arity, batch.inputs["tables"].shape[1], 2), np.int32)
     for own, model, graph in zip(table, models, graphs, strict=True):

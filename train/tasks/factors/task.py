@@ -1,7 +1,6 @@
 """A class for each variable of any factor graph, learned from the user's labels."""
 
 import dataclasses
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,7 +12,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from graphkiln.runtime import limits
 from graphkiln.runtime.errors import InputError, located
 from graphkiln.runtime.schema import require, unknown
 from graphkiln.runtime.tasks.factors.codec import FactorCodec, FactorType, read_factor_graphs, variable_labels
@@ -36,6 +34,7 @@ from graphkiln.train.networks.base import Network
 from graphkiln.train.networks.fgnn.network import fgnn_cost
 from graphkiln.train.settings import TrainSettings
 from graphkiln.train.task import Experiment, Predict, Score, Task, finite_experiment
+from graphkiln.train.tasks.factors.growth import with_one_more, with_room
 from graphkiln.train.tasks.factors.network import FactorNetwork, edge_kind
 
 
@@ -116,15 +115,10 @@ class FactorTask(Task):
 
     def largest(self, seen: Dims, max_nodes: int | None) -> Dims:
         """Factors grow in step with the variables. Arity and degree get a quarter more at least."""
-        variables = math.ceil(1.25 * seen["variables"]) if max_nodes is None else max_nodes
-        require(1 <= variables <= limits.VARIABLES, "--max-nodes", variables, f"from 1 to {limits.VARIABLES}")
-        growth = max(1.25, variables / seen["variables"])
-        return {axis: math.ceil(size * growth) for axis, size in seen.items()} | {"variables": variables}
+        return with_room(seen, max_nodes, seen)
 
     def grown(self, form: str, dims: Dims) -> Dims:
-        n = dims["variables"]
-        factors = {axis: math.ceil(size * (n + 1) / n) for axis, size in dims.items() if axis.startswith("factors")}
-        return dims | factors | {"variables": n + 1}
+        return with_one_more(dims, (axis for axis in dims if axis.startswith("factors")))
 
     def invent(self, shapes: Sequence[Dims], count: int, rng: np.random.Generator) -> list[Record]:
         shapes = shapes[:-1] or shapes  # The last one is a reserve, and no typical size.
