@@ -6,6 +6,7 @@ from pathlib import Path
 from graphkiln.runtime.store.bundle import open_bundle
 from graphkiln.runtime.store.manifest import kind_of
 from graphkiln.runtime.tasks.codec import Codec
+from graphkiln.runtime.tasks.decoding.codec import DecoderCodec
 from graphkiln.runtime.text.records import ReadOptions, Record
 from graphkiln.tools.console import complain
 
@@ -24,5 +25,6 @@ def check_data_sample(stored: Path, data: Path | None, options: ReadOptions) -> 
     if data is None:
         return
     codec = open_bundle(stored).codec if kind_of(stored) == "bundle" else read_checkpoint(stored).task.codec
-    if type(codec).data_warnings is not Codec.data_warnings:
+    # A decoder's `--data` is its code, and holds no words.
+    if type(codec).data_warnings is not Codec.data_warnings and not isinstance(codec, DecoderCodec):
         warn_if_unfamiliar(codec, data, list(islice(codec.read(data, options), SAMPLE)))

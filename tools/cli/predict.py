@@ -96,6 +96,7 @@ def predict(
             plot_motion(codec, readable[0].item, model.predict([readable[0].item])[0], plot)
     if json and out:
         summary = {"items": counts.total(), "skipped": counts["skipped"], "out": str(out)}
+        summary |= {"no_codewords": lost[True]} if lost else {}
         return print_json(summary | {"backend": model.backend, "precision": model.precision})
     skipped = f"; {counts['skipped']} skipped" if skipping else ""
     skipped += f"; {lost[True]} are no codewords" if lost[True] else ""
