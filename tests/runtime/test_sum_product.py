@@ -23,7 +23,7 @@ from graphkiln.train.tasks.decoding.baselines import sum_product
 from graphkiln.train.tasks.decoding.channel import transmit
 from graphkiln.train.tasks.decoding.codes import seeded_code, varied_code
 from graphkiln.train.tasks.decoding.lessons import MixedData
-from graphkiln.train.tasks.decoding.receivers import varied
+from graphkiln.train.tasks.decoding.receivers import in_levels, varied
 from graphkiln.train.tasks.decoding.sum_product_task import SumProductTask
 from support import awkward_decoder, randomised, steps_of
 
@@ -87,6 +87,14 @@ def test_the_true_llrs_of_every_channel_in_training_are_calibrated():
     for seed in range(12):
         _, true = varied(np.full((200, 1), 1.2), 500, np.random.default_rng(seed))
         assert np.mean(1 / (1 + np.exp(np.abs(true)))) == pytest.approx(np.mean(true > 0), rel=0.04)
+
+
+@pytest.mark.parametrize("levels", [1, 2, 4])
+def test_each_of_a_few_levels_is_the_true_llr_of_its_range(levels):
+    llr = (rng := np.random.default_rng(0)).normal(-2, 2, (1, 200_000))
+    [read] = in_levels(llr, llr, levels, rng)
+    assert len(sizes := np.unique(np.abs(read))) == levels
+    assert [np.log(np.sum(read == -size) / np.sum(read == size)) for size in sizes] == pytest.approx(sizes, abs=0.1)
 
 
 @pytest.mark.kernels

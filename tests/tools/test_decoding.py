@@ -1,3 +1,4 @@
+import dataclasses
 import json
 
 import numpy as np
@@ -7,10 +8,13 @@ from graphkiln.runtime import InputError, Word, load
 from graphkiln.runtime.tasks.decoding.alist import read_alist
 from graphkiln.runtime.tasks.decoding.code import Code
 from graphkiln.train import train
+from graphkiln.train.checkpoint import Checkpoint, read_checkpoint
+from graphkiln.train.original import predict_batched
 from graphkiln.train.tasks.decoding.baselines import min_sum, sum_product
-from graphkiln.train.tasks.decoding.channel import mixture_llr, transmit
-from graphkiln.train.tasks.decoding.codes import seeded_code
+from graphkiln.train.tasks.decoding.channel import capacity_db, mixture_llr, transmit
+from graphkiln.train.tasks.decoding.codes import random_code, seeded_code
 from graphkiln.train.tasks.decoding.error_rates import error_rates
+from graphkiln.train.tasks.decoding.task import word_records
 from support import ROOT, real_data
 
 
@@ -103,6 +107,8 @@ def test_each_answer_says_whether_it_is_a_codeword(cli, shipped_decoder, graph_b
     assert 0 < sum(flags) < 40
     done = cli("predict", shipped_decoder, tmp_path / "llr.npy", "--llr", "--info-bits", "--out", tmp_path / "o.npy")
     assert f"{40 - sum(flags)} are no codewords" in done.err
+    flagged = "--llr", "--json", "--out", tmp_path / "p.npy"
+    assert cli("predict", shipped_decoder, tmp_path / "llr.npy", *flagged).json["no_codewords"] == 40 - sum(flags)
     model = load(shipped_decoder)
     assert model.is_codeword(model.predict(map(Word, llr))).tolist() == list(flags)
     for other, message in ((model, "the code has 96 bits"), (load(graph_bundle), "only a decoder")):
@@ -113,16 +119,63 @@ def test_each_answer_says_whether_it_is_a_codeword(cli, shipped_decoder, graph_b
 @pytest.mark.slow
 @pytest.mark.parametrize("receiver", ["127", "30", "inf", "punctured", "int8 by 4", "int8 by 16"])
 def test_llrs_as_receivers_make_them_lose_little_against_sum_product_on_the_true_ones(shipped_decoder, receiver):
-    sent, true = transmit(code := seeded_code(), 1500, 2, 0, np.random.default_rng(0))
+    sent, true = transmit(code := seeded_code(), 5000, 2, 0, np.random.default_rng(0))
     if receiver.startswith("int8"):
         llr = (int(receiver.split()[-1]) * true).round().clip(-128, 127).astype(np.int8)
     else:
         true[:, :8] = (0 if receiver == "punctured" else float(receiver)) * (2.0 * sent[:, :8] - 1)
         llr = true
     ours, theirs = load(shipped_decoder).predict(list(map(Word, llr))), sum_product(code, true.clip(-127, 127))
-    most = 1.25 if receiver.startswith("int8") else 1.15  # It is not told the scale, and 96 values say little of it.
-    assert 0 < ((ours > 0) != sent).any(1).sum() < most * ((theirs > 0) != sent).any(1).sum()
+    assert 0 < ((ours > 0) != sent).any(1).sum() < 1.15 * ((theirs > 0) != sent).any(1).sum()
     assert receiver != "inf" or ((ours > 0) == sent)[:, :8].all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("thresholds", "snr_db"), [((), 7.3), ((2,), 6.2)])
+def test_true_llrs_in_one_or_two_levels_decode_as_with_sum_product_at_a_high_rate(thresholds, snr_db):
+    """As flash memory is read."""
+    code = random_code(rng := np.random.default_rng(0), np.full(360, 3), 60)
+    sent, llr = transmit(code, 400, snr_db, 0, rng)
+    level, wrong = np.digitize(np.abs(llr), thresholds), (llr > 0) != sent
+    llr = np.sign(llr) * np.array([np.log(1 / wrong[level == k].mean() - 1) for k in np.unique(level)])[level]
+    shipped = read_checkpoint(ROOT / "artifacts/ldpc")
+    shipped = Checkpoint(dataclasses.replace(shipped.task, code=code), shipped.network)
+    ours = np.array(predict_batched(shipped, word_records(sent, llr)))
+    assert 0 < ((ours > 0) != sent).any(1).sum() < 1.25 * ((sum_product(code, llr) > 0) != sent).any(1).sum()
+
+
+@pytest.mark.slow
+def test_predict_warns_of_llrs_that_lose_much_in_the_reading(cli, shipped_decoder, tmp_path):
+    sent, llr = transmit(seeded_code(), 20, 2, 0, np.random.default_rng(0))
+    signs, first = 2.0 * sent - 1, np.arange(96) < 40
+    for words, warning in (
+        ((256 * llr).round(), "beyond ±127"),
+        (llr > 0, "hard decisions"),
+        (127 * signs * ~first, "±inf if none is"),
+        (llr, None),
+        ((32 * llr).round().clip(-128, 127), None),
+        (np.where(first, 1e4 * signs, llr), None),
+        (np.where(first, 0, np.inf * signs), None),
+        (2.75 * np.sign(llr), None),
+    ):
+        np.save(tmp_path / "llr.npy", words.astype(float))
+        err = cli("predict", shipped_decoder, tmp_path / "llr.npy", "--llr").err
+        assert "20 of 20 words" in err and warning in err if warning else "warning" not in err
+
+
+def test_puncturing_raises_the_rate():
+    """Shannon's 2^(2R) - 1: at rate 1/2 it is 1, and at rate 2/3 it is 1.52."""
+    whole = seeded_code()
+    punctured = dataclasses.replace(whole, punctured=tuple(range(24)))
+    assert [10 ** (capacity_db(code) / 10) for code in (whole, punctured)] == pytest.approx([1, 1.52], abs=1e-3)
+
+
+def test_the_decoder_keeps_its_last_epoch_whatever_the_held_out_words_say(alist, tmp_path, monkeypatch):
+    losses = iter(range(1, 9))
+    monkeypatch.setattr("graphkiln.train.loop.epochs.score", lambda *_: {"loss": next(losses)})
+    small = {"epochs": 2, "rounds": 1, "words_per_epoch": 2, "batch_size": 2, "held_out_words": 2}
+    train("decoder", alist, out=tmp_path / "c", settings=small)
+    assert json.loads((tmp_path / "c/manifest.json").read_text())["training"]["best_epoch"] == 2
 
 
 def test_the_decoder_that_contains_sum_product_trains_both_networks_on_any_channel(alist, tmp_path):

@@ -1,5 +1,6 @@
 """Decoding: channel LLRs in, posterior LLRs out. Both are log p(1)/p(0)."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
@@ -12,7 +13,7 @@ from graphkiln.runtime.errors import InputError
 from graphkiln.runtime.schema import parse
 from graphkiln.runtime.tasks.codec import Codec
 from graphkiln.runtime.tasks.decoding.code import Code
-from graphkiln.runtime.tasks.decoding.config import DecoderConfig
+from graphkiln.runtime.tasks.decoding.config import INFINITE, SATURATED, DecoderConfig
 from graphkiln.runtime.tasks.decoding.rounds import sum_product_decoder
 from graphkiln.runtime.tasks.decoding.steps import decoder
 from graphkiln.runtime.tasks.decoding.word import OneRound, Word
@@ -23,6 +24,8 @@ from graphkiln.runtime.text.files import File, only_file
 from graphkiln.runtime.text.json_lines import SUFFIXES, read_json_lines
 from graphkiln.runtime.text.matrices import row_records
 from graphkiln.runtime.text.records import ReadOptions, Record, allow_flags, attempt, checked
+
+_FEWEST = 16  # Values, from which to judge a word. Fewer can be alike by chance.
 
 
 @dataclass(frozen=True)
@@ -135,11 +138,31 @@ class SumProductCodec(DecoderCodec):
             raise InputError("its messages are those of another code; export the bundle again")
         return llr | {"messages": np.asarray(item.messages, np.float64), "only": np.array([float(item.number)])}
 
+    def data_warnings(self, items: Sequence[Word]) -> list[str]:
+        found = Counter(filter(None, map(_loss_in_reading, items)))
+        return [f"{count} of {len(items)} words {what}" for what, count in found.items()]
+
     def dump_item(self, item: Word) -> dict[str, Any]:
         return {field.name: np.asarray(getattr(item, field.name)).tolist() for field in fields(item)}
 
     def load_item(self, value: dict[str, Any]) -> Word:
         return OneRound(**value) if "messages" in value else Word(**value)
+
+
+def _loss_in_reading(word: Word) -> str:
+    """Why the decoder would do far worse on this word than it could."""
+    size = np.abs(word.llr)
+    size = size[(size > 0) & (size < INFINITE)]
+    if len(size) < _FEWEST:
+        return ""
+    if np.mean((size > SATURATED) & (size < size.max())) > 0.25:
+        return f"have many LLRs beyond ±{SATURATED:g}, which all count as that; divide them by their scale"
+    if size.min() == size.max() and (size[0] % 1 == 0 or size[0] > SATURATED):
+        return (
+            "have one magnitude, so they are read as hard decisions of unknown quality, and each 0 as erased; "
+            "give ±log((1 - p)/p) if a share p of the bits is wrong, or ±inf if none is"
+        )
+    return ""
 
 
 @dataclass(frozen=True)

@@ -18,8 +18,9 @@ _LARGEST_ENCODED = 20_000_000  # Bits times checks: the encoder's matrix is dens
 
 
 def capacity_db(code: Code) -> float:
-    """The SNR at which a Gaussian channel's capacity is the code's design rate: 0 dB for rate 1/2."""
-    return float(10 * np.log10(4 ** max(0.1, 1 - len(code.checks) / code.bits) - 1))
+    """The SNR at which a Gaussian channel's capacity is the design rate of the bits sent: 0 dB for rate 1/2."""
+    rate = (code.bits - len(code.checks)) / max(1, code.bits - len(code.punctured))
+    return float(10 * np.log10(4 ** np.clip(rate, 0.1, 1) - 1))
 
 
 def transmit(

@@ -44,8 +44,16 @@ def _qam(gain: np.ndarray, bits: int, rng: np.random.Generator) -> np.ndarray:
     return np.asarray(llr.reshape(len(gain), -1)[:, :bits])
 
 
+def in_levels(llr: np.ndarray, true: np.ndarray, levels: int, rng: np.random.Generator) -> np.ndarray:
+    """As flash memory is read: with a few magnitudes, each the true LLR of its range. One level is a hard decision."""
+    step = np.abs(llr).mean(1, keepdims=True) * rng.uniform(0.4, 1.6, (len(llr), 1)) / levels
+    level = np.minimum(np.abs(llr) / step, levels - 1).astype(int) + levels * np.arange(len(llr))[:, None]
+    wrong = np.bincount(level.ravel(), 1 / (1 + np.exp(np.abs(true).clip(max=30).ravel())))
+    return np.asarray(np.sign(llr) * np.log(np.bincount(level.ravel())[level] / wrong[level] - 1))
+
+
 def delivered(llr: np.ndarray, true: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """Some words are scaled wrongly, in fixed point, hard decisions, shortened or punctured."""
+    """Some words are read in a few levels, scaled wrongly, in fixed point, hard decisions, shortened or punctured."""
 
     def some(share: float) -> np.ndarray:
         return rng.random((len(llr), 1)) < share
@@ -53,13 +61,15 @@ def delivered(llr: np.ndarray, true: np.ndarray, rng: np.random.Generator) -> tu
     def between(low: float, high: float) -> np.ndarray:
         return np.exp(rng.uniform(np.log(low), np.log(high), (len(llr), 1)))
 
-    fixed, limit = some(0.45), rng.choice([127, 127, 127, 127, 63, 31, 15, 7], (len(llr), 1))
+    if coarse := rng.random() < 0.12:
+        llr = in_levels(llr, true, int(rng.integers(1, 5)), rng)
+    fixed, limit = some(0.55 * (not coarse)), rng.choice([127, 127, 127, 127, 63, 31, 15, 7], (len(llr), 1))
     scale = limit / np.abs(llr).mean(1, keepdims=True) / between(1.2, np.minimum(limit / 2, 40))
     llr = np.where(fixed, (llr * scale).round().clip(-limit, limit) / np.where(some(0.15), scale, 1), llr)
     llr = np.where(~fixed & some(0.05), llr * between(0.15, 10), llr)
     llr = np.where(some(0.03), np.sign(true) * np.where(some(0.5), 1, between(0.5, 300)), llr)
     place = rng.random(llr.shape, np.float32)
-    shortened, punctured = some(0.3) & (place < between(0.01, 0.5)), some(0.2) & (1 - place < between(0.01, 0.2))
+    shortened, punctured = some(0.4) & (place < between(0.02, 0.5)), some(0.2) & (1 - place < between(0.01, 0.2))
     known = np.where(
         fixed, limit, np.where(some(0.6), SATURATED, np.maximum(between(20, 127), np.abs(llr).max(1)[:, None]))
     )
