@@ -2,6 +2,7 @@
 
 The graph is static, so every round is computed, and a word whose checks hold keeps its messages. A trace would take
 minutes to give the same. As in the original, a word is a column. It is fp32 in every precision.
+A round's constants have the rank of what they meet: at batch 1, ONNX Runtime applies a scalar one row at a time.
 """
 
 from collections.abc import Sequence
@@ -101,7 +102,7 @@ class _Graph:
         halves = op("Atanh", op("Exp", op("Neg", op("Clip", op("Abs", q), 1e-6, 60.0))))
         for x, sign in zip(self.by_check(halves), self.by_check(self.signs(q)), strict=True):
             others = op("Add", *(op("CumSum", x, 0, exclusive=1, reverse=reverse) for reverse in (0, 1)))
-            size = op("Max", op("Log", op("Tanh", op("Max", others, 1e-12))), -LARGEST_MESSAGE)
+            size = op("Max", op("Log", op("Tanh", op("Max", others, [[[1e-12]]]))), [[[-LARGEST_MESSAGE]]])
             part = op("Mul", op("Mul", sign, op("ReduceProd", sign, [0])), size)
             parts.append(op("Reshape", part, [-1, self.batch]))
         return op("Concat", *parts, axis=0)
@@ -119,7 +120,8 @@ class _Graph:
         return op("Clip", op("Add", new, op("Mul", damping, op("Sub", old, new))), -LARGEST_MESSAGE, LARGEST_MESSAGE)
 
     def signs(self, llr: str) -> str:
-        return self.op("Sub", 1.0, self.op("Mul", self.op("Cast", self.op("Greater", llr, 0.0), to=FLOAT), 2.0))
+        op = self.op
+        return op("Sub", [[1.0]], op("Mul", op("Cast", op("Greater", llr, [[0.0]]), to=FLOAT), [[2.0]]))
 
     def by_check(self, x: str) -> list[str]:
         tables = self.tanner.checks
