@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from graphkiln.runtime.tasks.factors import max_product
+from graphkiln.runtime.tasks.factors.local_search import polish
 from graphkiln.runtime.text.records import Record
 from graphkiln.train.task import Predict, Score, Stream
 from graphkiln.train.tasks.factors.map_inference import Sample, agreement_metrics
@@ -16,6 +17,10 @@ def _answers(records: list[Record], predict: Predict, settings: Sample) -> dict[
     answers = {"model": [scores.argmax(axis=1).tolist() for scores in predict(records)]}
     if settings.baselines:
         answers["max-product"] = [max_product.propagate(record.item, {}).assignment for record in records]
+        answers["max-product, polished"] = [  # As the host polishes the network's answers.
+            polish(record.item, each) if record.item.log_value(each) > -np.inf else each
+            for record, each in zip(records, answers["max-product"], strict=True)
+        ]
     return answers
 
 
