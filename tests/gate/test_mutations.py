@@ -94,14 +94,14 @@ def survivors(sound, items, count, scratch):
 
 
 def small(task, request, folder):
-    if task in ("graph_bundle", "decoder_bundle"):
+    if task in ("graph_bundle", "decoder_bundle", "shipped_decoder"):
         return request.getfixturevalue(task)
     data = write_bvh(folder / "clips/walk.bvh", 60).parent if task == "motion" else None
     export(RELEASE / task / "model.kiln/checkpoint", data, out=folder / "sound", buckets=1, batch=1)
     return folder / "sound"
 
 
-@pytest.mark.parametrize("task", ["graph_bundle", "decoder_bundle", *["map", "motion"] * LONG])
+@pytest.mark.parametrize("task", ["graph_bundle", "decoder_bundle", "shipped_decoder", *["map", "motion"] * LONG])
 def test_no_harmful_mutant_of_a_small_network_survives(task, request, tmp_path):
     sound = small(task, request, tmp_path)
     assert survivors(sound, other_inputs(sound), 50 if LONG else 4, tmp_path) == []

@@ -21,6 +21,7 @@ from graphkiln.train.tasks.decoding.sum_product import Graph, State, SumProductD
 _NUDGE = 1 / 8  # Of the tolerance. That is tens of times the rounding of a belief.
 _SPARE = 0.2  # The share of the rounds that a word must leave unused, for its bits to be certain.
 _SINGLE_ROUNDS = 8
+_RANDOM_MESSAGES = 8, 16, 4, 2  # Their deviation in each further round.
 _MESSAGES = 100_000  # At a time.
 
 
@@ -65,6 +66,12 @@ class Iteration:
             if number in numbers and len(running := state.broken.nonzero()):
                 k = int(running[number % len(running)])
                 yield self._single_round(cases[k], prior[:, [k]], state.messages[:, [k]].float().double(), number)
+        # Decoding seldom reaches some of the correction's units, such as those for a large message that changes sign.
+        rng = np.random.default_rng(0)
+        for k, deviation in zip(range(len(cases)), _RANDOM_MESSAGES, strict=False):
+            messages = torch.from_numpy(rng.normal(0, deviation, (len(self.graph.bit), 1))).float().double()
+            single = self._single_round(cases[k], prior[:, [k]], messages, 1)
+            yield dataclasses.replace(single, name=f"a round of {cases[k].name} from random messages")
 
     def _single_round(self, case: Case, prior: Tensor, messages: Tensor, number: int) -> Case:
         states: list[State] = list(self.network.states(self.graph, prior, messages, torch.tensor([[number]])))
