@@ -108,7 +108,7 @@ def randomised(network, seed=0):
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for weight in network.parameters():
-            scale = 0.2 if weight.ndim == 1 else 0.8 / weight.shape[-1] ** 0.5
+            scale = 0.2 if weight.ndim <= 1 else 0.8 / weight.shape[-1] ** 0.5
             weight.copy_(scale * torch.randn(weight.shape, generator=generator))
         for module in network.modules():
             if isinstance(module, torch.nn.LayerNorm):
@@ -153,7 +153,7 @@ def awkward_decoder(rounds=4):
 
 def steps_of(checkpoint):
     weights = {name: value.numpy() for name, value in checkpoint.network.state_dict().items()}
-    return checkpoint.task.codec.network(json.loads(json.dumps(dataclasses.asdict(checkpoint.task.model))), weights)
+    return checkpoint.task.codec.network_of(json.loads(json.dumps(dataclasses.asdict(checkpoint.task))), weights)
 
 
 def edit_manifest(folder, change=lambda manifest: None):

@@ -16,7 +16,7 @@ from graphkiln.export.static import StaticNetwork
 from graphkiln.runtime.errors import BackendUnavailable, CheckFailed
 from graphkiln.runtime.store.bundle import Bucket
 from graphkiln.runtime.tasks.decoding.rounds import Decode
-from graphkiln.runtime.tasks.steps import Network, Pairs
+from graphkiln.runtime.tasks.steps import Network
 from graphkiln.train.checkpoint import Checkpoint
 from graphkiln.train.networks.live import Live
 
@@ -74,4 +74,4 @@ def _steps(checkpoint: Checkpoint) -> Network | None:
         )
     except BackendUnavailable:
         return None
-    return network if isinstance(network.steps[0], Pairs | Decode) else None
+    return network if network.pools_a_graph or isinstance(network.steps[0], Decode) else None

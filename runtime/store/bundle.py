@@ -82,7 +82,7 @@ class Bundle:
         with located(folder / NAME):
             try:
                 weights = safetensors.numpy.load_file(folder / WEIGHTS)
-                return self.codec.network(checkpoint.task.get("model", {}), weights)
+                return self.codec.network_of(checkpoint.task, weights)
             except (safetensors.SafetensorError, KeyError) as error:
                 raise InputError(f"it does not describe {WEIGHTS} ({error}); export the bundle again") from None
             finally:

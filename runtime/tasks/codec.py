@@ -61,7 +61,11 @@ class Codec(ABC):
 
     def network(self, model: dict[str, Any], weights: Mapping[str, np.ndarray]) -> Network:
         """A checkpoint's network as a list of steps, which graphkiln's own kernels can run."""
-        raise BackendUnavailable("it has kernels only for the paper's PPGN and the decoders; use onnxruntime-cpu")
+        raise BackendUnavailable("it has kernels only for graphkiln's own networks; use onnxruntime-cpu")
+
+    def network_of(self, task: dict[str, Any], weights: Mapping[str, np.ndarray]) -> Network:
+        """The same from the checkpoint's whole task, for a network that its `model` does not describe."""
+        return self.network(task.get("model", {}), weights)
 
     def host_path(self, largest: Dims) -> HostPath | None:
         """`accept`, `encode` and `finish` in compiled code, for items up to that size."""

@@ -19,7 +19,7 @@ Pooling = Literal["max", "sum", "mean"]
 
 @dataclass(frozen=True, eq=False)
 class Layer:
-    weight: np.ndarray  # (outputs, inputs)
+    weight: np.ndarray  # (outputs, inputs). With a first axis before those, a stack: see `Linear.runs`.
     bias: np.ndarray | None
     bulk: bool  # Whether a lower precision applies to it.
 
@@ -31,7 +31,14 @@ class Step:
 
 @dataclass(frozen=True, eq=False)
 class Load(Step):
-    """The item's next input."""
+    """The `values`; without them, the item's next input."""
+
+    values: np.ndarray | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Table(Load):
+    """The same, of whole numbers. They say which rows another step reads."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +49,7 @@ class Linear(Step):
     layers: tuple[Layer, ...]
     addends: tuple[Step, ...] = ()
     relu: bool = False
+    runs: Table | None = None  # The rows from runs[k] up to runs[k + 1] take the k-th of a stack of layers.
 
 
 # On a graph. A row is a pair of nodes, until it is pooled.
@@ -89,34 +97,65 @@ class Standardise(Step):
 
 @dataclass(frozen=True, eq=False)
 class Pool(Step):
-    """One row, from the pairs on the diagonal or from those off it; zeros if there are none. Sums are scaled."""
+    """One row, from the pairs on the diagonal or from those off it; zeros if there are none. Sums are scaled.
+
+    Or one for `each_node` i, from the pairs (i, j) alone.
+    """
 
     x: Step
     how: Pooling
     scale: float
     diagonal: bool
+    each_node: bool = False
 
 
-# On a fixed factor graph.
+@dataclass(frozen=True, eq=False)
+class Spread(Step):
+    """Row i n + j is the pair (i, j); or `transposed`, the pair (j, i)."""
+
+    x: Step
+    transposed: bool
+
+
+# On a factor graph. A row is a variable, a factor or an edge.
 
 
 @dataclass(frozen=True, eq=False)
 class Edges(Step):
-    """relu(a[from_a] + b[from_b])"""
+    """a[i] + b[j] for each row (i, j) of `ends`."""
 
     a: Step
-    from_a: np.ndarray
     b: Step
-    from_b: np.ndarray
+    ends: Table
+    relu: bool = True
+
+
+@dataclass(frozen=True, eq=False)
+class Outer(Step):
+    """Each row of x times each number in that row of `shares`, side by side."""
+
+    shares: Step
+    x: Step
+
+
+@dataclass(frozen=True, eq=False)
+class Stack(Step):
+    """The rows of a, and then those of b."""
+
+    a: Step
+    b: Step
 
 
 @dataclass(frozen=True, eq=False)
 class Reduce(Step):
-    """The maximum or the scaled sum of each run of rows, and the addends."""
+    """The maximum or the scaled sum of each group of rows, or 0 for an empty one; and the addends.
+
+    Group k is the rows that `groups` lists from its entry groups[k] up to its entry groups[k + 1].
+    """
 
     x: Step
     how: Literal["max", "sum"]
-    sizes: Any
+    groups: Table
     addends: tuple[Step, ...] = ()
     scale: float = 1.0
 
@@ -128,15 +167,52 @@ class LayerNorm(Step):
     bias: np.ndarray
 
 
+# On a join graph. A row is a state of an edge that lies on a cycle. The messages are kept from step to step.
+
+
+@dataclass(frozen=True, eq=False)
+class Join(Step):
+    """The start of max-product, from the item's next `inputs` inputs. It has no rows."""
+
+    inputs: int
+
+
+@dataclass(frozen=True, eq=False)
+class Propagate(Step):
+    """A round of max-product, and what the network reads of it. A joint on a cycle keeps a share of its message."""
+
+    kept: float
+
+
+@dataclass(frozen=True, eq=False)
+class Correct(Step):
+    """The end of that round, with the network's output x. It has no rows."""
+
+    x: Step
+
+
+@dataclass(frozen=True, eq=False)
+class Beliefs(Step):
+    """A row for each state of each variable: its belief, and the mean of the first notes that it got."""
+
+
 @dataclass(frozen=True)
 class Network:
-    """The last step is the answer, of `rows` rows."""
+    """The last step is the answer. `rows` counts its rows, or does so from an item's inputs.
+
+    `outputs` gets a row for each item: its answer, and after that anything.
+    """
 
     steps: Sequence[Step]
-    rows: int
+    rows: int | Callable[[Sequence[np.ndarray]], int]
     inputs: Callable[[Sequence[Tensors]], Sequence[Sequence[np.ndarray]]]  # Each encoded item's, for the CPU kernels.
-    outputs: Callable[[Sequence[Tensors], np.ndarray], np.ndarray] = lambda items, answers: answers
+    outputs: Callable[[Sequence[Tensors], np.ndarray], Any] = lambda items, answers: answers
     blocks: Sequence[Step] = ()
+
+    @property
+    def pools_a_graph(self) -> bool:
+        """Whether it is a PPGN with one answer for the whole graph."""
+        return isinstance(self.steps[0], Pairs) and self.rows == 1
 
 
 S = TypeVar("S", bound=Step)
@@ -148,7 +224,7 @@ class Steps(list[Step]):
     def __init__(self, weights: Mapping[str, np.ndarray]) -> None:
         super().__init__()
         self._weights = weights
-        self._layers: dict[str, Layer] = {}  # One that runs several times is still one.
+        self._layers: dict[str, Layer] = {}
 
     def add(self, step: S) -> S:
         self.append(step)
@@ -159,9 +235,17 @@ class Steps(list[Step]):
             raise InputError(f"it does not describe the weight {name}; export the bundle again")
         return self._weights[name]
 
+    def outputs_of(self, name: str) -> int:
+        """Of a layer whose width no setting gives."""
+        return len(np.atleast_1d(self._weights.get(f"{name}.weight", ())))
+
     def layer(self, name: str, inputs: int, outputs: int, *, bulk: bool) -> Layer:
         bias = self.weight(f"{name}.bias", outputs) if f"{name}.bias" in self._weights else None
-        return self._layers.setdefault(name, Layer(self.weight(f"{name}.weight", outputs, inputs), bias, bulk))
+        return self.once(name, Layer(self.weight(f"{name}.weight", outputs, inputs), bias, bulk))
+
+    def once(self, name: str, layer: Layer) -> Layer:
+        """One that runs several times is still one."""
+        return self._layers.setdefault(name, layer)
 
 
 def split_at_pools(steps: Sequence[Step]) -> tuple[list[Step], list[Pool], list[Linear]]:

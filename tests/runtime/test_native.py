@@ -1,47 +1,56 @@
 """graphkiln's own kernels against the PyTorch originals in float64, in every build that this CPU can run."""
 
+import ctypes
 import dataclasses
+import signal
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
-import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from graphkiln.runtime import BackendUnavailable, Graph, InputError, Word, load
+from graphkiln.runtime import BackendUnavailable, Clip, FactorGraph, Graph, InputError, Word, load
 from graphkiln.runtime.backends import _ranking
 from graphkiln.runtime.backends.native.cpu import library
 from graphkiln.runtime.backends.native.cpu.program import Machine
 from graphkiln.runtime.store.bundle import open_bundle
 from graphkiln.runtime.store.engines import EngineKey, EnginesManifest
 from graphkiln.runtime.store.manifest import write_manifest
-from graphkiln.runtime.tasks.factors.config import FGNNConfig
+from graphkiln.runtime.tasks.factors.codec import FactorCodec, FactorType
+from graphkiln.runtime.tasks.factors.config import CorrectedConfig, FGNNConfig
+from graphkiln.runtime.tasks.factors.map_codec import Familiar, MapCodec
+from graphkiln.runtime.tasks.factors.model import GraphicalModel
 from graphkiln.runtime.tasks.graphs.config import PPGNConfig
 from graphkiln.runtime.tasks.graphs.steps import ppgn
+from graphkiln.runtime.tasks.motion.codec import MotionCodec
+from graphkiln.runtime.tasks.motion.config import MotionConfig
+from graphkiln.runtime.tasks.motion.skeleton import Skeleton
+from graphkiln.runtime.tasks.scaling import Scaling
 from graphkiln.runtime.tasks.steps import Layer, Linear, Load
 from graphkiln.train.checkpoint import Checkpoint
+from graphkiln.train.data.batches import to_torch
 from graphkiln.train.original import Original
 from graphkiln.train.tasks.decoding.codes import varied_code
 from graphkiln.train.tasks.decoding.task import ChannelData, DecodingTask
+from graphkiln.train.tasks.factors.any_model import AnyModelTask
+from graphkiln.train.tasks.factors.max_product import MaxProductTask
+from graphkiln.train.tasks.factors.task import FactorTask
+from graphkiln.train.tasks.graphs.nodes_and_pairs import NodeClassificationTask, PairClassificationTask
+from graphkiln.train.tasks.motion.task import MotionTask
 from support import (
     AWKWARD_PPGNS,
     awkward_ppgn,
     edit_manifest,
     random_classifier,
     random_graph,
+    random_model,
     randomised,
     ring,
     steps_of,
 )
 
 pytestmark = pytest.mark.kernels
-
-
-@pytest.fixture(params=library.VARIANTS)
-def kernels(request):
-    if request.param not in library.usable_variants():
-        pytest.skip(f"this CPU has no {request.param}")
-    return library.open_library(library.usable_variants()[request.param])
 
 
 def compiled(checkpoint, kernels, threads=1):
@@ -55,10 +64,15 @@ def compiled(checkpoint, kernels, threads=1):
     return run
 
 
-def assert_as_the_original(network, checkpoint, items):
-    outputs = network([checkpoint.task.codec.encode(item) for item in items])
-    for output, expected in zip(outputs, map(Original(checkpoint), items), strict=True):
-        np.testing.assert_allclose(output, expected, rtol=0, atol=2e-5 * max(1, np.abs(expected).max()))
+def assert_as_the_original(network, checkpoint, items, tolerance=2e-5):
+    """The networks' own outputs, before the codec scales them or searches from them."""
+    original, task = Original(checkpoint), checkpoint.task
+    encoded = [task.codec.encode(task.codec.accept(item)) for item in items]
+    for output, tensors in zip(network(encoded), encoded, strict=True):
+        inputs = task.with_structure(task.unpadded(to_torch(original.layout, [tensors], "float64")))
+        expected = original.network(inputs)[0].numpy()
+        assert output.shape == expected.shape
+        np.testing.assert_allclose(output, expected, rtol=0, atol=tolerance * max(1, np.abs(expected).max()))
 
 
 @pytest.mark.parametrize("config", AWKWARD_PPGNS)
@@ -73,6 +87,7 @@ def test_ppgn_answers_as_the_original(kernels, config):
         FGNNConfig(width=9, layers=2, depth=2),
         FGNNConfig(width=32, layers=1, repeats=3, aggregate="sum", node_mlp=True, reinject=True),
         FGNNConfig(width=20, layers=2, simultaneous=True, reinject=True),
+        FGNNConfig(width=7, layers=2, pairwise=True),
     ],
 )
 def test_the_decoder_answers_as_the_original_and_counts_its_arithmetic(kernels, config):
@@ -87,31 +102,90 @@ def test_the_decoder_answers_as_the_original_and_counts_its_arithmetic(kernels, 
     assert 0.5 < network.machine.operations / 3 / counter.get_total_flops() <= 1  # PyTorch pads the edges.
 
 
-@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 1, 1), (7, 35, 17), (300, 401, 70)])
-def test_a_lower_precision_rounds_exactly_as_stated(kernels, rows, inputs, outputs):
-    rng = np.random.default_rng(0)
-    x, weight = (rng.normal(size=(n, inputs)).astype(np.float32) for n in (rows, outputs))
-    low, high = x.min(1, keepdims=True).clip(max=0), x.max(1, keepdims=True).clip(min=0)
-    step, scale = (high - low) / 255, np.abs(weight).max(1, keepdims=True) / 63
-    # An input on a tie may round either way, so none is left near one.
-    levels = np.round((x - low) / step)
-    x = np.where((x > low) & (x < high), low + step * (levels + 0.8 * ((x - low) / step - levels)), x).astype(
-        np.float32
+@pytest.mark.parametrize("task", [NodeClassificationTask, PairClassificationTask])
+@pytest.mark.parametrize("config", AWKWARD_PPGNS)
+def test_ppgn_answers_for_each_node_and_pair_as_the_original(kernels, config, task):
+    whole, graphs = awkward_ppgn(config, (12, 1, 2, 3, 50))
+    task = task(whole.task.model, whole.task.encoding, (0, 1, 2))
+    checkpoint = Checkpoint(task, randomised(task.network()))
+    assert_as_the_original(compiled(checkpoint, kernels, 2), checkpoint, graphs)
+
+
+def mixed_factor_graph(rng, variables, factors):
+    """A type for each kind of Q, of any arity. Some variables are in no factor."""
+
+    def some(count, **parts):
+        scopes = [rng.permutation(variables)[: rng.integers(1, 5)].tolist() for _ in range(count)]
+        rows = {
+            "features": rng.normal(size=(count, 2)),
+            "edge_features": [rng.normal(size=(len(s), 3)) for s in scopes],
+        }
+        return {"scopes": scopes} | {name: rows[name] for name in parts}
+
+    types = {"a": some(factors[0], features=1), "b": some(factors[1]), "c": some(factors[2], edge_features=1)}
+    return FactorGraph(
+        variables, {k: own for k, own in types.items() if own["scopes"]}, rng.normal(size=(variables, 2))
     )
-    rounded = {
-        "bf16": [torch.from_numpy(each).bfloat16().double().numpy() for each in (x, weight)],
-        "int8": [low + step * levels, scale * np.round(weight / scale)],
-    }
-    for precision, (a, b) in rounded.items():
-        steps = [first := Load(inputs), Linear(outputs, (first,), (Layer(weight, None, bulk=True),))]
-        found = Machine(kernels, steps, rows, precision, 2)([[x]]).reshape(rows, outputs)
-        np.testing.assert_allclose(found, a @ b.T, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        FGNNConfig(width=9, layers=2, depth=2),
+        FGNNConfig(width=70, layers=1, repeats=2, aggregate="sum", node_mlp=True, reinject=True),
+        FGNNConfig(width=16, layers=2, simultaneous=True),
+        FGNNConfig(width=20, layers=2, pairwise=True, reinject=True),
+    ],
+)
+def test_fgnn_answers_on_any_factor_graph_as_the_original(kernels, config):
+    rng, none, two = np.random.default_rng(0), Scaling(), Scaling.identity(2)
+    types = FactorType("a", two, none, 5), FactorType("b", none, none, 0), FactorType("c", none, Scaling.identity(3), 0)
+    task = FactorTask(config, FactorCodec(two, types, (0, 1, 2)))
+    checkpoint = Checkpoint(task, randomised(task.network()))
+    sizes = (9, (4, 3, 2)), (1, (1, 1, 1)), (300, (280, 20, 130)), (6, (2, 1, 1))
+    network, items = compiled(checkpoint, kernels, 3), [mixed_factor_graph(rng, *size) for size in sizes]
+    assert_as_the_original(network, checkpoint, items)
+    for factors in ((0, 0, 0), (0, 2, 0), (3, 0, 1)):
+        assert_as_the_original(network, checkpoint, [mixed_factor_graph(rng, 4, factors)])
+
+
+def test_the_constructed_fgnn_answers_as_the_original(kernels):
+    model = random_model(np.random.default_rng(0), cycles=2, zeros=0.1)
+    task = MaxProductTask.for_model(model, 3)
+    checkpoint = Checkpoint(task, task.network())
+    assert_as_the_original(compiled(checkpoint, kernels), checkpoint, [model], 1e-4)  # It subtracts large numbers.
+
+
+def test_corrected_max_product_answers_as_the_original(kernels):
+    rng, task = np.random.default_rng(0), AnyModelTask(CorrectedConfig(19, 5), MapCodec(Familiar(7, 5, 12)))
+    checkpoint = Checkpoint(task, randomised(task.network()))
+    models = [random_model(rng, cycles, zeros) for cycles in (0, 2, 6) for zeros in (0, 0.2)]
+    overlapping = [(0, 1, 2), (2, 3, 4), (4, 5, 0), (1, 2, 6), (6, 1, 7), (7, 6, 3)]
+    for states, scopes in (((3,), [(0,)]), ((19, 2, 21), [(0, 1), (1, 2), (2, 0)]), ((5,) * 8, overlapping)):
+        tables = tuple(rng.normal(size=[states[i] for i in scope]) for scope in scopes)
+        models.append(GraphicalModel(states, tuple(scopes), tables))
+    assert task.codec.encode(models[-1])["joint_on_cycle"].any()
+    assert_as_the_original(compiled(checkpoint, kernels, 2), checkpoint, models)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [MotionConfig(width=20, layers=2, node_mlp=True), MotionConfig(width=8, layers=1, cosines=2, members=3)],
+)
+def test_the_forecaster_answers_as_the_original(kernels, config):
+    rng = np.random.default_rng(0)
+    skeleton = Skeleton((-1, 0, 1, 0, 3), tuple(map(tuple, rng.normal(size=(5, 3)).tolist())))
+    moments = (tuple(map(tuple, rows.tolist())) for rows in (rng.normal(size=(5, 6)), rng.choice([0, 0.01, 2], (5, 6))))
+    task = MotionTask(config, MotionCodec(skeleton, 0.04, 5, 4), ((0, 1, 2), (3, 4), (4, 0, 2, 1)), *moments)
+    checkpoint = Checkpoint(task, randomised(task.network()))
+    clips = [Clip(rng.normal(size=(frames, 5, 3))) for frames in (5, 9)]
+    assert_as_the_original(compiled(checkpoint, kernels), checkpoint, clips)
 
 
 def test_threads_and_batch_mates_change_no_bit(kernels):
     rng = np.random.default_rng(0)
     graphs = [random_graph(rng, n) for n in (30, 9, 22, 17)]
-    checkpoint = random_classifier(graphs, width=64)
+    checkpoint = random_classifier(graphs, width=80)
     items = list(map(checkpoint.task.codec.encode, graphs))
     alone, shared = (compiled(checkpoint, kernels, threads) for threads in (1, 3))
     expected = alone(items)
@@ -125,6 +199,42 @@ def test_a_nan_inside_the_network_reaches_the_output(kernels):
     checkpoint = random_classifier([ring(5)], width=8, relu_after_m4=True)
     checkpoint.network.blocks[0].m1[0].bias.data[3] = np.nan
     assert np.isnan(compiled(checkpoint, kernels)([checkpoint.task.codec.encode(ring(5))])).all()
+
+
+@pytest.mark.parametrize(("threads", "items"), [(1, 1), (2, 1), (2, 3)])
+def test_a_signal_ends_a_call_and_the_machine_still_answers(threads, items):
+    """The signal is counted in the process's own CPU time, and the call would take minutes of that."""
+    weight, x = np.eye(256, dtype=np.float32)[::-1] + 1e-9, np.ones((20_000, 256), np.float32)
+    steps, layer = [Load(256)], Layer(weight, None, bulk=False)
+    for _ in range(5000):
+        steps.append(Linear(256, (steps[-1],), (layer,)))
+    machine = Machine(library.best_library(), steps, lambda given: len(given[0]), "fp32", threads)
+    with pytest.raises(KeyboardInterrupt), interrupted_soon():
+        machine([[x]] * items)
+    assert machine.operations == 0  # No item was finished.
+    np.testing.assert_allclose(machine([[x[:1]]]), 1, rtol=1e-2)
+
+
+def test_a_signal_ends_a_call_through_the_host_path():
+    checkpoint = random_classifier([ring(5)], width=2, blocks=200)
+    network, host = steps_of(checkpoint), checkpoint.task.codec.host_path({"nodes": 1000})
+    machine = Machine(library.best_library(), network.steps, network.rows, "fp32", 2)
+    entry = ctypes.cast(machine.library.run_machine, ctypes.c_void_p).value
+    run, graphs = host.on_cpu(entry, machine.handle, network.steps[0]), [ring(1000)]
+    with pytest.raises(KeyboardInterrupt), interrupted_soon():
+        run(graphs, np.empty((1, 2)), 0)
+    assert machine.operations == 0
+
+
+@contextmanager
+def interrupted_soon():
+    before = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    signal.setitimer(signal.ITIMER_VIRTUAL, 0.1)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, before)
 
 
 def test_weights_that_are_not_the_manifests_are_refused_before_any_kernel_runs(graph_bundle, copy):

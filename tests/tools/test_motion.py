@@ -7,13 +7,13 @@ from scipy.spatial.transform import Rotation
 
 from graphkiln.export import export
 from graphkiln.runtime.tasks.motion.codec import MotionCodec
+from graphkiln.runtime.tasks.motion.config import cosine_basis
 from graphkiln.runtime.tasks.motion.readers import read_bvh
 from graphkiln.runtime.tasks.motion.skeleton import Clip, euler_angles, matrices
 from graphkiln.runtime.text.files import File
 from graphkiln.train import train
 from graphkiln.train.tasks.motion.body_parts import body_parts, mirror_partners
 from graphkiln.train.tasks.motion.data import H36M, read_recordings
-from graphkiln.train.tasks.motion.network import cosine_basis
 from samples import write_bvh
 from support import real_data
 
@@ -32,7 +32,7 @@ def served(tmp_path_factory):
 
 def test_the_cosines_are_scipys_and_start_at_the_last_frame():
     waves = idct(np.eye(26)[1:9]).T
-    np.testing.assert_allclose(cosine_basis(8, 25) * torch.arange(1, 9), 26 * (waves[1:] - waves[0]), atol=1e-5)
+    np.testing.assert_allclose(cosine_basis(8, 25) * np.arange(1, 9), 26 * (waves[1:] - waves[0]), atol=1e-5)
 
 
 @pytest.mark.slow

@@ -12,6 +12,7 @@ from graphkiln.export import export
 from graphkiln.runtime import FactorGraph, InputError, load
 from graphkiln.runtime.errors import GraphkilnWarning
 from graphkiln.runtime.store.golden import Case
+from graphkiln.runtime.tasks.factors.config import CorrectedConfig
 from graphkiln.runtime.tasks.factors.map_codec import Familiar, MapCodec
 from graphkiln.runtime.tasks.factors.model import GraphicalModel
 from graphkiln.runtime.tasks.tensors import cover, dims_of
@@ -21,7 +22,7 @@ from graphkiln.train.checkpoint import Checkpoint, read_checkpoint
 from graphkiln.train.data.batches import Collator
 from graphkiln.train.original import Original, predict_batched
 from graphkiln.train.tasks.factors.any_model import AnyModelTask, with_entry_states
-from graphkiln.train.tasks.factors.corrected import CorrectedConfig, expected_value
+from graphkiln.train.tasks.factors.corrected import expected_value
 from graphkiln.train.tasks.factors.random_models import solved
 from support import ROOT, best_by_brute_force, random_model, uai_text
 

@@ -1,6 +1,6 @@
 """Any factor graph in, and a class for each of its variables out."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -9,11 +9,14 @@ from typing import Any, ClassVar
 import numpy as np
 
 from graphkiln.runtime.errors import InputError, located
-from graphkiln.runtime.schema import unknown
+from graphkiln.runtime.schema import parse, unknown
 from graphkiln.runtime.tasks.codec import Codec
+from graphkiln.runtime.tasks.factors.config import FGNNConfig
 from graphkiln.runtime.tasks.factors.graph import FactorGraph, Factors, plain_factors
+from graphkiln.runtime.tasks.factors.steps import labeller
 from graphkiln.runtime.tasks.factors.tables import factor_tables
 from graphkiln.runtime.tasks.scaling import Scaling
+from graphkiln.runtime.tasks.steps import Network
 from graphkiln.runtime.tasks.tensors import Layout, Tensors, TensorSpec
 from graphkiln.runtime.text.cells import canonical, require_decoded
 from graphkiln.runtime.text.files import only_file
@@ -96,6 +99,9 @@ class FactorCodec(Codec):
                 own = _encode_type(kind, item.factors.get(kind.name, NO_FACTORS), item.num_variables)
             tensors |= {f"{name}{k}": tensor for name, tensor in own.items()}
         return tensors
+
+    def network(self, model: dict[str, Any], weights: Mapping[str, np.ndarray]) -> Network:
+        return labeller(parse(FGNNConfig, model), weights, self.forms["tables"], len(self.classes))
 
     def class_indices(self, labels: Sequence[Any]) -> np.ndarray:
         """-1 where the label is unknown."""

@@ -1,4 +1,4 @@
-"""FGNN's architecture."""
+"""The architectures of FGNN, and of the network that corrects max-product."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -6,6 +6,7 @@ from typing import Literal
 from graphkiln.runtime.schema import require
 
 Aggregate = Literal["max", "sum"]
+MIXTURE = 4  # The matrices that Q(t) mixes, where edges have features.
 
 
 @dataclass(frozen=True)
@@ -29,3 +30,15 @@ class FGNNConfig:
     def __post_init__(self) -> None:
         for name in ("width", "layers", "repeats", "depth"):
             require(getattr(self, name) >= 1, name, getattr(self, name), "at least 1")
+
+
+@dataclass(frozen=True)
+class CorrectedConfig:
+    width: int = 24
+    rounds: int = 32  # All with the same weights.
+    value_weight: float = 4.0  # In the loss: of the answer's log value, against its agreement with the optimum.
+
+    def __post_init__(self) -> None:
+        for name in ("width", "rounds"):
+            require(getattr(self, name) >= 1, name, getattr(self, name), "at least 1")
+        require(self.value_weight >= 0, "value_weight", self.value_weight, "at least 0")

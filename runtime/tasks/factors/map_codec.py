@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,15 +12,19 @@ from typing import Any, ClassVar
 import numpy as np
 
 from graphkiln.runtime.errors import InputError
+from graphkiln.runtime.schema import parse
 from graphkiln.runtime.tasks.codec import Codec
+from graphkiln.runtime.tasks.factors.config import CorrectedConfig
 from graphkiln.runtime.tasks.factors.constraints import find_possible
 from graphkiln.runtime.tasks.factors.graph import FactorGraph
 from graphkiln.runtime.tasks.factors.join_graph import LAYOUT
 from graphkiln.runtime.tasks.factors.local_search import polish
+from graphkiln.runtime.tasks.factors.map_steps import corrected
 from graphkiln.runtime.tasks.factors.model import GraphicalModel
 from graphkiln.runtime.tasks.factors.model_lines import ModelLine, from_factor_graph, plain_model
 from graphkiln.runtime.tasks.factors.normal_form import normal_form
 from graphkiln.runtime.tasks.factors.uai import read_evidence, read_uai
+from graphkiln.runtime.tasks.steps import Network
 from graphkiln.runtime.tasks.tensors import Dims, Layout, Tensors, TensorSpec
 from graphkiln.runtime.text.files import files_in, only_file
 from graphkiln.runtime.text.json_lines import SUFFIXES, read_item, read_json_lines
@@ -74,6 +78,9 @@ class MapCodec(Codec):
         graph, tables, unary = normal_form(item)
         allowed = np.isfinite(unary)
         return {"unary": np.where(allowed, unary, 0), "allowed": 1.0 * allowed, "tables": tables, **graph.tensors}
+
+    def network(self, model: dict[str, Any], weights: Mapping[str, np.ndarray]) -> Network:
+        return corrected(parse(CorrectedConfig, model), weights, LOWEST)
 
     def finish(self, item: Any, dims: Dims, padded: np.ndarray) -> np.ndarray:
         item, scores = self.accept(item), super().finish(item, dims, padded)

@@ -10,7 +10,6 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from graphkiln.runtime.errors import BackendUnavailable
 from graphkiln.runtime.schema import parse
 from graphkiln.runtime.tasks.codec import Codec
 from graphkiln.runtime.tasks.graphs.colours import colour, colour_layout
@@ -80,9 +79,7 @@ class GraphCodec(Codec):
         return self.encoding.channel_names[column]
 
     def network(self, model: dict[str, Any], weights: Mapping[str, np.ndarray]) -> Network:
-        if self.axes:
-            raise BackendUnavailable("it has kernels only for a PPGN that answers for a graph; use onnxruntime-cpu")
-        return ppgn(parse(PPGNConfig, model), weights, self.encoding, len(self.output_names))
+        return ppgn(parse(PPGNConfig, model), weights, self.encoding, len(self.output_names), len(self.axes))
 
     @property
     def offsets(self) -> tuple[np.ndarray, np.ndarray]:

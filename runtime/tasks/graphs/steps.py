@@ -15,6 +15,7 @@ from graphkiln.runtime.tasks.steps import (
     Pairs,
     Pool,
     Product,
+    Spread,
     Standardise,
     Step,
     Steps,
@@ -27,17 +28,20 @@ _BLOCK_SETTINGS = "width", "blocks", "depth", "relu_after_m4", "normalise", "eps
 _OTHER_SETTINGS = "radial_basis", "pooling", "head", "head_widths"
 
 
-def ppgn(config: PPGNConfig, weights: Mapping[str, np.ndarray], encoding: GraphEncoding, outputs: int) -> Network:
+def ppgn(
+    config: PPGNConfig, weights: Mapping[str, np.ndarray], encoding: GraphEncoding, outputs: int, axes: int = 0
+) -> Network:
+    """It answers for the graph; with one axis, for each node; and with two, for each pair."""
     require_known(config, _BLOCK_SETTINGS + _OTHER_SETTINGS)
     steps, radial = Steps(weights), config.radial_basis
     low, high = map(math.log, RADIAL_RANGE)
     channels, density = encoding.channels - encoding.distances, max(1, radial - 1) / (high - low)
     x: Step = steps.add(pairs := Pairs(encoding.channels + radial, channels, radial, low, density))
-    blocks, pools = [], []
+    blocks, pools = [], list[Step]()
     for t, width in enumerate(config.widths):
         blocks.append(x := _block(steps, config, f"blocks.{t}", x, width))
         if config.head == "per-block" or t == len(config.widths) - 1:
-            pools += [steps.add(Pool(width, x, config.pooling, config.sum_scale**k, k == 1)) for k in (1, 2)]
+            pools += map(steps.add, _read_by_a_head(config, x, axes))
 
     # The heads' first layers are summed, so together they are one layer on all the pools.
     widths, halves = [*(config.head_widths if config.head == "mlp" else ()), outputs], []
@@ -53,7 +57,19 @@ def ppgn(config: PPGNConfig, weights: Mapping[str, np.ndarray], encoding: GraphE
     def inputs(items: Sequence[Tensors]) -> list[tuple[np.ndarray, np.ndarray]]:
         return [_first_colours(item, pairs) for item in items]
 
+    def shaped(items: Sequence[Tensors], answers: np.ndarray) -> list[np.ndarray]:
+        shapes = [(len(item["index0"]),) * axes + (outputs,) for item in items]
+        return [row[: math.prod(shape)].reshape(shape) for row, shape in zip(answers, shapes, strict=True)]
+
+    if axes:
+        return Network(steps, lambda given: len(given[1]) ** axes, inputs, shaped, blocks)
     return Network(steps, 1, inputs, blocks=blocks)
+
+
+def _read_by_a_head(config: PPGNConfig, x: Step, axes: int) -> list[Step]:
+    if axes == 2:
+        return [Spread(x.width, x, transposed) for transposed in (False, True)]
+    return [Pool(x.width, x, config.pooling, config.sum_scale ** (k - axes), k == 1, axes == 1) for k in (1, 2)]
 
 
 def _block(steps: Steps, config: PPGNConfig, name: str, x: Step, width: int) -> Step:

@@ -5,33 +5,19 @@ zero, so training starts from damped max-product. Messages off the cycles are le
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from graphkiln.runtime.schema import require
+from graphkiln.runtime.tasks.factors.config import CorrectedConfig
 from graphkiln.runtime.tasks.factors.map_codec import LOWEST
+from graphkiln.runtime.tasks.factors.map_steps import NOTES, SHARPNESS
 from graphkiln.runtime.tasks.factors.normal_form import FORBIDDEN
 from graphkiln.train.networks.base import Network
 from graphkiln.train.networks.mlp import MLP
 
 _ABSENT = -1e9  # Padding, which loses every maximum.
-_SHARPNESS = 4  # From beliefs to scores.
-_NOTES = 4  # The numbers that go with each message, for the network's own use.
-
-
-@dataclass(frozen=True)
-class CorrectedConfig:
-    width: int = 24
-    rounds: int = 32  # All with the same weights.
-    value_weight: float = 4.0  # In the loss: of the answer's log value, against its agreement with the optimum.
-
-    def __post_init__(self) -> None:
-        for name in ("width", "rounds"):
-            require(getattr(self, name) >= 1, name, getattr(self, name), "at least 1")
-        require(self.value_weight >= 0, "value_weight", self.value_weight, "at least 0")
 
 
 class CorrectedMaxProduct(Network):
@@ -42,8 +28,8 @@ class CorrectedMaxProduct(Network):
         self.rounds = config.rounds
         self.context = nn.Linear(4, config.width)
         self.clock = nn.Parameter(torch.zeros(config.width))
-        self.read = nn.Linear(6 + 3 * _NOTES, config.width, bias=False)
-        self.mlp = MLP([config.width, config.width, 3 + _NOTES], activate=False)
+        self.read = nn.Linear(6 + 3 * NOTES, config.width, bias=False)
+        self.mlp = MLP([config.width, config.width, 3 + NOTES], activate=False)
         self.joint_damping = nn.Parameter(torch.zeros(()))
         for weight in self.mlp[-1].parameters():
             nn.init.zeros_(weight[:4])
@@ -70,7 +56,7 @@ class CorrectedMaxProduct(Network):
         belief = at_edges(_top_at_zero(unary))
         message = push = torch.zeros_like(belief)
         joint = torch.zeros_like(inputs["joint_entries"][:, 0], dtype=unary.dtype)  # (B, joints, 2, joint states)
-        notes = heard = torch.zeros_like(allowed).repeat(1, 1, 1, _NOTES)
+        notes = heard = torch.zeros_like(allowed).repeat(1, 1, 1, NOTES)
         for t in range(self.rounds):
             # Max-product.
             arriving, across = _normalised(belief - message + push), joint.index_select(2, other_side)
@@ -100,7 +86,7 @@ class CorrectedMaxProduct(Network):
 def scores_of(inputs: Mapping[str, Tensor], beliefs: Tensor, noted: Tensor) -> Tensor:
     """The first note says how far to trust the beliefs, so that doubt need not bend the messages."""
     trust = (noted[..., 0] * inputs["allowed"]).sum(-1, True) / inputs["allowed"].sum(-1, True).clamp(min=1)
-    return (_SHARPNESS * (3 * trust).exp() * beliefs).clamp(min=LOWEST)
+    return (SHARPNESS * (3 * trust).exp() * beliefs).clamp(min=LOWEST)
 
 
 def expected_value(inputs: Mapping[str, Tensor], scores: Tensor) -> Tensor:

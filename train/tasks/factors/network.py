@@ -6,18 +6,16 @@ import torch
 from torch import Tensor, nn
 
 from graphkiln.runtime.tasks.factors.codec import FactorCodec, FactorType
-from graphkiln.runtime.tasks.factors.config import FGNNConfig
+from graphkiln.runtime.tasks.factors.config import MIXTURE, FGNNConfig
 from graphkiln.train.networks.base import Network
 from graphkiln.train.networks.fgnn.layer import EdgeKind
 from graphkiln.train.networks.fgnn.network import FGNN
 from graphkiln.train.networks.fgnn.structure import Structure
 
-_MIXTURE = 4  # The matrices that Q(t) mixes, where edges have features.
-
 
 def edge_kind(kind: FactorType) -> EdgeKind:
     if kind.edge_features.width:
-        return EdgeKind("features", _MIXTURE, kind.edge_features.width)
+        return EdgeKind("features", MIXTURE, kind.edge_features.width)
     return EdgeKind("position", kind.positions) if kind.positions else EdgeKind("shared")
 
 

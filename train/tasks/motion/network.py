@@ -1,41 +1,16 @@
 """An FGNN that continues a skeleton's motion. Joints are the variables."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
-from graphkiln.runtime.schema import require
-from graphkiln.runtime.tasks.factors.config import FGNNConfig
+from graphkiln.runtime.tasks.factors.config import MIXTURE
+from graphkiln.runtime.tasks.motion.config import EDGE_FEATURES, MotionConfig, cosine_basis
 from graphkiln.train.networks.base import Network
 from graphkiln.train.networks.fgnn.layer import EdgeKind
 from graphkiln.train.networks.fgnn.network import FGNN
 from graphkiln.train.networks.fgnn.structure import Structure
-
-_MIXTURE, _EDGE_FEATURES = 4, 8
-
-
-@dataclass(frozen=True)
-class MotionConfig(FGNNConfig):
-    factors: Literal["parts", "bones"] = "parts"  # "bones" is the pairwise baseline.
-    dropout: float = 0.1
-    cosines: int = 0  # Predict this many DCT coefficients of the trajectory, as Mao et al. do; 0 for each frame.
-    members: int = 1  # Train this many networks side by side, and answer with their mean.
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require(0 <= self.dropout < 1, "dropout", self.dropout, "at least 0 and below 1")
-        require(self.cosines >= 0, "cosines", self.cosines, "at least 0")
-        require(self.members >= 1, "members", self.members, "at least 1")
-
-
-def cosine_basis(count: int, future: int) -> Tensor:
-    """(future, count): the DCT-II basis over the last frame and those to come, less its value at the last frame."""
-    frames, orders = torch.arange(future + 1)[:, None], torch.arange(1, count + 1)
-    waves = torch.cos(torch.pi * (frames + 0.5) * orders / (future + 1))
-    return (waves[1:] - waves[0]) / orders  # Motion has less of each higher frequency.
 
 
 class Forecaster(Network):
@@ -51,13 +26,14 @@ class Forecaster(Network):
         super().__init__()
         joints = len(mean)
         self.mean, self.deviation = nn.Buffer(mean, persistent=False), nn.Buffer(deviation, persistent=False)
-        self.basis = nn.Buffer(cosine_basis(config.cosines, future), persistent=False) if config.cosines else None
+        basis = torch.tensor(cosine_basis(config.cosines, future), dtype=torch.float32)
+        self.basis = nn.Buffer(basis, persistent=False) if config.cosines else None
         self.read = nn.Parameter(torch.randn(joints, 6 * past, config.width) / (6 * past) ** 0.5 / 4)
         self.read_shared = nn.Linear(6 * past, config.width)
         self.joint = nn.Parameter(torch.randn(joints, config.width) / 2)
         self.factor = nn.Parameter(torch.randn(1, table[0], config.width) / 2)
-        self.edge = nn.Parameter(torch.randn(1, *table, _EDGE_FEATURES))
-        self.fgnn = FGNN(config, [EdgeKind("features", _MIXTURE, _EDGE_FEATURES)])
+        self.edge = nn.Parameter(torch.randn(1, *table, EDGE_FEATURES))
+        self.fgnn = FGNN(config, [EdgeKind("features", MIXTURE, EDGE_FEATURES)])
         self.write = nn.Parameter(torch.zeros(joints, config.width + 6 * past, 6 * (config.cosines or future)))
         self.dropout = nn.Dropout(config.dropout)
 

@@ -16,6 +16,7 @@ from graphkiln.runtime.errors import InputError, located
 from graphkiln.runtime.schema import require
 from graphkiln.runtime.tasks.factors.tables import factor_tables
 from graphkiln.runtime.tasks.motion.codec import MotionCodec
+from graphkiln.runtime.tasks.motion.config import MotionConfig
 from graphkiln.runtime.tasks.motion.readers import RATE_TOLERANCE
 from graphkiln.runtime.tasks.motion.skeleton import Clip
 from graphkiln.runtime.tasks.tensors import Dims
@@ -28,7 +29,7 @@ from graphkiln.train.settings import TrainSettings
 from graphkiln.train.task import Experiment, Predict, Score, Task
 from graphkiln.train.tasks.motion.body_parts import body_parts, bones, mirror_partners
 from graphkiln.train.tasks.motion.data import Recordings, read_recordings
-from graphkiln.train.tasks.motion.network import Committee, Forecaster, MotionConfig
+from graphkiln.train.tasks.motion.network import Committee, Forecaster
 
 _ANGLE_WEIGHT = 0.2  # Of a radian's error in the loss, against a position error of one deviation.
 

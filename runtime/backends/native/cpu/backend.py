@@ -20,8 +20,8 @@ from graphkiln.runtime.tasks.decoding.rounds import Decode
 from graphkiln.runtime.tasks.steps import Network
 from graphkiln.runtime.tasks.tensors import Tensors
 
-_HAS_INSTRUCTIONS = {"bf16": ("avx512bf16",), "int8": ("avx512bf16", "avx512", "avx2")}
-_ITEMS_A_THREAD = 32  # In one call. More would save nothing, and delay an interrupt.
+_HAS_INSTRUCTIONS = {"bf16": ("amx", "avx512bf16"), "int8": ("amx", "avx512bf16", "avx512", "avx2")}
+_ITEMS_A_THREAD = 32  # In one call. More would save nothing, and take memory.
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,7 +1,7 @@
 """The compiled kernels. `setup.py` builds one library for each instruction set."""
 
 import ctypes
-from ctypes import c_int64, c_void_p
+from ctypes import c_int64, c_ulong, c_void_p
 from functools import cache
 from importlib.util import find_spec
 from typing import Any
@@ -11,8 +11,15 @@ from graphkiln.runtime.errors import BackendUnavailable
 
 _AVX2 = {"avx2", "fma"}
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
+_BF16 = _AVX512 | {"avx512_bf16", "avx512_vnni"}
 # What each needs of the CPU, fastest first.
-VARIANTS = {"avx512bf16": _AVX512 | {"avx512_bf16", "avx512_vnni"}, "avx512": _AVX512, "avx2": _AVX2, "portable": set()}
+VARIANTS = {
+    "amx": _BF16 | {"amx_tile", "amx_bf16", "amx_int8"},
+    "avx512bf16": _BF16,
+    "avx512": _AVX512,
+    "avx2": _AVX2,
+    "portable": set(),
+}
 
 
 @cache
@@ -39,9 +46,12 @@ def open_library(file: str) -> ctypes.CDLL:
         library = ctypes.CDLL(file)
     except OSError as error:
         raise BackendUnavailable(f"{error}; install graphkiln again on this machine") from None
+    vars(library)["run_machine"] = ctypes.PyDLL(file).run_machine  # It is called with the GIL, and may raise.
     signatures: list[tuple[Any, Any, list[Any]]] = [
-        (library.panel_width, c_int64, []),
-        (library.open_machine, c_void_p, [c_void_p, c_int64, c_int64, c_int64]),
+        (library.vector_lanes, c_int64, []),
+        (library.panel_width, c_int64, [c_int64]),
+        (library.has_matrix_unit, c_int64, []),
+        (library.open_machine, c_void_p, [c_void_p, c_int64, c_int64, c_int64, c_ulong, c_int64]),
         (library.close_machine, None, [c_void_p]),
         (library.multiply_adds, c_int64, [c_void_p]),
         (library.nanoseconds, c_int64, [c_void_p]),

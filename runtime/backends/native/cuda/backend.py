@@ -36,11 +36,11 @@ Packer = Callable[[int, np.ndarray], tuple[int, int, int] | None]  # (first item
 
 def open_program(bundle: Bundle, precision: str) -> tuple[Program | DecoderProgram, list[Capacity]]:
     """The bundle's network, and every capacity that it may run at, the largest last."""
-    steps = bundle.network().steps
+    steps = (network := bundle.network()).steps
     if isinstance(steps[0], Decode):
         return (decoder := DecoderProgram(steps[0])), decoder.capacities
-    if not isinstance(steps[0], Pairs):
-        raise BackendUnavailable("it has kernels only for the paper's PPGN and the recipe decoder; use tensorrt")
+    if not isinstance(steps[0], Pairs) or not network.pools_a_graph:
+        raise BackendUnavailable("it has kernels only for a graph's PPGN and the recipe decoder; use tensorrt")
     nodes, table = bundle.largest["nodes"], bundle.largest["rows0"] * steps[0].channels
     alone = Capacity.holding(1, nodes**2, most_words(nodes, table))
     sizes = [1 << bits for bits in range(max(alone.rows, BATCH_ROWS).bit_length())]

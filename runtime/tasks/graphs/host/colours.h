@@ -43,6 +43,11 @@ class Colours {
         for (int32_t j = first; j < std::min(n, first + band); j++) index[i * n + j] = count(i, j, bits);
   }
 
+  size_t bytes() const {
+    const size_t lists = index.capacity() + before.capacity() + parent.capacity() + slots.capacity();
+    return 4 * lists + 8 * (left.capacity() + right.capacity() + signature.capacity()) + sizeof(Class) * classes.capacity();
+  }
+
  private:
   std::vector<uint64_t> left, right, signature;
   std::vector<int32_t> slots;

@@ -94,7 +94,7 @@ PyObject* finish(Arguments a) {
 }
 
 PyObject* run_on_cpu(Arguments a) {
-  struct Input {  // As in the kernels' machine.cpp, and so is the function.
+  struct Input {  // The kernels' Table; the function is in their machine.cpp.
     const void* data;
     int64_t rows;
   };
@@ -117,9 +117,8 @@ PyObject* run_on_cpu(Arguments a) {
     inputs.insert(inputs.end(), {{graph.table.data(), graph.rows}, {graph.index.data(), graph.n}});
   }
   std::vector<float> raw(count * outputs);
-  PyThreadState* state = PyEval_SaveThread();
-  const bool ran = run(machine, inputs.data(), count, 2, raw.data(), outputs);
-  PyEval_RestoreThread(state);
+  const bool ran = run(machine, inputs.data(), count, 2, raw.data(), outputs);  // It lets go of the GIL.
+  if (PyErr_Occurred()) return nullptr;                                         // A signal's handler has raised.
   return PyBool_FromLong(ran && encoder.finish(raw.data(), count, answers));
 }
 

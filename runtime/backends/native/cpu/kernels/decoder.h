@@ -21,21 +21,8 @@ struct Description {
   const float *loopiness, *channel, *correction;
 };
 
-inline Floats all(float x) { return Floats{} + x; }
 inline Floats magnitude(Floats x) { return Floats(Ints(x) & INT32_MAX); }
-inline Floats at_most(Floats x, float high) { return x > high ? all(high) : x; }
-inline Floats at_least(Floats x, float low) { return x < low ? all(low) : x; }
 inline Floats ones_where(Ints mask) { return Floats(mask & Ints(all(1))); }
-
-// For x from -87 to 87: 2^n times Taylor's series of the rest.
-inline Floats exp(Floats x) {
-  constexpr float ROUNDS_TO_WHOLE = 12582912;
-  const Floats shifted = x * 1.44269504f + ROUNDS_TO_WHOLE, n = shifted - ROUNDS_TO_WHOLE;
-  const Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;
-  Floats y = all(1.f / 720);
-  for (float c : {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) y = y * r + c;
-  return Floats(Words(y) + (Words(shifted) << 23));
-}
 
 // For a normal x above 0: its exponent, and the series of 2 atanh for a rest between 0.71 and 1.41.
 inline Floats log(Floats x) {
@@ -238,7 +225,6 @@ class Lanes {
 struct Decoder {
   const Description description;
   Team team;
-  std::mutex team_in_use;
 
   Decoder(const Description& description, int threads) : description(description), team(threads) {}
 };
@@ -260,10 +246,11 @@ void close_decoder(void* decoder) { delete static_cast<decoding::Decoder*>(decod
 int64_t run_decoder(void* opened, const double* llr, const float* messages, double* out, int64_t count) try {
   auto& decoder = *static_cast<decoding::Decoder*>(opened);
   decoding::Queue words{llr, messages, out, count};
-  std::unique_lock lock(decoder.team_in_use, std::try_to_lock);
-  const int64_t threads = lock ? std::min<int64_t>(decoder.team.size(), ceil_div(count, LANES)) : 1;
+  const Hired hired(decoder.team);
+  const Crew crew{hired.team};
+  const int64_t threads = std::min<int64_t>(crew.size(), ceil_div(count, LANES));
   std::atomic<int64_t> rounds{0};
-  for_each(&decoder.team, threads, INFINITY, [&](int64_t) { rounds += decoding::Lanes(decoder.description).decode(words); });
+  crew.for_each(threads, INFINITY, [&](int64_t) { rounds += decoding::Lanes(decoder.description).decode(words); });
   return rounds;
 } catch (const std::exception&) {
   return -1;

@@ -1,48 +1,61 @@
 // FGNN's steps between its linear layers. Edges are listed, so nothing is padded or masked.
 #pragma once
-#include <cmath>
-
 #include "vectors.h"
 
-// out[e] = relu(a[from_a[e]] + b[from_b[e]])
-inline void edges(const Rows& a, const int32_t* from_a, const Rows& b, const int32_t* from_b, const Rows& out) {
-  const int64_t stride = out.stride, count = out.count;
+// Each makes the rows from `first` up to `end`. The steps of the same names say what they are.
+
+inline void edges(const Rows& a, const Rows& b, Table ends, bool activate, const Rows& out, int64_t first, int64_t end) {
+  const int64_t stride = out.stride;
   const float *left = a[0], *right = b[0];
+  const Floats least = all(activate ? 0 : -INFINITY);
   float* result = out[0];
-  for (int64_t e = 0; e < count; e++) {
-    const float *x = left + from_a[e] * stride, *y = right + from_b[e] * stride;
-    for (int64_t c = 0; c < stride; c += LANES) store(result + e * stride + c, relu(load(x + c) + load(y + c)));
+  for (int64_t e = first; e < end; e++) {
+    const float *x = left + ends[2 * e] * stride, *y = right + ends[2 * e + 1] * stride;
+    for (int64_t c = 0; c < stride; c += LANES) store(result + e * stride + c, at_least(load(x + c) + load(y + c), least));
   }
 }
 
-// Row r is the maximum or the sum of x's rows from starts[r] up to starts[r + 1], or 0; scaled, plus the addends.
+inline void outer(const Rows& shares, const Rows& x, const Rows& out, int64_t first, int64_t end) {
+  for (int64_t r = first; r < end; r++) {
+    float* __restrict result = out[r];
+    const float* __restrict row = x[r];
+    for (int64_t k = 0; k < shares.width; k++) {
+      const float share = shares[r][k];
+      for (int64_t c = 0; c < x.width; c++) *result++ = share * row[c];
+    }
+    std::fill(result, out[r + 1], 0.f);
+  }
+}
+
 template <bool MAXIMUM>
-void reduce(const Rows& x, const int32_t* starts, float scale, Addend first, Addend second, const Rows& out) {
-  const int64_t stride = out.stride, count = out.count;
+void reduce(const Rows& x, Table groups, float scale, Addend one, Addend other, const Rows& out, int64_t first, int64_t end) {
+  const int64_t stride = out.stride;
   const float* rows = x[0];
   float* result = out[0];
-  for (int64_t r = 0; r < count; r++) {
-    const float *begin = rows + starts[r] * stride, *end = rows + starts[r + 1] * stride;
+  for (int64_t r = first; r < end; r++) {
+    const int64_t begin = groups[r], last = groups[r + 1];
     for (int64_t c = 0; c < stride; c += LANES) {
-      Floats y = begin < end ? load(begin + c) : Floats{};
-      for (const float* row = begin + stride; row < end; row += stride)
-        y = MAXIMUM ? larger(y, load(row + c)) : y + load(row + c);
+      Floats y = begin < last ? load(rows + groups[begin] * stride + c) : Floats{};
+      for (int64_t k = begin + 1; k < last; k++) {
+        const Floats next = load(rows + groups[k] * stride + c);
+        y = MAXIMUM ? larger(y, next) : y + next;
+      }
       y *= scale;
-      if (first.data) y += load(first[r] + c);
-      if (second.data) y += load(second[r] + c);
+      if (one.data) y += load(one[r] + c);
+      if (other.data) y += load(other[r] + c);
       store(result + r * stride + c, y);
     }
   }
 }
 
 // `columns` has three padded rows: the bias, the gain, and 1 for each real column.
-inline void layer_norm(const Rows& x, int64_t width, const float* columns, float epsilon, const Rows& out) {
+inline void layer_norm(const Rows& x, const float* columns, float epsilon, const Rows& out, int64_t first, int64_t end) {
   // In passes over several rows, so that their chains of dependent instructions overlap.
   constexpr int64_t GROUP = 16;
-  const int64_t stride = out.stride, count = out.count;
-  const float share = 1.f / width;
-  for (int64_t first = 0; first < count; first += GROUP) {
-    const int64_t rows = std::min(GROUP, count - first);
+  const int64_t stride = out.stride;
+  const float share = 1.f / x.width;
+  for (; first < end; first += GROUP) {
+    const int64_t rows = std::min(GROUP, end - first);
     const float* in = x[first];
     float *result = out[first], mean[GROUP], scale[GROUP] = {};
     for (int64_t r = 0; r < rows; r++) {

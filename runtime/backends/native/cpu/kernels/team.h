@@ -1,18 +1,34 @@
 // Threads that share the tasks of one step. The caller works too, so it never waits for a thread to wake.
+//
+// Each thread starts on a stretch of its own, so that step after step it meets the same rows and weights in its cache.
+// One that is done takes tasks from the ends of the others'.
 #pragma once
-#include <atomic>
-#include <chrono>
+#include "interrupts.h"
+
 #include <condition_variable>
 #include <mutex>
 #include <system_error>
 #include <thread>
 #include <vector>
 
+class Team;
+
+// The tasks that fall to one thread: `for (int64_t k; turn.next(k);)`.
+struct Turn {
+  Team* team;  // Without one, all tasks below `end`.
+  Watch* watch;
+  int64_t first, end;
+  int seat = 0;
+  int64_t taken = 0;
+
+  inline bool next(int64_t& task);
+};
+
 class Team {
  public:
-  explicit Team(int threads) {
+  explicit Team(int threads) : stretches(threads) {
     try {
-      while (size() < threads) helpers.emplace_back([this] { help(); });
+      while (size() < threads) helpers.emplace_back([this, seat = size()] { help(seat); });
     } catch (const std::system_error&) {  // The system allows no more threads; fewer give the same answers.
     }
   }
@@ -25,21 +41,42 @@ class Team {
 
   int size() const { return int(helpers.size()) + 1; }
 
-  // Calls task(k) for each k below count. One caller at a time.
-  template <class Task>
-  void share(int64_t count, const Task& task) {
-    context = &task, total = count, done = 0;
-    call = [](const void* task, int64_t k) { (*static_cast<const Task*>(task))(k); };
-    left = count;
+  // One caller at a time may share. `Hired` takes it, and gives it back.
+  std::atomic<bool> in_use{false};
+
+  template <class Job>
+  void share(int64_t count, Watch* watch, const Job& job) {
+    context = &job, watching = watch, done = 0;
+    call = [](const void* job, Turn& turn) { (*static_cast<const Job*>(job))(turn); };
+    const int64_t threads = std::min<int64_t>(size(), count);
+    for (int64_t seat = threads; seat--;)
+      stretches[seat].tasks = uint64_t(count * (seat + 1) / threads) << 32 | uint64_t(count * seat / threads);
     if (sleepers) wake();
-    work();
-    for (int spins = 0; done < count; spins++) relax(spins);
+    work(0);
+    for (int spins = 0; done < count; spins++) {
+      relax(spins);
+      if (watch && spins % 256 == 255) watch->interrupted();
+    }
     if (failed.exchange(false)) throw std::bad_alloc();
+  }
+
+  // -1 if none is left.
+  int64_t take(int seat) {
+    for (size_t k = 0, at = seat; k < stretches.size(); k++, at = at + 1 < stretches.size() ? at + 1 : 0)
+      for (uint64_t seen = stretches[at].tasks; has_any(seen);)
+        if (stretches[at].tasks.compare_exchange_weak(seen, k ? seen - (uint64_t{1} << 32) : seen + 1))
+          return k ? (seen >> 32) - 1 : uint32_t(seen);
+    return -1;
   }
 
  private:
   // Longer than the encoding between two calls, and short enough to cost an idle server nothing.
   static constexpr std::chrono::microseconds PATIENCE{1000};
+
+  struct alignas(128) Stretch {
+    std::atomic<uint64_t> tasks{0};  // The next in the lower half, and the end in the upper.
+  };
+  static bool has_any(uint64_t tasks) { return uint32_t(tasks) < tasks >> 32; }
 
   static void relax(int spins) {
     if (spins % 256 == 255) std::this_thread::yield();  // There may be more threads than cores.
@@ -49,52 +86,94 @@ class Team {
   }
 
   // A step cannot end before a task that was taken is done, so its description is read only after taking one.
-  void work() {
-    for (int64_t seen = left; seen > 0;) {
-      if (!left.compare_exchange_weak(seen, seen - 1)) continue;
-      try {
-        call(context, total - seen);
-      } catch (const std::exception&) {
-        failed = true;
-      }
-      done++;
-      seen = left;
+  void work(int seat) {
+    const int64_t first = take(seat);
+    if (first < 0) return;
+    Turn turn{this, watching, first, 0, seat};
+    try {
+      call(context, turn);
+    } catch (const std::exception&) {
+      failed = true;
+      for (turn.taken = std::max<int64_t>(turn.taken, 1); take(seat) >= 0;) turn.taken++;
     }
+    done += turn.taken;
   }
 
-  void help() {
+  void help(int seat) {
+    const auto wanted = [&] { return has_any(stretches[seat].tasks) || stopping; };
     while (!stopping) {
-      work();
+      work(seat);
       auto until = std::chrono::steady_clock::now() + PATIENCE;
-      for (int spins = 0; !left && (spins % 64 || std::chrono::steady_clock::now() < until); spins++) relax(spins);
-      if (left) continue;
+      for (int spins = 0; !wanted() && (spins % 64 || std::chrono::steady_clock::now() < until); spins++) relax(spins);
+      if (wanted()) continue;
       std::unique_lock lock(mutex);
       sleepers++;
-      awake.wait(lock, [this] { return left || stopping; });
+      for (const auto seen = calls; calls == seen && !wanted();) awake.wait(lock);
       sleepers--;
     }
   }
 
   void wake() {
     std::lock_guard lock(mutex);
-    awake.notify_all();
+    calls++, awake.notify_all();
   }
 
-  void (*call)(const void*, int64_t) = nullptr;
+  void (*call)(const void*, Turn&) = nullptr;
   const void* context = nullptr;
-  int64_t total = 0;
-  alignas(64) std::atomic<int64_t> left{0};
-  alignas(64) std::atomic<int64_t> done{0};
+  Watch* watching = nullptr;
+  alignas(64) std::vector<Stretch> stretches;
   std::atomic<int> sleepers{0};
   std::atomic<bool> stopping{false}, failed{false};
+  alignas(64) std::atomic<int64_t> done{0};
   std::mutex mutex;
   std::condition_variable awake;
+  uint64_t calls = 0;  // To wake. One who comes too late for a step then waits for the next without sleeping.
   std::vector<std::thread> helpers;
 };
 
-// `work` is in multiply-adds, or their equivalent in time. Below about 10 microseconds, sharing loses.
-template <class Task>
-void for_each(Team* team, int64_t count, double work, const Task& task) {
-  if (team && count > 1 && work > 5e5) return team->share(count, task);
-  for (int64_t k = 0; k < count; k++) task(k);
+inline bool Turn::next(int64_t& task) {
+  if (watch) watch->check();
+  task = !team ? (taken < end ? taken : -1) : taken ? team->take(seat) : first;
+  return task >= 0 && ++taken;
 }
+
+// Who works on a call: a team, or the caller alone. `work` is in multiply-adds, or their equivalent in time.
+struct Crew {
+  Team* team = nullptr;
+  Watch* watch = nullptr;
+
+  int size() const { return team ? team->size() : 1; }
+
+  // Calls job(turn) once in each thread that gets any of the tasks. Below about 10 microseconds, sharing loses.
+  template <class Job>
+  void share(int64_t count, double work, const Job& job) const {
+    Watch* if_long = work > 2e7 ? watch : nullptr;
+    if (team && count > 1 && count <= INT32_MAX && work > 5e5) return team->share(count, if_long, job);
+    Turn all{nullptr, if_long, 0, count};
+    job(all);
+  }
+
+  template <class Task>
+  void for_each(int64_t count, double work, const Task& task) const {
+    share(count, work, [&](Turn& turn) {
+      for (int64_t k; turn.next(k);) task(k);
+    });
+  }
+
+  // Calls task(first, end) for the rows below `count`, a few at a time.
+  template <class Task>
+  void for_rows(int64_t count, double work, const Task& task) const {
+    constexpr int64_t ROWS = 256;
+    for_each((count + ROWS - 1) / ROWS, work, [&](int64_t k) { task(k * ROWS, std::min(count, (k + 1) * ROWS)); });
+  }
+};
+
+// A caller that finds the team busy works alone.
+class Hired {
+ public:
+  explicit Hired(Team& wanted) : team(wanted.size() > 1 && !wanted.in_use.exchange(true) ? &wanted : nullptr) {}
+  ~Hired() {
+    if (team) team->in_use = false;
+  }
+  Team* const team;
+};

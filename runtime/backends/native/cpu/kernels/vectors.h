@@ -1,11 +1,16 @@
 // Vectors of the widest kind that the compiler was told of, and rows of them.
 #pragma once
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <memory>
 #include <new>
 #include <utility>
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
 
 #if defined(__AVX512BW__)
 #define LANES 16
@@ -35,18 +40,50 @@ inline void store(void* to, V v) {
   std::memcpy(to, &v, sizeof v);
 }
 
-// Both keep a NaN, so that one anywhere in the network reaches the output, where it is refused.
-inline Floats relu(Floats x) { return x < 0 ? Floats{} : x; }
-inline Floats larger(Floats a, Floats b) { return (a > b) | (a != a) ? a : b; }
+inline Floats all(float x) { return x - Floats{}; }
 
-template <int HALF, int... K>
-inline Floats add_across(Floats x, std::integer_sequence<int, K...> lanes) {
-  if constexpr (HALF == 0) return x;
-  else return add_across<HALF / 2>(x + Floats{x[K ^ HALF]...}, lanes);
+inline Floats gather(const float* values, const int32_t* indices) {
+#if LANES == 16
+  return (Floats)_mm512_mask_i32gather_ps(__m512{}, 0xffff, load<__m512i>(indices), values, 4);
+#else
+  Floats found;
+  for (int lane = 0; lane < LANES; lane++) found[lane] = values[indices[lane]];
+  return found;
+#endif
 }
 
-// The sum of all lanes, in every lane.
-inline Floats sum_of(Floats x) { return add_across<LANES / 2>(x, std::make_integer_sequence<int, LANES>{}); }
+// All keep a NaN in x, so that one anywhere in the network reaches the output, where it is refused.
+inline Floats at_least(Floats x, Floats low) { return x < low ? low : x; }
+inline Floats at_least(Floats x, float low) { return at_least(x, all(low)); }
+inline Floats at_most(Floats x, float high) { return x > high ? all(high) : x; }
+inline Floats relu(Floats x) { return at_least(x, 0); }
+inline Floats larger(Floats x, Floats y) { return (x > y) | (x != x) ? x : y; }
+
+// For x from -87 to 87: 2^n times Taylor's series of the rest.
+inline Floats exp(Floats x) {
+  constexpr float ROUNDS_TO_WHOLE = 12582912;
+  const Floats shifted = x * 1.44269504f + ROUNDS_TO_WHOLE, n = shifted - ROUNDS_TO_WHOLE;
+  const Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;
+  Floats y = all(1.f / 720);
+  for (float c : {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) y = y * r + c;
+  return Floats(Words(y) + (Words(shifted) << 23));
+}
+
+template <int HALF, class Join, int... K>
+inline Floats across(Floats x, const Join& join, std::integer_sequence<int, K...> lanes) {
+  if constexpr (HALF == 0) return x;
+  else return across<HALF / 2>(join(x, Floats{x[K ^ HALF]...}), join, lanes);
+}
+
+// All lanes joined, in every lane.
+template <class Join>
+inline Floats across(Floats x, const Join& join) {
+  return across<LANES / 2>(x, join, std::make_integer_sequence<int, LANES>{});
+}
+
+inline Floats sum_of(Floats x) {
+  return across(x, [](Floats a, Floats b) { return a + b; });
+}
 
 // Aligned memory that grows on demand, and does not keep its contents when it does.
 template <class T>
@@ -73,12 +110,39 @@ class Buffer {
   size_t capacity = 0;
 };
 
+// A thread's own working memory, which it keeps for its next task unless that is large.
+template <class T>
+class Scratch {
+ public:
+  Scratch() : held(kept() ? std::move(kept()) : std::make_unique<T>()) {}  // A signal's handler may run a call in a call.
+  ~Scratch() {
+    if (held->bytes() < 4 << 20) kept() = std::move(held);
+  }
+  T& operator*() const { return *held; }
+  T* operator->() const { return held.get(); }
+
+ private:
+  static std::unique_ptr<T>& kept() {
+    thread_local std::unique_ptr<T> own;
+    return own;
+  }
+  std::unique_ptr<T> held;
+};
+
+// An input of an item, or a constant: rows of 32-bit values, with no padding. Declared in the host's module.cpp too.
+struct Table {
+  const void* data = nullptr;
+  int64_t rows = 0;
+
+  int32_t operator[](int64_t k) const { return static_cast<const int32_t*>(data)[k]; }
+};
+
 struct Rows {
   Buffer<float> buffer;
-  int64_t count = 0, stride = 0;
+  int64_t count = 0, width = 0, stride = 0;
 
-  void shape(int64_t rows, int64_t width) {
-    count = rows, stride = ceil_div(width, LINE) * LINE;
+  void shape(int64_t rows, int64_t columns) {
+    count = rows, width = columns, stride = ceil_div(width, LINE) * LINE;
     buffer.reserve(count * stride);
   }
   float* operator[](int64_t row) const { return buffer.data() + row * stride; }
@@ -92,6 +156,10 @@ struct Addend {
 
   Addend(const Rows* rows, const int32_t* index = nullptr) : index(index) {
     if (rows) data = (*rows)[0], stride = rows->count == 1 ? 0 : rows->stride;
+  }
+  Addend from(int64_t column) const {
+    Addend rest = *this;
+    return rest.data += data ? column : 0, rest;
   }
   const float* operator[](int64_t row) const { return data + (index ? index[row] : row) * stride; }
 };
