@@ -46,7 +46,7 @@ int64_t linear(const Linear& layer, bool matrix_unit, std::vector<Block>& blocks
   const int64_t words = ceil_div(w.inputs, P), size = w.panels[w.count].start, stride = layer.out.stride;
   const int64_t rows = layer.in.count, layers = layer.runs.data ? layer.runs.rows - 1 : 1;
   const bool on_unit = P != FP32 && matrix_unit && rows >= 8 * layers && rows * size >= 20'000;
-  const bool listed = !on_unit && words >= 64;  // Shorter lists save less than they cost.
+  const bool listed = !on_unit && size >= 64 * stride && words >= 64;  // Shorter lists save less than they cost.
   const int64_t height = on_unit ? amx::ROWS : TILE_ROWS<P>;
 
   int64_t tallest = 0;
@@ -54,8 +54,10 @@ int64_t linear(const Linear& layer, bool matrix_unit, std::vector<Block>& blocks
   for (int64_t k = 0; k < layers; k++) {
     const int64_t first = layer.runs.data ? layer.runs[k] : 0, end = layer.runs.data ? layer.runs[k + 1] : rows;
     if (first == end) continue;
-    const int64_t parts = ceil_div(4 * words * (end - first), BLOCK_BYTES);
-    const int64_t each = parts == 1 ? end - first : ceil_div(end - first, parts * height) * height;
+    // Threads that share out the rows each read all the weights, and otherwise all the rows.
+    int64_t parts = ceil_div(4 * layer.in.stride * (end - first), BLOCK_BYTES);
+    if (8 * (end - first) >= crew.size() * w.outputs && end - first > CHUNK / 2) parts = ceil_div(parts, crew.size()) * crew.size();
+    const int64_t unit = on_unit ? amx::HALF : height, each = parts == 1 ? end - first : ceil_div(end - first, parts * unit) * unit;
     for (int64_t row = first; row < end; row += each) blocks.push_back({k, row, std::min(each, end - row)});
     tallest = std::max(tallest, each);
   }

@@ -7,41 +7,48 @@
 #include "team.h"
 #include "vectors.h"
 
-// Each channel's matrix product, at one pair of each class. A task is one cache line of channels.
-inline void product(const Colours& colours, const Rows& a, const Rows& b, float scale, const Rows& out, Crew crew) {
-  constexpr int V = LINE / LANES, GROUP = V > 2 ? 2 : 4;  // Classes in one row i share its loads.
-  const int64_t n = colours.n;
+// The product for V vectors of channels from `at` on, which are first copied close together.
+template <int V>
+void product_of(const Colours& colours, const Rows& a, const Rows& b, float scale, const Rows& out, int64_t at,
+                Watch* watch) {
+  constexpr int GROUP = V > 2 ? 2 : 4;  // Classes in one row i share its loads.
+  using Channels = Floats[V];
+  const int64_t n = colours.n, count = out.count;
   const int32_t* index = colours.before.data();
   const Colours::Class* classes = colours.classes.data();
-  crew.for_each(out.stride / LINE, 2. * out.count * out.stride * (n + 8), [&](int64_t task) {
-    Scratch<Buffer<float>> lines;
-    float *left = lines->reserve(2 * a.count * LINE), *right = left + a.count * LINE;
-    for (int64_t row = 0; row < a.count; row++) {
-      std::memcpy(left + row * LINE, a[row] + task * LINE, 4 * LINE);
-      std::memcpy(right + row * LINE, b[row] + task * LINE, 4 * LINE);
-    }
-    for (int64_t row = 0, rows; row < out.count; row += rows) {
-      const int64_t i = classes[row].i;
-      if (crew.watch && n > 256) crew.watch->check();  // Then one task may take seconds.
-      for (rows = 1; rows < GROUP && row + rows < out.count && classes[row + rows].i == i;) rows++;
-      int64_t j[GROUP];
-      for (int g = 0; g < GROUP; g++) j[g] = classes[row + (g < rows ? g : 0)].j;
-      Floats sums[GROUP][V] = {};
-      for (int64_t k = 0; k < n; k++) {
-        const float* x = left + int64_t{index[i * n + k]} * LINE;
+  Scratch<Buffer<float>> copies;
+  Channels *left = reinterpret_cast<Channels*>(copies->reserve(2 * a.count * V * LANES)), *right = left + a.count;
+  for (int64_t row = 0; row < a.count; row++)
+    std::memcpy(left[row], a[row] + at, sizeof(Channels)), std::memcpy(right[row], b[row] + at, sizeof(Channels));
+  for (int64_t row = 0, rows; row < count; row += rows) {
+    if (watch) watch->check();
+    const int64_t i = classes[row].i;
+    for (rows = 1; rows < GROUP && row + rows < count && classes[row + rows].i == i;) rows++;
+    int64_t j[GROUP];
+    for (int g = 0; g < GROUP; g++) j[g] = classes[row + (g < rows ? g : 0)].j;
+    Floats sums[GROUP][V] = {};
+    for (const int32_t *own = index + i * n, *end = own + n, *other = index; own < end; own++, other += n)
 #pragma GCC unroll 4
-        for (int g = 0; g < GROUP; g++) {
-          const float* y = right + int64_t{index[k * n + j[g]]} * LINE;
+      for (int g = 0; g < GROUP; g++) {
+        const Floats *x = left[*own], *y = in_a_register(right[other[j[g]]]);
 #pragma GCC unroll 4
-          for (int v = 0; v < V; v++) sums[g][v] += load(x + v * LANES) * load(y + v * LANES);
-        }
+        for (int v = 0; v < V; v++) sums[g][v] += x[v] * y[v];
       }
 #pragma GCC unroll 4
-      for (int g = 0; g < GROUP; g++)
+    for (int g = 0; g < GROUP; g++)
 #pragma GCC unroll 4
-        for (int v = 0; v < V; v++)
-          if (g < rows) store(out[row + g] + task * LINE + v * LANES, sums[g][v] * scale);
-    }
+      for (int v = 0; v < V; v++)
+        if (g < rows) store(out[row + g] + at + v * LANES, sums[g][v] * scale);
+  }
+}
+
+// Each channel's matrix product, at one pair of each class. A task is two vectors of channels, or a whole line.
+inline void product(const Colours& colours, const Rows& a, const Rows& b, float scale, const Rows& out, Crew crew) {
+  constexpr int WIDE = std::max(2 * LANES, LINE);
+  Watch* watch = colours.n > 256 ? crew.watch : nullptr;  // Then one task may take seconds.
+  crew.for_each(ceil_div(out.stride, WIDE), 2. * out.count * out.stride * (colours.n + 8), [&](int64_t task) {
+    const auto kernel = (task + 1) * WIDE <= out.stride ? product_of<WIDE / LANES> : product_of<LINE / LANES>;
+    kernel(colours, a, b, scale, out, task * WIDE, watch);
   });
 }
 
@@ -69,35 +76,38 @@ inline void standardise(const Colours& colours, const Rows& x, float epsilon, bo
 
 enum Reduction { MAX, SUM, MEAN };
 
-// A line of channels, pooled over `pairs` pairs. `visit` calls its argument with each row and its number of those.
+constexpr int64_t POOLED = 7 * LINE;  // The channels of one task.
+
+// Some channels, pooled over `pairs` pairs. `visit` calls its argument with each row and its number of those.
 template <class Visit>
-void pool_line(Reduction how, float scale, double pairs, float* out, const Visit& visit) {
-  constexpr int V = LINE / LANES;
+void pool_channels(Reduction how, float scale, double pairs, int64_t count, float* out, const Visit& visit) {
   if (how == MAX) {
-    Floats top[V];
+    Floats top[POOLED / LANES];
     for (auto& each : top) each = all(pairs ? -INFINITY : 0);
     visit([&](const float* x, int32_t) {
-      for (int v = 0; v < V; v++) top[v] = larger(top[v], load(x + v * LANES));
+      for (int64_t v = 0; v < count / LANES; v++) top[v] = larger(top[v], load(x + v * LANES));
     });
-    std::memcpy(out, top, sizeof top);
+    std::memcpy(out, top, 4 * count);
     return;
   }
-  double sum[LINE] = {};
+  double sum[POOLED] = {};
   visit([&](const float* x, int32_t size) {
-    for (int c = 0; c < LINE; c++) sum[c] += size * double(x[c]);
+    for (int64_t line = 0; line < count; line += LINE)
+      for (int c = 0; c < LINE; c++) sum[line + c] += size * double(x[line + c]);
   });
   const double factor = how == MEAN ? 1 / std::max(pairs, 1.) : scale;
-  for (int c = 0; c < LINE; c++) out[c] = sum[c] * factor;
+  for (int64_t c = 0; c < count; c++) out[c] = sum[c] * factor;
 }
 
 // One row, over the classes on the diagonal or over those off it. If there are none, it is zeros.
 inline void pool(const Colours& colours, const Rows& x, bool diagonal, Reduction how, float scale, const Rows& out,
                  Crew crew) {
   const double pairs = diagonal ? colours.n : colours.n * (colours.n - 1);
-  crew.for_each(x.stride / LINE, (diagonal ? 1. : 16.) * x.count * x.stride, [&](int64_t task) {
-    pool_line(how, scale, pairs, out[0] + task * LINE, [&](const auto& add) {
+  crew.for_each(ceil_div(x.stride, POOLED), (diagonal ? 1. : 16.) * x.count * x.stride, [&](int64_t task) {
+    const int64_t at = task * POOLED;
+    pool_channels(how, scale, pairs, std::min(POOLED, x.stride - at), out[0] + at, [&](const auto& add) {
       for (int64_t row = 0; row < x.count; row++)
-        if (const auto [i, j, size] = colours.classes[row]; (i == j) == diagonal) add(x[row] + task * LINE, size);
+        if (const auto [i, j, size] = colours.classes[row]; (i == j) == diagonal) add(x[row] + at, size);
     });
   });
 }
@@ -107,8 +117,8 @@ inline void pool_nodes(const Colours& colours, const Rows& x, bool diagonal, Red
                        const Rows& out, Crew crew) {
   const int64_t n = colours.n;
   crew.for_each(n, (diagonal ? 1. : 16.) * n * n * x.stride, [&](int64_t i) {
-    for (int64_t at = 0; at < x.stride; at += LINE)
-      pool_line(how, scale, diagonal ? 1 : n - 1, out[i] + at, [&](const auto& add) {
+    for (int64_t at = 0; at < x.stride; at += POOLED)
+      pool_channels(how, scale, diagonal ? 1 : n - 1, std::min(POOLED, x.stride - at), out[i] + at, [&](const auto& add) {
         for (int64_t j = 0; j < n; j++)
           if ((i == j) == diagonal) add(x[colours.index[i * n + j]] + at, 1);
       });

@@ -88,17 +88,20 @@ struct Strip {
 // R rows by V vectors, from `row` of the operand on. Returns the number of words that it did not skip.
 template <Precision P, int R, int V>
 int64_t tile(const Strip& strip, int64_t row) {
-  const int64_t stride = strip.x.stride, first = strip.first;
-  const uint32_t *input = strip.x.words + row * stride, *weights = strip.weights;
+  const int64_t first = strip.first;
+  const uint32_t* input[R];
+  for (int r = 0; r < R; r++) input[r] = in_a_register(strip.x.words + (row + r) * strip.x.stride);
+  const uintptr_t origin = in_a_register(uintptr_t(strip.weights) - first * sizeof(Words[V]));
   Sums<P> sums[R][V] = {};
   const auto add_word = [&](int64_t k) __attribute__((always_inline)) {
+    const auto* weights = reinterpret_cast<const Words*>(in_a_register(origin + k * sizeof(Words[V])));
     Words w[V];
 #pragma GCC unroll 4
-    for (int v = 0; v < V; v++) w[v] = load<Words>(weights + ((k - first) * V + v) * LANES);
+    for (int v = 0; v < V; v++) w[v] = weights[v];
 #pragma GCC unroll 6
     for (int r = 0; r < R; r++)
 #pragma GCC unroll 4
-      for (int v = 0; v < V; v++) sums[r][v] = multiply_add<P>(sums[r][v], input + r * stride + k, w[v]);
+      for (int v = 0; v < V; v++) sums[r][v] = multiply_add<P>(sums[r][v], input[r] + k, w[v]);
   };
   int64_t count = strip.end - first;
   if (strip.listed) {

@@ -40,6 +40,13 @@ inline void store(void* to, V v) {
   std::memcpy(to, &v, sizeof v);
 }
 
+// Keeps the compiler from working a value out again and again inside a loop.
+template <class T>
+inline T in_a_register(T value) {
+  asm("" : "+r"(value));
+  return value;
+}
+
 inline Floats all(float x) { return x - Floats{}; }
 
 inline Floats gather(const float* values, const int32_t* indices) {
