@@ -170,7 +170,7 @@ def test_corrected_max_product_answers_as_the_original(kernels):
 
 @pytest.mark.parametrize(
     "config",
-    [MotionConfig(width=20, layers=2, node_mlp=True), MotionConfig(width=8, layers=1, cosines=2, members=3)],
+    [MotionConfig(width=20, layers=2, node_mlp=True), MotionConfig(width=8, layers=1, cosines=2)],
 )
 def test_the_forecaster_answers_as_the_original(kernels, config):
     rng = np.random.default_rng(0)

@@ -51,18 +51,3 @@ class Forecaster(Network):
 
     def bulk_layers(self) -> list[str]:
         return [name for name in self.linear_layers("fgnn.") if ".mixture." not in name]
-
-
-class Committee(Network):
-    """The mean of several forecasters. With so few takes, much of one network's error is its own."""
-
-    def __init__(self, members: list[Forecaster]) -> None:
-        super().__init__()
-        self.members = nn.ModuleList(members)
-
-    def trace(self, inputs: Mapping[str, Tensor]) -> tuple[Tensor, list[Tensor]]:
-        outputs, features = zip(*(Forecaster.trace(member, inputs) for member in self.members), strict=True)  # type: ignore[arg-type]
-        return torch.stack(outputs).mean(0), [torch.cat(layer, -1) for layer in zip(*features, strict=True)]
-
-    def bulk_layers(self) -> list[str]:
-        return [name for name in self.linear_layers("members.") if ".fgnn." in name and ".mixture." not in name]
