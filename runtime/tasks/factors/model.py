@@ -37,10 +37,10 @@ class GraphicalModel:
             unary[i][np.arange(len(unary[i])) != state] = -np.inf
         scopes, tables = [], []
         for scope, table in zip(self.scopes, self.tables, strict=True):
-            free, cut = (
-                tuple(i for i in scope if i not in fixed),
-                table[tuple(fixed.get(i, slice(None)) for i in scope)],
-            )
+            free, cut = scope, table
+            if not fixed.keys().isdisjoint(scope):
+                free = tuple(i for i in scope if i not in fixed)
+                cut = table[tuple(fixed.get(i, slice(None)) for i in scope)]
             if len(free) == 1:
                 unary[free[0]] += cut
             elif free:

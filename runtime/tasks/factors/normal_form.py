@@ -52,5 +52,6 @@ def _without_ties(unary: np.ndarray) -> np.ndarray:
     others = np.isfinite(unary) & (np.arange(unary.shape[1]) != unary.round(7).argmax(axis=1)[:, None])
     values, which, counts = np.unique(unary[others].round(7), return_inverse=True, return_counts=True)
     tied = (counts > 1) | (values == 0)
-    unary[others] += tied[which] * np.random.RandomState(0).uniform(-_NUDGE, _NUDGE, len(which))
+    if tied.any():  # Seeding takes as long as a small model's network.
+        unary[others] += tied[which] * np.random.RandomState(0).uniform(-_NUDGE, _NUDGE, len(which))
     return unary

@@ -1,12 +1,15 @@
 """A skeleton, its kinematics, and a clip of its motion."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from graphkiln.runtime.errors import InputError
 from graphkiln.runtime.tasks import arrays
+
+_CROSS = np.cross(np.eye(3), np.eye(3)[:, None]).reshape(3, 9)  # From a vector to its cross product's matrix.
 
 
 @dataclass(frozen=True)
@@ -37,12 +40,26 @@ class Skeleton:
 
     def positions(self, rotations: np.ndarray) -> np.ndarray:
         """(..., joints, 3) rotation vectors -> positions, leaving out the root's own rotation and position."""
-        turn, positions = matrices(rotations), np.zeros(rotations.shape)
-        turn[..., 0, :, :] = np.eye(3)
+        links = np.zeros((len(self.parents), *rotations.shape[:-2], 4, 4))  # From each joint's frame to its parent's.
+        by_frame = np.moveaxis(links, 0, -3)
+        by_frame[..., :3, :3], by_frame[..., :3, 3], links[..., 3, 3] = matrices(rotations), self._bones, 1
+        links[0] = np.eye(4)
+        for joints, parents in self._generations:
+            links[joints] = links[parents] @ links[joints]
+        return by_frame[..., :3, 3].copy()
+
+    @cached_property
+    def _bones(self) -> np.ndarray:
+        return np.array(self.offsets)
+
+    @cached_property
+    def _generations(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """The joints at each depth below the root's children, and their parents."""
+        depths = np.zeros(len(self.parents), int)
         for joint, parent in list(enumerate(self.parents))[1:]:
-            positions[..., joint, :] = positions[..., parent, :] + turn[..., parent, :, :] @ self.offsets[joint]
-            turn[..., joint, :, :] = turn[..., parent, :, :] @ turn[..., joint, :, :]
-        return positions
+            depths[joint] = depths[parent] + 1
+        levels = (np.flatnonzero(depths == depth) for depth in range(2, depths.max() + 1))
+        return [(joints, np.array(self.parents)[joints]) for joints in levels]
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,9 +77,9 @@ class Clip:
 
 def matrices(vectors: np.ndarray) -> np.ndarray:
     """Rodrigues' formula, for column vectors: (..., 3) -> (..., 3, 3)."""
-    angle = np.linalg.norm(vectors, axis=-1)[..., None, None]
-    cross = np.cross(np.eye(3), vectors[..., None, :])
-    return np.eye(3) + np.sinc(angle / np.pi) * cross + np.sinc(angle / (2 * np.pi)) ** 2 / 2 * (cross @ cross)
+    half = np.sqrt((vectors * vectors).sum(axis=-1)).clip(min=1e-20)[..., None, None] / 2
+    cross, ratio = (vectors @ _CROSS).reshape(*vectors.shape, 3), np.sin(half) / half
+    return np.eye(3) + ratio * np.cos(half) * cross + ratio * ratio / 2 * (cross @ cross)
 
 
 def euler_angles(vectors: np.ndarray) -> np.ndarray:
