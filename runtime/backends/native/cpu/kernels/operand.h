@@ -28,7 +28,7 @@ inline Range range_of(const float* row, int64_t count) {
   Floats lows = {}, highs = {}, broken = {};
   for (int64_t k = 0; k < count; k += LANES) {
     Floats x = load(row + k);
-    lows = x < lows ? x : lows, highs = x > highs ? x : highs, broken += x - x;
+    lows = x < lows ? x : lows, highs = x > highs ? x : highs, broken += x * 0;
   }
   const float low = across(lows, [](Floats a, Floats b) { return a < b ? a : b; })[0];
   const float high = across(highs, [](Floats a, Floats b) { return a > b ? a : b; })[0];
