@@ -49,6 +49,8 @@ class NativeCpu(Backend):
             raise BackendUnavailable("it has no kernels for fp16; on a CPU, use bf16 or int8")
         if precision != "fp32" and best_variant() not in _HAS_INSTRUCTIONS[precision]:
             return f"native-cpu only emulates {precision} on this CPU, which is slower than fp32"
+        if precision == "bf16" and best_variant() == "amx" and not best_library().has_matrix_unit():
+            return "the system refuses the use of this CPU's matrix unit (AMX), without which bf16 is slower than fp32"
         return None
 
     @property

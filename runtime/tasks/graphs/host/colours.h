@@ -45,7 +45,8 @@ class Colours {
 
   size_t bytes() const {
     const size_t lists = index.capacity() + before.capacity() + parent.capacity() + slots.capacity();
-    return 4 * lists + 8 * (left.capacity() + right.capacity() + signature.capacity()) + sizeof(Class) * classes.capacity();
+    return 4 * lists + 8 * (left.capacity() + right.capacity() + signature.capacity()) +
+           sizeof(Class) * classes.capacity();
   }
 
  private:

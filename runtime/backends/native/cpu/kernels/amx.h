@@ -67,16 +67,17 @@ void tiles(const Strip& strip, int64_t row, int64_t end) {
       if (V > 1) fetch<7>(weights + LANES, V * LANES), multiply_add<P, 1, 4, 7>();
       if (rows > HALF) fetch<5>(input + HALF * stride + k, stride), multiply_add<P, 2, 5, 6>();
       if (rows > HALF && V > 1) multiply_add<P, 3, 5, 7>();
-      for (int line = 0; line < 8 && ahead.next < ahead.end; line++, ahead.next += 64) __builtin_prefetch(ahead.next, 0, 2);
+      for (int line = 0; line < 8 && ahead.next < ahead.end; line++, ahead.next += LINE)
+        __builtin_prefetch(ahead.next, 0, 2);
     }
     keep<0>(sums[0]);
     if (V > 1) keep<1>(sums[0] + 1);
     if (rows > HALF) keep<2>(sums[HALF]);
     if (rows > HALF && V > 1) keep<3>(sums[HALF] + 1);
     for (int64_t r = 0; r < rows; r++) {
-      Sums<P> own[V];
-      std::copy_n(sums[r], V, own);
-      result.finish<P, V>(offset + row + r, own, P == INT8 ? ranges + row + r : nullptr);
+      Sums<P> own[1][V];
+      std::copy_n(sums[r], V, own[0]);
+      result.finish<P>(offset + row + r, own, P == INT8 ? ranges + row + r : nullptr);
     }
   }
   strip.ahead = ahead;

@@ -49,13 +49,16 @@ struct Workspace {
       case LOAD:
         return by_rows(table.rows, [&](int64_t row, int64_t end) {
           std::fill(out[row], out[end], 0.f);
-          for (; row < end; row++) std::copy_n(static_cast<const float*>(table.data) + row * s.width, s.width, out[row]);
+          for (; row < end; row++)
+            std::copy_n(static_cast<const float*>(table.data) + row * s.width, s.width, out[row]);
         });
       case LINEAR: {
         out.shape(a->count, s.width);
         const Weights& weights = *static_cast<const Weights*>(s.weights);
         const Addend carried(b, s.flag ? colours.parent.data() : nullptr);
-        auto kernel = weights.precision == FP32 ? linear<FP32> : weights.precision == BF16 ? linear<BF16> : linear<INT8>;
+        auto kernel = weights.precision == FP32   ? linear<FP32>
+                      : weights.precision == BF16 ? linear<BF16>
+                                                  : linear<INT8>;
         multiply_adds += kernel({weights, *a, out, carried, c, bool(s.relu), table}, matrix_unit, blocks, crew);
         return;
       }
@@ -94,7 +97,9 @@ struct Workspace {
           (s.mode == MAX ? reduce<true> : reduce<false>)(*a, table, s.scalar, b, c, out, rows...);
         });
       case LAYER_NORM:
-        return by_rows(a->count, [&](auto... rows) { layer_norm(*a, static_cast<const float*>(s.weights), s.scalar, out, rows...); });
+        return by_rows(a->count, [&](auto... rows) {
+          layer_norm(*a, static_cast<const float*>(s.weights), s.scalar, out, rows...);
+        });
 
       case JOIN:
         return messages.start(inputs + s.input);
@@ -127,7 +132,11 @@ struct Machine {
   std::atomic<int64_t> multiply_adds{0}, nanoseconds{0};  // In all its runs so far, for the benchmark.
 
   Machine(const Step* first, int64_t count, int64_t registers, int threads, unsigned long main_thread, bool matrix_unit)
-      : steps(first, first + count), registers(registers), main_thread(main_thread), matrix_unit(matrix_unit), team(threads) {}
+      : steps(first, first + count),
+        registers(registers),
+        main_thread(main_thread),
+        matrix_unit(matrix_unit),
+        team(threads) {}
 
   // The answer is the last step's rows.
   void answer(const Table* inputs, float* output, Crew crew) {
@@ -149,7 +158,8 @@ struct Machine {
     const Hired hired(team);
     const bool whole = items >= team.size();
     const Crew among_items{whole ? hired.team : nullptr, &watch}, within_one{whole ? nullptr : hired.team, &watch};
-    among_items.for_each(items, items > 1 ? INFINITY : 0, [&](int64_t k) { answer(inputs + k * per_item, out + k * size, within_one); });
+    among_items.for_each(items, items > 1 ? INFINITY : 0,
+                         [&](int64_t k) { answer(inputs + k * per_item, out + k * size, within_one); });
     nanoseconds += std::chrono::nanoseconds(Watch::Clock::now() - watch.started).count();
     return true;
   } catch (const std::exception&) {

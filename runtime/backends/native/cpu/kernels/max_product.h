@@ -50,7 +50,19 @@ class Lookup {
 class MaxProduct {
  public:
   // As in runtime/tasks/factors/map_steps.py.
-  enum In { SIZES, ROWS, UNARY, ALLOWED, TABLES, JOINT_ON_CYCLE, EDGE_VARIABLE, EDGE_ENTRIES, ENTRY_EDGES, JOINT_ENTRIES, ENTRY_JOINTS };
+  enum In {
+    SIZES,
+    ROWS,
+    UNARY,
+    ALLOWED,
+    TABLES,
+    JOINT_ON_CYCLE,
+    EDGE_VARIABLE,
+    EDGE_ENTRIES,
+    ENTRY_EDGES,
+    JOINT_ENTRIES,
+    ENTRY_JOINTS
+  };
   enum Size { VARIABLES, STATES, JOINT_STATES, WIDTH, ARITY, JOINT_WIDTH, JOINT_ARITY };
   static constexpr int NOTES = 4;
 
@@ -64,7 +76,9 @@ class MaxProduct {
       lookup.build(depth, count, [=](int64_t d, int64_t c) { return table[d * count + c]; });
     };
     const auto list_pairs = [&](Lookup& lookup, Table table, int64_t depth, int32_t columns) {
-      lookup.build(depth, entries, [=](int64_t d, int64_t c) { return table[2 * (d * entries + c)] * columns + table[2 * (d * entries + c) + 1]; });
+      lookup.build(depth, entries, [=](int64_t d, int64_t c) {
+        return table[2 * (d * entries + c)] * columns + table[2 * (d * entries + c) + 1];
+      });
     };
     list(for_edges, in[EDGE_ENTRIES], sizes[WIDTH], edges * states);
     list(for_joints, in[JOINT_ENTRIES], sizes[JOINT_WIDTH], sides * joint_states);
@@ -73,11 +87,21 @@ class MaxProduct {
 
     const int64_t on_edges = edges * states, on_variables = variables * states, on_joints = sides * joint_states;
     const int64_t rows = in[ROWS].rows;
-    const std::pair<float**, int64_t> parts[] = {
-        {&tables, entries},          {&total, 1 + entries},        {&arriving, states + on_edges}, {&fresh, on_edges},
-        {&message, on_edges},        {&push, on_edges},            {&crossing, joint_states + on_joints},
-        {&joint, on_joints},         {&fresh_joint, on_joints},    {&unary, on_variables},         {&beliefs, on_variables},
-        {&share, variables},         {&notes, NOTES * rows},       {&noted, NOTES * on_variables}, {&curved, 5 * rows}};
+    const std::pair<float**, int64_t> parts[] = {{&tables, entries},
+                                                 {&total, 1 + entries},
+                                                 {&arriving, states + on_edges},
+                                                 {&fresh, on_edges},
+                                                 {&message, on_edges},
+                                                 {&push, on_edges},
+                                                 {&crossing, joint_states + on_joints},
+                                                 {&joint, on_joints},
+                                                 {&fresh_joint, on_joints},
+                                                 {&unary, on_variables},
+                                                 {&beliefs, on_variables},
+                                                 {&share, variables},
+                                                 {&notes, NOTES * rows},
+                                                 {&noted, NOTES * on_variables},
+                                                 {&curved, 5 * rows}};
     int64_t size = 0;
     for (const auto& part : parts) size += part.second + LANES;
     float* next = memory.reserve(size);
@@ -103,7 +127,8 @@ class MaxProduct {
       for (int64_t k = 0, at = e * states; k < states; k++, at++) to_factor[at] = belief[k] - message[at] + push[at];
     }
     normalise(to_factor, edges, states, FORBIDDEN);
-    for (int64_t side = 0; side < sides; side++) std::copy_n(joint + (side ^ 1) * joint_states, joint_states, over + side * joint_states);
+    for (int64_t side = 0; side < sides; side++)
+      std::copy_n(joint + (side ^ 1) * joint_states, joint_states, over + side * joint_states);
     from_edges.apply<false>(arriving, tables, total + 1, crew);
     if (sides) from_joints.apply<false>(crossing, total + 1, total + 1, crew);
     const auto send = [&](const Lookup& lookup, const float* own, float* sent, int64_t count, int64_t size) {
@@ -115,7 +140,8 @@ class MaxProduct {
     send(for_joints, over, fresh_joint, sides, joint_states);
     for (int64_t side = 0; side < sides; side++) {
       const float old = kept * reals(JOINT_ON_CYCLE)[side / 2];
-      for (int64_t k = side * joint_states; k < (side + 1) * joint_states; k++) joint[k] = fresh_joint[k] + old * (joint[k] - fresh_joint[k]);
+      for (int64_t k = side * joint_states; k < (side + 1) * joint_states; k++)
+        joint[k] = fresh_joint[k] + old * (joint[k] - fresh_joint[k]);
     }
     describe(width, out);
   }
@@ -126,7 +152,8 @@ class MaxProduct {
       curved[NOTES * rows + r] = -y[r][0];
       store(curved + NOTES * r, -2 * load<Notes>(y[r] + 3));
     }
-    for (int64_t k = 0; k < 5 * rows; k += LANES) store(curved + k, 1 / (1 + exp(at_least(at_most(load(curved + k), 80), -80))));
+    for (int64_t k = 0; k < 5 * rows; k += LANES)
+      store(curved + k, 1 / (1 + exp(at_least(at_most(load(curved + k), 80), -80))));
     for (int64_t r = 0; r < rows; r++) {
       const int32_t at = places[r].slot;
       fresh[at] += curved[NOTES * rows + r] * (message[at] - fresh[at]) + y[r][1], push[at] = y[r][2];
@@ -194,12 +221,15 @@ class MaxProduct {
     std::fill(out[0], out[rows], 0.f);
     for (int64_t r = 0; r < rows; r++) {
       const float seen[] = {fresh[places[r].slot], message[places[r].slot], beliefs[places[r].state]};
-      for (int k = 0; k < 3; k++) curved[3 * r + k] = std::min(std::max(seen[k], -8.f), 1.f), out[r][k] = curved[3 * r + k] / 2;
+      for (int k = 0; k < 3; k++)
+        curved[3 * r + k] = std::min(std::max(seen[k], -8.f), 1.f), out[r][k] = curved[3 * r + k] / 2;
     }
-    for (int64_t k = 0; k < 3 * rows; k += LANES) store(curved + k, exp(2 * at_least(at_most(load(curved + k), 1), -8)));
+    for (int64_t k = 0; k < 3 * rows; k += LANES)
+      store(curved + k, exp(2 * at_least(at_most(load(curved + k), 1), -8)));
     for (int64_t first = 0, end; first < rows; first = end) {
       Notes pooled = {};
-      for (end = first; end < rows && places[end].edge == places[first].edge; end++) pooled += load<Notes>(notes + NOTES * end);
+      for (end = first; end < rows && places[end].edge == places[first].edge; end++)
+        pooled += load<Notes>(notes + NOTES * end);
       pooled /= float(end - first);
       for (int64_t r = first; r < end; r++) {
         std::memcpy(out[r] + 3, curved + 3 * r, 12);

@@ -40,7 +40,8 @@ inline void quantise(const float* __restrict from, int64_t count, Range range, u
   const float inverse = 1 / range.step, zero = 0.5f - range.low * inverse;
 #if LANES == 16
   for (int64_t k = 0; k < count; k += LANES)
-    store(to + k, _mm512_maskz_cvtepi32_epi8(0xffff, (__m512i)__builtin_convertvector(load(from + k) * inverse + zero, Ints)));
+    store(to + k,
+          _mm512_maskz_cvtepi32_epi8(0xffff, (__m512i) __builtin_convertvector(load(from + k) * inverse + zero, Ints)));
 #else
   for (int64_t k = 0; k < count; k++) to[k] = uint8_t(int32_t(from[k] * inverse + zero));
 #endif
@@ -50,7 +51,8 @@ inline void quantise(const float* __restrict from, int64_t count, Range range, u
 inline int32_t* append_live(Words any, int32_t first, int32_t* list) {
 #if LANES == 16
   const __mmask16 live = _mm512_test_epi32_mask((__m512i)any, (__m512i)any);
-  store(list, _mm512_maskz_compress_epi32(live, (__m512i)(Ints{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} + first)));
+  store(list, _mm512_maskz_compress_epi32(
+                  live, (__m512i)(Ints{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} + first)));
   return list + __builtin_popcount(live);
 #else
   for (int lane = 0; lane < LANES; lane++) *list = first + lane, list += any[lane] != 0;
@@ -60,16 +62,16 @@ inline int32_t* append_live(Words any, int32_t first, int32_t* list) {
 
 class Operand {
  public:
-  const uint32_t* words;
-  int64_t stride;
-  const Range* ranges;
+  const uint32_t* words = nullptr;
+  int64_t stride = 0;
+  const Range* ranges = nullptr;
 
-  // There is room for whole tiles of `height` rows, and each row is padded with zeros to whole lines.
+  // Each converted row is padded with zeros to whole lines, and there is room to read `spare` rows past the last.
   template <Precision P>
-  void convert(const Rows& in, int64_t first, int64_t rows, int64_t height) {
+  void convert(const Rows& in, int64_t first, int64_t rows, int64_t spare) {
     words = reinterpret_cast<const uint32_t*>(in[first]), stride = ceil_div(in.stride, P * LINE) * LINE;
     if constexpr (P != FP32) {
-      uint32_t* to = converted.reserve((rows + height) * stride);
+      uint32_t* to = converted.reserve((rows + spare) * stride);
       Range* own = range_of_row.reserve(rows);
       words = to, ranges = own;
       // In two passes, so that the rows' chains of dependent instructions overlap.
@@ -99,7 +101,9 @@ class Operand {
   }
 
   // Where the tile's list reaches that line of words.
-  const int32_t* live(int64_t tile, int64_t line) const { return lists.data() + starts.data()[tile * (stride / LINE) + line]; }
+  const int32_t* live(int64_t tile, int64_t line) const {
+    return lists.data() + starts.data()[tile * (stride / LINE) + line];
+  }
 
   size_t bytes() const { return converted.bytes() + range_of_row.bytes() + lists.bytes() + starts.bytes(); }
 

@@ -118,10 +118,11 @@ inline void pool_nodes(const Colours& colours, const Rows& x, bool diagonal, Red
   const int64_t n = colours.n;
   crew.for_each(n, (diagonal ? 1. : 16.) * n * n * x.stride, [&](int64_t i) {
     for (int64_t at = 0; at < x.stride; at += POOLED)
-      pool_channels(how, scale, diagonal ? 1 : n - 1, std::min(POOLED, x.stride - at), out[i] + at, [&](const auto& add) {
-        for (int64_t j = 0; j < n; j++)
-          if ((i == j) == diagonal) add(x[colours.index[i * n + j]] + at, 1);
-      });
+      pool_channels(how, scale, diagonal ? 1 : n - 1, std::min(POOLED, x.stride - at), out[i] + at,
+                    [&](const auto& add) {
+                      for (int64_t j = 0; j < n; j++)
+                        if ((i == j) == diagonal) add(x[colours.index[i * n + j]] + at, 1);
+                    });
   });
 }
 
@@ -129,6 +130,7 @@ inline void pool_nodes(const Colours& colours, const Rows& x, bool diagonal, Red
 inline void spread(const Colours& colours, const Rows& x, bool transposed, const Rows& out, Crew crew) {
   const int64_t n = colours.n;
   crew.for_each(n, 8. * n * n * x.stride, [&](int64_t i) {
-    for (int64_t j = 0; j < n; j++) std::copy_n(x[colours.index[transposed ? j * n + i : i * n + j]], x.stride, out[i * n + j]);
+    for (int64_t j = 0; j < n; j++)
+      std::copy_n(x[colours.index[transposed ? j * n + i : i * n + j]], x.stride, out[i * n + j]);
   });
 }

@@ -139,16 +139,19 @@ inline bool Turn::next(int64_t& task) {
 
 // Who works on a call: a team, or the caller alone. `work` is in multiply-adds, or their equivalent in time.
 struct Crew {
+  static constexpr double WORTH_SHARING = 5e5;  // About 10 microseconds.
+  static constexpr double WORTH_WATCHING = 2e8;
+
   Team* team = nullptr;
   Watch* watch = nullptr;
 
   int size() const { return team ? team->size() : 1; }
 
-  // Calls job(turn) once in each thread that gets any of the tasks. Below about 10 microseconds, sharing loses.
+  // Calls job(turn) once in each thread that gets any of the tasks.
   template <class Job>
   void share(int64_t count, double work, const Job& job) const {
-    Watch* if_long = work > 2e7 ? watch : nullptr;
-    if (team && count > 1 && count <= INT32_MAX && work > 5e5) return team->share(count, if_long, job);
+    Watch* if_long = work > WORTH_WATCHING ? watch : nullptr;
+    if (team && count > 1 && count <= INT32_MAX && work > WORTH_SHARING) return team->share(count, if_long, job);
     Turn all{nullptr, if_long, 0, count};
     job(all);
   }

@@ -18,34 +18,36 @@ struct Result {
   Addend first, second;
   bool activate;
 
-  template <Precision P, int V>
-  void finish(int64_t row, const Sums<P> (&sums)[V], const Range* range) const {
-    Floats y[V];
+  // Of R rows from `row` on, whose inputs had these ranges. It is called on a copy, since a store might change the
+  // original for all that the compiler knows.
+  template <Precision P, int R, int V>
+  __attribute__((always_inline)) void finish(int64_t row, const Sums<P> (&sums)[R][V], const Range* ranges) const {
+    Floats y[R][V];
+    const auto each = [](const auto& act) __attribute__((always_inline)) {
+#pragma GCC unroll 6
+      for (int r = 0; r < R; r++)
 #pragma GCC unroll 4
-    for (int v = 0; v < V; v++) {
-      const float* own = columns + v * LANES;
-      if constexpr (P == INT8) {
-        const Floats sum = range->step * __builtin_convertvector(sums[v], Floats) + range->low * load(own + 2 * stride);
-        y[v] = load(own) + load(own + stride) * sum;
-      } else {
-        y[v] = load(own) + sums[v];
-      }
-    }
-    const auto add = [&](const float* addend) {
-#pragma GCC unroll 4
-      for (int v = 0; v < V; v++) y[v] += load(addend + v * LANES);
+        for (int v = 0; v < V; v++) act(r, v, v * LANES);
     };
-    if (first.data) add(first[row]);
-    if (second.data) add(second[row]);
+    each([&](int r, int v, int at) {
+      if constexpr (P == INT8) {
+        const auto [low, step] = ranges[r];
+        const Floats sum = step * __builtin_convertvector(sums[r][v], Floats) + low * load(columns + 2 * stride + at);
+        y[r][v] = load(columns + at) + load(columns + stride + at) * sum;
+      } else {
+        y[r][v] = load(columns + at) + sums[r][v];
+      }
+    });
+    if (first.data) each([&](int r, int v, int at) { y[r][v] += load(first[row + r] + at); });
+    if (second.data) each([&](int r, int v, int at) { y[r][v] += load(second[row + r] + at); });
     const Floats least = all(activate ? 0 : -INFINITY);
-#pragma GCC unroll 4
-    for (int v = 0; v < V; v++) store(out + row * stride + v * LANES, at_least(y[v], least));
+    each([&](int r, int v, int at) { store(out + (row + r) * stride + at, at_least(y[r][v], least)); });
   }
 };
 
 // Weights come from the last-level cache, so those of the next panel are fetched while this one is used.
 struct Ahead {
-  const char *next = nullptr, *end = nullptr;
+  const uint32_t *next = nullptr, *end = nullptr;
 };
 
 template <Precision P>
@@ -108,8 +110,8 @@ int64_t tile(const Strip& strip, int64_t row) {
     const int32_t* live = strip.x.live(row / TILE_ROWS<P>, first / LINE);
     const int32_t* const end = strip.x.live(row / TILE_ROWS<P>, ceil_div(strip.end, LINE));
     count = end - live;
-    const char* next = strip.ahead.next;
-    for (const int32_t* until = live + std::min(count, (strip.ahead.end - next) / 64); live < until; next += 64)
+    const uint32_t* next = strip.ahead.next;
+    for (const int32_t* until = live + std::min(count, (strip.ahead.end - next) / LINE); live < until; next += LINE)
       __builtin_prefetch(next, 0, 2), add_word(*live++);
     strip.ahead.next = next;
     while (live < end) add_word(*live++);
@@ -117,11 +119,7 @@ int64_t tile(const Strip& strip, int64_t row) {
     for (int64_t k = first, end = strip.end; k < end; k++) add_word(k);
   }
 
-  const Result result = strip.result;  // A copy, since a store might change the original for all the compiler knows.
-  const Range* ranges = P == INT8 ? strip.x.ranges + row : nullptr;
-  row += strip.offset;
-#pragma GCC unroll 6
-  for (int r = 0; r < R; r++) result.finish<P, V>(row + r, sums[r], P == INT8 ? ranges + r : nullptr);
+  Result(strip.result).finish<P>(strip.offset + row, sums, P == INT8 ? strip.x.ranges + row : nullptr);
   return count;
 }
 

@@ -121,7 +121,8 @@ class Buffer {
 template <class T>
 class Scratch {
  public:
-  Scratch() : held(kept() ? std::move(kept()) : std::make_unique<T>()) {}  // A signal's handler may run a call in a call.
+  Scratch()
+      : held(kept() ? std::move(kept()) : std::make_unique<T>()) {}  // A signal's handler may run a call in a call.
   ~Scratch() {
     if (held->bytes() < 4 << 20) kept() = std::move(held);
   }
