@@ -203,7 +203,7 @@ def test_a_nan_inside_the_network_reaches_the_output(kernels):
 
 @pytest.mark.parametrize(("threads", "items"), [(1, 1), (2, 1), (2, 3)])
 def test_a_signal_ends_a_call_and_the_machine_still_answers(threads, items):
-    """The signal is counted in the process's own CPU time, and the call would take minutes of that."""
+    """The signal is counted in the process's own CPU time, of which the call would take a minute."""
     weight, x = np.eye(256, dtype=np.float32)[::-1] + 1e-9, np.ones((20_000, 256), np.float32)
     steps, layer = [Load(256)], Layer(weight, None, bulk=False)
     for _ in range(5000):
@@ -217,10 +217,10 @@ def test_a_signal_ends_a_call_and_the_machine_still_answers(threads, items):
 
 def test_a_signal_ends_a_call_through_the_host_path():
     checkpoint = random_classifier([ring(5)], width=2, blocks=200)
-    network, host = steps_of(checkpoint), checkpoint.task.codec.host_path({"nodes": 1000})
+    network, host = steps_of(checkpoint), checkpoint.task.codec.host_path({"nodes": 1500})
     machine = Machine(library.best_library(), network.steps, network.rows, "fp32", 2)
     entry = ctypes.cast(machine.library.run_machine, ctypes.c_void_p).value
-    run, graphs = host.on_cpu(entry, machine.handle, network.steps[0]), [ring(1000)]
+    run, graphs = host.on_cpu(entry, machine.handle, network.steps[0]), [ring(1500)]
     with pytest.raises(KeyboardInterrupt), interrupted_soon():
         run(graphs, np.empty((1, 2)), 0)
     assert machine.operations == 0

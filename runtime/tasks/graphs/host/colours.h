@@ -2,6 +2,7 @@
 #pragma once
 #include <algorithm>
 #include <cstdint>
+#include <numeric>
 #include <vector>
 
 class Colours {
@@ -14,12 +15,16 @@ class Colours {
   std::vector<int32_t> parent;         // Each colour's colour a round earlier.
   std::vector<Class> classes;
 
-  void start(const int32_t* colours, int64_t nodes) { n = nodes, index.assign(colours, colours + n * n); }
+  void start(const int32_t* colours, int64_t nodes) {
+    n = nodes, stable = false;
+    index.assign(colours, colours + n * n), classes.clear();
+  }
 
   // `for_each(count, work, task)` calls the task for each number below the count, in any order.
   template <class ForEach>
   void refine(const ForEach& for_each) {
     before = index;
+    if (stable) return std::iota(parent.begin(), parent.end(), 0);
     left.resize(n * n), right.resize(n * n), signature.resize(n * n);
     for (int64_t i = 0; i < n; i++)
       for (int64_t j = 0; j < n; j++)
@@ -35,12 +40,14 @@ class Colours {
     int bits = 1;
     while (int64_t{1} << bits < 2 * n * n) bits++;
     slots.assign(size_t{1} << bits, -1);
+    const size_t earlier = classes.size();
     classes.clear(), parent.clear();
     // Classes are numbered by bands of columns, so that the product reads one band at a time.
     const int64_t band = n <= 48 ? n : 16;
     for (int64_t first = 0; first < n; first += band)
       for (int32_t i = 0; i < n; i++)
         for (int32_t j = first; j < std::min(n, first + band); j++) index[i * n + j] = count(i, j, bits);
+    stable = classes.size() == earlier || int64_t(classes.size()) == n * n;
   }
 
   size_t bytes() const {
@@ -50,6 +57,7 @@ class Colours {
   }
 
  private:
+  bool stable = false;  // No later round can split a class.
   std::vector<uint64_t> left, right, signature;
   std::vector<int32_t> slots;
 

@@ -51,17 +51,8 @@ class MaxProduct {
  public:
   // As in runtime/tasks/factors/map_steps.py.
   enum In {
-    SIZES,
-    ROWS,
-    UNARY,
-    ALLOWED,
-    TABLES,
-    JOINT_ON_CYCLE,
-    EDGE_VARIABLE,
-    EDGE_ENTRIES,
-    ENTRY_EDGES,
-    JOINT_ENTRIES,
-    ENTRY_JOINTS
+    SIZES, ROWS, UNARY, ALLOWED, TABLES, JOINT_ON_CYCLE,
+    EDGE_VARIABLE, EDGE_ENTRIES, ENTRY_EDGES, JOINT_ENTRIES, ENTRY_JOINTS,
   };
   enum Size { VARIABLES, STATES, JOINT_STATES, WIDTH, ARITY, JOINT_WIDTH, JOINT_ARITY };
   static constexpr int NOTES = 4;
@@ -87,21 +78,12 @@ class MaxProduct {
 
     const int64_t on_edges = edges * states, on_variables = variables * states, on_joints = sides * joint_states;
     const int64_t rows = in[ROWS].rows;
-    const std::pair<float**, int64_t> parts[] = {{&tables, entries},
-                                                 {&total, 1 + entries},
-                                                 {&arriving, states + on_edges},
-                                                 {&fresh, on_edges},
-                                                 {&message, on_edges},
-                                                 {&push, on_edges},
-                                                 {&crossing, joint_states + on_joints},
-                                                 {&joint, on_joints},
-                                                 {&fresh_joint, on_joints},
-                                                 {&unary, on_variables},
-                                                 {&beliefs, on_variables},
-                                                 {&share, variables},
-                                                 {&notes, NOTES * rows},
-                                                 {&noted, NOTES * on_variables},
-                                                 {&curved, 5 * rows}};
+    const std::pair<float**, int64_t> parts[] = {
+        {&tables, entries}, {&total, 1 + entries},
+        {&arriving, states + on_edges}, {&fresh, on_edges}, {&message, on_edges}, {&push, on_edges},
+        {&crossing, joint_states + on_joints}, {&joint, on_joints}, {&fresh_joint, on_joints},
+        {&unary, on_variables}, {&beliefs, on_variables}, {&noted, NOTES * on_variables}, {&share, variables},
+        {&notes, NOTES * rows}, {&curved, 5 * rows}};
     int64_t size = 0;
     for (const auto& part : parts) size += part.second + LANES;
     float* next = memory.reserve(size);
