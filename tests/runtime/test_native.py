@@ -40,6 +40,7 @@ from graphkiln.train.tasks.graphs.nodes_and_pairs import NodeClassificationTask,
 from graphkiln.train.tasks.motion.task import MotionTask
 from support import (
     AWKWARD_PPGNS,
+    RELEASE,
     awkward_ppgn,
     edit_manifest,
     random_classifier,
@@ -243,6 +244,22 @@ def test_weights_that_are_not_the_manifests_are_refused_before_any_kernel_runs(g
     edit_manifest(folder)
     with pytest.raises(InputError, match=r"does not describe the weight blocks\.0\.m1\.1"):
         load(folder, "native-cpu").predict([Graph(1, node_labels=[0])])
+
+
+@pytest.mark.parametrize(
+    ("task", "part", "change", "message"),
+    [
+        ("motion", "checkpoint", lambda m: m["task"]["scopes"][0].append(999), "factors and scales are not those"),
+        ("motion", "checkpoint", lambda m: m["task"]["mean"].pop(), "factors and scales are not those"),
+        ("max-product", "", lambda m: m["codec"]["capacity"].update(states=40), "not those of 40 states"),
+    ],
+)
+def test_a_structure_that_is_not_the_weights_is_refused_before_any_kernel_runs(copy, task, part, change, message):
+    folder = copy(RELEASE / task / "model.kiln")
+    edit_manifest(folder / part, change)
+    edit_manifest(folder)
+    with pytest.raises(InputError, match=message):
+        load(folder, "native-cpu")
 
 
 def test_without_the_kernels_auto_takes_onnxruntime_and_a_named_backend_says_why(graph_bundle, monkeypatch):

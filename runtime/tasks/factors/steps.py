@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
+from graphkiln.runtime.errors import InputError
 from graphkiln.runtime.tasks.factors.config import FGNNConfig
 from graphkiln.runtime.tasks.factors.edges import edge_tables
 from graphkiln.runtime.tasks.factors.fgnn_steps import FGNN_SETTINGS, FactorSteps, Q
@@ -28,6 +29,8 @@ def constructed(
 ) -> Network:
     steps = FactorSteps(weights)
     loads = _loads(steps, layout)
+    if loads["variable_features"].width != states + 1:
+        raise InputError(f"its variables' features are not those of {states} states; export the bundle again")
 
     def fixed(x: Step, weight: np.ndarray, *addends: Step) -> Step:
         return steps.add(Linear(len(weight), (x,), (Layer(weight, None, bulk=False),), addends))

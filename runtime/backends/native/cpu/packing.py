@@ -32,7 +32,7 @@ def pack_linear(weight: np.ndarray, bias: np.ndarray | None, precision: str, lan
     in_a_word = VALUES_IN_A_WORD[precision]
     spare = 0, -outputs % _LINE, -inputs % (_LINE * in_a_word)
     words = np.ascontiguousarray(np.pad(values, [(0, count) for count in spare])).view(np.uint32)
-    used = words.reshape(len(words), -1, lanes, words.shape[2] // _LINE, _LINE).any(axis=(0, 2, 4))
+    used = words.reshape(len(words), -1, lanes, words.shape[2] // _LINE, _LINE).max(axis=(0, 2, 4)) > 0
 
     panels, pieces, size = [], [], 0
     for left, right, first, end in _panels(used, widest // lanes):
