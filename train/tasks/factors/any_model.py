@@ -19,7 +19,6 @@ from graphkiln.runtime.errors import GraphkilnWarning, InputError
 from graphkiln.runtime.parity.comparison import FP32_TOLERANCE, compare, measure_spread
 from graphkiln.runtime.schema import require
 from graphkiln.runtime.store.golden import Case
-from graphkiln.runtime.tasks.factors.config import CorrectedConfig
 from graphkiln.runtime.tasks.factors.map_codec import Familiar, MapCodec
 from graphkiln.runtime.tasks.factors.model import GraphicalModel
 from graphkiln.runtime.tasks.factors.normal_form import normal_form
@@ -32,7 +31,7 @@ from graphkiln.train.original import Original
 from graphkiln.train.settings import TrainSettings
 from graphkiln.train.task import Experiment, Predict, Score, Stream, Task
 from graphkiln.train.tasks.factors.any_model_scores import scores_on_a_file, scores_with_cycles
-from graphkiln.train.tasks.factors.corrected import CorrectedMaxProduct, expected_value, scores_of
+from graphkiln.train.tasks.factors.corrected import CorrectedConfig, CorrectedMaxProduct, expected_value, scores_of
 from graphkiln.train.tasks.factors.map_inference import Sample, as_records, scores_on
 from graphkiln.train.tasks.factors.map_instances import MapSet, draw, exact_map
 from graphkiln.train.tasks.factors.random_models import CLASSES, MOST_DEGREE, solved
