@@ -20,8 +20,8 @@ from graphkiln.runtime.tasks.decoding.rounds import Decode
 from graphkiln.runtime.tasks.steps import Network
 from graphkiln.runtime.tasks.tensors import Tensors
 
-_HAS_INSTRUCTIONS = {"bf16": ("avx512bf16",), "int8": ("avx512bf16", "avx512", "avx2")}
-_ITEMS_A_THREAD = 32  # In one call. More would save nothing, and delay an interrupt.
+_HAS_INSTRUCTIONS = {"bf16": ("amx", "avx512bf16"), "int8": ("amx", "avx512bf16", "avx512", "avx2")}
+_ITEMS_A_THREAD = 32  # In one call. More would save nothing, and take memory.
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +49,8 @@ class NativeCpu(Backend):
             raise BackendUnavailable("it has no kernels for fp16; on a CPU, use bf16 or int8")
         if precision != "fp32" and best_variant() not in _HAS_INSTRUCTIONS[precision]:
             return f"native-cpu only emulates {precision} on this CPU, which is slower than fp32"
+        if precision == "bf16" and best_variant() == "amx" and not best_library().has_matrix_unit():
+            return "the system refuses the use of this CPU's matrix unit (AMX), without which bf16 is slower than fp32"
         return None
 
     @property
