@@ -9,7 +9,9 @@ from torch_geometric.data import Batch, Data
 
 from graphkiln import train as kiln
 from graphkiln.export import export
-from graphkiln.runtime import InputError, load, read_factor_graphs, read_graphs
+from graphkiln.runtime import Graph, InputError, load, read_factor_graphs, read_graphs
+from graphkiln.runtime.tasks.graphs.nodes_and_pairs import NodeClassificationCodec
+from graphkiln.runtime.text.records import Record
 from graphkiln.train.checkpoint import read_checkpoint
 from own_modules import factor_graphs
 from support import LONG, RELEASE, random_graph, randomised
@@ -70,6 +72,11 @@ def test_labels_of_another_shape_are_refused(recipe, target, tmp_path):
     (tmp_path / "g.jsonl").write_text(json.dumps({"num_nodes": 3, "target": target}))
     with pytest.raises(InputError, match=r"line 1: target must be .* each of 3 nodes"):
         kiln.train(recipe, tmp_path / "g.jsonl", out=tmp_path / "c")
+
+
+def test_a_known_class_is_not_taken_for_a_missing_label():
+    codec = NodeClassificationCodec(kiln.GraphEncoding(), 0, ("NA", "007"))
+    assert codec.label(Record(Graph(3), fields={"target": ["NA", None, "007"]})) == ["NA", None, "007"]
 
 
 @pytest.mark.parametrize(("how", "reduce"), [("max", np.max), ("sum", np.sum), ("mean", np.mean)])

@@ -13,8 +13,8 @@ from graphkiln.runtime.tasks.graphs.regression import RegressionCodec, real_targ
 from graphkiln.runtime.text.records import Record, field_name
 
 
-def classes_of(record: Record, axes: int) -> list[Any] | None:
-    labels = _labels(record, axes, lambda value: class_of(Record(None, value), "target"), columns=False)
+def classes_of(record: Record, axes: int, known: Sequence[int | str] = ()) -> list[Any] | None:
+    labels = _labels(record, axes, lambda value: class_of(Record(None, value), "target", known), columns=False)
     return None if labels is None or all(label is None for label in labels.flat) else labels.tolist()
 
 
@@ -46,7 +46,7 @@ class NodeClassificationCodec(ClassificationCodec):
     axes: ClassVar[tuple[str, ...]] = ("nodes",)
 
     def label(self, record: Record) -> Any:
-        return classes_of(record, len(self.axes))
+        return classes_of(record, len(self.axes), self.classes)
 
     def class_indices(self, labels: Any) -> np.ndarray:
         """-1 where the label is unknown."""
