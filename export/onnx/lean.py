@@ -92,7 +92,8 @@ class _Graph:
                 for _ in range(2):  # Again for the first mean's rounding, which a nearly constant channel magnifies.
                     x = self.op("Sub", x, self.op("Div", self.sums(x), count))
                 variance = self.op("Div", self.sums(self.op("Mul", x, x)), count)
-                y = self.op("Div", x, self.op("Sqrt", self.op("Add", variance, self.constant(step.epsilon))))
+                variance = self.op("Add", variance, self.constant(step.epsilon))
+                y = self.op("Div", x, self.op("Div", variance, self.op("Sqrt", variance)))  # NaN if that overflowed.
                 return self.cleared(self.reshaped(self.op("Relu", y) if step.relu else y, width, self.n, self.n))
         raise NotImplementedError(type(step).__name__)
 

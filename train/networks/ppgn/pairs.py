@@ -45,7 +45,8 @@ class Pairs(ABC):
         centred = x - self._sums(x).sum(1, keepdim=True) / count
         # Once more, for the first mean's rounding, which a nearly constant channel would magnify.
         centred = centred - self._sums(centred.detach()).sum(1, keepdim=True) / count
-        scale = (self._sums(centred * centred).sum(1, keepdim=True) / count + epsilon).rsqrt()
+        variance = self._sums(centred * centred).sum(1, keepdim=True) / count + epsilon
+        scale = variance.sqrt() / variance  # NaN if that overflowed, where rsqrt would give 0.
         # Padding is far from the mean, and would grow without bound.
         return centred * scale * size.clamp(max=1)
 

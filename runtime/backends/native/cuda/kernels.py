@@ -160,7 +160,8 @@ def standardise(
         mean = _moment(own, c < WIDTH, n * n, tl.full((LANES,), 0.0, tl.float32), STRIDE, 1, ROWS)
         # Once more, for the first mean's rounding, which a nearly constant channel would magnify.
         rest = _moment(own, c < WIDTH, n * n, mean, STRIDE, 1, ROWS)
-        scale = 1.0 / tl.sqrt_rn(_moment(own, c < WIDTH, n * n, mean + rest, STRIDE, 2, ROWS) + EPSILON)
+        variance = _moment(own, c < WIDTH, n * n, mean + rest, STRIDE, 2, ROWS) + EPSILON
+        scale = tl.sqrt_rn(variance) / variance  # NaN if that overflowed, where its reciprocal would be 0.
         start = 0
         while start < n * n:
             row = start + tl.arange(0, ROWS)[:, None]
