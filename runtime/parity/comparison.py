@@ -12,6 +12,8 @@ FP32_TOLERANCE = 1e-4
 
 # An output that hardly varies is still rounded in proportion to the size of the network's outputs.
 _SPREAD_FLOOR = 0.05
+# But the floor is at most this many times the output's own size, or one in small units would go unchecked.
+_FLOOR_OVER_OWN = 10
 # An edge case is measured against its own size once that is this many times the spread.
 _FAR_LARGER = 10
 
@@ -49,7 +51,8 @@ def measure_spread(codec: Codec, cases: Sequence[Case]) -> np.ndarray:
     real = [(case.expected - codec.offset(case.item)) / codec.scale for case in cases if not case.edge]
     pooled = isinstance(codec.output.axes[-1], str)  # Items differ in their number of columns.
     raw = np.concatenate([output.reshape(-1, 1 if pooled else output.shape[-1]) for output in real])
-    floor = max(_SPREAD_FLOOR * float(np.sqrt(np.mean(raw**2))), 1e-12)
+    own = np.where(raw.any(axis=0), np.sqrt(np.mean(raw**2, axis=0)), np.inf)
+    floor = np.minimum(_SPREAD_FLOOR * np.sqrt(np.mean(raw**2)), _FLOOR_OVER_OWN * own).clip(min=1e-12)
     return np.maximum(raw.std(axis=0), floor) * np.abs(codec.scale)
 
 

@@ -25,6 +25,11 @@ def test_errors_are_measured_against_the_spread_and_only_edge_cases_against_thei
     assert compare(codec, spread, real[0], np.array([8, np.nan])).worst == np.inf
 
 
+def test_an_output_in_small_units_is_not_lost_beside_one_in_large_units(codec):
+    real = [Case("", None, np.array([500 + 100 * sign, 0.001 * sign])) for sign in (-1, 1)]
+    assert compare(codec, measure_spread(codec, real), real[0], np.array([400, 0])).worst == pytest.approx(0.1)
+
+
 @pytest.mark.parametrize(("margin", "flipped"), [(1e-5, 0), (1e-2, 1)])
 def test_a_decision_may_differ_only_near_a_tie(codec, margin, flipped):
     case = Case("", None, np.array([margin, 0]))
