@@ -12,7 +12,7 @@ import numpy as np
 from torch import nn
 
 from graphkiln.export.cases import CASES_FOR_A_BUDGET, edge_records, make_cases, sample
-from graphkiln.export.module import accepted, open_module
+from graphkiln.export.module import accepted, open_module, require_one_scale
 from graphkiln.export.onnx.submodules import explained_in_onnx_runtime, warn_of_what_tensorrt_lacks
 from graphkiln.export.onnx.traced import taps
 from graphkiln.export.onnx.weights import SharedWeights
@@ -112,8 +112,12 @@ def export(
         require(not live or "int8" not in precisions, "precision", "int8", "fp32, fp16 or bf16 for your own module")
         largest, records, sizes = _measure(task, records, max_nodes, report)
         planned = plan_buckets(sizes, largest, task, buckets, batch)
+        in_float64 = stack.enter_context(ExitStack())
+        if live:
+            in_float64.enter_context(borrowed(live.module))
         cases = make_cases(loaded, sample(records, count), edge_records(loaded, records, sizes, planned), report)
         if live:
+            require_one_scale(task.codec, cases)
             require_independence(task, live, cases, largest, report)
         private = cases if golden == "generated" else []
         calibration = [case.item for case in cases if not case.edge]
@@ -123,6 +127,7 @@ def export(
             _, invented, sizes = _measure(task, invented, None, silent)
             cases = make_cases(loaded, invented, edge_records(loaded, invented, sizes, planned), report)
         spread = tuple(measure_spread(task.codec, cases).tolist())
+        in_float64.close()
 
         folder = stack.enter_context(publish(out, force=force, folder=True))
         write_checkpoint(loaded, folder / CHECKPOINT, force=False)

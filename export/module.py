@@ -5,11 +5,14 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from graphkiln.runtime.errors import InputError, located
+from graphkiln.runtime.errors import CheckFailed, InputError, located
 from graphkiln.runtime.schema import parse
+from graphkiln.runtime.store.golden import Case
+from graphkiln.runtime.tasks.codec import Codec
 from graphkiln.runtime.tasks.dataset import Dataset
 from graphkiln.runtime.tasks.factors.codec import variable_labels
 from graphkiln.runtime.tasks.factors.config import FGNNConfig
@@ -22,14 +25,16 @@ from graphkiln.runtime.text.records import Record
 from graphkiln.train.checkpoint import Checkpoint
 from graphkiln.train.data.batches import to_torch
 from graphkiln.train.data.splits import with_targets
-from graphkiln.train.networks.changes import changes
-from graphkiln.train.networks.live import Live
+from graphkiln.train.networks.changes import alike_in_shape, changes
+from graphkiln.train.networks.live import Arguments, Live
 from graphkiln.train.networks.ppgn.network import PER, PPGN, dense_inputs
 from graphkiln.train.task import Task
 from graphkiln.train.tasks.factors.encoding import FactorEncoding
 from graphkiln.train.tasks.factors.task import FactorTask
 from graphkiln.train.tasks.graphs.task import GraphTask
 from graphkiln.train.tasks.own_loop import graph_task, items_of, named
+
+_HUGE, _GAP, _FEW = 1e3, 100, 3
 
 
 def open_module(
@@ -49,18 +54,19 @@ def open_module(
     source = data.source if isinstance(data, Dataset) else Source()
 
     task: Task
+    arguments: Arguments
     if isinstance(encoding, FactorEncoding):
         if classes is None or targets is not None:
             raise InputError("a module on factor graphs gives each variable a class; give classes, and no targets")
-        task, network = FactorTask(FGNNConfig(), encoding.codec(named(classes))), Live(module, lambda x: (dict(x),))
+        task, arguments = FactorTask(FGNNConfig(), encoding.codec(named(classes))), lambda x: (dict(x),)
     elif isinstance(encoding, GraphEncoding):
-        config, network = parse(PPGNConfig, GraphTask.like_a_module), Live(module, dense_inputs)
+        config, arguments = parse(PPGNConfig, GraphTask.like_a_module), dense_inputs
         task = graph_task(config, encoding, "graph", classes, targets, source)
     else:
         raise InputError("a module needs the encoding that it was trained with: a GraphEncoding or a FactorEncoding")
 
     records = accepted(task, data)
-    output, dims = _first_output(network, task, records)
+    output, dims = _first_output(module, arguments, task, records)
     if isinstance(encoding, GraphEncoding) and 2 <= output.ndim <= 4:
         task = graph_task(config, encoding, PER[output.ndim - 2], classes, targets, source)
     if output.shape != (wanted := (2, *task.codec.output.shape(dims))):
@@ -72,9 +78,23 @@ def open_module(
         records = _labelled(task, data.records)
     if isinstance(task, GraphTask) and type(module) is PPGN:  # If it is as it was built, our own kernels can run it.
         stock = dataclasses.replace(task, model=module.config)
-        if not any(changes(module, stock.network())):
+        if not any(changes(module, rebuilt := stock.network())) and alike_in_shape(module, rebuilt):
             return Checkpoint(stock, module), records
-    return Checkpoint(task, network), records
+    return Checkpoint(task, Live(module, arguments, output.ndim)), records
+
+
+def require_one_scale(codec: Codec, cases: Sequence[Case]) -> None:
+    """Errors are measured against the outputs' spread. A mask of -1e9 in them would let any error pass."""
+    raw = (np.ravel((case.expected - codec.offset(case.item)) / codec.scale) for case in cases if not case.edge)
+    sizes = np.abs(np.concatenate([*raw]))
+    sizes = np.sort(sizes[sizes > 1e-6])[_FEW - 1 : 1 - _FEW]
+    if (gaps := np.flatnonzero((sizes[1:] >= _HUGE) & (sizes[1:] >= _GAP * sizes[:-1]))).size:
+        small, large = sizes[gaps[0] :][:2]
+        raise CheckFailed(
+            f"some of the module's outputs have a size of {large:.3g} or more, and the others of {small:.3g} or less. "
+            "Parity could not see an error in those, so no bundle was written. Mask a logit with -30, or after "
+            "predict; and let the module give standardised targets, with their mean and deviation in each Target."
+        )
 
 
 def accepted(task: Task, items: Any) -> list[Record]:
@@ -96,13 +116,15 @@ def _labelled(task: Task, records: list[Record]) -> list[Record]:
     return found
 
 
-def _first_output(network: Live, task: Task, records: list[Record]) -> tuple[Tensor, dict[str, int]]:
+def _first_output(
+    module: nn.Module, arguments: Arguments, task: Task, records: list[Record]
+) -> tuple[Tensor, dict[str, int]]:
     """On two copies of the first item, as the user's own loop would call it."""
     layout = next(iter(task.codec.forms.values()))
     with located(records[0].place):
         encoded = task.codec.encode(records[0].item)
     try:
-        output = network(to_torch(layout, [encoded] * 2))
+        output = module(*arguments(to_torch(layout, [encoded] * 2)))
     except Exception as error:
         call = (
             "module(*collate(graphs, encoding, dense=True))"

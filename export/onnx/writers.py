@@ -18,7 +18,7 @@ from graphkiln.runtime.store.bundle import Bucket
 from graphkiln.runtime.tasks.decoding.rounds import Decode
 from graphkiln.runtime.tasks.steps import Network, Pairs
 from graphkiln.train.checkpoint import Checkpoint
-from graphkiln.train.networks.live import Live
+from graphkiln.train.networks.live import Live, borrowed
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ def _of_a_module(network: StaticNetwork, live: Live) -> Writer:
     """Code that needs its sizes as numbers, such as a loop over the batch, is traced again for each bucket."""
 
     def at_its_size(bucket: Bucket) -> ir.Model:
-        with explained(live.module):
+        with borrowed(live.module), explained(live.module):
             return specialise(convert(network, bucket), network.layout, bucket)
 
     def write(bucket: Bucket) -> ir.Model:
@@ -58,7 +58,7 @@ def _of_a_module(network: StaticNetwork, live: Live) -> Writer:
             return at_its_size(bucket)
 
     try:
-        with explained(live.module):
+        with borrowed(live.module), explained(live.module):
             symbolic = convert(network)
     except CheckFailed:
         return Writer(at_its_size)

@@ -109,6 +109,59 @@ def test_whatever_else_moves_an_answer_is_named(function, cause, tmp_path):
         exported(randomised(Around(Step(function))), tmp_path)
 
 
+@pytest.mark.parametrize("masked", [lambda x: x.masked_fill(x < 0, -1e9), lambda x: x - 1e4 * torch.tensor([0, 1])])
+def test_huge_outputs_cannot_hide_a_leak_in_the_others(masked, tmp_path):
+    with pytest.raises(CheckFailed, match=r"a size of 1e\+0[49] or more, .* Mask a logit with -30"):
+        exported(randomised(Around(Step(lambda x: masked(x + 0.1 * x.mean(1, keepdim=True))))), tmp_path)
+
+
+class Cached(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.eyes = {}
+
+    def forward(self, x):
+        if (n := int(x.shape[1])) not in self.eyes:
+            self.eyes[n] = torch.eye(n)
+        return self.eyes[n] @ x
+
+
+class Running(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mean, self.calls = nn.Buffer(torch.zeros(2)), nn.Buffer(torch.zeros(()))
+
+    def forward(self, x):
+        self.calls += 1
+        self.mean = 0.9 * self.mean + 0.1 * x[0, 0]
+        return x - self.mean
+
+
+@pytest.mark.slow
+def test_a_cache_spoils_neither_the_trace_nor_the_module(tmp_path):
+    exported(randomised(Around(step := Cached())), tmp_path)
+    assert step.eyes == {}
+
+
+def test_a_module_that_is_refused_for_its_state_gets_that_back(tmp_path):
+    with pytest.raises(CheckFailed, match="leave no state behind"):
+        exported(randomised(Around(step := Running())), tmp_path)
+    assert [(x.dtype, bool(x.any())) for x in step.buffers()] == [(torch.float32, False)] * 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("change", ["no bias", pytest.param("wider", marks=long_only)])
+def test_a_ppgn_with_other_tensors_is_a_module_of_ones_own(change, tmp_path):
+    network = PPGN(PPGNConfig(width=4, blocks=1), ENCODING.channels, 2)
+    if change == "wider":
+        network.blocks[0].m1[0], network.blocks[0].m1[1] = nn.Linear(ENCODING.channels, 9), nn.Linear(9, 4)
+    else:
+        network.blocks[0].m4_input.bias = None
+    with load(exported(randomised(network), tmp_path)) as model:
+        wanted = network(collate(GRAPHS[8:], ENCODING)).detach().numpy() * [2, 30] + [5, -1]
+        np.testing.assert_allclose(model.predict(GRAPHS[8:]), wanted, atol=1e-3)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("function", "message"),
@@ -183,6 +236,8 @@ def test_an_unchanged_ppgn_keeps_our_kernels_and_a_data_sets_molecules_stay_mole
         (nn.Linear(3, 2), {}, r"module\(\*collate\(graphs, encoding, dense=True\)\) raises TypeError"),
         (Around(Step(lambda x: (x, x))), {}, "gives a tuple"),
         (Around(Step(lambda x: x[..., 0, 0])), {}, r"the shape \(2,\), and not \(2, 2\)"),
+        (Around(Step(torch.squeeze)), {}, r"item 0: .* gives the shape \(3, 2\), .* squeeze"),
+        (Around(Step(lambda x: x + x[:, [1]])), {}, r"one node: in float64, .* \(1, 1, 1, \d+\), .* IndexError"),
         (Around(nn.Identity()), {"targets": TARGETS[:1]}, r"the shape \(2, 3, 2\), and not \(2, 3, 1\)"),
         (Around(nn.Identity()).double(), {}, r"read.weight is torch.float64 .* module.cpu\(\).float\(\)"),
         (Around(nn.Identity()), {"encoding": None}, "needs the encoding"),

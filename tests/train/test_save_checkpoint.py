@@ -40,6 +40,7 @@ CHANGES = {
     "heads.0.1, which was added": lambda net: net.heads[0].append(nn.Tanh()),
     "removal of the submodule blocks.0.m1.1": lambda net: net.blocks[0].m1.pop(1),
     "the tensor gain": lambda net: net.register_buffer("gain", torch.ones(1)),
+    "removal of the tensor heads.0.0.bias": lambda net: setattr(net.heads[0][0], "bias", None),
     "submodule heads.0.0": lambda net: nn.utils.parametrizations.weight_norm(net.heads[0][0]),
 }
 
@@ -50,6 +51,13 @@ def test_what_would_be_lost_is_named(lost, tmp_path):
     with pytest.raises(InputError, match=rf"would lose .*{lost}.*graphkiln\.export\.export"):
         save_checkpoint(network, tmp_path / "c", encoding=ENCODING, classes=[0, 1])
     assert not list(tmp_path.iterdir())
+
+
+def test_a_method_that_was_replaced_on_the_class_would_be_lost_too(tmp_path, monkeypatch):
+    network = stock()
+    monkeypatch.setattr(type(network.blocks[0]), "_combine", lambda self, factors, pairs: factors[0])
+    with pytest.raises(InputError, match=r"would lose the changed `_combine` of the submodule blocks\.0"):
+        save_checkpoint(network, tmp_path / "c", encoding=ENCODING, classes=[0, 1])
 
 
 def test_another_module_is_pointed_to_export(tmp_path):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from torch import nn
 
 _PLAIN = bool, int, float, str, tuple, type(None)
-# A layer's sizes are those of its weights, which loading checks.
+# A layer's sizes are those of its weights, which `alike_in_shape` checks.
 _HARMLESS = "__init__", "__repr__", "extra_repr", "training", "in_features", "out_features"
 
 
@@ -26,15 +26,28 @@ def changes(network: nn.Module, rebuilt: nn.Module) -> Iterator[str]:
                 yield f"the forward hook on {where}"
             yield from (f"the changed `{name}` of {where}" for name in _overridden(module, stock))
     yield from (f"the removal of the submodule {path}" for path in theirs if path not in ours)
-    yield from (f"the tensor {name}" for name in network.state_dict().keys() - rebuilt.state_dict().keys())
+    has, needs = network.state_dict().keys(), rebuilt.state_dict().keys()
+    yield from (f"the tensor {name}" for name in has - needs)
+    yield from (f"the removal of the tensor {name}" for name in needs - has)
+
+
+def alike_in_shape(network: nn.Module, rebuilt: nn.Module) -> bool:
+    return all(tensor.shape == rebuilt.get_parameter(name).shape for name, tensor in network.state_dict().items())
 
 
 def _overridden(module: nn.Module, stock: nn.Module) -> Iterator[str]:
     for name in dir(type(stock)):
         own, usual = inspect.getattr_static(module, name), inspect.getattr_static(stock, name)
-        if name not in _HARMLESS and callable(usual) and own is not usual:
+        if name not in _HARMLESS and callable(usual) and (own is not usual or _patched(name, usual)):
             yield name
     for name, usual in vars(stock).items():
         settings = isinstance(usual, _PLAIN) or name == "config"
         if settings and name[0] != "_" and name not in _HARMLESS and getattr(module, name, None) != usual:
             yield name
+
+
+def _patched(name: str, method: object) -> bool:
+    """Replaced on the class itself, where the rebuilt network has it too, and another process will not."""
+    runs = name in ("forward", "trace") or (name[0] == "_" and name[1] != "_" and not hasattr(nn.Module, name))
+    home = method.__globals__.get("__name__", "") if inspect.isfunction(method) else "torch."
+    return runs and not home.startswith(("graphkiln.", "torch."))

@@ -1,5 +1,6 @@
 """A user's own module as a Network. It is never copied, so its hooks, closures and buffers are the ones that run."""
 
+import copy
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any, Self
@@ -8,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 
-from graphkiln.runtime.errors import BackendUnavailable
+from graphkiln.runtime.errors import BackendUnavailable, InputError
 from graphkiln.train.networks.base import Network
 
 Arguments = Callable[[Mapping[str, Tensor]], tuple[Any, ...]]  # From a codec's tensors to those of `forward`.
@@ -18,9 +19,27 @@ _IN_PLACE = "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"
 
 
 class Live(Network):
-    def __init__(self, module: nn.Module, arguments: Arguments, dtype: torch.dtype = torch.float32) -> None:
+    def __init__(self, module: nn.Module, arguments: Arguments, ndim: int, dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
-        self.module, self.arguments, self.dtype = module, arguments, dtype
+        self.module, self.arguments, self.ndim, self.dtype = module, arguments, ndim, dtype
+
+    def forward(self, inputs: Mapping[str, Tensor]) -> Tensor:
+        """The checks call it with one item, with one node and in float64, as its author may never have."""
+        try:
+            output = self.trace(inputs)[0]
+        except Exception as error:
+            cause = str(error).strip().rpartition("\n")[2]
+            raise InputError(f"{self._call(inputs)}, the module raises {type(error).__name__}: {cause}") from error
+        if output.ndim != self.ndim:
+            raise InputError(
+                f"{self._call(inputs)}, the module gives the shape {tuple(output.shape)}, where it gave {self.ndim} "
+                "dimensions before; a squeeze() without a dimension drops those of the batch and the nodes too"
+            )
+        return output
+
+    def _call(self, inputs: Mapping[str, Tensor]) -> str:
+        first = tree_leaves(self.arguments(inputs))[0]
+        return f"in {str(self.dtype).removeprefix('torch.')}, on an input of the shape {tuple(first.shape)}"
 
     def trace(self, inputs: Mapping[str, Tensor]) -> tuple[Tensor, list[Tensor]]:
         arguments = self.arguments(inputs)
@@ -33,7 +52,7 @@ class Live(Network):
 
     def frozen(self, dtype: torch.dtype = torch.float32) -> Self:
         """In fp16 or bf16, only the linear layers compute in that type."""
-        return type(self)(self.module, self.arguments, dtype)
+        return type(self)(self.module, self.arguments, self.ndim, dtype)
 
 
 class Absent(Network):
@@ -61,16 +80,24 @@ class Absent(Network):
 
 @contextmanager
 def borrowed(module: nn.Module) -> Iterator[None]:
-    """In evaluation mode. Afterwards each submodule has its own mode back, and loses what it has cached."""
-    before = [(each, dict(vars(each))) for each in module.modules()]
+    """In evaluation mode. Afterwards each submodule has its own mode and buffers back, and loses what it has cached.
+
+    A cache may hold tensors of a float64 run or of a trace, which would spoil the next call.
+    """
+    holders = (x for each in module.modules() for x in (vars(each), *vars(each).values()))
+    before = [(holder, copy.copy(holder)) for holder in holders if type(holder) in (dict, list)]
+    buffers = [(buffer, buffer.detach().clone()) for buffer in module.buffers() if not buffer.is_sparse]
     try:
         with torch.no_grad():
             module.eval()
             yield
     finally:
-        for each, attributes in before:
-            vars(each).clear()
-            vars(each).update(attributes)
+        for holder, contents in before:
+            holder.clear()
+            (holder.update if isinstance(holder, dict) else holder.extend)(contents)
+        for buffer, values in buffers:
+            if not buffer.equal(values):
+                buffer.data.copy_(values)
 
 
 class _Float64(TorchFunctionMode):

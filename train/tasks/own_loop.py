@@ -18,7 +18,7 @@ from graphkiln.runtime.tasks.graphs.encoding import GraphEncoding
 from graphkiln.runtime.tasks.graphs.regression import Target
 from graphkiln.train.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from graphkiln.train.data.batches import to_torch
-from graphkiln.train.networks.changes import changes
+from graphkiln.train.networks.changes import alike_in_shape, changes
 from graphkiln.train.networks.live import Absent
 from graphkiln.train.networks.ppgn.network import PPGN, dense_inputs
 from graphkiln.train.task import task_class
@@ -74,14 +74,13 @@ def save_checkpoint(
     rebuilt = task.network()
     if lost := next(changes(network, rebuilt), None):
         raise InputError(f"a checkpoint holds only a config and weights, so it would lose {lost}; {remedy}")
-    try:
-        rebuilt.load_state_dict(network.state_dict())
-    except RuntimeError:
+    if not alike_in_shape(network, rebuilt):
         raise InputError(
             f"the network does not take this encoding's {encoding.channels} channels to "
-            f"{task.codec.output.axes[-1]} outputs; "
-            "build it as PPGN(config, encoding.channels, outputs)"
-        ) from None
+            f"{task.codec.output.axes[-1]} outputs through the widths of its config; "
+            f"build it as PPGN(config, encoding.channels, outputs), or if you have resized a layer, {remedy}"
+        )
+    rebuilt.load_state_dict(network.state_dict())
     write_checkpoint(Checkpoint(task, rebuilt), Path(out), force=force)
 
 
