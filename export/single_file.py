@@ -141,12 +141,12 @@ class _Front(nn.Module):
         self.scale = nn.Buffer(torch.tensor(plain.codec.scale, dtype=torch.float32))
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        inputs, offset, real = self.plain.encode(dict(zip(self.plain.layout, tensors, strict=True)))
+        inputs, offset, real = self.plain(dict(zip(self.plain.layout, tensors, strict=True)))
         absent = {name: spec for name, spec in self.inner.items() if name not in inputs}
         inputs |= {
             name: torch.from_numpy(x) for name, x in pad(absent, [], self.bucket.dims, self.bucket.batch).items()
         }
-        last = torch.zeros(1) if offset is None else offset, torch.ones(1) > 0 if real is None else real
+        last = offset, torch.ones(1) > 0 if real is None else real
         return tuple(x.clone() for x in (*(inputs[name] for name in self.inner), self.scale, *last, torch.zeros(1)))
 
 

@@ -33,10 +33,18 @@ class Encoded(NamedTuple):
 
 class PlainInputs(nn.Module, ABC):
     layout: Layout
+    largest = float(np.finfo(np.float32).max)  # Of a real input.
 
     def __init__(self, codec: Any, dims: Dims) -> None:
         super().__init__()
         self.codec, self.dims = codec, dims
+
+    def forward(self, given: dict[str, Tensor]) -> Encoded:
+        """A maximum or a ReLU may drop a NaN, and leave an answer that looks sound."""
+        inputs, offset, real = self.encode(given)
+        refusal = _unless([~(x.abs() <= self.largest) for x in given.values() if x.is_floating_point()])
+        refusal = refusal.view(-1, *[1] * len(self.codec.output.axes))
+        return Encoded(inputs, refusal if offset is None else offset + refusal, real)
 
     @abstractmethod
     def encode(self, given: dict[str, Tensor]) -> Encoded: ...
@@ -149,6 +157,7 @@ class _Graphs(PlainInputs):
 
 class _Words(PlainInputs):
     codec: DecoderCodec
+    largest = np.inf
 
     def __init__(self, codec: DecoderCodec, dims: Dims) -> None:
         super().__init__(codec, dims)

@@ -18,7 +18,7 @@ from graphkiln.export.onnx import plain_inputs
 from graphkiln.runtime import Graph, Word, load
 from graphkiln.runtime.backends.tensorrt.library import shared_logger
 from graphkiln.train import PPGN, GraphEncoding, PPGNConfig, Target
-from support import RELEASE, ROOT, long_only, random_graph, randomised
+from support import LONG, RELEASE, ROOT, long_only, random_graph, randomised
 
 pytestmark = pytest.mark.slow
 
@@ -39,6 +39,10 @@ def exported(graphs, out, network=None, encoding=None, **more):
     names = {} if "targets" in more else {"classes": ["a", "b"]}
     export(randomised(network), graphs, out=out, encoding=encoding, buckets=1, batch=1, **names, **more)
     return out
+
+
+def run(file, feeds):
+    return onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"]).run(None, feeds)
 
 
 def require_tensorrt_builds(file):
@@ -85,7 +89,7 @@ def test_an_invalid_graph_gets_nan_and_spoils_no_other(cli, labelled, tmp_path):
     labels[1, 0], kinds[2], kinds[3, 0, 1], adjacency[4, 0, 1], mask[6, 0] = 3, -1, 1, 0, 0
     adjacency[5] *= 0.5
     feeds = {"node_mask": mask, "adjacency": adjacency, "node_labels": labels, "edge_labels": kinds}
-    [output] = onnxruntime.InferenceSession(tmp_path / "m.onnx", providers=["CPUExecutionProvider"]).run(None, feeds)
+    [output] = run(tmp_path / "m.onnx", feeds)
     assert np.isnan(output).tolist() == [[False] * 2] + [[True] * 2] * 6
 
 
@@ -108,6 +112,18 @@ def test_every_part_of_the_encoding_and_the_scaling_is_inside(cli, style, precis
     )
 
 
+def test_the_shipped_decoder_answers_as_predict_and_gives_nan_for_a_nan(cli, shipped_decoder, tmp_path):
+    assert cli("onnx", shipped_decoder, "--out", tmp_path / "m.onnx", "--batch", 4).status == 0
+    llr = np.random.default_rng(0).normal(-4, 2, (4, 96)).astype(np.float32)
+    llr[1, 5], llr[3, 5] = -np.inf, np.nan
+    [output] = run(tmp_path / "m.onnx", {"llr": llr})
+    with load(shipped_decoder) as model:
+        np.testing.assert_allclose(output[:3], model.predict([*map(Word, llr[:3])]), atol=1e-3)
+    assert np.isnan(output[3]).all()
+    if LONG:
+        require_tensorrt_builds(tmp_path / "m.onnx")
+
+
 def test_a_users_module_takes_any_size_within_its_bundles(cli, tmp_path):
     graphs = [random_graph(np.random.default_rng(n), n) for n in range(3, 9)]
     bundle = exported(graphs, tmp_path / "b", own.PerNode(GraphEncoding.fit(graphs), leaks=False))
@@ -123,6 +139,10 @@ def test_a_users_module_takes_any_size_within_its_bundles(cli, tmp_path):
 def test_the_other_tasks(cli, task, tmp_path):
     result = cli("onnx", RELEASE / task / "model.kiln", "--out", tmp_path / "m.onnx", "--json")
     assert result.json["parity"]["status"] == "passed"
+    feeds = {name: np.zeros(each["shape"], each["type"]) for name, each in result.json["inputs"].items()}
+    for name in (name for name, x in feeds.items() if x.dtype == np.float32):
+        (spoilt := feeds[name].copy()).flat[0] = np.inf
+        assert np.isnan(run(tmp_path / "m.onnx", feeds | {name: spoilt})[0]).all()
     if task == "map":
         require_tensorrt_builds(tmp_path / "m.onnx")
 
