@@ -1,23 +1,28 @@
 """A sample of the data lacks the rare labels, and the weights of a label that no case has could be anything."""
 
 import dataclasses
+from collections import Counter
+from functools import partial
 
 import numpy as np
 import pytest
 from onnx import numpy_helper
 
 from graphkiln.export import export
-from graphkiln.runtime import FactorGraph, Graph, verify
+from graphkiln.runtime import FactorGraph, Graph, Word, verify
 from graphkiln.runtime.backends.onnxruntime.cpu import OnnxRuntimeCpu
 from graphkiln.runtime.store.bundle import open_bundle
 from graphkiln.runtime.tasks.factors.codec import FactorCodec, FactorType
 from graphkiln.runtime.tasks.factors.config import FGNNConfig
+from graphkiln.runtime.tasks.factors.model import GraphicalModel
 from graphkiln.runtime.tasks.scaling import Scaling
+from graphkiln.runtime.tasks.tensors import dims_of
 from graphkiln.train import GraphEncoding, PPGNConfig
-from graphkiln.train.checkpoint import Checkpoint, write_checkpoint
+from graphkiln.train.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
+from graphkiln.train.original import Original
 from graphkiln.train.tasks.factors.task import FactorTask
 from graphkiln.train.tasks.graphs.classification import ClassificationTask
-from support import edit_manifest, edit_onnx, randomised, ring, weight_of
+from support import ROOT, edit_manifest, edit_onnx, randomised, ring, weight_of
 
 ENCODING = GraphEncoding("paper", tuple(range(20)), ("a", "b", "c"), Scaling.identity(2), degrees=4)
 
@@ -76,3 +81,42 @@ def test_a_factor_type_that_the_data_lacks_passes_through_every_bucket(tmp_path,
     graphs = [FactorGraph(n, {"common": {"scopes": [[0, 1]]}}, np.arange(n)) for n in (3, 4, 8)]
     for columns in columns_run_in_each_bucket(exported(task, graphs, tmp_path), "features1", monkeypatch):
         assert columns == {0, 1, 2}
+
+
+def asleep(checkpoint, cases, others):
+    """The inputs of linear layers that are 0 in all `cases`, though a tenth of the `others` wake them."""
+    original, woken = Original(checkpoint), set()
+
+    def note(name, layer, inputs):
+        woken.update((name, int(k)) for k in inputs[0].flatten(0, -2).any(0).nonzero())
+
+    def woken_by(item):
+        woken.clear()
+        original(item)
+        return set(woken)
+
+    for name in original.network.linear_layers(""):
+        original.network.get_submodule(name).register_forward_pre_hook(partial(note, name))
+    common = Counter(unit for item in others for unit in woken_by(item))
+    return {unit for unit, count in common.items() if count > len(others) / 10}.difference(*map(woken_by, cases))
+
+
+def test_a_decoders_cases_wake_what_other_receivers_wake(shipped_decoder):
+    rng = np.random.default_rng(7)
+    words = [Word(rng.uniform(0.2, 30) * np.sign(rng.normal(-2, 1, 96))) for _ in range(10)]  # Hard decisions.
+    words += [Word((20 * rng.normal(-2, 1, 96)).round().clip(-31, 31)) for _ in range(10)]
+    cases = [case.item for case in open_bundle(shipped_decoder).cases() if case.edge or case.held != "outputs"]
+    assert asleep(read_checkpoint(shipped_decoder), cases, words) == set()
+
+
+def test_the_cases_for_one_family_of_models_wake_what_other_families_wake():
+    rng, checkpoint = np.random.default_rng(7), read_checkpoint(ROOT / "artifacts/map")
+    checkpoint.network.rounds, codec = 3, checkpoint.task.codec
+    scopes = [(k, k + step) for step in (1, 4) for k in range(16 - step)]
+    smooth = GraphicalModel((3,) * 16, (*scopes, *zip(range(16))), (*[np.eye(3)] * 27, *rng.normal(size=(16, 3))))
+    dims = checkpoint.task.largest(dims_of(codec.forms["join"], codec.encode(smooth)), None)
+    cases = [smooth, *(model for _, model in checkpoint.task.edge_cases([smooth], [dims]))]
+    others = [
+        dataclasses.replace(smooth, tables=tuple(rng.normal(0, k, t.shape) for t in smooth.tables)) for k in range(1, 9)
+    ]
+    assert asleep(checkpoint, cases, others) == set()

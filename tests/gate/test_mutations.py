@@ -4,6 +4,8 @@ A mutant that passes the gate must answer as the sound bundle does on 1,000 othe
 network's insides: the weights are whatever real tensors the bundle's files hold.
 """
 
+import dataclasses
+import os
 import shutil
 from collections import Counter
 from functools import cache, partial
@@ -15,15 +17,18 @@ import safetensors.numpy
 from onnx import numpy_helper
 
 from graphkiln.export import export
-from graphkiln.runtime import load, verify
+from graphkiln.runtime import Word, load, verify
 from graphkiln.runtime.parity.comparison import FP32_TOLERANCE
 from graphkiln.runtime.store.bundle import open_bundle
-from graphkiln.train.checkpoint import read_checkpoint
+from graphkiln.runtime.store.golden import Case
+from graphkiln.train.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
+from graphkiln.train.tasks.decoding.golden import invented_rounds
 from samples import write_bvh
-from support import LONG, RELEASE, ROOT, edit_manifest, long_only, real_data
+from support import LONG, RELEASE, ROOT, edit_manifest, long_only, random_model, randomised, real_data
 
 pytestmark = pytest.mark.slow
 
+FIRST_SEED = int(os.environ.get("GRAPHKILN_FIRST_MUTANT", "0"))
 CHANGES = {
     "zeroed": lambda x, size, rng: 0 * x,
     "negated": lambda x, size, rng: -x,
@@ -62,28 +67,39 @@ def mutate(folder, rng, backend):
 
 
 def other_inputs(folder):
-    """From a seed that export does not use."""
-    buckets, task = open_bundle(folder).manifest.buckets, read_checkpoint(folder).task
+    """From a seed that export does not use. Where rounding grows by itself, an input can prove nothing."""
+    bundle, checkpoint, rng = open_bundle(folder), read_checkpoint(folder), np.random.default_rng(12)
+    buckets, task = bundle.manifest.buckets, checkpoint.task
+    if task.name == "graphical-model":
+        return list(task.mixed(bundle.largest, 1000, rng))
     shapes = [bucket.dims for bucket in buckets if (bucket.form, bucket.batch) == (buckets[0].form, 1)]
-    return [record.item for record in task.invent(shapes, 1000, np.random.default_rng(12))]
+    items = [record.item for record in task.invent(shapes, 1000, rng)]
+    if task.name != "decoder":
+        return items
+    items[:500] = [Word(each.llr) for each in invented_rounds(task.codec.code, 1, 500, rng)]
+    with load(folder, "native-cpu", threads=1) as model:
+        cases = [Case("", *each, edge=True) for each in zip(items, model.predict(items), strict=True)]
+    real = [case for case in bundle.cases() if not case.edge]
+    cases = task.golden(checkpoint.network, real + cases, extend=False)[len(real) :]
+    return [case.item for case in cases if case.held == "outputs"]
 
 
 def survivors(sound, items, count, scratch):
     def answers(folder, backend):
         with load(folder, backend, threads=1) as model:
-            return np.concatenate([x.reshape(-1, x.shape[-1]) for x in model.predict(items)])
+            return np.concatenate([(x / spread).ravel() for x in model.predict(items)])
 
     result = verify(sound, threads=1)
     assert result.passed
     backends = [each.backend for each in result.results if each.status == "passed"]
     right, spread = cache(partial(answers, sound)), open_bundle(sound).manifest.spread
     tally, wrong = Counter(), []
-    for seed in range(count):
+    for seed in range(FIRST_SEED, FIRST_SEED + count):
         folder, backend = shutil.copytree(sound, scratch / "mutant"), backends[seed % len(backends)]
         what = mutate(folder, np.random.default_rng(seed), backend)
         if not verify(folder, backend, threads=1).passed:
             tally["caught"] += 1
-        elif (moved := (np.abs(answers(folder, backend) - right(backend)) / spread).max()) <= FP32_TOLERANCE:
+        elif (moved := (np.abs(answers(folder, backend) - right(backend))).max()) <= FP32_TOLERANCE:
             tally["harmless"] += 1
         else:
             wrong.append(f"seed {seed}: {what}, moves an answer by {moved:.2g}")
@@ -94,14 +110,22 @@ def survivors(sound, items, count, scratch):
 
 
 def small(task, request, folder):
-    if task in ("graph_bundle", "decoder_bundle"):
+    if task in ("graph_bundle", "decoder_bundle", "shipped_decoder"):
         return request.getfixturevalue(task)
+    if task == "graphical-model":
+        rng, shipped = np.random.default_rng(0), read_checkpoint(ROOT / "artifacts/map").task
+        own = dataclasses.replace(shipped, model=dataclasses.replace(shipped.model, width=8, rounds=2))
+        write_checkpoint(Checkpoint(own, randomised(own.network())), folder / "c", force=False)
+        export(folder / "c", [random_model(rng, k % 4) for k in range(8)], out=folder / "sound", buckets=1, batch=1)
+        return folder / "sound"
     data = write_bvh(folder / "clips/walk.bvh", 60).parent if task == "motion" else None
     export(RELEASE / task / "model.kiln/checkpoint", data, out=folder / "sound", buckets=1, batch=1)
     return folder / "sound"
 
 
-@pytest.mark.parametrize("task", ["graph_bundle", "decoder_bundle", *["map", "motion"] * LONG])
+@pytest.mark.parametrize(
+    "task", ["graph_bundle", "decoder_bundle", *["shipped_decoder", "graphical-model", "map", "motion"] * LONG]
+)
 def test_no_harmful_mutant_of_a_small_network_survives(task, request, tmp_path):
     sound = small(task, request, tmp_path)
     assert survivors(sound, other_inputs(sound), 50 if LONG else 4, tmp_path) == []

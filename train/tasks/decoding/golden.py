@@ -14,14 +14,29 @@ from torch import Tensor
 
 from graphkiln.runtime.parity.comparison import FP32_TOLERANCE, measure_spread
 from graphkiln.runtime.store.golden import Case, Held
+from graphkiln.runtime.tasks.decoding.code import Code
 from graphkiln.runtime.tasks.decoding.codec import SumProductCodec
 from graphkiln.runtime.tasks.decoding.word import OneRound
+from graphkiln.train.tasks.decoding.channel import capacity_db
+from graphkiln.train.tasks.decoding.receivers import delivered, varied
 from graphkiln.train.tasks.decoding.sum_product import Graph, State, SumProductDecoder
 
 _NUDGE = 1 / 8  # Of the tolerance. That is tens of times the rounding of a belief.
 _SPARE = 0.2  # The share of the rounds that a word must leave unused, for its bits to be certain.
 _SINGLE_ROUNDS = 8
 _MESSAGES = 100_000  # At a time.
+
+
+def invented_rounds(code: Code, rounds: int, count: int, rng: np.random.Generator) -> Iterator[OneRound]:
+    """Words of every channel and receiver, each with random messages: one channel alone leaves many units asleep.
+
+    Rounding has no time to grow in a single round, so each keeps the tolerance, however noisy its word is.
+    """
+    for k in range(count):
+        gain = 10 ** ((capacity_db(code) + rng.uniform(-4, 10, (1, 1))) / 20)
+        [llr], _ = delivered(*varied(gain, code.bits, rng), rng)
+        messages = (8 * rng.normal(0, rng.uniform(1, 8), code.tanner.slots)).round() / 8  # So they are short to store.
+        yield OneRound(llr.astype(np.float32), messages.astype(np.float32), 1 + k % rounds)
 
 
 class Iteration:

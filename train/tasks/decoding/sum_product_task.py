@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from graphkiln.runtime.store.golden import Case
+from graphkiln.runtime.store.golden import INVENTED, Case
 from graphkiln.runtime.tasks.decoding.codec import SumProductCodec
 from graphkiln.runtime.tasks.decoding.config import SATURATED, DecoderConfig
 from graphkiln.runtime.tasks.decoding.word import Word
@@ -19,12 +19,13 @@ from graphkiln.runtime.text.records import Record
 from graphkiln.train.data.batches import Batch
 from graphkiln.train.tasks.decoding.channel import capacity_db, transmit
 from graphkiln.train.tasks.decoding.codes import seeded_code
-from graphkiln.train.tasks.decoding.golden import Iteration
+from graphkiln.train.tasks.decoding.golden import Iteration, invented_rounds
 from graphkiln.train.tasks.decoding.lessons import Lessons, MixedData, lesson_loss
 from graphkiln.train.tasks.decoding.sum_product import Graph, SumProductDecoder, tanner_inputs
 from graphkiln.train.tasks.decoding.task import DecodingTask, word_records
 
 _GOLDEN_MESSAGES = 400_000  # Of all real cases together. One long word says as much as many short ones.
+_INVENTED_ROUNDS = 128
 _MESSAGE_COST = 6000.0  # In each round, on ONNX Runtime.
 
 
@@ -74,6 +75,8 @@ class SumProductTask(DecodingTask):
         yield "shortened bits", Word(np.where(known, SATURATED * sign, llr))
         yield "infinite LLRs", Word(np.where(known, np.inf * sign, llr))
         yield "fixed point", Word((4 * llr).round().clip(-31, 31))
+        rounds = invented_rounds(code, self.model.rounds, min(len(items), _INVENTED_ROUNDS), np.random.default_rng(1))
+        yield from ((f"{INVENTED} round {k}", each) for k, each in enumerate(rounds))
 
     def golden(self, network: Any, cases: list[Case], *, extend: bool) -> list[Case]:
         graph = Graph({name: x.double() if x.is_floating_point() else x for name, x in self.structure.items()})

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any, ClassVar, Literal, get_args
 
@@ -18,11 +19,11 @@ from graphkiln.runtime import limits
 from graphkiln.runtime.errors import GraphkilnWarning, InputError
 from graphkiln.runtime.parity.comparison import FP32_TOLERANCE, compare, measure_spread
 from graphkiln.runtime.schema import require
-from graphkiln.runtime.store.golden import Case
+from graphkiln.runtime.store.golden import INVENTED, Case
 from graphkiln.runtime.tasks.factors.map_codec import Familiar, MapCodec
 from graphkiln.runtime.tasks.factors.model import GraphicalModel
 from graphkiln.runtime.tasks.factors.normal_form import normal_form
-from graphkiln.runtime.tasks.tensors import Dims
+from graphkiln.runtime.tasks.tensors import Dims, dims_of
 from graphkiln.runtime.text.records import ReadOptions, Record, field_name
 from graphkiln.train.checkpoint import Checkpoint
 from graphkiln.train.data.batches import Batch, Collator
@@ -34,9 +35,11 @@ from graphkiln.train.tasks.factors.any_model_scores import scores_on_a_file, sco
 from graphkiln.train.tasks.factors.corrected import CorrectedConfig, CorrectedMaxProduct, expected_value, scores_of
 from graphkiln.train.tasks.factors.map_inference import Sample, as_records, scores_on
 from graphkiln.train.tasks.factors.map_instances import MapSet, draw, exact_map
-from graphkiln.train.tasks.factors.random_models import CLASSES, MOST_DEGREE, solved
+from graphkiln.train.tasks.factors.random_models import CLASSES, MOST_DEGREE, solved, unsolved
 
 _WITH_THE_VARIABLES = ("variables", "entries", "edges", "joints")  # The sizes that grow as a model does.
+_INVENTED_MODELS, _INVENTED_COST = (8, 128), 1e11  # The fewest and the most golden ones, and what they may cost.
+_NUDGE = 2e-6
 
 
 @dataclass(frozen=True)
@@ -167,17 +170,37 @@ class AnyModelTask(Task):
         for size in sorted({dims["variables"] for dims in shapes}):
             yield f"{size} variables", _on_variables(typical, [k % n for k in range(size)])
         yield "a ring", _invented(shapes[0], rng)
+        dims = max(shapes, key=lambda dims: self.cost("join", dims))
+        count = int(np.clip(_INVENTED_COST / self.cost("join", dims), *_INVENTED_MODELS))
+        yield from ((f"{INVENTED} model {k}", each) for k, each in enumerate(self.mixed(dims, count, rng)))
+
+    def mixed(self, dims: Dims, count: int, rng: np.random.Generator) -> Iterator[GraphicalModel]:
+        """Up to `count` models of the training mix that fit. One family of models leaves many units asleep."""
+
+        def fits(model: GraphicalModel) -> bool:
+            own = dims_of(self.codec.forms["join"], self.codec.encode(model))
+            return all(size <= dims[axis] for axis, size in own.items())
+
+        drawn = (unsolved(dims["variables"], dims["states"], dims["arity"], rng) for _ in range(16 * count))
+        return islice(filter(fits, drawn), count)
 
     def golden(self, network: Any, cases: list[Case], *, extend: bool) -> list[Case]:
         """Where messages never settle, rounding grows in any implementation, so such a model can prove nothing."""
         if not extend:
             return cases
         single, spread = Original(Checkpoint(self, network), "float32"), measure_spread(self.codec, cases)
-        steady = [c for c in cases if compare(self.codec, spread, c, single(c.item)).worst < FP32_TOLERANCE / 4]
-        if left_out := len(cases) - len(steady):
+        rng, own = np.random.default_rng(0), [case for case in cases if not case.name.startswith(INVENTED)]
+
+        def is_steady(case: Case) -> bool:
+            """An invented model can be spared, so it must bear a nudge of many times the rounding too."""
+            item = _nudged(case.item, rng) if case.name.startswith(INVENTED) else case.item
+            return compare(self.codec, spread, case, single(item)).worst < FP32_TOLERANCE / 4
+
+        steady = list(filter(is_steady, cases))
+        if left_out := len(own) - sum(not case.name.startswith(INVENTED) for case in steady):
             outcome = "they are left out of the check" if any(not c.edge for c in steady) else "the check may fail"
             warnings.warn(
-                f"on {left_out} of {len(cases)} models the messages do not settle, and PyTorch's own scores differ "
+                f"on {left_out} of {len(own)} models the messages do not settle, and PyTorch's own scores differ "
                 f"between float32 and float64; {outcome}, and `graphkiln solve` suits such models better",
                 GraphkilnWarning,
                 stacklevel=2,
@@ -230,6 +253,10 @@ def _invented(dims: Dims, rng: np.random.Generator) -> GraphicalModel:
     fits = ring > 2 and min(dims["arity"], dims["degree"]) >= 2 and dims["width"] >= states
     scopes = *zip(range(n)), *((i, (i + 1) % ring) for i in range(ring * fits))
     return GraphicalModel((states,) * n, scopes, tuple(rng.normal(size=(states,) * len(s)) for s in scopes))
+
+
+def _nudged(model: GraphicalModel, rng: np.random.Generator) -> GraphicalModel:
+    return dataclasses.replace(model, tables=tuple(t + rng.normal(0, _NUDGE, t.shape) for t in model.tables))
 
 
 def _on_variables(model: GraphicalModel, variables: list[int]) -> GraphicalModel:

@@ -37,6 +37,13 @@ def solved(name: LoopySet, rng: np.random.Generator, kind: int | None = None) ->
                 return model, best
 
 
+def unsolved(variables: int, states: int, arity: int, rng: np.random.Generator) -> GraphicalModel:
+    """A model of the mix, with about so many variables at most."""
+    states, arity = rng.choice([(k, a) for k, a in CLASSES if k <= max(2, states) and a <= max(2, arity)]).tolist()
+    n = int(rng.integers(6, max(6, min(variables, 120 // states)) + 1))
+    return _with_tables(_SHAPES[rng.integers(len(_SHAPES))](n, arity, rng), states, rng)
+
+
 def _lattice(rows: int, columns: int, offsets: list[tuple[int, int]], *, joined: bool = False) -> Scopes:
     """Each cell with each of its neighbours at those offsets, or with all of them at once."""
     scopes: Scopes = []

@@ -144,6 +144,11 @@ class GraphTask(Task):
             self.encoding, min(max(2, typical), node_limits[-1]), np.random.default_rng(0)
         ):
             yield f"{INVENTED}, with {name}", graph
+        # Sums grow with a graph, and with them the effect of a wrong weight. Half have labels in equal shares.
+        n, rng = min(max(2, 3 * typical // 2), node_limits[-1]), np.random.default_rng(1)
+        encodings = self.encoding, dataclasses.replace(self.encoding, node_label_counts=())
+        for k in range(min(len(items), 128) // 4):
+            yield f"{INVENTED} graph {k} of {n} nodes", invented_graph(encodings[k % 2], n, rng)
 
 
 def fit_encoding(records: Sequence[Record], model: PPGNConfig, data: GraphData, train: TrainSettings) -> GraphEncoding:
