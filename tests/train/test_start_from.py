@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from graphkiln.runtime import Graph, GraphkilnWarning, InputError
+from graphkiln.runtime import FactorGraph, Graph, GraphkilnWarning, InputError
 from graphkiln.train import train
 from graphkiln.train.original import Original
 
@@ -51,6 +51,18 @@ def test_what_cannot_be_matched_is_refused(tmp_path, width, change, message):
     second, settings["start_from"] = write(tmp_path / "second.jsonl", "CN", "a", width=width), str(tmp_path / "a")
     with pytest.raises(InputError, match=f"train.start_from: .*{message}"):
         train("graph-regression", second, out=tmp_path / "b", settings=settings | change)
+
+
+def test_a_factor_graph_model_keeps_its_scaling(tmp_path):
+    settings, found = {"width": 4, "layers": 1} | STILL, []
+    for name, x in (("a", 1), ("b", 9)):
+        pairs = {"scopes": [[0, 1], [1, 2]], "features": [0, x]}
+        line = {"num_variables": 3, "variable_features": [0, 1, x], "factors": {"pair": pairs}, "target": [0, 1, 1]}
+        (tmp_path / f"{name}.jsonl").write_text(f"{json.dumps(line)}\n" * 12)
+        trained = train("factor-graph", tmp_path / f"{name}.jsonl", out=tmp_path / name, settings=settings)
+        found.append(Original(trained)(FactorGraph(2, {"pair": {"scopes": [[0, 1]], "features": [2]}}, [1, 2])))
+        settings["start_from"] = str(tmp_path / name)
+    np.testing.assert_allclose(*found, atol=1e-6)
 
 
 def test_a_factor_graph_model_refuses_other_classes(tmp_path):

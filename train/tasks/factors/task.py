@@ -22,6 +22,7 @@ from graphkiln.runtime.tasks.factors.graph import FactorGraph, plain_factors
 from graphkiln.runtime.tasks.scaling import Scaling
 from graphkiln.runtime.tasks.tensors import Dims
 from graphkiln.runtime.text.records import ReadOptions, Record
+from graphkiln.train.checkpoint import read_checkpoint
 from graphkiln.train.data.batches import Batch, Collator
 from graphkiln.train.data.splits import (
     SplitChoice,
@@ -69,7 +70,7 @@ class FactorTask(Task):
     def prepare(cls, model: FGNNConfig, data: Any, train: TrainSettings, path: Path | None) -> Experiment:
         records = labelled(_read(path, ReadOptions()), path)
         with located(path):
-            task = cls(model, fit_codec(records, data.symmetric))
+            task = cls(model, _scaled_as(fit_codec(records, data.symmetric), train.start_from))
             parts = random_split([0] * len(records), data.validation, data.test, train.seed)
         return finite_experiment(task, task.collator(), records, Splits(fingerprint(records), *parts), train)
 
@@ -140,6 +141,20 @@ class FactorTask(Task):
         for size in sorted({size for limit in sizes for size in (limit, limit + 1) if size <= sizes[-1]}):
             nearest = min(items, key=lambda item: abs(item.num_variables - size))
             yield f"{size} variables", _on_variables(nearest, [k % nearest.num_variables for k in range(size)])
+
+
+def _scaled_as(codec: FactorCodec, start_from: str) -> FactorCodec:
+    """With the features scaled as that checkpoint's weights expect them. `inherit` refuses any other difference."""
+    source = read_checkpoint(start_from).task if start_from else None
+    if not isinstance(source, FactorTask) or len(source.codec.types) != len(codec.types):
+        return codec
+
+    def kept(ours: Any, theirs: Any, *names: str) -> Any:
+        alike = (name for name in names if getattr(ours, name).width == getattr(theirs, name).width)
+        return dataclasses.replace(ours, **{name: getattr(theirs, name) for name in alike})
+
+    types = (kept(*pair, "features", "edge_features") for pair in zip(codec.types, source.codec.types, strict=True))
+    return dataclasses.replace(kept(codec, source.codec, "variable_features"), types=tuple(types))
 
 
 def _invented(codec: FactorCodec, dims: Dims, rng: np.random.Generator) -> FactorGraph:
