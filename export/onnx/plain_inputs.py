@@ -233,7 +233,7 @@ class _FactorGraphs(PlainInputs):
         for k, kind in enumerate(self.codec.types):
             scopes, most = given[f"scopes{k}"], self.dims[f"degree{k}"]
             real, (_, factors, arity) = scopes >= 0, scopes.shape
-            holds = _one_hot(scopes, mask.shape[1], real) * mask[:, None, None]  # (B, F, A, V)
+            holds = _one_hot(scopes, mask.shape[1], real) * (mask > 0)[:, None, None]  # (B, F, A, V)
             faults += [holds.sum(3) != real.float(), holds.sum(2) > 1, holds.sum((1, 2)) > most]
             faults.append(_faults_of_mask(real.float()))
             # Each variable's first edges, as the largest of a count down.
