@@ -228,6 +228,7 @@ def test_an_unchanged_ppgn_keeps_our_kernels_and_a_data_sets_molecules_stay_mole
     )
     with load(tmp_path / "b", "native-cpu") as model:
         np.testing.assert_allclose(model.predict(["OCC"]), network(collate(data[:1], encoding)).detach(), atol=1e-5)
+    assert any("molecule" in each for each in verify(tmp_path / "b", "native-cpu", threads=1).audit.not_checked)
 
 
 @pytest.mark.parametrize(
