@@ -9,7 +9,7 @@ import pytest
 from onnx import numpy_helper
 
 from graphkiln.export import export
-from graphkiln.runtime import FactorGraph, Graph, Word, verify
+from graphkiln.runtime import FactorGraph, Graph, verify
 from graphkiln.runtime.backends.onnxruntime.cpu import OnnxRuntimeCpu
 from graphkiln.runtime.store.bundle import open_bundle
 from graphkiln.runtime.tasks.factors.codec import FactorCodec, FactorType
@@ -20,6 +20,7 @@ from graphkiln.runtime.tasks.tensors import dims_of
 from graphkiln.train import GraphEncoding, PPGNConfig
 from graphkiln.train.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from graphkiln.train.original import Original
+from graphkiln.train.tasks.decoding.golden import invented_rounds
 from graphkiln.train.tasks.factors.task import FactorTask
 from graphkiln.train.tasks.graphs.classification import ClassificationTask
 from support import ROOT, edit_manifest, edit_onnx, randomised, ring, weight_of
@@ -84,7 +85,7 @@ def test_a_factor_type_that_the_data_lacks_passes_through_every_bucket(tmp_path,
 
 
 def asleep(checkpoint, cases, others):
-    """The inputs of linear layers that are 0 in all `cases`, though a tenth of the `others` wake them."""
+    """The inputs of linear layers that are 0 in all `cases`, though a twentieth of the `others` wake them."""
     original, woken = Original(checkpoint), set()
 
     def note(name, layer, inputs):
@@ -98,14 +99,13 @@ def asleep(checkpoint, cases, others):
     for name in original.network.linear_layers(""):
         original.network.get_submodule(name).register_forward_pre_hook(partial(note, name))
     common = Counter(unit for item in others for unit in woken_by(item))
-    return {unit for unit, count in common.items() if count > len(others) / 10}.difference(*map(woken_by, cases))
+    return {unit for unit, count in common.items() if count > len(others) / 20}.difference(*map(woken_by, cases))
 
 
 def test_a_decoders_cases_wake_what_other_receivers_wake(shipped_decoder):
-    rng = np.random.default_rng(7)
-    words = [Word(rng.uniform(0.2, 30) * np.sign(rng.normal(-2, 1, 96))) for _ in range(10)]  # Hard decisions.
-    words += [Word((20 * rng.normal(-2, 1, 96)).round().clip(-31, 31)) for _ in range(10)]
-    cases = [case.item for case in open_bundle(shipped_decoder).cases() if case.edge or case.held != "outputs"]
+    bundle = open_bundle(shipped_decoder)
+    words = list(invented_rounds(bundle.codec.code, 1, 200, np.random.default_rng(7)))
+    cases = [case.item for case in bundle.cases()]
     assert asleep(read_checkpoint(shipped_decoder), cases, words) == set()
 
 
@@ -116,7 +116,4 @@ def test_the_cases_for_one_family_of_models_wake_what_other_families_wake():
     smooth = GraphicalModel((3,) * 16, (*scopes, *zip(range(16))), (*[np.eye(3)] * 27, *rng.normal(size=(16, 3))))
     dims = checkpoint.task.largest(dims_of(codec.forms["join"], codec.encode(smooth)), None)
     cases = [smooth, *(model for _, model in checkpoint.task.edge_cases([smooth], [dims]))]
-    others = [
-        dataclasses.replace(smooth, tables=tuple(rng.normal(0, k, t.shape) for t in smooth.tables)) for k in range(1, 9)
-    ]
-    assert asleep(checkpoint, cases, others) == set()
+    assert asleep(checkpoint, cases, list(checkpoint.task.mixed(dims, 60, rng))) == set()

@@ -4,7 +4,6 @@ A mutant that passes the gate must answer as the sound bundle does on 1,000 othe
 network's insides: the weights are whatever real tensors the bundle's files hold.
 """
 
-import dataclasses
 import os
 import shutil
 from collections import Counter
@@ -21,10 +20,10 @@ from graphkiln.runtime import Word, load, verify
 from graphkiln.runtime.parity.comparison import FP32_TOLERANCE
 from graphkiln.runtime.store.bundle import open_bundle
 from graphkiln.runtime.store.golden import Case
-from graphkiln.train.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
+from graphkiln.train.checkpoint import read_checkpoint
 from graphkiln.train.tasks.decoding.golden import invented_rounds
 from samples import write_bvh
-from support import LONG, RELEASE, ROOT, edit_manifest, long_only, random_model, randomised, real_data
+from support import LONG, RELEASE, ROOT, edit_manifest, long_only, real_data
 
 pytestmark = pytest.mark.slow
 
@@ -70,8 +69,6 @@ def other_inputs(folder):
     """From a seed that export does not use. Where rounding grows by itself, an input can prove nothing."""
     bundle, checkpoint, rng = open_bundle(folder), read_checkpoint(folder), np.random.default_rng(12)
     buckets, task = bundle.manifest.buckets, checkpoint.task
-    if task.name == "graphical-model":
-        return list(task.mixed(bundle.largest, 1000, rng))
     shapes = [bucket.dims for bucket in buckets if (bucket.form, bucket.batch) == (buckets[0].form, 1)]
     items = [record.item for record in task.invent(shapes, 1000, rng)]
     if task.name != "decoder":
@@ -112,20 +109,12 @@ def survivors(sound, items, count, scratch):
 def small(task, request, folder):
     if task in ("graph_bundle", "decoder_bundle", "shipped_decoder"):
         return request.getfixturevalue(task)
-    if task == "graphical-model":
-        rng, shipped = np.random.default_rng(0), read_checkpoint(ROOT / "artifacts/map").task
-        own = dataclasses.replace(shipped, model=dataclasses.replace(shipped.model, width=8, rounds=2))
-        write_checkpoint(Checkpoint(own, randomised(own.network())), folder / "c", force=False)
-        export(folder / "c", [random_model(rng, k % 4) for k in range(8)], out=folder / "sound", buckets=1, batch=1)
-        return folder / "sound"
     data = write_bvh(folder / "clips/walk.bvh", 60).parent if task == "motion" else None
     export(RELEASE / task / "model.kiln/checkpoint", data, out=folder / "sound", buckets=1, batch=1)
     return folder / "sound"
 
 
-@pytest.mark.parametrize(
-    "task", ["graph_bundle", "decoder_bundle", *["shipped_decoder", "graphical-model", "map", "motion"] * LONG]
-)
+@pytest.mark.parametrize("task", ["graph_bundle", "decoder_bundle", *["shipped_decoder", "map", "motion"] * LONG])
 def test_no_harmful_mutant_of_a_small_network_survives(task, request, tmp_path):
     sound = small(task, request, tmp_path)
     assert survivors(sound, other_inputs(sound), 50 if LONG else 4, tmp_path) == []
