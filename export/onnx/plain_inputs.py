@@ -33,10 +33,18 @@ class Encoded(NamedTuple):
 
 class PlainInputs(nn.Module, ABC):
     layout: Layout
+    largest = float(np.finfo(np.float32).max)  # Of a real input.
 
     def __init__(self, codec: Any, dims: Dims) -> None:
         super().__init__()
         self.codec, self.dims = codec, dims
+
+    def forward(self, given: dict[str, Tensor]) -> Encoded:
+        """A maximum or a ReLU may drop a NaN, and leave an answer that looks sound."""
+        inputs, offset, real = self.encode(given)
+        refusal = _unless([~(x.abs() <= self.largest) for x in given.values() if x.is_floating_point()])
+        refusal = refusal.view(-1, *[1] * len(self.codec.output.axes))
+        return Encoded(inputs, refusal if offset is None else offset + refusal, real)
 
     @abstractmethod
     def encode(self, given: dict[str, Tensor]) -> Encoded: ...
@@ -149,6 +157,7 @@ class _Graphs(PlainInputs):
 
 class _Words(PlainInputs):
     codec: DecoderCodec
+    largest = np.inf
 
     def __init__(self, codec: DecoderCodec, dims: Dims) -> None:
         super().__init__(codec, dims)
@@ -224,7 +233,7 @@ class _FactorGraphs(PlainInputs):
         for k, kind in enumerate(self.codec.types):
             scopes, most = given[f"scopes{k}"], self.dims[f"degree{k}"]
             real, (_, factors, arity) = scopes >= 0, scopes.shape
-            holds = _one_hot(scopes, mask.shape[1], real) * mask[:, None, None]  # (B, F, A, V)
+            holds = _one_hot(scopes, mask.shape[1], real) * (mask > 0)[:, None, None]  # (B, F, A, V)
             faults += [holds.sum(3) != real.float(), holds.sum(2) > 1, holds.sum((1, 2)) > most]
             faults.append(_faults_of_mask(real.float()))
             # Each variable's first edges, as the largest of a count down.

@@ -4,6 +4,7 @@ A mutant that passes the gate must answer as the sound bundle does on 1,000 othe
 network's insides: the weights are whatever real tensors the bundle's files hold.
 """
 
+import os
 import shutil
 from collections import Counter
 from functools import cache, partial
@@ -15,15 +16,18 @@ import safetensors.numpy
 from onnx import numpy_helper
 
 from graphkiln.export import export
-from graphkiln.runtime import load, verify
+from graphkiln.runtime import Word, load, verify
 from graphkiln.runtime.parity.comparison import FP32_TOLERANCE
 from graphkiln.runtime.store.bundle import open_bundle
+from graphkiln.runtime.store.golden import Case
 from graphkiln.train.checkpoint import read_checkpoint
+from graphkiln.train.tasks.decoding.golden import invented_rounds
 from samples import write_bvh
 from support import LONG, RELEASE, ROOT, edit_manifest, long_only, real_data
 
 pytestmark = pytest.mark.slow
 
+FIRST_SEED = int(os.environ.get("GRAPHKILN_FIRST_MUTANT", "0"))
 CHANGES = {
     "zeroed": lambda x, size, rng: 0 * x,
     "negated": lambda x, size, rng: -x,
@@ -62,28 +66,37 @@ def mutate(folder, rng, backend):
 
 
 def other_inputs(folder):
-    """From a seed that export does not use."""
-    buckets, task = open_bundle(folder).manifest.buckets, read_checkpoint(folder).task
+    """From a seed that export does not use. Where rounding grows by itself, an input can prove nothing."""
+    bundle, checkpoint, rng = open_bundle(folder), read_checkpoint(folder), np.random.default_rng(12)
+    buckets, task = bundle.manifest.buckets, checkpoint.task
     shapes = [bucket.dims for bucket in buckets if (bucket.form, bucket.batch) == (buckets[0].form, 1)]
-    return [record.item for record in task.invent(shapes, 1000, np.random.default_rng(12))]
+    items = [record.item for record in task.invent(shapes, 1000, rng)]
+    if task.name != "decoder":
+        return items
+    items[:500] = [Word(each.llr) for each in invented_rounds(task.codec.code, 1, 500, rng)]
+    with load(folder, "native-cpu", threads=1) as model:
+        cases = [Case("", *each, edge=True) for each in zip(items, model.predict(items), strict=True)]
+    real = [case for case in bundle.cases() if not case.edge]
+    cases = task.golden(checkpoint.network, real + cases, extend=False)[len(real) :]
+    return [case.item for case in cases if case.held == "outputs"]
 
 
 def survivors(sound, items, count, scratch):
     def answers(folder, backend):
         with load(folder, backend, threads=1) as model:
-            return np.concatenate([x.reshape(-1, x.shape[-1]) for x in model.predict(items)])
+            return np.concatenate([(x / spread).ravel() for x in model.predict(items)])
 
     result = verify(sound, threads=1)
     assert result.passed
     backends = [each.backend for each in result.results if each.status == "passed"]
     right, spread = cache(partial(answers, sound)), open_bundle(sound).manifest.spread
     tally, wrong = Counter(), []
-    for seed in range(count):
+    for seed in range(FIRST_SEED, FIRST_SEED + count):
         folder, backend = shutil.copytree(sound, scratch / "mutant"), backends[seed % len(backends)]
         what = mutate(folder, np.random.default_rng(seed), backend)
         if not verify(folder, backend, threads=1).passed:
             tally["caught"] += 1
-        elif (moved := (np.abs(answers(folder, backend) - right(backend)) / spread).max()) <= FP32_TOLERANCE:
+        elif (moved := (np.abs(answers(folder, backend) - right(backend))).max()) <= FP32_TOLERANCE:
             tally["harmless"] += 1
         else:
             wrong.append(f"seed {seed}: {what}, moves an answer by {moved:.2g}")

@@ -14,15 +14,29 @@ from torch import Tensor
 
 from graphkiln.runtime.parity.comparison import FP32_TOLERANCE, measure_spread
 from graphkiln.runtime.store.golden import Case, Held
+from graphkiln.runtime.tasks.decoding.code import Code
 from graphkiln.runtime.tasks.decoding.codec import SumProductCodec
 from graphkiln.runtime.tasks.decoding.word import OneRound
+from graphkiln.train.tasks.decoding.channel import capacity_db
+from graphkiln.train.tasks.decoding.receivers import delivered, varied
 from graphkiln.train.tasks.decoding.sum_product import Graph, State, SumProductDecoder
 
 _NUDGE = 1 / 8  # Of the tolerance. That is tens of times the rounding of a belief.
 _SPARE = 0.2  # The share of the rounds that a word must leave unused, for its bits to be certain.
 _SINGLE_ROUNDS = 8
-_RANDOM_MESSAGES = 8, 16, 4, 2  # Their deviation in each further round.
 _MESSAGES = 100_000  # At a time.
+
+
+def invented_rounds(code: Code, rounds: int, count: int, rng: np.random.Generator) -> Iterator[OneRound]:
+    """Words of every channel and receiver, each with random messages: one channel alone leaves many units asleep.
+
+    Rounding has no time to grow in a single round, so each keeps the tolerance, however noisy its word is.
+    """
+    for k in range(count):
+        gain = 10 ** ((capacity_db(code) + rng.uniform(-4, 10, (1, 1))) / 20)
+        [llr], _ = delivered(*varied(gain, code.bits, rng), rng)
+        messages = (8 * rng.normal(0, rng.uniform(1, 8), code.tanner.slots)).round() / 8  # So they are short to store.
+        yield OneRound(llr.astype(np.float32), messages.astype(np.float32), 1 + k % rounds)
 
 
 class Iteration:
@@ -66,12 +80,6 @@ class Iteration:
             if number in numbers and len(running := state.broken.nonzero()):
                 k = int(running[number % len(running)])
                 yield self._single_round(cases[k], prior[:, [k]], state.messages[:, [k]].float().double(), number)
-        # Decoding seldom reaches some of the correction's units, such as those for a large message that changes sign.
-        rng = np.random.default_rng(0)
-        for k, deviation in zip(range(len(cases)), _RANDOM_MESSAGES, strict=False):
-            messages = torch.from_numpy(rng.normal(0, deviation, (len(self.graph.bit), 1))).float().double()
-            single = self._single_round(cases[k], prior[:, [k]], messages, 1)
-            yield dataclasses.replace(single, name=f"a round of {cases[k].name} from random messages")
 
     def _single_round(self, case: Case, prior: Tensor, messages: Tensor, number: int) -> Case:
         states: list[State] = list(self.network.states(self.graph, prior, messages, torch.tensor([[number]])))
