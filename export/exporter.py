@@ -204,7 +204,7 @@ def _write_onnx(
     ranges: dict[str, float],
     report: Report,
 ) -> tuple[str, ...]:
-    weights = SharedWeights((folder / TAPS).parent)
+    weights = SharedWeights(folder)
     jobs = list(itertools.product(precisions, dict.fromkeys(bucket.form for bucket in buckets)))
     blocks = tuple[str, ...]()
     for k, (precision, form) in enumerate(jobs):

@@ -6,17 +6,18 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-_NAME = "weights.bin"
+from graphkiln.runtime.store.bundle import SHARED_WEIGHTS
+
 _ALIGNMENT = 64
 # Smaller tensors stay in each file. Among them are the shapes, which ONNX tools read without the weights.
 _LEAST_BYTES = 256
 
 
 class SharedWeights:
-    def __init__(self, folder: Path) -> None:
-        self._file = folder / _NAME
+    def __init__(self, bundle: Path) -> None:
+        self._file = bundle / SHARED_WEIGHTS
         self._offsets: dict[bytes, int] = {}
-        folder.mkdir()
+        self._file.parent.mkdir()
         self._file.touch()
 
     def save(self, model: ir.Model, file: Path) -> None:
@@ -26,7 +27,12 @@ class SharedWeights:
             if tensor is not None and tensor.nbytes >= _LEAST_BYTES:
                 offset = self._store(tensor.tobytes())
                 value.const_value = ir.ExternalTensor(
-                    _NAME, offset, tensor.nbytes, tensor.dtype, shape=ir.Shape(tensor.shape.numpy()), name=name
+                    self._file.name,
+                    offset,
+                    tensor.nbytes,
+                    tensor.dtype,
+                    shape=ir.Shape(tensor.shape.numpy()),
+                    name=name,
                 )
         file.write_bytes(ir.to_proto(model).SerializeToString())
         onnx.checker.check_model(file)

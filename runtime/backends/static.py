@@ -68,8 +68,8 @@ class StaticBackend(Backend):
         return inputs
 
     def probe(self, bucket: Bucket) -> Callable[[Sequence[Tensors]], Tensors]:
-        """A function from encoded items to each block's output by name, if this backend can show them."""
-        return lambda items: {}
+        """A function from encoded items to the output by name; and to each block's, if this backend can show them."""
+        return lambda items: {OUTPUT: self.run(bucket, items)}
 
     def route_by(self, seconds: Mapping[str, float]) -> None:
         if all(bucket.name in seconds for bucket in self.buckets):

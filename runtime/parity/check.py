@@ -17,7 +17,7 @@ from graphkiln.runtime.parity.coverage import covering, unreached
 from graphkiln.runtime.parity.criteria import TaskError, agreement, judge, mean_error, wrong_cases
 from graphkiln.runtime.parity.fingerprints import Fingerprints
 from graphkiln.runtime.schema import require
-from graphkiln.runtime.store.bundle import Bucket, explain_bucket
+from graphkiln.runtime.store.bundle import OUTPUT, Bucket, explain_bucket
 from graphkiln.runtime.store.golden import Case
 from graphkiln.runtime.tasks.codec import Codec
 
@@ -158,17 +158,14 @@ def _check_bucket(
     codec = backend.bundle.codec
     if not batches:
         return 0.0, [Failure("no case fits it, so it was not checked", bucket=bucket.name)]
-    found = [
-        compare(codec, spread, cases[k], codec.finish(codec.accept(cases[k].item), items[k][bucket.form][1], row))
-        for batch in batches
-        for k, row in zip(batch, backend.run(bucket, [items[k][bucket.form][0] for k in batch]), strict=False)
-    ]
-    wrong = list(wrong_cases(backend.precision, found, one_bucket=True))
-
-    # A max can drop a NaN, so finite outputs do not show that the inside of the network is finite.
-    probe, failures, diverging = backend.probe(bucket), list[Failure](), dict[int, str | None]()
-    for batch in batches if wrong or (fingerprints and fingerprints.recording) else batches[:1]:
+    probe, found, failures = backend.probe(bucket), list[Deviation](), list[Failure]()
+    diverging: dict[int, str | None] = {}
+    for batch in batches:
         blocks, case = probe([items[k][bucket.form][0] for k in batch]), cases[batch[0]]
+        for k, row in zip(batch, blocks.pop(OUTPUT), strict=False):
+            outputs = codec.finish(codec.accept(cases[k].item), items[k][bucket.form][1], row)
+            found.append(compare(codec, spread, cases[k], outputs))
+        # A max can drop a NaN, so finite outputs do not show that the inside of the network is finite.
         broken = next((name for name, value in blocks.items() if not np.isfinite(value).all()), None)
         if broken and not failures:
             failures.append(
@@ -176,6 +173,7 @@ def _check_bucket(
             )
         moved = fingerprints.first_to_diverge(backend.precision, bucket, batch, blocks) if fingerprints else None
         diverging |= {id(cases[k]): moved or broken or diverging.get(id(cases[k])) for k in batch}
+    wrong = wrong_cases(backend.precision, found, one_bucket=True)
     usual = next(filter(None, diverging.values()), None)  # For a case of which export has no fingerprint.
     failures += [_failure(each, bucket.name, diverging[id(each.case)] or usual) for each in wrong]
     return max(deviation.worst for deviation in found), failures

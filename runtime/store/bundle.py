@@ -17,6 +17,7 @@ from graphkiln.runtime.tasks.tensors import Dims, cover
 CHECKPOINT = "checkpoint"
 GOLDEN = "golden.jsonl.gz"
 TAPS = "onnx/taps.pb"
+SHARED_WEIGHTS = "onnx/weights.bin"
 OUTPUT = "output"
 PRECISIONS = ("fp32", "fp16", "bf16", "int8")
 

@@ -62,7 +62,7 @@ def test_tensorrt_rtx_builds_but_is_reported_as_not_run(cli, decoder_bundle, cop
 
 @without_a_gpu
 def test_the_real_onnxruntime_cannot_fall_to_the_cpu(decoder_bundle, monkeypatch):
-    session = onnxruntime.InferenceSession(onnxruntime_cuda._TRIAL, providers=["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(onnxruntime_cuda.TRIAL, providers=["CPUExecutionProvider"])
     assert session.run(None, {"x": np.float32([-1, 3])}) == [3]
     monkeypatch.setattr("graphkiln.runtime.backends.cuda.presence.gpu_problem", lambda: None)
     with pytest.raises(BackendUnavailable, match="onnxruntime-gpu"):

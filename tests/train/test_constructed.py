@@ -60,7 +60,7 @@ def test_the_exported_bundle_does_both(cli, tmp_path):
     tensors, layout = bundle.codec.encode(bundle.codec.accept(loopy)), bundle.codec.forms["tables"]
     bucket = next(bucket for bucket in bundle.manifest.buckets if bucket.holds(dims_of(layout, tensors)))
     blocks = open_backend(bundle, "onnxruntime-cpu", None, 1).probe(bucket)([tensors])
-    assert_same_iterations([block[0] for block in blocks.values()], loopy, 1e-3)
+    assert_same_iterations([block[0] for name, block in blocks.items() if name != "output"], loopy, 1e-3)
 
     tree = GraphicalModel(loopy.cardinalities, loopy.scopes[:3] + loopy.scopes[6:], loopy.tables[:3] + loopy.tables[6:])
     assert tuple(load(tmp_path / "b").predict([tree])[0].argmax(axis=1)) == best_by_brute_force(tree, {})[1]

@@ -1,18 +1,22 @@
 """ONNX Runtime on the CPU."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from graphkiln.runtime.backends.cpu import cpu_name, usable_cores
+from graphkiln.runtime.backends.onnxruntime import memory
 from graphkiln.runtime.backends.onnxruntime.library import ort
 from graphkiln.runtime.backends.static import Runner, StaticBackend
 from graphkiln.runtime.errors import BackendUnavailable
-from graphkiln.runtime.store.bundle import OUTPUT, TAPS, Bucket
+from graphkiln.runtime.store.bundle import OUTPUT, SHARED_WEIGHTS, TAPS, Bucket
 from graphkiln.runtime.tasks.tensors import Tensors, pad
 
 # Below this cost a run's operators take microseconds each, and handing them to other threads loses time.
 _WORTH_SHARING = 1e8
-_SLOWER_WHEN_FUSED = ["SkipLayerNormFusion"]
+# The first is slower than what it fuses, and the second makes each session its own copy of the weights.
+_UNWANTED = ["SkipLayerNormFusion", "NchwcTransformer"]
 
 
 class OnnxRuntimeCpu(StaticBackend):
@@ -37,22 +41,22 @@ class OnnxRuntimeCpu(StaticBackend):
         return lambda feeds: session.run([OUTPUT], feeds)[0]
 
     def probe(self, bucket: Bucket) -> Callable[[Sequence[Tensors]], Tensors]:
-        if not self.bundle.manifest.blocks:
-            return super().probe(bucket)
-        # Joining two protobuf messages merges them, so the taps add the blocks to the file's outputs.
-        session = self._session(bucket, (self.bundle.path / TAPS).read_bytes())
-        blocks, layout = list(self.bundle.manifest.blocks), self.codec.forms[bucket.form]
+        session, layout = self._session(bucket), self.codec.forms[bucket.form]
+        names = [OUTPUT, *self.bundle.manifest.blocks]
 
         def run(items: Sequence[Tensors]) -> Tensors:
-            return dict(zip(blocks, session.run(blocks, pad(layout, items, bucket.dims, bucket.batch)), strict=True))
+            return dict(zip(names, session.run(names, pad(layout, items, bucket.dims, bucket.batch)), strict=True))
 
         return run
+
+    def close(self) -> None:
+        super().close()
+        memory.shrink_arena()
 
     def model_bytes(self, bucket: Bucket) -> bytes:
         return self.bundle.onnx_file(bucket, self.precision).read_bytes()
 
-    def _session(self, bucket: Bucket, patch: bytes = b"") -> Any:
-        file = self.bundle.onnx_file(bucket, self.precision)
+    def _session(self, bucket: Bucket) -> Any:
         options = ort.SessionOptions()
         options.log_severity_level = 3
         small = bucket.batch * bucket.cost < _WORTH_SHARING
@@ -60,12 +64,12 @@ class OnnxRuntimeCpu(StaticBackend):
         # Each session has its own thread pool, which by default spins on after a run and starves the next
         # bucket's. Spinning within a run is still wanted: it saves a wake-up for every operator.
         options.add_session_config_entry("session.force_spinning_stop", "1")
-        options.add_session_config_entry(
-            "session.model_external_initializers_file_folder_path", str(file.parent.resolve())
-        )
-        return ort.InferenceSession(
-            self.model_bytes(bucket) + patch,
-            options,
-            providers=["CPUExecutionProvider"],
-            disabled_optimizers=_SLOWER_WHEN_FUSED,
-        )
+        memory.share_arena(options)
+        weights = self.opened(SHARED_WEIGHTS, partial(memory.mapped, self.bundle.path / SHARED_WEIGHTS))
+        memory.read_in_place(options, Path(SHARED_WEIGHTS).name, weights)
+        # Joining two protobuf messages merges them, so the taps add the blocks to the file's outputs. Every session
+        # has them, so that one run shows the parity check both the blocks and the very answer that is served.
+        model = self.model_bytes(bucket) + (self.bundle.path / TAPS).read_bytes()
+        session = ort.InferenceSession(model, options, ["CPUExecutionProvider"], disabled_optimizers=_UNWANTED)
+        session.weights = weights  # A run may outlast `close`.
+        return session

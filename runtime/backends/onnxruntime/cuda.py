@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from graphkiln.runtime.backends.onnxruntime.library import installed_packages, ort
+from graphkiln.runtime.backends.onnxruntime.library import TRIAL, installed_packages, ort
 from graphkiln.runtime.backends.staging import Staging
 from graphkiln.runtime.backends.static import GpuBackend, Runner
 from graphkiln.runtime.errors import BackendUnavailable
@@ -19,11 +19,6 @@ from graphkiln.runtime.tasks.tensors import Tensors
 
 PROVIDER = "CUDAExecutionProvider"
 _NEEDS = "it needs the CUDA and cuDNN libraries, which pip install 'onnxruntime-gpu[cuda,cudnn]' brings"
-# An ONNX file with one ReduceMax on two floats. The provider loads cuDNN only when it first runs that operator.
-_TRIAL = bytes.fromhex(
-    "0808" "3a38" "0a110a017812017922095265647563654d6178" "120174"
-    "5a0f0a0178120a0a08080112040a020802" "620f0a0179120a0a08080112040a020801" "42021012"
-)  # fmt: skip
 
 
 class OnnxRuntimeCuda(GpuBackend):
@@ -47,7 +42,8 @@ class OnnxRuntimeCuda(GpuBackend):
         with contextlib.redirect_stdout(io.StringIO()):  # It prints each library that it does not find.
             ort.preload_dlls()
         with _explained("the CUDA provider does not load", _NEEDS):
-            _session(_TRIAL, cuda_graph=False).run(None, {"x": np.zeros(2, np.float32)})
+            # The provider loads cuDNN only when it first runs an operator such as this one.
+            _session(TRIAL, cuda_graph=False).run(None, {"x": np.zeros(2, np.float32)})
 
     @classmethod
     def check_precision(cls, precision: str) -> str | None:

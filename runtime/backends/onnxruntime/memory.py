@@ -1,0 +1,52 @@
+"""What the sessions of all buckets share on the CPU: one copy of the weights, and one arena for the activations."""
+
+import mmap
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from graphkiln.runtime.backends.cpu import is_forked
+from graphkiln.runtime.backends.onnxruntime.library import TRIAL, ort
+
+
+def mapped(file: Path) -> mmap.mmap | bytes:
+    with file.open("rb") as stream:
+        return mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_COPY) if file.stat().st_size else b""
+
+
+def read_in_place(options: Any, name: str, content: mmap.mmap | bytes) -> None:
+    """The session takes `content` for the external file of that name, so it must outlive the session."""
+    if content:
+        options.add_external_initializers_from_files_in_memory([name], [content], [len(content)])
+        options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
+
+
+def share_arena(options: Any) -> None:
+    """A fork uses the plain heap, since a thread that is gone may have held the arena's lock."""
+    options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+    if not is_forked():
+        _register_arena()
+        options.add_session_config_entry("session.use_env_allocators", "1")
+
+
+def shrink_arena() -> None:
+    """Give back what no run is using. ONNX Runtime does that only at the end of a run."""
+    if _register_arena.cache_info().currsize and not is_forked():
+        options, shrinking = ort.SessionOptions(), ort.RunOptions()
+        options.intra_op_num_threads = 1
+        share_arena(options)
+        shrinking.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+        session = ort.InferenceSession(TRIAL, options, ["CPUExecutionProvider"])
+        with suppress(Exception):  # The program may have registered an allocator that is no arena.
+            session.run(None, {"x": np.zeros(2, np.float32)}, shrinking)
+
+
+@cache
+def _register_arena() -> None:
+    """It serves only the sessions that ask for it."""
+    kind = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
+    with suppress(RuntimeError):  # The program has registered its own.
+        ort.create_and_register_allocator(kind, ort.OrtArenaCfg(0, -1, -1, -1))
