@@ -32,6 +32,8 @@ from graphkiln.train.tasks.graphs.cases import covering_graphs, graph_edge_cases
 from graphkiln.train.tasks.graphs.data import GraphData, data_path, without_bad
 from graphkiln.train.tasks.graphs.warm_start import matched_by_name, scaled_alike
 
+_VECTOR = 16  # Floats.
+
 
 @dataclass(frozen=True)
 class GraphTask(Task):
@@ -123,9 +125,14 @@ class GraphTask(Task):
         return self.rounded("dense", {"nodes": nodes})
 
     def rounded(self, form: str, dims: Dims) -> Dims:
-        """A dense bucket holds any graph up to its size. That is even, since an odd one doubles TensorRT's layers."""
+        """A dense bucket holds any graph up to its size. That is even, since an odd one doubles TensorRT's layers.
+
+        Colours come in whole vectors, since a product over a part of one takes longer.
+        """
+        if form != "dense":
+            return {axis: size + -size % _VECTOR * (axis != "nodes") for axis, size in dims.items()}
         nodes = dims["nodes"] + dims["nodes"] % 2
-        return {"rows0": self.encoding.most_rows(nodes), "nodes": nodes} if form == "dense" else dims
+        return {"rows0": self.encoding.most_rows(nodes), "nodes": nodes}
 
     def grown(self, form: str, dims: Dims) -> Dims:
         n = dims["nodes"]
