@@ -176,7 +176,7 @@ def edit_onnx(folder, pattern, change):
 
 
 def weight_of(graph, shape, which=0):
-    return [tensor for tensor in graph.initializer if list(tensor.dims) == shape][which]
+    return [tensor for tensor in graph.initializer if list(tensor.dims) in (shape, [*shape, 1, 1])][which]
 
 
 def authors_weights(channels, widths, depth, head):

@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx import helper, numpy_helper
 
-from graphkiln.export.onnx.lean import FLOAT, as_model
+from graphkiln.export.onnx.graph import FLOAT, as_model
 from graphkiln.runtime.store.bundle import OUTPUT, Bucket
 from graphkiln.runtime.tasks.decoding.config import CERTAIN, INFINITE, LARGEST_MESSAGE, SATURATED
 from graphkiln.runtime.tasks.decoding.rounds import Decode

@@ -1,115 +1,185 @@
-"""Dense PPGN as an ONNX graph that TensorRT fuses into few layers, written from the list of steps.
+"""PPGN as an ONNX graph with few layers, written from the list of steps.
 
-Features are (batch, channels, n, n), so the matrix product needs no transpose. m1 and m2 run as one
-product, m4 as one on its joined input, and all blocks share one pooling and one head. Each layer's weights are stored
-as a trace stores them, and are joined by constant operators, so that the bundle holds one copy for all its files.
+Features are (batch, channels, ...), so the matrix product needs no transpose, and a layer's weights are the left
+operand, which ONNX Runtime reads where they lie. m1 and m2 run as one product. Both forms store each weight alike, so
+that the bundle holds one copy for all its files.
 """
 
+import math
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
-import onnx
 import onnx_ir as ir
-from onnx import TensorProto, helper, numpy_helper
 
+from graphkiln.export.onnx.graph import FLOAT, TYPES, Graph, described
 from graphkiln.runtime.store.bundle import OUTPUT, Bucket
 from graphkiln.runtime.tasks import steps as s
+from graphkiln.runtime.tasks.graphs.steps import unordered_pairs
 from graphkiln.runtime.tasks.tensors import Layout
-
-OPSET = 18  # The oldest that has all that is needed, and so the one with most CUDA kernels in ONNX Runtime.
-FLOAT = TensorProto.FLOAT
-TYPES = {"fp32": FLOAT, "fp16": TensorProto.FLOAT16, "bf16": TensorProto.BFLOAT16}
 
 
 def lean_graph(network: s.Network, layout: Layout, bucket: Bucket, precision: str) -> ir.Model:
-    graph = _Graph(bucket.batch, bucket.dims["nodes"], TYPES[precision])
+    graph = (_Dense if bucket.form == "dense" else _Colours)(bucket, TYPES[precision])
     body, pools, head = s.split_at_pools(network.steps)
     names = {step: f"block{k}" for k, step in enumerate(network.blocks)}
     for step in body:
-        value = graph.translate(step)
+        graph.round += isinstance(step, s.Product)
+        value, graph.rounds[step] = graph.translate(step), graph.round
         graph.values[step] = graph.renamed(value, names[step]) if step in names else value
     x = graph.pool(pools)
     for step in head:
         layers = step.layers[::2] + step.layers[1::2]  # The diagonal's pools come first.
-        x = graph.op("Gemm", x, graph.joined(layers, FLOAT), graph.bias(layers, FLOAT))
+        weight = graph.constant(np.vstack([layer.weight.T for layer in layers]))
+        x = graph.op("Gemm", x, weight, graph.constant(_bias(layers)))
         x = graph.op("Relu", x) if step.relu else x
     graph.renamed(x, OUTPUT)
 
-    def described(name: str, dtype: str, shape: Sequence[int]) -> Any:
-        return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape)
-
     inputs = [described(name, spec.dtype, (bucket.batch, *spec.shape(bucket.dims))) for name, spec in layout.items()]
-    output = described(OUTPUT, "float32", (bucket.batch, head[-1].width))
-    return as_model(helper.make_graph(graph.nodes, "ppgn", inputs, [output], graph.constants))
+    return graph.model("ppgn", inputs, described(OUTPUT, "float32", (bucket.batch, head[-1].width)))
 
 
-def as_model(proto: onnx.GraphProto) -> ir.Model:
-    model = helper.make_model(
-        proto, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=10, producer_name="graphkiln"
-    )
-    return ir.from_proto(onnx.shape_inference.infer_shapes(model, strict_mode=True))
+def _bias(layers: Sequence[s.Layer]) -> np.ndarray:
+    return sum((layer.bias for layer in layers if layer.bias is not None), np.zeros(len(layers[0].weight), np.float32))
 
 
-class _Graph:
-    def __init__(self, batch: int, n: int, low: int) -> None:
-        self.batch, self.n, self.low = batch, n, low
-        self.nodes: list[Any] = []
-        self.constants: list[Any] = []
+class _Form(Graph, ABC):
+    """A round ends with each matrix product. Its features are (batch, channels, *shape(round))."""
+
+    def __init__(self, bucket: Bucket, low: int) -> None:
+        super().__init__()
+        self.batch, self.dims, self.n, self.low = bucket.batch, bucket.dims, bucket.dims["nodes"], low
+        self.round = 0
         self.values: dict[s.Step, str] = {}
-        self.types: dict[str, int] = {}
-        self.both = self.op("Mul", self.reshaped("node_mask", 1, n, 1), self.reshaped("node_mask", 1, 1, n))
+        self.rounds: dict[s.Step, int] = {}
+        self.both = self.op("Mul", self.reshaped("node_mask", 1, self.n, 1), self.reshaped("node_mask", 1, 1, self.n))
+
+    @abstractmethod
+    def shape(self, t: int) -> tuple[int, int]: ...
+
+    @abstractmethod
+    def input(self, step: s.Pairs) -> str: ...
+
+    @abstractmethod
+    def product(self, step: s.Product) -> str: ...
+
+    @abstractmethod
+    def summed(self, step: s.Linear) -> str:
+        """The layers' results, before any ReLU."""
+
+    @abstractmethod
+    def counts(self) -> str:
+        """(batch, 1, *shape): how many real pairs each of this round's entries stands for."""
+
+    @abstractmethod
+    def pool(self, pools: Sequence[s.Pool]) -> str:
+        """(batch, 2 channels): every block's diagonal, and then every block's rest."""
 
     def translate(self, step: s.Step) -> str:
-        of, width = self.values.__getitem__, step.width
         match step:
             case s.Pairs():
-                return self._input(step)
+                return self.input(step)
             case s.Twin():
-                kind = self.low if step.layers[0].bulk else FLOAT
-                weight = self.op("Concat", *(self.weight(layer, kind) for layer in step.layers), axis=1)
-                bias = self.op("Concat", *(self.bias([layer], kind) for layer in step.layers), axis=0)
-                y = self.linear(self.cast(of(step.x), kind), weight, bias, 2 * width, 1 + isinstance(step.x, s.Twin))
-                return self.op("Relu", y)
+                kind = self.kind(step.layers[0])
+                weight = self.weight(np.vstack([layer.weight for layer in step.layers]), kind)
+                bias = np.concatenate([_bias([layer]) for layer in step.layers])
+                x, groups = self.cast(self.twin_input(step.x), kind), 1 + isinstance(step.x, s.Twin)
+                return self.op("Relu", self.linear(x, weight, bias, self.round, groups))
             case s.Product():
-                left, right = self.op("Split", self.cast(of(step.x), self.low), axis=1, num_outputs=2, outputs=2)
-                # A bias has made the padding non-zero, and the product would sum it.
-                mask = self.cast(self.op("Mul", self.both, self.constant(float(step.scale))), self.low)
-                return self.op("MatMul", left, self.op("Mul", right, mask))
+                return self.product(step)
             case s.Linear():
-                # In a lower precision, the layer that reads the input stays apart, in fp32.
-                kinds, parts = [self.low if layer.bulk else FLOAT for layer in step.layers], []
-                for kind in dict.fromkeys(kinds):
-                    inputs = [self.cast(of(x), kind) for x, own in zip(step.inputs, kinds, strict=True) if own == kind]
-                    layers = [layer for layer, own in zip(step.layers, kinds, strict=True) if own == kind]
-                    x, bias = self.op("Concat", *inputs, axis=1), self.bias(layers, kind)
-                    parts.append(self.cast(self.linear(x, self.joined(layers, kind), bias, width), self.low))
-                y = self.op("Add", *parts) if len(parts) > 1 else parts[0]
-                return self.op("Relu", y) if step.relu else y
+                return self.op("Relu", self.summed(step)) if step.relu else self.summed(step)
             case s.Standardise():
-                x = self.reshaped(self.cast(of(step.x), FLOAT), width, -1)
-                count = self.op("Max", self.sums(self.reshaped(self.both, 1, -1)), self.constant(1.0))
-                for _ in range(2):  # Again for the first mean's rounding, which a nearly constant channel magnifies.
-                    x = self.op("Sub", x, self.op("Div", self.sums(x), count))
-                variance = self.op("Div", self.sums(self.op("Mul", x, x)), count)
-                y = self.op("Div", x, self.op("Sqrt", self.op("Add", variance, self.constant(step.epsilon))))
-                return self.cleared(self.reshaped(self.op("Relu", y) if step.relu else y, width, self.n, self.n))
+                return self.standardised(step)
         raise NotImplementedError(type(step).__name__)
 
-    def linear(self, x: str, weight: str, bias: str, width: int, groups: int = 1) -> str:
-        """ONNX Runtime fuses a convolution with its bias and ReLU, but in this opset that takes no bf16."""
-        n, weight = self.n, self.op("Transpose", weight)
-        if self.low == FLOAT:
-            return self.op("Conv", x, self.op("Reshape", weight, self.constant([width, -1, 1, 1])), bias, group=groups)
-        rows = [groups, width // groups] if groups > 1 else [width]
-        weight, bias = (self.op("Reshape", each, self.constant([*rows, -1])) for each in (weight, bias))
-        y = self.op("Add", self.op("MatMul", weight, self.reshaped(x, *rows[:-1], -1, n * n)), bias)
-        return self.reshaped(y, width, n, n)
+    def twin_input(self, step: s.Step) -> str:
+        return self.values[step]
 
-    def _input(self, step: s.Pairs) -> str:
+    def linear(self, x: str, weight: str, bias: np.ndarray, t: int, groups: int = 1) -> str:
+        """ONNX Runtime fuses a convolution with its bias and ReLU, but in this opset that takes no bf16."""
+        width, addend = len(bias), self.constant(bias, self.types[x])
+        if self.low == FLOAT:
+            return self.op("Conv", x, weight, *[addend] * bool(bias.any()), group=groups)
+        rows = [groups, width // groups] if groups > 1 else [width]
+        weight, addend = (self.op("Reshape", each, self.constant([*rows, -1])) for each in (weight, addend))
+        y = self.op("MatMul", weight, self.reshaped(x, *rows[:-1], -1, math.prod(self.shape(t))))
+        return self.reshaped(self.op("Add", y, addend), width, *self.shape(t))
+
+    def multiplied(self, left: str, right: str, scale: float) -> str:
+        """A bias has made the padding non-zero, and the product would sum it."""
+        mask = self.cast(self.op("Mul", self.both, self.constant(float(scale))), self.low)
+        return self.op("MatMul", left, self.op("Mul", right, mask))
+
+    def halves(self, step: s.Twin) -> list[str]:
+        return list(self.op("Split", self.cast(self.values[step], self.low), axis=1, num_outputs=2, outputs=2))
+
+    def standardised(self, step: s.Standardise) -> str:
+        counts = self.counts()
+        x = self.reshaped(self.cast(self.values[step.x], FLOAT), step.width, -1)
+
+        def sums(x: str) -> str:
+            """A product adds in blocks; ONNX Runtime's ReduceSum adds in one run, and drifts on large graphs."""
+            return self.op("MatMul", x, self.reshaped(counts, -1, 1))
+
+        pairs = self.op("MatMul", self.reshaped(self.both, 1, -1), self.reshaped(self.both, -1, 1))
+        count = self.op("Max", pairs, self.constant(1.0))
+        for _ in range(2):  # Again for the first mean's rounding, which a nearly constant channel magnifies.
+            x = self.op("Sub", x, self.op("Div", sums(x), count))
+        variance = self.op("Div", sums(self.op("Mul", x, x)), count)
+        y = self.op("Div", x, self.op("Sqrt", self.op("Add", variance, self.constant(step.epsilon))))
+        y = self.reshaped(self.op("Relu", y) if step.relu else y, step.width, *self.shape(self.round))
+        return self.where(counts, y, 0.0)
+
+    def pooled(self, x: str, parts: str, pools: Sequence[s.Pool]) -> str:
+        """(batch, 2, channels), from `parts` (batch, 2, entries): the pairs on the diagonal, and those off it."""
+        entries = math.prod(self.shape(self.rounds[pools[0].x]))
+        if pools[0].how == "max":
+            away = self.where(parts, self.constant(0.0, self.types[x]), -np.inf)
+            x = self.op("Add", self.reshaped(x, 1, -1, entries), self.reshaped(away, 2, 1, entries))
+            x = self.cast(self.op("ReduceMax", x, self.constant([3]), keepdims=0), FLOAT)
+            return self.where(self.op("ReduceMax", parts, self.constant([2])), x, 0.0)
+        x = self.op("MatMul", parts, self.op("Transpose", self.reshaped(x, -1, entries), perm=[0, 2, 1]))
+        if pools[0].how == "sum":
+            return self.op("Mul", x, self.constant([[float(pool.scale)] for pool in pools[:2]]))
+        return self.op("Div", x, self.op("Max", self.op("ReduceSum", parts, self.constant([2])), self.constant(1.0)))
+
+    def to_pool(self, pool: s.Pool) -> str:
+        return self.values[pool.x] if pool.how == "max" else self.cast(self.values[pool.x], FLOAT)
+
+    def taken(self, x: str, index: str, channels: int, entries: int) -> str:
+        """(batch, channels, entries): each channel of x at `index`."""
+        index = self.op("Expand", self.reshaped(index, 1, entries), self.constant([self.batch, channels, entries]))
+        return self.op("GatherElements", self.reshaped(x, channels, -1), index, axis=2)
+
+    def where(self, counts: str, x: str, otherwise: float) -> str:
+        some = self.op("Greater", counts, self.constant(0.0))
+        return self.op("Where", some, x, self.constant(otherwise, self.types[x]))
+
+    def kind(self, layer: s.Layer) -> int:
+        return self.low if layer.bulk else FLOAT
+
+    def weight(self, matrix: np.ndarray, kind: int) -> str:
+        return self.constant(matrix[:, :, None, None], kind)
+
+    def reshaped(self, x: str, *shape: int) -> str:
+        return self.op("Reshape", x, self.constant([self.batch, *shape]))
+
+
+class _Dense(_Form):
+    """An entry is a pair. m4 is one product on its joined input, and all blocks share one pooling.
+
+    With distances there is no colour form. The input is symmetric, so the first m1 and m2 then run on half the pairs.
+    """
+
+    halved = False
+
+    def shape(self, t: int) -> tuple[int, int]:
+        return (1, self.n * (self.n + 1) // 2) if self.halved and not t else (self.n, self.n)
+
+    def input(self, step: s.Pairs) -> str:
         n = self.n
-        index = self.op("Expand", self.reshaped("index0", 1, n * n), self.constant([self.batch, step.channels, n * n]))
-        x = self.op("GatherElements", self.op("Transpose", "table", perm=[0, 2, 1]), index, axis=2)
+        x = self.taken(self.op("Transpose", "table", perm=[0, 2, 1]), "index0", step.channels, n * n)
         if step.distances:
             parts = [x, distance := self.reshaped("distance", 1, n * n)]
             if step.radial:
@@ -122,70 +192,85 @@ class _Graph:
                     self.op("Exp", self.op("Neg", self.op("Min", self.op("Mul", away, away), self.constant(30.0))))
                 ]
             x = self.op("Concat", *parts, axis=1)
-        return self.cleared(self.reshaped(x, -1, n, n))
+        self.halved = step.distances
+        return self.where(self.both, self.reshaped(x, -1, n, n), 0.0)
+
+    def twin_input(self, step: s.Step) -> str:
+        if not (self.halved and isinstance(step, s.Pairs)):
+            return self.values[step]
+        return self.at(self.values[step], unordered_pairs(self.n)[0][None], step.width)
+
+    def product(self, step: s.Product) -> str:
+        left, right = self.halves(step.x)
+        if self.halved and self.round == 1:
+            left, right = (self.at(x, unordered_pairs(self.n)[1], step.width) for x in (left, right))
+        return self.multiplied(left, right, step.scale)
+
+    def at(self, x: str, index: np.ndarray, channels: int) -> str:
+        every = self.op("Expand", self.constant(index.astype(np.int32)), self.constant([self.batch, *index.shape]))
+        return self.reshaped(self.taken(x, every, channels, index.size), channels, *index.shape)
+
+    def summed(self, step: s.Linear) -> str:
+        """In a lower precision, the layer that reads the input stays apart, in fp32."""
+        parts = []
+        for kind in dict.fromkeys(map(self.kind, step.layers)):
+            own = [(x, layer) for x, layer in zip(step.inputs, step.layers, strict=True) if self.kind(layer) == kind]
+            joined = self.op("Concat", *(self.cast(self.values[x], kind) for x, _ in own), axis=1)
+            weight = self.op("Concat", *(self.weight(layer.weight, kind) for _, layer in own), axis=1)
+            parts.append(self.cast(self.linear(joined, weight, _bias([layer for _, layer in own]), 1), self.low))
+        return self.op("Add", *parts) if len(parts) > 1 else parts[0]
+
+    def counts(self) -> str:
+        return self.both
 
     def pool(self, pools: Sequence[s.Pool]) -> str:
-        """(batch, 2 channels): every block's diagonal, and then every block's rest."""
-        n, how = self.n, pools[0].how
-        kind = self.types[self.values[pools[0].x]] if how == "max" else FLOAT
-        x = self.op("Concat", *(self.cast(self.values[pool.x], kind) for pool in pools[::2]), axis=1)
-        nodes = np.arange(n, dtype=float)
+        nodes = np.arange(self.n, dtype=float)
         same = self.op("Cast", self.op("Equal", self.constant(nodes[:, None]), self.constant(nodes)), to=FLOAT)
         halves = self.op("Concat", same, self.op("Sub", self.constant(1.0), same), axis=0)
-        parts = self.reshaped(self.op("Mul", self.both, self.op("Reshape", halves, self.constant([2, n, n]))), 2, -1)
-        if how == "max":
-            taken = self.op("Greater", self.reshaped(parts, 2, 1, n * n), self.constant(0.0))
-            x = self.op("Where", taken, self.reshaped(x, 1, -1, n * n), self.constant(-np.inf, kind))
-            x = self.cast(self.op("ReduceMax", x, self.constant([3]), keepdims=0), FLOAT)
-            some = self.op("Greater", self.op("ReduceMax", parts, self.constant([2])), self.constant(0.0))
-            return self.reshaped(self.op("Where", some, x, self.constant(0.0)), -1)
-        x = self.op("MatMul", parts, self.op("Transpose", self.reshaped(x, -1, n * n), perm=[0, 2, 1]))
-        if how == "sum":
-            return self.reshaped(self.op("Mul", x, self.constant([[float(pool.scale)] for pool in pools[:2]])), -1)
-        count = self.op("Max", self.op("ReduceSum", parts, self.constant([2])), self.constant(1.0))
-        return self.reshaped(self.op("Div", x, count), -1)
+        parts = self.op("Mul", self.both, self.op("Reshape", halves, self.constant([2, self.n, self.n])))
+        x = self.op("Concat", *map(self.to_pool, pools[::2]), axis=1)
+        return self.reshaped(self.pooled(x, self.reshaped(parts, 2, -1), pools), -1)
 
-    def sums(self, x: str) -> str:
-        """A product adds in blocks; ONNX Runtime's ReduceSum adds in one run, and drifts on large graphs."""
-        return self.op("MatMul", x, self.reshaped(self.both, -1, 1))
 
-    def cleared(self, x: str) -> str:
-        return self.op("Where", self.op("Greater", self.both, self.constant(0.0)), x, self.constant(0.0, self.types[x]))
+class _Colours(_Form):
+    """An entry is a colour class. A padded one picks the pair (0, 0), so nothing in it can overflow."""
 
-    def weight(self, layer: s.Layer, kind: int) -> str:
-        return self.constant(layer.weight.T, kind)
+    def shape(self, t: int) -> tuple[int, int]:
+        return 1, self.dims[f"rows{t}"]
 
-    def joined(self, layers: Sequence[s.Layer], kind: int) -> str:
-        return self.op("Concat", *(self.weight(layer, kind) for layer in layers), axis=0)
+    def input(self, step: s.Pairs) -> str:
+        return self.reshaped(self.op("Transpose", "table", perm=[0, 2, 1]), step.width, *self.shape(0))
 
-    def bias(self, layers: Sequence[s.Layer], kind: int) -> str:
-        biases = (layer.bias for layer in layers if layer.bias is not None)
-        return self.constant(sum(biases, np.zeros(len(layers[0].weight), np.float32)), kind)
+    def product(self, step: s.Product) -> str:
+        n, index = self.n, f"index{self.round - 1}"
+        left, right = (self.reshaped(self.taken(x, index, step.width, n * n), -1, n, n) for x in self.halves(step.x))
+        pair = self.op("Add", self.op("Mul", self.picked(0), self.constant(np.int32(n))), self.picked(1))
+        return self.for_each_colour(self.multiplied(left, right, step.scale), pair, step.width)
 
-    def reshaped(self, x: str, *shape: int) -> str:
-        return self.op("Reshape", x, self.constant([self.batch, *shape]))
+    def summed(self, step: s.Linear) -> str:
+        """A layer on the block's input runs on its fewer colours."""
+        parts = []
+        for x, layer in zip(step.inputs, step.layers, strict=True):
+            kind, t = self.kind(layer), self.rounds[x]
+            y = self.linear(self.cast(self.values[x], kind), self.weight(layer.weight, kind), _bias([layer]), t)
+            y = self.cast(y, self.low)
+            parts.append(y if t == self.round else self.for_each_colour(y, self.picked(2), step.width))
+        return self.op("Add", *parts)
 
-    def cast(self, x: str, kind: int) -> str:
-        return x if self.types[x] == kind else self.op("Cast", x, to=kind)
+    def counts(self) -> str:
+        counts = self.op("ReduceSum", f"size{self.round}", self.constant([2]))
+        return self.reshaped(counts, 1, *self.shape(self.round))
 
-    def renamed(self, x: str, name: str) -> str:
-        """The last operator's result."""
-        self.nodes[-1].output[0], self.types[name] = name, self.types[x]
-        return name
+    def pool(self, pools: Sequence[s.Pool]) -> str:
+        each = [
+            self.pooled(self.to_pool(on), self.op("Transpose", f"size{self.rounds[on.x]}", perm=[0, 2, 1]), (on, off))
+            for on, off in zip(pools[::2], pools[1::2], strict=True)
+        ]
+        return self.reshaped(self.op("Concat", *each, axis=2), -1)
 
-    def constant(self, value: Any, kind: int = FLOAT) -> str:
-        """Whole numbers are int64."""
-        array, name = np.asarray(value), f"constant{len(self.constants)}"
-        array = array if array.dtype.kind == "i" else array.astype(helper.tensor_dtype_to_np_dtype(kind))
-        self.constants.append(numpy_helper.from_array(array, name))
-        self.types[name] = kind
-        return name
+    def picked(self, column: int) -> str:
+        return self.op("Gather", f"pick{self.round}", self.constant(column), axis=2)
 
-    def op(self, operator: str, *inputs: str, outputs: int = 1, **attributes: Any) -> Any:
-        if operator == "Concat" and len(inputs) == 1:
-            return inputs[0]
-        names = [f"{operator.lower()}{len(self.nodes)}.{k}" for k in range(outputs)]
-        self.nodes.append(helper.make_node(operator, inputs, names, **attributes))
-        like = inputs[1] if operator == "Where" else inputs[0]
-        self.types |= dict.fromkeys(names, attributes.get("to", self.types.get(like, FLOAT)))
-        return names[0] if outputs == 1 else names
+    def for_each_colour(self, x: str, index: str, channels: int) -> str:
+        shape = self.shape(self.round)
+        return self.reshaped(self.taken(x, index, channels, shape[1]), channels, *shape)

@@ -6,7 +6,7 @@ import torch
 from onnx_ir.passes import common
 from onnxscript import optimizer
 
-from graphkiln.export.onnx.lean import OPSET
+from graphkiln.export.onnx.graph import OPSET
 from graphkiln.export.onnx.submodules import name_nodes, origin
 from graphkiln.export.static import StaticNetwork, capture, capture_at, quiet
 from graphkiln.runtime.errors import CheckFailed

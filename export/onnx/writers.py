@@ -9,7 +9,8 @@ from functools import partial
 import onnx_ir as ir
 
 from graphkiln.export.onnx.decoder import BLOCKS, decoder_graph
-from graphkiln.export.onnx.lean import TYPES, lean_graph
+from graphkiln.export.onnx.graph import TYPES
+from graphkiln.export.onnx.lean import lean_graph
 from graphkiln.export.onnx.submodules import explained
 from graphkiln.export.onnx.traced import block_names, convert, specialise
 from graphkiln.export.static import StaticNetwork
@@ -37,7 +38,7 @@ def writer(checkpoint: Checkpoint, form: str, precision: str, ranges: Mapping[st
     steps = _steps(checkpoint)
     if steps and isinstance(steps.steps[0], Decode):
         return Writer(partial(decoder_graph, steps.steps[0]), BLOCKS)
-    if steps and form == "dense" and precision in TYPES:
+    if steps and precision in TYPES:
         blocks = tuple(f"block{t}" for t in range(len(steps.blocks)))
         return Writer(partial(lean_graph, steps, layout, precision=precision), blocks)
     symbolic = convert(StaticNetwork(checkpoint, form, precision, ranges))

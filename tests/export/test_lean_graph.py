@@ -8,19 +8,24 @@ import pytest
 from graphkiln.export import build, export
 from graphkiln.export.onnx.lean import lean_graph
 from graphkiln.runtime.store.bundle import Bucket
-from graphkiln.runtime.tasks.tensors import pad
+from graphkiln.runtime.tasks.tensors import cover, dims_of, pad
 from graphkiln.train.checkpoint import write_checkpoint
 from graphkiln.train.original import Original
 from support import AWKWARD_PPGNS, awkward_ppgn, random_classifier, random_graph, steps_of
 
 
-@pytest.mark.parametrize("config", AWKWARD_PPGNS)
-def test_it_answers_as_the_original_in_a_padded_batch(config):
+@pytest.mark.parametrize(
+    ("config", "form"),
+    [(config, form) for config in AWKWARD_PPGNS for form in ("dense", "colour")[: 2 - ("radial_basis" in config)]],
+)
+def test_it_answers_as_the_original_in_a_padded_batch(config, form):
     checkpoint, graphs = awkward_ppgn(config, (12, 1, 2, 3, 7))
-    codec, bucket = checkpoint.task.codec, Bucket("dense", 6, checkpoint.task.largest({"nodes": 12}, None), 0)
-    model = ir.to_proto(lean_graph(steps_of(checkpoint), codec.forms["dense"], bucket, "fp32"))
+    codec, layout = checkpoint.task.codec, checkpoint.task.codec.forms[form]
+    items = [codec.convert(codec.encode(graph), form) for graph in graphs]
+    bucket = Bucket(form, 6, {axis: n + 3 for axis, n in cover([dims_of(layout, item) for item in items]).items()}, 0)
+    model = ir.to_proto(lean_graph(steps_of(checkpoint), layout, bucket, "fp32"))
     session = onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
-    [found] = session.run(None, pad(codec.forms["dense"], list(map(codec.encode, graphs)), bucket.dims, 6))
+    [found] = session.run(None, pad(layout, items, bucket.dims, 6))
     expected = np.array(list(map(Original(checkpoint), graphs)))
     np.testing.assert_allclose(found[:5], expected, rtol=0, atol=1e-5 * np.abs(expected).max())
     assert np.isfinite(found).all()

@@ -38,7 +38,7 @@ def test_the_precision_is_in_the_file_while_the_ends_stay_fp32(lowered):
     for file in lowered.glob("onnx/*.onnx"):
         onnx.checker.check_model(file, full_check=True)
         graph, kind = onnx.load(file, load_external_data=False).graph, kinds[file.name[:4]]
-        assert {tensor.data_type for tensor in graph.initializer if len(tensor.dims) == 2} >= {
+        assert {tensor.data_type for tensor in graph.initializer if len(tensor.dims) >= 2} >= {
             kind,
             onnx.TensorProto.FLOAT,
         }

@@ -52,7 +52,7 @@ def mutate(folder, rng, backend):
         tensors = [x for model in models.values() for x in model.graph.initializer if x.data_type == x.FLOAT and x.dims]
         distinct = {x.raw_data: x for x in tensors if len(set(numpy_helper.to_array(x).flat)) > 2}  # No masks.
         chosen = list(distinct.values())[rng.integers(len(distinct))]
-        name, old, (changed, what) = chosen.name, chosen.raw_data, mutated(numpy_helper.to_array(chosen), rng)
+        name, old, (changed, what) = chosen.name, chosen.raw_data, mutated(numpy_helper.to_array(chosen).squeeze(), rng)
         for tensor in (x for x in tensors if x.raw_data == old):
             tensor.raw_data = changed.tobytes()
         for file, model in models.items():

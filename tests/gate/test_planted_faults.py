@@ -52,7 +52,7 @@ def replace_input(graph, name, values):
 
 def change_weight(graph, shape, change, which=0):
     tensor = weight_of(graph, shape, which)
-    tensor.CopyFrom(numpy_helper.from_array(change(numpy_helper.to_array(tensor)), tensor.name))
+    tensor.raw_data = change(numpy_helper.to_array(tensor).reshape(shape)).tobytes()
 
 
 def test_the_sound_bundles_pass(cli, graph_bundle, regression_bundle, copy):

@@ -76,7 +76,7 @@ def _first_colours(item: Tensors, step: Pairs) -> tuple[np.ndarray, np.ndarray]:
     """A row for each colour, and each pair's. With coordinates, each unordered pair is a colour of its own."""
     if not step.distances:
         return item["table"].astype(np.float32, order="C"), item["index0"]
-    pairs, index = _unordered_pairs(len(item["index0"]))
+    pairs, index = unordered_pairs(len(item["index0"]))
     distance = item["distance"].ravel()[pairs, None].astype(np.float32)
     position = (np.log(distance + 1e-3) - step.low) * step.density
     radial = np.exp(-np.minimum(np.square(position - np.arange(step.radial, dtype=np.float32)), 30))
@@ -84,7 +84,8 @@ def _first_colours(item: Tensors, step: Pairs) -> tuple[np.ndarray, np.ndarray]:
 
 
 @lru_cache(maxsize=64)
-def _unordered_pairs(n: int) -> tuple[np.ndarray, np.ndarray]:
+def unordered_pairs(n: int) -> tuple[np.ndarray, np.ndarray]:
+    """Where each pair with i <= j lies among the n x n; and for every pair, which of those it is."""
     i, j = np.triu_indices(n)
     index = np.empty((n, n), np.int32)
     index[i, j] = index[j, i] = np.arange(len(i))
