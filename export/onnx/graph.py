@@ -21,22 +21,27 @@ class Graph:
         self.nodes: list[Any] = []
         self.constants: dict[str, np.ndarray] = {}
         self.types: dict[str, int] = {}
+        self._known: dict[Any, Any] = {}
 
     def op(self, operator: str, *inputs: str, outputs: int = 1, **attributes: Any) -> Any:
+        """What has been computed before is not computed again."""
         if operator == "Concat" and len(inputs) == 1:
             return inputs[0]
+        if (key := (operator, inputs, repr(attributes))) in self._known:
+            return self._known[key]
         names = [f"{operator.lower()}{len(self.nodes)}.{k}" for k in range(outputs)]
         self.nodes.append(helper.make_node(operator, inputs, names, **attributes))
         like = inputs[1] if operator == "Where" else inputs[0]
         self.types |= dict.fromkeys(names, attributes.get("to", self.types.get(like, FLOAT)))
-        return names[0] if outputs == 1 else names
+        return self._known.setdefault(key, names[0] if outputs == 1 else names)
 
     def constant(self, value: Any, kind: int = FLOAT) -> str:
-        """Signed whole numbers keep their type."""
+        """Signed whole numbers keep their type. Small constants that are equal are one."""
         array, name = np.asarray(value), f"constant{len(self.constants)}"
-        real = helper.tensor_dtype_to_np_dtype(kind)
-        self.constants[name] = array if array.dtype.kind == "i" else array.astype(real, copy=False)
-        self.types[name] = kind
+        array = array if array.dtype.kind == "i" else array.astype(helper.tensor_dtype_to_np_dtype(kind), copy=False)
+        if array.size <= _LARGEST_SHAPE:
+            name = self._known.setdefault((array.dtype, array.shape, array.tobytes()), name)
+        self.constants[name], self.types[name] = array, kind
         return name
 
     def cast(self, x: str, kind: int) -> str:

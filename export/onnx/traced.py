@@ -4,7 +4,6 @@ import onnx
 import onnx_ir as ir
 import torch
 from onnx_ir.passes import common
-from onnxscript import optimizer
 
 from graphkiln.export.onnx.graph import OPSET
 from graphkiln.export.onnx.submodules import name_nodes, origin
@@ -22,6 +21,8 @@ def convert(network: StaticNetwork, bucket: Bucket | None = None) -> ir.Model:
 
 
 def to_onnx(captured: torch.export.ExportedProgram, inputs: list[str], outputs: list[str] | None) -> ir.Model:
+    from onnxscript import optimizer  # Slow to import, and only a traced network needs it.
+
     with quiet():
         program = torch.onnx.export(
             captured,
@@ -47,6 +48,8 @@ def to_onnx(captured: torch.export.ExportedProgram, inputs: list[str], outputs: 
 
 def specialise(symbolic: ir.Model, layout: Layout, bucket: Bucket) -> ir.Model:
     """A copy in which every dimension is a constant. The blocks keep their names, but are no outputs."""
+    from onnxscript import optimizer
+
     model = symbolic.clone()
     for node in model.graph:
         for value in node.outputs:

@@ -43,8 +43,11 @@ class Fingerprints:
 
 
 def _fingerprint(block: np.ndarray) -> np.ndarray:
-    rows = block.reshape(-1, block.shape[-1]).astype(np.float64)
+    """No product is large, since BLAS would share it among threads, which then spin and slow the next run."""
+    block = block.astype(np.float32, copy=False)
+    rows = block.reshape(-1, block.shape[-1])
     signs = (np.random.PCG64(0).random_raw((sum(rows.shape), _PROJECTIONS)) >> np.uint64(63)) * 2.0 - 1
     with np.errstate(all="ignore"):
-        projections = np.einsum("rk,rk->k", signs[: len(rows)], rows @ signs[len(rows) :])
-        return np.array([np.linalg.norm(rows), *projections])
+        across = block @ signs[len(rows) :].astype(np.float32)
+        projections = np.einsum("rk,rk->k", signs[: len(rows)], across.reshape(len(rows), -1))
+        return np.array([np.sqrt(np.einsum("rc,rc->r", rows, rows).sum(dtype=np.float64)), *projections])

@@ -137,7 +137,8 @@ class GraphTask(Task):
     def grown(self, form: str, dims: Dims) -> Dims:
         n = dims["nodes"]
         rows = {axis: math.ceil(size * (1 + 1 / n) ** 2) for axis, size in dims.items()}
-        return self.rounded(form, rows | {"nodes": n + 1})
+        above = rows | {"nodes": n + 1}
+        return self.rounded(form, above) if form == "dense" else above  # Rounding each step would inflate the colours.
 
     def invent(self, shapes: Sequence[Dims], count: int, rng: np.random.Generator) -> list[Record]:
         sizes = [dims["nodes"] for dims in shapes[:-1] or shapes]  # The last shape is a reserve, and no typical size.
