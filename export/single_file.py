@@ -15,10 +15,10 @@ from onnx_ir.passes import common
 from torch import Tensor, nn
 
 from graphkiln.export.cases import make_cases
+from graphkiln.export.int8 import calibrate
 from graphkiln.export.onnx.plain_inputs import PlainInputs, plain_inputs
 from graphkiln.export.onnx.traced import specialise, taps, to_onnx
 from graphkiln.export.onnx.writers import writer
-from graphkiln.export.precision import calibrate
 from graphkiln.export.static import capture_at
 from graphkiln.runtime import limits
 from graphkiln.runtime.backends.base import Backend
@@ -120,10 +120,8 @@ def _network(bundle: Bundle, checkpoint: Checkpoint, bucket: Bucket, precision: 
     if bucket in bundle.manifest.buckets:
         return loaded(bundle.onnx_file(bucket, precision))
     if not isinstance(checkpoint.network, Absent):
-        real = [case.item for case in bundle.cases() if not case.edge]
-        return writer(
-            checkpoint, bucket.form, precision, calibrate(checkpoint, real) if precision == "int8" else {}
-        ).write(bucket)
+        int8 = calibrate(checkpoint, bundle.cases()) if precision == "int8" else {}
+        return writer(checkpoint, bucket.form, precision, int8).write(bucket)
     if not (file := bundle.path / any_shape_name(precision)).exists():
         raise InputError(
             f"the code of {checkpoint.network.name} needs its sizes as numbers, so it has been traced at the bundle's "

@@ -23,13 +23,13 @@ class StaticNetwork(nn.Module):
         checkpoint: Checkpoint,
         form: str,
         precision: str = "fp32",
-        ranges: Mapping[str, float] | None = None,
+        int8: Mapping[str, nn.Module] | None = None,
         *,
         blocks: bool = True,
     ) -> None:
         super().__init__()
         self.layout = checkpoint.task.codec.forms[form]
-        self.network = lowered(checkpoint.network, precision, ranges or {})
+        self.network = lowered(checkpoint.network, precision, int8 or {})
         self.blocks = blocks
         self.structure = nn.Module()
         for name, tensor in checkpoint.task.structure.items():

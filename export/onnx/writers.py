@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import onnx_ir as ir
+from torch import nn
 
 from graphkiln.export.onnx.decoder import BLOCKS, decoder_graph
 from graphkiln.export.onnx.graph import TYPES
@@ -31,17 +32,17 @@ class Writer:
     any_shape: ir.Model | None = None  # A module's graph with symbolic sizes, since nothing else can give it again.
 
 
-def writer(checkpoint: Checkpoint, form: str, precision: str, ranges: Mapping[str, float]) -> Writer:
+def writer(checkpoint: Checkpoint, form: str, precision: str, int8: Mapping[str, nn.Module]) -> Writer:
     layout = checkpoint.task.codec.forms[form]
     if isinstance(checkpoint.network, Live):
-        return _of_a_module(StaticNetwork(checkpoint, form, precision, ranges), checkpoint.network)
+        return _of_a_module(StaticNetwork(checkpoint, form, precision, int8), checkpoint.network)
     steps = _steps(checkpoint)
     if steps and isinstance(steps.steps[0], Decode):
         return Writer(partial(decoder_graph, steps.steps[0]), BLOCKS)
     if steps and precision in TYPES:
         blocks = tuple(f"block{t}" for t in range(len(steps.blocks)))
         return Writer(partial(lean_graph, steps, layout, precision=precision), blocks)
-    symbolic = convert(StaticNetwork(checkpoint, form, precision, ranges))
+    symbolic = convert(StaticNetwork(checkpoint, form, precision, int8))
     return Writer(partial(specialise, symbolic, layout), block_names(symbolic))
 
 

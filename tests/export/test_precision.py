@@ -6,14 +6,18 @@ import pytest
 import torch
 
 from graphkiln.export import build, export
+from graphkiln.export.cases import make_cases
+from graphkiln.export.int8 import calibrate
 from graphkiln.runtime import BackendUnavailable, CheckFailed, GraphkilnWarning, load, verify
-from graphkiln.runtime.parity.comparison import compare
+from graphkiln.runtime.parity.comparison import compare, measure_spread
 from graphkiln.runtime.parity.criteria import judge, wrong_cases
+from graphkiln.runtime.progress import silent
 from graphkiln.runtime.store.bundle import open_bundle
 from graphkiln.runtime.store.golden import Case
-from graphkiln.train import train
+from graphkiln.runtime.text.records import Record
 from graphkiln.train.checkpoint import write_checkpoint
-from support import ROOT, random_classifier, real_data, ring
+from graphkiln.train.original import Original
+from support import ROOT, random_classifier, random_graph, real_data, ring
 
 LOWER = ("fp16", "bf16", "int8")
 
@@ -86,21 +90,58 @@ def test_a_network_that_overflows_fp16_only_on_the_largest_graph_is_refused(tmp_
     assert not (tmp_path / "b").exists()
 
 
-@pytest.mark.slow
-def test_an_int8_model_over_its_budget_is_refused_with_the_figures(tmp_path):
-    """One channel is made huge and its reader tiny. That changes nothing in fp32, and drowns the rest in int8."""
-    short = {"repeats": 4, "snr_db": 4, "burst": 0, "epochs": 1, "words_per_epoch": 4800, "held_out_words": 10}
-    checkpoint = train("ldpc", out=tmp_path / "sound", settings=short)
-    message = checkpoint.network.fgnn.layers[0].to_variables[0]
+def cancelling(blocks):
+    """In those blocks, m1 and m2 take small differences of large values, which rounding drowns."""
+    rng = np.random.default_rng(0)
+    graphs = [random_graph(rng, n) for n in [6, 7, 8, 9] * 8]
+    checkpoint = random_classifier(graphs, width=16, blocks=2, sum_scale=0.2)
     with torch.no_grad():
-        for weight in (message.from_factor.weight, message.from_factor.bias, message.from_variable.weight):
-            weight[:8] *= 1e4
-        message.q.weight[:, :8] /= 1e4
+        for block in blocks:
+            for first, second in (checkpoint.network.blocks[block].m1, checkpoint.network.blocks[block].m2):
+                first.bias[:] = 300
+                second.weight[:, 1::2] = -second.weight[:, ::2]
+    return checkpoint, graphs
+
+
+def cases_of(checkpoint, graphs):
+    return make_cases(checkpoint, [Record(graph, id=k) for k, graph in enumerate(graphs)], [], silent)
+
+
+def test_int8_has_a_scale_for_each_channel(monkeypatch):
+    """A few channels are made large and their readers small. That changes nothing in fp32."""
+
+    def error():
+        cases, original = cases_of(checkpoint, graphs), Original(checkpoint, "float32")
+        for name, layer in calibrate(checkpoint, cases).items():
+            original.network.set_submodule(name, layer)
+        errors = [np.abs(original(case.item) - case.expected) for case in cases]
+        return np.mean(errors / measure_spread(checkpoint.task.codec, cases))
+
+    monkeypatch.setattr("graphkiln.export.int8._AIM", np.inf)
+    checkpoint, graphs = cancelling([])
+    assert 1e-4 < (before := error()) < 0.05
+    with torch.no_grad():
+        for first, second in (mlp for block in checkpoint.network.blocks for mlp in (block.m1, block.m2)):
+            first.weight[:4] *= 10
+            first.bias[:4] *= 10
+            second.weight[:, :4] /= 10
+    assert error() < 1.5 * before
+
+
+def test_the_layers_that_int8_hurts_most_stay_in_fp32():
+    checkpoint, graphs = cancelling([1])
+    bulk, lowered = checkpoint.network.bulk_layers(), calibrate(checkpoint, cases_of(checkpoint, graphs))
+    assert {"blocks.1.m1.1", "blocks.1.m2.1"} <= set(bulk) - set(lowered)
+    assert 2 * len(lowered) >= len(bulk)
+
+
+@pytest.mark.slow
+def test_an_int8_model_that_no_backend_runs_well_is_refused_with_the_figures(tmp_path, monkeypatch):
+    checkpoint, graphs = cancelling([0, 1])
     write_checkpoint(checkpoint, tmp_path / "c", force=False)
-    with pytest.raises(
-        CheckFailed, match=r"in int8.*\n  bit_error_rate is 0\.\d+ and the original's 0\.\d+.*budget of 2%"
-    ):
-        export(tmp_path / "c", out=tmp_path / "b", precision="int8", batch=1)
+    monkeypatch.setattr("graphkiln.export.int8._AIM", np.inf)
+    with pytest.raises(CheckFailed, match=r"(?s)int8 on onnxruntime-cpu.*mean error is \d+.*int8 on native-cpu"):
+        export(tmp_path / "c", graphs, out=tmp_path / "b", precision="int8", buckets=1, batch=1)
     assert not (tmp_path / "b").exists()
 
 
