@@ -8,7 +8,8 @@ from pathlib import Path
 
 from graphkiln.export.builders.base import Builder
 from graphkiln.export.tuning import time_backends, time_buckets
-from graphkiln.runtime.backends import BACKENDS, NotRun, backend_class, ready_class, resolve
+from graphkiln.runtime.backends import BACKENDS, NotRun, backend_class, checker, ready_class, resolve
+from graphkiln.runtime.backends.gating import require_not_refused
 from graphkiln.runtime.errors import BackendUnavailable, GraphkilnWarning, InputError
 from graphkiln.runtime.parity.check import ParityReport, check_parity
 from graphkiln.runtime.progress import Report, silent
@@ -56,6 +57,7 @@ def build_opened(
 ) -> BuildReport:
     try:
         kind: type[Builder] = resolve(BACKENDS[backend].builder, "graphkiln.export.builders")
+        require_not_refused(bundle, checker(backend, precision), precision)
         target, not_run = _target(kind, backend, precision, arch)
         key = EngineKey(backend, *target, precision, bundle.digest)
         with publish(key.folder(root), force=True, folder=True) as folder:

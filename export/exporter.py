@@ -4,14 +4,16 @@ import dataclasses
 import itertools
 import math
 import os
-from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
 from torch import nn
 
 from graphkiln.export.cases import CASES_FOR_A_BUDGET, edge_records, make_cases, sample
+from graphkiln.export.gate import gate
+from graphkiln.export.int8 import calibrate
 from graphkiln.export.module import accepted, open_module
 from graphkiln.export.onnx.submodules import explained_in_onnx_runtime, warn_of_what_tensorrt_lacks
 from graphkiln.export.onnx.traced import taps
@@ -19,16 +21,10 @@ from graphkiln.export.onnx.weights import SharedWeights
 from graphkiln.export.onnx.writers import writer
 from graphkiln.export.padding import require_independence
 from graphkiln.export.planning import plan_buckets
-from graphkiln.export.precision import calibrate
-from graphkiln.runtime.backends.base import Backend
-from graphkiln.runtime.backends.native.cpu.backend import NativeCpu
-from graphkiln.runtime.backends.onnxruntime.cpu import OnnxRuntimeCpu
-from graphkiln.runtime.backends.onnxruntime.emulation import Emulation
-from graphkiln.runtime.errors import BackendUnavailable, InputError, located
-from graphkiln.runtime.parity.check import ParityReport, check_parity
+from graphkiln.runtime.errors import InputError, located
+from graphkiln.runtime.parity.check import ParityReport
 from graphkiln.runtime.parity.comparison import measure_spread
 from graphkiln.runtime.parity.criteria import DEFAULT_BUDGET
-from graphkiln.runtime.parity.fingerprints import Fingerprints
 from graphkiln.runtime.progress import Report, silent
 from graphkiln.runtime.schema import require, unknown
 from graphkiln.runtime.store.atomic import check_target, publish
@@ -38,7 +34,6 @@ from graphkiln.runtime.store.bundle import (
     PRECISIONS,
     TAPS,
     Bucket,
-    Bundle,
     BundleManifest,
     any_shape_name,
     onnx_name,
@@ -81,7 +76,8 @@ def export(
     """Plan buckets from `data` (a path, or a list of items), write the bundle and verify it.
 
     The bundle holds each `precision`, and the result has a report for each backend that checked one. A lower
-    one may raise the task's error by the share `budget`. If parity fails, this raises CheckFailed and writes nothing.
+    one may raise the task's error by the share `budget`, and is kept for the backends that pass in it. If fp32 fails
+    anywhere, or a lower one everywhere, this raises CheckFailed and writes nothing.
     With `golden="generated"` it still checks on `data`, but the cases that it stores are invented.
     `options` and `report` are the command line's own: its flags for reading `data`, and its progress bar.
 
@@ -116,7 +112,6 @@ def export(
         if live:
             require_independence(task, live, cases, largest, report)
         private = cases if golden == "generated" else []
-        calibration = [case.item for case in cases if not case.edge]
         if private:
             shapes = [bucket.dims for bucket in planned if bucket.form == planned[0].form and bucket.batch == 1]
             invented = task.invent(shapes, count, np.random.default_rng(0))
@@ -127,36 +122,16 @@ def export(
         folder = stack.enter_context(publish(out, force=force, folder=True))
         write_checkpoint(loaded, folder / CHECKPOINT, force=False)
         write_cases(folder / GOLDEN, task.codec, cases)
-        ranges = calibrate(loaded, calibration) if "int8" in precisions else {}
-        blocks = _write_onnx(folder, loaded, planned, precisions, ranges, report)
+        int8 = calibrate(loaded, private or cases) if "int8" in precisions else {}
+        blocks = _write_onnx(folder, loaded, planned, precisions, int8, report)
         if live:
             stack.enter_context(explained_in_onnx_runtime())
             warn_of_what_tensorrt_lacks(folder / onnx_name(planned[0], precisions[0]))
         manifest = BundleManifest(dump_codec(task.codec), precisions, tuple(planned), blocks, budget, spread)
         write_manifest(folder, "bundle", manifest)
-        bundle, reports = open_bundle(folder), []
-        cases, fingerprints = bundle.cases(), Fingerprints(folder, recording=True)
-        for k, name in enumerate(precisions):
-            report(f"verifying {name}", k, len(precisions))
-            from_files = Emulation if name in ("fp16", "bf16") else OnnxRuntimeCpu
-            for backend in [from_files(bundle, name, None), *_native(bundle, name)]:
-                with closing(backend):
-                    found = [check_parity(backend, private, measure_spread(task.codec, private))] if private else []
-                    found.append(check_parity(backend, cases, fingerprints=fingerprints))
-                reports += [each.require("so no bundle was written") for each in found]
-        fingerprints.save()
-        write_manifest(folder, "bundle", manifest)
-    return tuple(reports)
-
-
-def _native(bundle: Bundle, precision: str) -> list[Backend]:
-    """The backend that `auto` takes on a CPU, if it has kernels for this bundle."""
-    try:
-        NativeCpu.check()
-        NativeCpu.check_precision(precision)
-        return [NativeCpu(bundle, precision, None)]
-    except BackendUnavailable:
-        return []
+        reports, verdicts = gate(open_bundle(folder), private, report)
+        write_manifest(folder, "bundle", dataclasses.replace(manifest, verdicts=verdicts))
+    return reports
 
 
 def _open(
@@ -201,7 +176,7 @@ def _write_onnx(
     checkpoint: Checkpoint,
     buckets: list[Bucket],
     precisions: tuple[str, ...],
-    ranges: dict[str, float],
+    int8: Mapping[str, nn.Module],
     report: Report,
 ) -> tuple[str, ...]:
     weights = SharedWeights(folder)
@@ -209,7 +184,7 @@ def _write_onnx(
     blocks = tuple[str, ...]()
     for k, (precision, form) in enumerate(jobs):
         report(f"writing ONNX files in {precision}", k, len(jobs))
-        own = writer(checkpoint, form, precision, ranges)
+        own = writer(checkpoint, form, precision, int8)
         blocks = own.blocks
         for bucket in buckets:
             if bucket.form == form:

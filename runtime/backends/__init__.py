@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from graphkiln.runtime import limits
+from graphkiln.runtime.backends import gating
 from graphkiln.runtime.backends.base import Backend
 from graphkiln.runtime.backends.cuda.presence import require_gpu
 from graphkiln.runtime.errors import BackendUnavailable, GraphkilnWarning, InputError
@@ -27,6 +28,7 @@ class Entry:
     speed: float  # Against onnxruntime-cpu, as `auto` assumes it where `build` has measured none.
     gpu: bool = False
     builder: str = ""  # The class that makes its engines, if it needs any; with a dot, in export/builders.
+    onnx: bool = False  # Whether it runs the ONNX files, and so is refused where they are.
 
 
 @dataclass(frozen=True)
@@ -41,13 +43,13 @@ class NotRun:
 
 BACKENDS = {
     "native-cuda": Entry(".native.cuda.backend:NativeCuda", 50, True, ".triton_builder:TritonBuilder"),
-    "tensorrt": Entry(".tensorrt.runner:TensorRt", 40, True, ".tensorrt_builder:TensorRtBuilder"),
-    "tensorrt-rtx": Entry(".tensorrt.runner:TensorRtRtx", 30, True, ".tensorrt_builder:TensorRtBuilder"),
+    "tensorrt": Entry(".tensorrt.runner:TensorRt", 40, True, ".tensorrt_builder:TensorRtBuilder", onnx=True),
+    "tensorrt-rtx": Entry(".tensorrt.runner:TensorRtRtx", 30, True, ".tensorrt_builder:TensorRtBuilder", onnx=True),
     "inductor-cuda": Entry(".inductor.cuda:InductorCuda", 20, True, ".inductor_builder:InductorBuilder"),
-    "onnxruntime-cuda": Entry(".onnxruntime.cuda:OnnxRuntimeCuda", 5, True),
+    "onnxruntime-cuda": Entry(".onnxruntime.cuda:OnnxRuntimeCuda", 5, True, onnx=True),
     "native-cpu": Entry(".native.cpu.backend:NativeCpu", 2),
     "inductor-cpu": Entry(".inductor.cpu:InductorCpu", 1.05, False, ".inductor_builder:InductorBuilder"),
-    "onnxruntime-cpu": Entry(".onnxruntime.cpu:OnnxRuntimeCpu", 1),
+    "onnxruntime-cpu": Entry(".onnxruntime.cpu:OnnxRuntimeCpu", 1, onnx=True),
 }
 
 
@@ -74,6 +76,24 @@ def ready_class(name: str) -> type[Backend]:
     return found
 
 
+def checker(name: str, precision: str) -> str:
+    """The backend whose verdict stands for this one's."""
+    return gating.checker_of_files(precision) if name in BACKENDS and BACKENDS[name].onnx else name
+
+
+def needs_a_verdict(name: str) -> bool:
+    """Engines are checked as they are built, and a GPU owes nothing to the kind of CPU."""
+    return name not in BACKENDS or not (BACKENDS[name].gpu or BACKENDS[name].builder)
+
+
+def doubt(bundle: Bundle, name: str, precision: str) -> str | None:
+    """Why the bundle's verdicts do not vouch for this backend here, if so."""
+    checkers = {name, checker(name, precision)}
+    if not needs_a_verdict(name) or any(gating.has_passed_here(bundle, each, precision) for each in checkers):
+        return None
+    return f"{name} has not passed in {precision} on this kind of CPU; run graphkiln verify {bundle.path}"
+
+
 def open_backend(
     bundle: Bundle,
     name: str,
@@ -97,6 +117,7 @@ def open_backend(
 def _open(bundle: Bundle, name: str, precision: str, threads: int | None, root: Path) -> Backend:
     chosen = ready_class(name)
     warning = chosen.check_precision(precision)
+    gating.require_not_refused(bundle, checker(name, precision), precision)
     folder, built = None, None
     if BACKENDS[name].builder:
         folder, built = find_engines(bundle, chosen.engine_key(bundle, precision), root)
@@ -145,20 +166,28 @@ def _ranking(bundle: Bundle, precision: str, root: Path) -> list[str]:
 
 
 def _open_fastest(bundle: Bundle, precision: str | None, threads: int | None, root: Path) -> Backend:
-    """Of the backends that work here and have their engines; in the first precision that any can run."""
+    """Of the backends that work here and have their engines; in the first precision that any can run.
+
+    One that has not passed on this kind of CPU comes after all that have.
+    """
     causes = []
-    for chosen in _precisions(bundle, precision):
-        for name in _ranking(bundle, chosen, root):
-            try:
-                with ExitStack() as on_failure:
-                    backend = on_failure.enter_context(closing(_open(bundle, name, chosen, threads, root)))
-                    backend.check_for_auto()
-                    on_failure.pop_all()
-            except BackendUnavailable as error:
-                causes.append(f"\n  {name}, {chosen}: {error}")
-                if isinstance(error, StaleEngines):
-                    warnings.warn(f"{name} is passed over: {error}", GraphkilnWarning, stacklevel=2)
-            else:
-                logging.getLogger("graphkiln").info("auto chose %s in %s for %s", name, chosen, bundle.path)
-                return backend
+    ranked = [(name, each) for each in _precisions(bundle, precision) for name in _ranking(bundle, each, root)]
+    doubts = {choice: doubt(bundle, *choice) for choice in ranked}
+    for name, chosen in sorted(ranked, key=lambda choice: bool(doubts[choice])):
+        try:
+            with ExitStack() as on_failure:
+                backend = on_failure.enter_context(closing(_open(bundle, name, chosen, threads, root)))
+                backend.check_for_auto()
+                on_failure.pop_all()
+        except BackendUnavailable as error:
+            causes.append(f"\n  {name}, {chosen}: {error}")
+            if isinstance(error, StaleEngines):
+                warnings.warn(f"{name} is passed over: {error}", GraphkilnWarning, stacklevel=2)
+        else:
+            passed = {(each.backend, each.precision) for each in bundle.manifest.verdicts if each.passed}
+            better = ranked[: ranked.index((name, chosen))] if not doubts[name, chosen] else []
+            if why := next((doubts[each] for each in better if each in passed and doubts[each]), None):
+                warnings.warn(f"auto takes {name} in {chosen}, since {why}", GraphkilnWarning, stacklevel=2)
+            logging.getLogger("graphkiln").info("auto chose %s in %s for %s", name, chosen, bundle.path)
+            return backend
     raise BackendUnavailable(f"no backend can run {bundle.path} here:{''.join(causes)}")

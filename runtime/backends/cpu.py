@@ -9,6 +9,8 @@ from functools import cache
 from pathlib import Path
 
 _IMPORTED_BY = os.getpid()
+_ARITHMETIC = {"avx2", "avx_vnni", "avx512f", "avx512_vnni", "avx512_bf16", "amx_int8", "amx_bf16"}
+_ARITHMETIC |= {"asimddp", "i8mm", "bf16"}
 
 
 def is_forked() -> bool:
@@ -51,6 +53,11 @@ def cpu_flags() -> frozenset[str]:
 
 def has_bf16() -> bool:
     return bool(cpu_flags() & {"avx512_bf16", "amx_bf16", "bf16"})
+
+
+def cpu_kind() -> str:
+    """CPUs of one kind do a lower precision's arithmetic alike."""
+    return " ".join([platform.machine(), *sorted(cpu_flags() & _ARITHMETIC)])
 
 
 def cpu_name() -> str:

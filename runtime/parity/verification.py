@@ -6,9 +6,10 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from graphkiln.runtime.backends import ALL, BACKENDS, NotRun, open_each
+from graphkiln.runtime.backends import ALL, BACKENDS, NotRun, needs_a_verdict, open_each
 from graphkiln.runtime.backends.base import Backend
 from graphkiln.runtime.backends.cpu import cpu_name
+from graphkiln.runtime.backends.gating import EMULATION, note_verdict, require_not_refused
 from graphkiln.runtime.backends.native.cuda.library import import_triton
 from graphkiln.runtime.errors import BackendUnavailable, InputError
 from graphkiln.runtime.parity.audit import GOLDEN_CASES, Audit, audit
@@ -17,8 +18,6 @@ from graphkiln.runtime.parity.fingerprints import Fingerprints
 from graphkiln.runtime.progress import Report, silent
 from graphkiln.runtime.schema import unknown
 from graphkiln.runtime.store.bundle import Bundle, open_bundle
-
-EMULATION = "emulation"
 
 
 @dataclass(frozen=True)
@@ -73,6 +72,8 @@ def golden_check(bundle: Bundle, budget: float | None) -> Callable[[Backend], Pa
     def check(backend: Backend) -> ParityReport:
         report = check_parity(backend, cases, budget=budget, fingerprints=fingerprints)
         backend.note_verdict(report.passed)
+        if budget is None and needs_a_verdict(backend.name):
+            note_verdict(bundle, backend.name, backend.precision, report.passed)
         return report
 
     return check
@@ -98,6 +99,10 @@ def backends_to_verify(
         if name in (ALL, EMULATION) and chosen in ("fp16", "bf16"):
             try:
                 from graphkiln.runtime.backends.onnxruntime.emulation import Emulation
+
+                require_not_refused(bundle, EMULATION, chosen)
+            except BackendUnavailable as error:
+                yield NotRun(EMULATION, chosen, str(error))
             except ImportError:
                 yield NotRun(EMULATION, chosen, "it needs the package onnx-ir; run pip install onnx-ir")
             else:

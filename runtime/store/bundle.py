@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 from graphkiln.runtime.errors import BackendUnavailable, InputError, located
 from graphkiln.runtime.store.golden import Case, read_cases
 from graphkiln.runtime.store.manifest import NAME, WEIGHTS, CheckpointManifest, read_manifest, sha256
+from graphkiln.runtime.store.verdicts import Verdict
 from graphkiln.runtime.tasks.codec import Codec, load_codec
 from graphkiln.runtime.tasks.steps import Network
 from graphkiln.runtime.tasks.tensors import Dims, cover
@@ -52,6 +53,7 @@ class BundleManifest:
     blocks: tuple[str, ...]  # The names of the blocks' outputs in every ONNX file, in order.
     budget: float  # The share by which a lower precision may raise the task's error.
     spread: tuple[float, ...]  # Of each output column on real items; errors are measured against it.
+    verdicts: tuple[Verdict, ...] = ()  # Of each backend that `export` checked, in each precision.
 
 
 @dataclass(frozen=True)

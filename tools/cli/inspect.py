@@ -27,6 +27,7 @@ def describe(path: Path) -> dict[str, Any]:
         "format_version": version,
         "bytes": sum(file.stat().st_size for file in path.rglob("*") if file.is_file() and root not in file.parents),
         "precisions": list(bundle.manifest.precisions),
+        "verdicts": to_json(bundle.manifest.verdicts),
         "buckets": [{"name": bucket.name} | to_json(bucket) for bucket in bundle.manifest.buckets],
         "golden_cases": len(bundle.cases()),
         "engines": to_json(built_engines(root)),
@@ -43,6 +44,9 @@ def inspect(path: flags.StoredPath, json: flags.Json = False) -> None:
     print_fields([*_flatten(found["task"]), *_flatten(training)])
     if found["kind"] == "bundle":
         print_fields((key, found[key]) for key in ("precisions", "golden_cases"))
+        for each in found["verdicts"]:
+            outcome = "passed" if each["passed"] else f"refused ({each['reason']})"
+            print_fields([(each["precision"], f"{each['backend']} {outcome} on {each['cpu']}")])
         print_fields(("engines", {**entry["key"], "bundle": entry["key"]["bundle"][:12]}) for entry in found["engines"])
         say()
         print_table([{"input layout": b["form"], "batch": b["batch"]} | b["dims"] for b in found["buckets"]])
