@@ -1,8 +1,10 @@
 """What the benchmark times. Each contender goes from raw items to their outputs, and clocks its own network."""
 
+import sys
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +17,8 @@ from graphkiln.runtime.model import Model
 from graphkiln.runtime.tasks.codec import Codec
 from graphkiln.runtime.tasks.tensors import Tensors, cover, dims_of, pad
 
-EAGER, COMPILED, PLAIN_ONNX = "eager PyTorch", "torch.compile", "plain ONNX"
-PEERS = {"eager": EAGER, "compile": COMPILED, "onnx": PLAIN_ONNX}
+EAGER, COMPILED, PLAIN_ONNX, OPENVINO = "eager PyTorch", "torch.compile", "plain ONNX", "OpenVINO"
+PEERS = {"eager": EAGER, "compile": COMPILED, "onnx": PLAIN_ONNX, "openvino": OPENVINO}
 _ANY_BATCH = 256  # Reported for a backend that takes any number of items.
 
 
@@ -97,12 +99,33 @@ class PlainOnnx(Peer):
 
     def run(self, feeds: Tensors, padded: bool) -> np.ndarray:
         if padded not in self.sessions:
-            from graphkiln.runtime.backends.onnxruntime.library import ort
-
-            options = ort.SessionOptions()
-            options.intra_op_num_threads, options.log_severity_level = self.threads, 3
-            session = ort.InferenceSession(self.file(self.folder, padded), options, ["CPUExecutionProvider"])
-            self.sessions[padded] = session, [each.name for each in session.get_inputs()]
-        session, names = self.sessions[padded]
-        output: np.ndarray = session.run(None, {name: feeds[name] for name in names})[0]
+            self.sessions[padded] = self.open(self.file(self.folder, padded))
+        run, names = self.sessions[padded]
+        output: np.ndarray = run({name: feeds[name] for name in names})[0]
         return output
+
+    def open(self, file: Path) -> tuple[Callable[[Tensors], Any], list[str]]:
+        """What runs the file, and the names of its inputs."""
+        from graphkiln.runtime.backends.onnxruntime.library import ort
+
+        options = ort.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = self.threads, 3
+        session = ort.InferenceSession(file, options, ["CPUExecutionProvider"])
+        return partial(session.run, None), [each.name for each in session.get_inputs()]
+
+
+class OpenVino(PlainOnnx):
+    """The same files in OpenVINO. It is held to fp32, since it takes bf16 where the CPU has that."""
+
+    name = OPENVINO
+
+    def open(self, file: Path) -> tuple[Callable[[Tensors], Any], list[str]]:
+        sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]  # It then reports to no one.
+        import openvino
+
+        settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY", "ENABLE_CPU_PINNING": False}
+        model = openvino.Core().compile_model(file, "CPU", settings | {"INFERENCE_NUM_THREADS": self.threads})
+        return model.create_infer_request().infer, [each.any_name for each in model.inputs]
+
+
+ON_PLAIN_ONNX = {PLAIN_ONNX: PlainOnnx, OPENVINO: OpenVino}

@@ -4,16 +4,19 @@ import json
 import re
 import subprocess
 import sys
+import tempfile
 import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from graphkiln.runtime.backends import BACKENDS, open_backend
 from graphkiln.runtime.errors import CheckFailed
 from graphkiln.runtime.store.bundle import open_bundle
-from graphkiln.tools.bench.contenders import COMPILED, PLAIN_ONNX, Contender, Ours, PlainOnnx
-
-ITEMS = "items.jsonl"
+from graphkiln.runtime.tasks.codec import Codec
+from graphkiln.tools.bench.contenders import COMPILED, ON_PLAIN_ONNX, Contender, Ours
 
 
 @dataclass(frozen=True)
@@ -24,26 +27,41 @@ class Job:
     threads: int
     bundle: str
     engine_dir: str | None
-    scratch: str  # With the items and the plain ONNX files.
+    items: str  # The file that `scratch` wrote.
+    plain: str = ""  # The folder with the plain ONNX files.
+    together: bool = False  # Whether all items go in one call.
 
 
-def measure(job: Job) -> tuple[float, float | None]:
-    """The seconds from starting Python to the first answer; and the most megabytes of host memory, on Linux."""
+@dataclass(frozen=True)
+class Footprint:
+    first_answer_s: float  # From starting Python.
+    answering_s: float  # In all its calls.
+    peak_mb: float | None  # Of host memory, on Linux.
+
+
+@contextmanager
+def scratch(codec: Codec, items: Sequence[Any]) -> Iterator[str]:
+    with tempfile.TemporaryDirectory() as folder:
+        (file := Path(folder, "items.jsonl")).write_text("".join(json.dumps(codec.dump_item(x)) + "\n" for x in items))
+        yield str(file)
+
+
+def measure(job: Job) -> Footprint:
     started = time.time()
     child = subprocess.run([sys.executable, "-m", __name__, json.dumps(asdict(job))], capture_output=True, text=True)
     if child.returncode:
         raise CheckFailed(f"{job.name} failed in a process of its own: {child.stderr[-1000:]}")
-    answered, megabytes = json.loads(child.stdout.splitlines()[-1])
-    return answered - started, megabytes
+    answered, seconds, megabytes = json.loads(child.stdout.splitlines()[-1])
+    return Footprint(answered - started, seconds, megabytes)
 
 
-def _serve(job: Job) -> tuple[float, float | None]:
+def _serve(job: Job) -> tuple[float, float, float | None]:
     bundle = open_bundle(job.bundle)
     contender: Contender
     if job.name in BACKENDS:
         contender = Ours(open_backend(bundle, job.name, job.precision, job.threads, job.engine_dir))
-    elif job.name == PLAIN_ONNX:
-        contender = PlainOnnx(bundle.codec, Path(job.scratch), job.threads)
+    elif job.name in ON_PLAIN_ONNX:
+        contender = ON_PLAIN_ONNX[job.name](bundle.codec, Path(job.plain), job.threads)
     else:
         import torch
 
@@ -52,15 +70,18 @@ def _serve(job: Job) -> tuple[float, float | None]:
 
         torch.set_num_threads(job.threads)
         contender = PyTorch(read_checkpoint(bundle.path), job.device, compiled=job.name.startswith(COMPILED))
-    answered = 0.0
-    with Path(job.scratch, ITEMS).open() as lines:
-        for line in lines:
-            contender.answer([bundle.codec.load_item(json.loads(line))])
+    answered = seconds = 0.0
+    with Path(job.items).open() as lines:
+        items = (bundle.codec.load_item(json.loads(line)) for line in lines)
+        for call in [list(items)] if job.together else ([item] for item in items):
+            started = time.perf_counter()
+            contender.answer(call)
+            seconds += time.perf_counter() - started
             answered = answered or time.time()
     # Not getrusage, whose figure includes the parent's memory at the fork.
     status = Path("/proc/self/status")
     found = re.search(r"VmHWM:\s*(\d+)", status.read_text()) if status.exists() else None
-    return answered, int(found[1]) * 1024 / 1e6 if found else None
+    return answered, seconds, int(found[1]) * 1024 / 1e6 if found else None
 
 
 if __name__ == "__main__":

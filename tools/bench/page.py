@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from graphkiln.tools.bench.contenders import COMPILED, EAGER, PLAIN_ONNX
+from graphkiln.tools.bench.contenders import COMPILED, EAGER, OPENVINO, PLAIN_ONNX
 from graphkiln.tools.plots import panels
 
 _PORTABLE = "onnxruntime-cpu"
+_PEERS = EAGER, COMPILED, PLAIN_ONNX, OPENVINO
 _DETAILS = {
     "p50, ms": "{p50_ms:.2f}",
     "p99": "{p99_ms:.2f}",
@@ -31,8 +32,8 @@ def write_page(runs: dict[str, Any], root: Path) -> str:
         ours, lower, peers = _parts(run)
         portable = next(row for row in run["results"] if row["name"] == _PORTABLE)
         ratios = [f"{peer['mean_ms'] / ours['mean_ms']:.1f}" if peer else "" for peer in peers]
-        untimed = "refused" if run.get("refused") else ""
-        lowered = f"{lower['speedup']:.1f} in {lower['precision']}" if lower else untimed
+        timed = [f"{row['speedup']:.1f} in {row['precision']}" for row in lower]
+        lowered = ", ".join([*timed, *(f"{precision} refused" for precision in run.get("refused", ()))])
         rows.append([name, *(f"{row['p50_ms']:.2f} ms" for row in (ours, portable)), *ratios, lowered])
         if unit := run.get("batch_unit"):
             ratios = [f"{ours['items_per_second'] / peer['items_per_second']:.1f}" if peer else "" for peer in peers]
@@ -40,8 +41,9 @@ def write_page(runs: dict[str, Any], root: Path) -> str:
             rows.append([f"{name}, each side's best batch", *rates, *ratios, ""])
     last = list(runs.values())[-1]
     header = ["work", f"`{last['auto']}`, fp32", f"`{_PORTABLE}`", "times eager PyTorch", f"times `{COMPILED}`"]
-    machine = ", ".join(f"{k} {v}" for k, v in last["machine"].items() if k in ("python", "torch") or "onnx" in k)
-    headline = _table([*header, f"times {PLAIN_ONNX}", "lower precision, times eager"], rows)
+    shown = "python", "torch", "openvino"
+    machine = ", ".join(f"{k} {v}" for k, v in last["machine"].items() if k in shown or "onnx" in k)
+    headline = _table([*header, f"times {PLAIN_ONNX}", f"times {OPENVINO}", "lower precision, times eager"], rows)
     headline += f"\n\n{last['threads']} cores of an {last['machine']['cpu']}; {machine}."
 
     details = [
@@ -59,17 +61,24 @@ def write_page(runs: dict[str, Any], root: Path) -> str:
     full += (
         "\n\nThe measured peak, in GFLOP/s: " + ", ".join(f"{name} {rate:.0f}" for name, rate in peaks.items()) + "."
     )
+    scaled = [
+        [name, row["name"], f"{row['items']:,}", f"{row['answering_s']:.2f}", f"{row['peak_mb'] or np.nan:.0f}"]
+        for name, run in runs.items()
+        for row in sorted(run.get("scaled", ()), key=lambda row: row["name"])
+    ]
+    if scaled:
+        full += "\n\n" + _table(["work", "run by", "items in one call", "seconds", "peak MB"], scaled)
     _replace(root / "README.md", headline)
     _replace(root / "docs/speed.md", full)
     _chart(runs, root / "docs/speed.png")
     return headline
 
 
-def _parts(run: dict[str, Any]) -> tuple[Any, Any, list[Any]]:
-    """The rows of `auto` in fp32, of the lower precision, and of the peers."""
+def _parts(run: dict[str, Any]) -> tuple[Any, list[Any], list[Any]]:
+    """The rows of `auto` in fp32, of the lower precisions, and of the peers."""
     fp32 = {row["name"]: row for row in run["results"] if row["precision"] == "fp32"}
-    lower = next((row for row in run["results"] if row["precision"] != "fp32"), None)
-    peers = [fp32.get(name) or fp32.get(f"{name} on the GPU") for name in (EAGER, COMPILED, PLAIN_ONNX)]
+    lower = [row for row in run["results"] if row["precision"] != "fp32"]
+    peers = [fp32.get(name) or fp32.get(f"{name} on the GPU") for name in _PEERS]
     return fp32[run["auto"]], lower, peers
 
 
@@ -83,15 +92,18 @@ def _replace(file: Path, text: str) -> None:
 
 
 def _chart(runs: dict[str, Any], file: Path) -> None:
-    labels = EAGER, COMPILED, PLAIN_ONNX, "graphkiln, fp32", "graphkiln, lower precision"
-    columns = [[*peers, ours, lower] for ours, lower, peers in map(_parts, runs.values())]
-    with panels(file, 1, size=(9, 3.6)) as [axis]:
-        for k, (label, colour) in enumerate(zip(labels, ("0.8", "0.6", "0.4", "C0", "C1"), strict=True)):
+    labels = *_PEERS, "graphkiln, fp32", "graphkiln, best lower precision"
+    columns = [
+        [*peers, ours, max(lower, key=lambda row: row["speedup"], default=None)]
+        for ours, lower, peers in map(_parts, runs.values())
+    ]
+    with panels(file, 1, size=(12, 3.8)) as [axis]:
+        for k, (label, colour) in enumerate(zip(labels, ("0.85", "0.7", "0.55", "0.35", "C0", "C1"), strict=True)):
             heights = [column[k]["speedup"] if column[k] else np.nan for column in columns]
             if np.isnan(heights).all():
                 continue
-            bars = axis.bar(np.arange(len(runs)) + 0.17 * (k - 2), heights, 0.16, label=label, color=colour, zorder=2)
-            axis.bar_label(bars, fmt="%.1f", fontsize=8)
+            bars = axis.bar(np.arange(len(runs)) + 0.15 * (k - 2.5), heights, 0.14, label=label, color=colour, zorder=2)
+            axis.bar_label(bars, fmt="%.1f", fontsize=7)
         axis.set(xticks=range(len(runs)), xticklabels=list(runs), ylabel="times eager PyTorch, at batch 1")
         axis.margins(y=0.1)
         axis.xaxis.grid(False)

@@ -34,8 +34,12 @@ class PyTorch(Peer):
         return output
 
 
-def export_plainly(checkpoint: Checkpoint, folder: Path) -> None:
-    for padded in (False, True):
+def export_plainly(checkpoint: Checkpoint, folder: Path, *, batches: bool) -> None:
+    """One file for single items, and one for `batches`. Those that are there are kept."""
+    folder.mkdir(exist_ok=True)
+    for padded in (False, True)[: 1 + batches]:
+        if (file := PlainOnnx.file(folder, padded)).exists():
+            continue
         network = StaticNetwork(checkpoint, next(iter(checkpoint.task.codec.forms)), blocks=False)
         if not padded:
             needed = checkpoint.task.unpadded(dict.fromkeys(network.layout, torch.zeros(0)))
@@ -45,4 +49,5 @@ def export_plainly(checkpoint: Checkpoint, folder: Path) -> None:
                 capture(network, network.layout), input_names=list(network.layout), verbose=False
             )
         assert program is not None
-        program.save(PlainOnnx.file(folder, padded))
+        program.save(draft := file.with_suffix(".partial"))
+        draft.rename(file)

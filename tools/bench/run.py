@@ -1,12 +1,13 @@
 """Latency and throughput beside the peers: the same weights, items and threads, interleaved in one run."""
 
 import dataclasses
-import json
 import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -28,14 +29,14 @@ from graphkiln.runtime.store.golden import Case
 from graphkiln.runtime.text.records import ReadOptions
 from graphkiln.tools.bench import footprint
 from graphkiln.tools.bench.arithmetic import Counter, peak
-from graphkiln.tools.bench.contenders import COMPILED, PEERS, Contender, Ours, PlainOnnx
+from graphkiln.tools.bench.contenders import COMPILED, ON_PLAIN_ONNX, OPENVINO, PEERS, Contender, Ours
 from graphkiln.tools.bench.pytorch import PyTorch, export_plainly
 from graphkiln.tools.diagnosis import versions
 from graphkiln.train.checkpoint import Checkpoint, read_checkpoint
 
 # Contenders take turns of this many items. Between turns the last one's threads are left to fall asleep.
 _TURN = 25
-_PAUSE_SECONDS = 0.03
+_PAUSE_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
@@ -82,10 +83,15 @@ def benchmark(
     repeats: int,
     peers: Sequence[str] = (),
     quick: bool = False,
+    throughput: bool = True,
+    plain: Path | None = None,
     engine_dir: Path | None = None,
     report: Report,
 ) -> Benchmark:
-    """Backends of one bundle beside eager PyTorch and `peers`. With one on a GPU, PyTorch runs there too."""
+    """Backends of one bundle beside eager PyTorch and `peers`. With one on a GPU, PyTorch runs there too.
+
+    `plain` is a folder in which the peers' ONNX files are kept.
+    """
     for peer in set(peers) - set(PEERS):
         raise unknown("peer", peer, PEERS)
     backends, not_run = [b for b in opened if isinstance(b, Backend)], [b for b in opened if isinstance(b, NotRun)]
@@ -98,7 +104,7 @@ def benchmark(
 
     with ExitStack() as stack:
         stack.enter_context(tidying_up())
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        plain = plain or Path(stack.enter_context(tempfile.TemporaryDirectory()))
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(threads)
         contenders: list[Contender] = [Ours(stack.enter_context(closing(backend))) for backend in backends]
@@ -111,10 +117,13 @@ def benchmark(
                 contenders.append(compiled)
             except RuntimeError as error:
                 not_run.append(NotRun(COMPILED, "fp32", str(error).partition("\n")[0]))
-        if "onnx" in peers:
+        for name in (name for peer, name in PEERS.items() if peer in peers and name in ON_PLAIN_ONNX):
+            if name == OPENVINO and not find_spec("openvino"):
+                not_run.append(NotRun(name, "fp32", "it is not installed; run pip install openvino"))
+                continue
             report("exporting plain ONNX", 0, 1)
-            export_plainly(checkpoint, scratch)
-            contenders.append(PlainOnnx(bundle.codec, scratch, threads))
+            export_plainly(checkpoint, plain, batches=throughput and not quick)
+            contenders.append(ON_PLAIN_ONNX[name](bundle.codec, plain, threads))
 
         errors = [judge.check(contender) for contender in contenders]
         times = _interleave(contenders, work * repeats, report)
@@ -122,18 +131,17 @@ def benchmark(
         results = [_timing(*each, unit) for each in zip(contenders, times, errors, strict=True)]
         peaks: dict[str, float] = {}
         if not quick:
-            lines = (json.dumps(bundle.codec.dump_item(item)) + "\n" for item in work)
-            (scratch / footprint.ITEMS).write_text("".join(lines))
-            results = _add_throughput(results, contenders, judge, repeats)
+            file = stack.enter_context(footprint.scratch(bundle.codec, work))
+            results = _add_throughput(results, contenders, judge, repeats) if throughput else results
             results, peaks = _add_arithmetic(results, contenders, checkpoint, work, threads)
             for k, each in enumerate(contenders):
                 report(f"starting {each.name} afresh", k, len(contenders))
                 path = (each.backend.bundle if isinstance(each, Ours) else bundle).path
-                places = str(path), str(engine_dir) if engine_dir else None, str(scratch)
-                job = footprint.Job(each.name, each.precision, each.device, threads, *places)
-                seconds, megabytes = footprint.measure(job)
-                results[k] = dataclasses.replace(results[k], first_answer_s=seconds, peak_mb=megabytes)
-    return Benchmark(len(cases), repeats, threads, baseline.name, versions(), peaks, tuple(results), tuple(not_run))
+                places = str(path), str(engine_dir) if engine_dir else None, file, str(plain)
+                found = footprint.measure(footprint.Job(each.name, each.precision, each.device, threads, *places))
+                results[k] = dataclasses.replace(results[k], first_answer_s=found.first_answer_s, peak_mb=found.peak_mb)
+    machine = versions() | ({"openvino": version("openvino")} if "openvino" in peers and find_spec("openvino") else {})
+    return Benchmark(len(cases), repeats, threads, baseline.name, machine, peaks, tuple(results), tuple(not_run))
 
 
 class _Judge:
