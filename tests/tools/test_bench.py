@@ -1,8 +1,8 @@
 """What the benchmark reports, and what it refuses to time. Nothing here asserts a speed."""
 
 import json
-import shutil
 from dataclasses import asdict
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -43,7 +43,7 @@ def test_every_backend_and_peer_gets_every_figure(cli, graph_bundle, graph_file,
 
 
 @pytest.mark.parametrize("name", ["decoder", "rings"])
-@pytest.mark.parametrize("refused", [{}, {"int8": "over its budget"}])
+@pytest.mark.parametrize("refused", [[], ["int8"]])
 @pytest.mark.parametrize("unit", ["", "words"])
 def test_the_headline_goes_by_what_a_run_recorded_and_not_by_its_name(pages, name, refused, unit):
     rows = [
@@ -52,27 +52,52 @@ def test_the_headline_goes_by_what_a_run_recorded_and_not_by_its_name(pages, nam
     ]
     run = {"results": rows, "auto": "native-cpu", "threads": 1, "machine": {"cpu": "abacus"}, "peak_gflops": {}}
     table = write_page({name: run | {"refused": refused, "batch_unit": unit}}, pages)
-    assert f"| {name} | 1.00 ms | 2.00 ms | 4.0 |  |  | {'refused' if refused else ''} |" in table
+    assert f"| {name} | 1.00 ms | 2.00 ms | 4.0 |  |  |  | {'int8 refused' if refused else ''} |" in table
     assert (f"| {name}, each side's best batch | 1,000 {unit}/s | 500 {unit}/s | 4.0 |" in table) == bool(unit)
 
 
-def test_the_suite_records_why_a_precision_was_refused(graph_checkpoint, graph_file, tmp_path, monkeypatch):
-    def export(checkpoint, data, *, precision="fp32", **options):
-        if precision != "fp32":
-            raise CheckFailed("over its budget")
+@pytest.mark.slow
+def test_the_suite_goes_on_without_a_refused_precision_and_resumes(graph_checkpoint, graph_file, pages, monkeypatch):
+    def export(checkpoint, data, *, precision, **options):
+        exports.append(list(precision))
+        if "int8" in precision:
+            raise CheckFailed("parity failed in int8 on native-cpu")
+        honest(checkpoint, data, precision=precision, buckets=1, batch=1, **options)
 
+    def run(*flags):
+        common = f"--data={graph_file.parent}", "--cache=cache", "--no-inductor"
+        monkeypatch.setattr("sys.argv", ["suite", *common, *flags])
+        suite.main()
+        return json.loads((pages / "cache/rings/figures.json").read_text())
+
+    exports, honest = [], suite.export
+    work = suite.Work(graph_file.name, str(graph_checkpoint), None, 3, ("int8",), (), scaled=True)
     monkeypatch.setattr(suite, "export", export)
-    monkeypatch.setattr(suite, "measure", lambda work, data, folder: {})
-    monkeypatch.setattr(suite, "write_page", lambda runs, root: "")
-    monkeypatch.setattr(suite, "WORK", {"rings": suite.Work(graph_file.name, "csl")})
-    monkeypatch.setattr("sys.argv", ["suite", f"--data={graph_file.parent}", f"--cache={tmp_path}", "--no-inductor"])
-    shutil.copytree(graph_checkpoint, tmp_path / "rings/checkpoint")
-    suite.main()
-    assert list(json.loads((tmp_path / "rings/figures.json").read_text())["refused"].values()) == ["over its budget"]
+    monkeypatch.setattr(suite, "WORK", {"rings": work})
+    monkeypatch.chdir(pages)
+    figures = run()
+    assert figures["refused"] == ["int8"]
+    assert {(row["name"], row["items"]) for row in figures["scaled"]} >= {("native-cpu", 3), ("native-cpu", 30)}
+    assert "| rings | native-cpu | 30 | " in (pages / "docs/speed.md").read_text()
+    assert run("--resume") == figures
+    assert exports == [["fp32", "int8"], ["fp32"]]
+
+
+@pytest.mark.slow
+def test_openvino_is_timed_in_fp32_or_said_to_be_missing(cli, graph_bundle, graph_file):
+    run = cli(
+        "bench", graph_bundle, "--data", graph_file, "--items", 3, "--peers", "openvino", "--quick", "--json"
+    ).json
+    if find_spec("openvino"):
+        assert next(row for row in run["results"] if row["name"] == "OpenVINO")["max_error"] < 1e-4
+    else:
+        assert "pip install openvino" in next(
+            each["reason"] for each in run["not_run"] if each["backend"] == "OpenVINO"
+        )
 
 
 def test_a_peer_with_wrong_answers_is_not_timed(cli, decoder_bundle, monkeypatch):
-    monkeypatch.setattr("graphkiln.tools.bench.run.export_plainly", lambda checkpoint, folder: None)
+    monkeypatch.setattr("graphkiln.tools.bench.run.export_plainly", lambda checkpoint, folder, batches: None)
     monkeypatch.setattr(PlainOnnx, "run", lambda self, feeds, padded: np.zeros((1, 7)))
     result = cli("bench", decoder_bundle, "--items", 2, "--peers", "onnx", "--quick")
     assert (result.status, result.out) == (1, "")

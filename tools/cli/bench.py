@@ -16,9 +16,7 @@ def bench(
     bundle: flags.BundlePath,
     data: flags.Data = None,
     backend: flags.Backends = ALL,
-    peers: Annotated[
-        str, Option(help="Of compile, onnx and openvino; eager always runs.")
-    ] = "eager,compile,onnx",
+    peers: Annotated[str, Option(help="Of compile, onnx and openvino; eager always runs.")] = "eager,compile,onnx",
     quick: Annotated[bool, Option("--quick", help="Only latency: no throughput, memory or start-up.")] = False,
     precision: flags.Precision = None,
     engine_dir: flags.EngineDir = None,
