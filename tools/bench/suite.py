@@ -45,6 +45,7 @@ class Work:
     lower: tuple[str, ...] = _LOWER
     peers: tuple[str, ...] = tuple(PEERS)
     batch_unit: str = ""  # What its items are called, if their rate in batches is to be timed too.
+    max_nodes: int | None = None  # The sample's largest, where the few larger graphs would take most of the export.
     scaled: bool = False  # Whether to run ten times the items as well.
 
 
@@ -52,8 +53,8 @@ class Work:
 _BRIEF = {"epochs": 1, "limit": 1500, "schedule": "linear", "learning_rate": 1e-4, "bf16": has_bf16()}
 WORK = {
     "MUTAG": Work("graphs/benchmark/MUTAG.zip", "paper-classification", _BRIEF | {"epochs": 30}),
-    "NCI1": Work("graphs/benchmark/NCI1.zip", "paper-classification", _BRIEF, 60),
-    "IMDB-B": Work("graphs/benchmark/IMDBBINARY.zip", "paper-classification", _BRIEF | {"epochs": 4}),
+    "NCI1": Work("graphs/benchmark/NCI1.zip", "paper-classification", _BRIEF, 60, max_nodes=60),
+    "IMDB-B": Work("graphs/benchmark/IMDBBINARY.zip", "paper-classification", _BRIEF | {"epochs": 4}, max_nodes=72),
     "QM9": Work(
         "graphs/qm9/qm9_12k.zip", "paper-qm9", _BRIEF | {"limit": 600, "batch_size": 8, "bf16": False}, scaled=True
     ),
@@ -65,7 +66,7 @@ WORK = {
 
 
 def prepare(work: Work, data: Path | None, folder: Path, *, inductor: bool) -> None:
-    """A default export, in fp32 and in the lower precisions that pass; and the peers' ONNX files."""
+    """An export in fp32 and in the lower precisions that pass; and the peers' ONNX files."""
     checkpoint, bundle = Path(work.source) if work.settings is None else folder / "checkpoint", folder / _BUNDLE
     folder.mkdir(parents=True, exist_ok=True)
     with progress() as report:
@@ -75,9 +76,10 @@ def prepare(work: Work, data: Path | None, folder: Path, *, inductor: bool) -> N
             shutil.rmtree(folder / "plain", ignore_errors=True)
             (folder / _FIGURES).unlink(missing_ok=True)
             precisions, started = ["fp32", *work.lower], time.perf_counter()
+            shapes: dict[str, Any] = {"max_nodes": work.max_nodes, "batch": 1} if work.max_nodes else {}
             while True:
                 try:
-                    export(checkpoint, data, out=bundle, precision=precisions, force=True, report=report)
+                    export(checkpoint, data, out=bundle, precision=precisions, force=True, report=report, **shapes)
                     break
                 except CheckFailed as error:
                     if not (refused := [p for p in precisions[1:] if f"parity failed in {p} " in str(error)]):
