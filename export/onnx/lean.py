@@ -233,7 +233,7 @@ class _Dense(_Form):
 
 
 class _Colours(_Form):
-    """An entry is a colour class. A padded one picks the pair (0, 0), so nothing in it can overflow."""
+    """An entry is a colour class. Whatever the padding holds, it looks up the first entry, which is real."""
 
     def shape(self, t: int) -> tuple[int, int]:
         return 1, self.dims[f"rows{t}"]
@@ -242,7 +242,7 @@ class _Colours(_Form):
         return self.reshaped(self.op("Transpose", "table", perm=[0, 2, 1]), step.width, *self.shape(0))
 
     def product(self, step: s.Product) -> str:
-        n, index = self.n, f"index{self.round - 1}"
+        n, index = self.n, self.or_first(self.reshaped(self.both, self.n, self.n), f"index{self.round - 1}")
         left, right = (self.reshaped(self.taken(x, index, step.width, n * n), -1, n, n) for x in self.halves(step.x))
         pair = self.op("Add", self.op("Mul", self.picked(0), self.constant(np.int32(n))), self.picked(1))
         return self.for_each_colour(self.multiplied(left, right, step.scale), pair, step.width)
@@ -269,7 +269,11 @@ class _Colours(_Form):
         return self.reshaped(self.op("Concat", *each, axis=2), -1)
 
     def picked(self, column: int) -> str:
-        return self.op("Gather", f"pick{self.round}", self.constant(column), axis=2)
+        pick = self.or_first(self.op("ReduceSum", f"size{self.round}", self.constant([2])), f"pick{self.round}")
+        return self.op("Gather", pick, self.constant(column), axis=2)
+
+    def or_first(self, counts: str, index: str) -> str:
+        return self.op("Where", self.op("Greater", counts, self.constant(0.0)), index, self.constant(np.int32(0)))
 
     def for_each_colour(self, x: str, index: str, channels: int) -> str:
         shape = self.shape(self.round)

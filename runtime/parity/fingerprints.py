@@ -34,7 +34,7 @@ class Fingerprints:
         if self.recording and found:
             self._known[key] = [[float(f"{x:.8g}") for x in each] for each in found.values()]
         for (name, now), then in zip(found.items(), self._known.get(key, ()), strict=False):
-            if not np.abs(now - then).max() <= tolerance(precision) * then[0]:
+            if not (np.isfinite(now).all() and np.abs(now - then).max() <= tolerance(precision) * then[0]):
                 return name
         return None
 

@@ -7,9 +7,9 @@ import pytest
 
 from graphkiln.export import build, export
 from graphkiln.export.planning import plan_buckets, plan_shapes
-from graphkiln.runtime import CheckFailed
+from graphkiln.runtime import CheckFailed, load
 from graphkiln.runtime.backends.routing import Forms
-from graphkiln.runtime.store.bundle import open_bundle
+from graphkiln.runtime.store.bundle import SHARED_WEIGHTS, open_bundle
 from graphkiln.train.checkpoint import read_checkpoint
 from graphkiln.train.original import Original
 from support import ROOT, labelled_records, random_classifier, ring
@@ -43,6 +43,18 @@ def test_all_buckets_share_one_copy_of_the_weights(graph_bundle):
     for file in graph_bundle.glob("onnx/*.onnx"):
         inline = [tensor.raw_data for tensor in onnx.load(file, load_external_data=False).graph.initializer]
         assert sum(map(len, inline)) < 0.02 * weights
+
+
+def test_every_buckets_session_reads_the_one_mapping_of_the_weights(graph_bundle):
+    """A session with a copy of its own would not see the change. The head, which is small, is such a copy."""
+    with load(graph_bundle, "onnxruntime-cpu", threads=1) as model:
+        backend, item = model._backend, model._backend.codec.encode(ring(3, [0] * 3))
+        probes = {bucket: backend.probe(bucket) for bucket in backend.buckets if bucket.form == "colour"}
+        assert len(probes) > 1
+        np.frombuffer(backend._opened[SHARED_WEIGHTS], np.uint8)[:] = 0
+        for bucket, probe in probes.items():
+            assert not probe([backend.codec.convert(item, bucket.form)])["block1"].any()
+    assert np.fromfile(graph_bundle / SHARED_WEIGHTS, np.uint8).any()
 
 
 def test_an_export_that_fails_parity_leaves_the_old_bundle(

@@ -77,7 +77,7 @@ def test_measured_times_overrule_the_estimated_costs(graph_bundle):
     dearest = max((bucket for bucket in backend.buckets if bucket.batch == 1), key=lambda bucket: bucket.cost)
     backend.route_by({bucket.name: 1.0 if bucket == dearest else 9.0 for bucket in backend.buckets})
     backend.answer([ring(3, [0] * 3)])
-    assert list(backend._opened) == [dearest]
+    assert [key for key in backend._opened if isinstance(key, Bucket)] == [dearest]
 
 
 def test_opening_one_model_holds_up_no_other(graph_bundle):

@@ -51,7 +51,8 @@ class OnnxRuntimeCpu(StaticBackend):
 
     def close(self) -> None:
         super().close()
-        memory.shrink_arena()
+        with self._opening:  # A fork waits for that.
+            memory.shrink_arena()
 
     def model_bytes(self, bucket: Bucket) -> bytes:
         return self.bundle.onnx_file(bucket, self.precision).read_bytes()
