@@ -28,32 +28,30 @@ def gate(
     reports, verdicts, precisions = list[ParityReport](), list[Verdict](), bundle.manifest.precisions
     for k, precision in enumerate(precisions):
         report(f"verifying {precision}", k, len(precisions))
-        refusals = []
+        failed: list[ParityReport] = []
         for backend in _backends(bundle, precision):
             with closing(backend):
                 found = [check_parity(backend, private, measure_spread(bundle.codec, private))] if private else []
                 found.append(check_parity(backend, cases, fingerprints=fingerprints))
             reports += found
-            try:
-                for each in found:
-                    each.require("so no bundle was written")
-                verdicts.append(Verdict(backend.name, precision, cpu_kind(), True))
-            except CheckFailed as error:
-                if precision == "fp32":
-                    raise
-                refusals.append(str(error))
-                # A failure names its case, and nothing of a private one may leave with the bundle.
-                reason = str(found[-1].failures[0]) if found[-1].failures else "it failed on the data"
-                verdicts.append(Verdict(backend.name, precision, cpu_kind(), False, reason))
-        if not any(each.passed for each in verdicts if each.precision == precision):
-            raise CheckFailed("\n".join(refusals))
-    for each in verdicts:
-        if not each.passed:
-            who = "the ONNX files" if each.backend == checker_of_files(each.precision) else each.backend
-            note = f"{each.precision} will not be served from {who}, where parity failed: {each.reason}"
+            failed += [each for each in found if not each.passed][:1]
+            verdicts.append(_verdict(found))
+        if len(failed) == sum(each.precision == precision for each in verdicts) or (failed and precision == "fp32"):
+            raise CheckFailed("\n".join(each.complaint("so no bundle was written") for each in failed))
+    for verdict in verdicts:
+        if not verdict.passed:
+            who = "the ONNX files" if verdict.backend == checker_of_files(verdict.precision) else verdict.backend
+            note = f"{verdict.precision} will not be served from {who}, where parity failed: {verdict.reason}"
             warnings.warn(note, GraphkilnWarning, stacklevel=3)
     fingerprints.save()
     return tuple(reports), tuple(verdicts)
+
+
+def _verdict(found: Sequence[ParityReport]) -> Verdict:
+    """A failure names its case, and nothing of a private one may leave with the bundle. The stored ones come last."""
+    stored, passed = found[-1], all(each.passed for each in found)
+    reason = "" if passed else str(stored.failures[0]) if stored.failures else "it failed on the data"
+    return Verdict(stored.backend, stored.precision, cpu_kind(), passed, reason)
 
 
 def _backends(bundle: Bundle, precision: str) -> Iterator[Backend]:

@@ -91,7 +91,8 @@ def calibrate(checkpoint: Checkpoint, cases: Sequence[Case]) -> dict[str, Int8Li
     While the error is above the aim, the layer that causes most of it stays in fp32; but at least half of them go.
     """
     original, real = Original(checkpoint, "float32"), [case for case in cases if not case.edge]
-    if not (exact := {name: original.network.get_submodule(name) for name in original.network.bulk_layers()}):
+    exact: dict[str, Any] = {name: original.network.get_submodule(name) for name in original.network.bulk_layers()}
+    if not exact:
         return {}
     edges = [case for case in cases if case.edge and not case.name.startswith(INVENTED)]  # They reach the largest size.
     seen = _watch(original, exact, [*_evenly(real, _CALIBRATED_CASES), *edges])
@@ -120,7 +121,9 @@ def _watch(original: Original, layers: dict[str, Any], cases: Sequence[Case]) ->
     def note(name: str, layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         x = inputs[0].reshape(-1, width := inputs[0].shape[-1])
         if len(x):
-            own = seen.setdefault(name, _Inputs(*torch.zeros(2, width), torch.zeros(width, width, dtype=torch.float64)))
+            if name not in seen:
+                seen[name] = _Inputs(torch.zeros(width), torch.zeros(width), torch.zeros(width, width).double())
+            own = seen[name]
             own.low, own.high = own.low.minimum(x.amin(0)), own.high.maximum(x.amax(0))
             some = x[rng.permutation(len(x))[:_ROWS_A_CALL]].double()
             own.moments.addmm_(some.T, some)

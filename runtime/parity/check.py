@@ -70,9 +70,12 @@ class ParityReport:
     def require(self, consequence: str) -> Self:
         """Raise CheckFailed unless parity held."""
         if self.status == "failed":
-            shown = "".join(f"\n  {failure}" for failure in self.failures[:5])
-            raise CheckFailed(f"parity failed in {self.precision} on {self.backend}, {consequence}:{shown}")
+            raise CheckFailed(self.complaint(consequence))
         return self
+
+    def complaint(self, consequence: str) -> str:
+        shown = "".join(f"\n  {failure}" for failure in self.failures[:5])
+        return f"parity failed in {self.precision} on {self.backend}, {consequence}:{shown}"
 
 
 def check_parity(

@@ -93,7 +93,7 @@ def _replace(file: Path, text: str) -> None:
 
 def _chart(runs: dict[str, Any], file: Path) -> None:
     labels = *_PEERS, "graphkiln, fp32", "graphkiln, best lower precision"
-    columns = [
+    columns: list[list[Any]] = [
         [*peers, ours, max(lower, key=lambda row: row["speedup"], default=None)]
         for ours, lower, peers in map(_parts, runs.values())
     ]
