@@ -50,7 +50,7 @@ def test_what_an_older_bundles_cases_lack_and_what_was_not_asked_for_are_listed(
 def test_a_failure_on_the_users_data_names_the_block(cli, graph_bundle, graph_file, copy, tmp_path, form, width, block):
     def transpose(graph):
         tensor = weight_of(graph, [width, width])
-        tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor).T, tensor.name))
+        tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor).swapaxes(0, 1), tensor.name))
 
     edit_onnx(folder := copy(graph_bundle), f"*{form}*", transpose)
     edit_manifest(folder)

@@ -31,12 +31,20 @@ class OriginalBlocks(Fingerprints):
         items = [codec.convert(codec.encode(codec.accept(self.cases[k].item)), bucket.form) for k in cases]
         inputs = pad(codec.forms[bucket.form], items, bucket.dims, bucket.batch, "float64")
         _, theirs = self.network.trace(task.with_structure({name: torch.from_numpy(x) for name, x in inputs.items()}))
-        for (name, found), wanted in zip(blocks.items(), (block.numpy() for block in theirs), strict=False):
-            if bucket.form == "dense" and found.ndim == 4:  # The lean graph: channels first, and other padding.
-                mask = inputs["node_mask"] > 0
-                real = mask[:, :, None] & mask[:, None]
-                found, wanted = np.moveaxis(found, 1, -1)[real], wanted[real.reshape(len(real), -1)]
+        for k, ((name, found), block) in enumerate(zip(blocks.items(), theirs, strict=False)):
+            wanted = block.numpy()
+            if bucket.form in ("dense", "colour") and found.ndim == 4:  # Lean: channels first, and other padding.
+                real = _real_entries(inputs, k)
+                found, wanted = found.reshape(*found.shape[:2], -1).swapaxes(1, 2)[real], wanted[real]
             limit = tolerance(precision) * np.linalg.norm(wanted)
             if found.shape == wanted.shape and not np.linalg.norm(found - wanted) <= limit:
                 return name
         return None
+
+
+def _real_entries(inputs: Tensors, block: int) -> np.ndarray:
+    """(batch, entries): the pairs, or the colours, that are no padding in this block's output."""
+    if (size := inputs.get(f"size{block + 1}")) is not None:
+        return np.asarray(size.any(axis=2))
+    mask = inputs["node_mask"] > 0
+    return (mask[:, :, None] & mask[:, None]).reshape(len(mask), -1)
