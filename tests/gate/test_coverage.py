@@ -46,13 +46,16 @@ def rare_labels(tmp_path_factory):
 
 
 def columns_run_in_each_bucket(folder, tensor, monkeypatch):
-    seen, honest = {}, OnnxRuntimeCpu.run
+    seen, honest = {}, OnnxRuntimeCpu.probe
 
-    def run(self, bucket, items):
-        seen.setdefault(bucket, set()).update(*(np.nonzero(item[tensor])[1].tolist() for item in items))
-        return honest(self, bucket, items)
+    def probe(self, bucket):
+        def run(items):
+            seen.setdefault(bucket, set()).update(*(np.nonzero(item[tensor])[1].tolist() for item in items))
+            return honest(self, bucket)(items)
 
-    monkeypatch.setattr(OnnxRuntimeCpu, "run", run)
+        return run
+
+    monkeypatch.setattr(OnnxRuntimeCpu, "probe", probe)
     assert verify(folder, "onnxruntime-cpu", threads=1).passed
     return [seen[bucket] for bucket in open_bundle(folder).manifest.buckets]
 
@@ -65,8 +68,8 @@ def test_every_channel_passes_through_every_bucket(rare_labels, monkeypatch):
 @pytest.mark.parametrize("channel", ["node label 17", "edge label c", "node feature 1", "degree 3"])
 def test_wrong_weights_for_what_the_data_lacks_fail_in_any_one_bucket(rare_labels, copy, channel):
     def negate(graph):
-        weight = numpy_helper.to_array(tensor := weight_of(graph, [ENCODING.channels, 7])).copy()
-        weight[ENCODING.channel_names.index(channel)] *= -1
+        weight = numpy_helper.to_array(tensor := weight_of(graph, [7, ENCODING.channels])).copy()
+        weight[:, ENCODING.channel_names.index(channel)] *= -1
         tensor.CopyFrom(numpy_helper.from_array(weight, tensor.name))
 
     name = open_bundle(rare_labels).manifest.buckets[-1].name

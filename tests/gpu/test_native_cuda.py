@@ -143,7 +143,7 @@ def test_it_builds_with_no_gpu_and_its_engines_hold_no_weights(cli, tiny_bundle,
 
     assert "choose from sm_80" in cli(*command, "--arch", "hopper").err
     assert "--arch is for native-cuda" in cli("build", tiny_bundle, "--backend", "tensorrt", "--arch", "sm_90").err
-    assert "only for the paper's PPGN" in cli("build", decoder_bundle, *command[2:], "--arch", "sm_90").err
+    assert "only for a graph's PPGN" in cli("build", decoder_bundle, *command[2:], "--arch", "sm_90").err
     monkeypatch.setitem(triton_builder.SHARED_MEMORY, 120, 1)
     refused = cli(*command, "--arch", "sm_120")
     assert (refused.status, "of shared memory, and sm_120 has 1 KB" in refused.err) == (3, True)

@@ -1,5 +1,6 @@
 """One loaded model under threads, after a fork, and after it is closed."""
 
+import ctypes
 import gc
 import os
 import sys
@@ -107,4 +108,5 @@ def test_native_cpu_keeps_no_memory_from_colouring_a_huge_graph():
     inputs = network.inputs([checkpoint.task.codec.encode(Graph(1450))])
     before = resident_mb()
     machine(inputs)
+    ctypes.CDLL(None).malloc_trim(0)  # After earlier tests' large arrays, glibc keeps what is freed.
     assert resident_mb() - before < 64
