@@ -15,7 +15,7 @@ NAME = "manifest.json"
 SEAL = "sha256"
 MODULE = "module"
 WEIGHTS = "weights.safetensors"
-VERSIONS = {"checkpoint": 1, "bundle": 1, "engines": 1, "training state": 1, "triton model": 1}
+VERSIONS = {"checkpoint": 2, "bundle": 2, "engines": 1, "training state": 1, "triton model": 1}
 _REMEDY = "copy it again, or make it anew"
 
 
