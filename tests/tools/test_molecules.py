@@ -234,3 +234,17 @@ def test_every_member_starts_from_a_single_network(assays, ensemble, table, tmp_
     np.testing.assert_allclose(Original(tuned)("NCCO"), Original(read_checkpoint(assays))("NCCO")[[1, 1]], atol=1e-5)
     with pytest.raises(InputError, match="a single network"):
         train("molecule-classification", table, out=tmp_path / "b", settings=settings | {"start_from": str(ensemble)})
+
+
+@pytest.mark.slow
+def test_a_table_that_trains_despite_a_bad_smiles_is_scored_and_exported_too(table, cli, tmp_path):
+    (file := tmp_path / "a.csv").write_text(table.read_text().replace("\n", "\nC(,1,1,1,1\n", 1))
+    model, bundle = tmp_path / "a", tmp_path / "a.kiln"
+    for command in (
+        ["train", "molecule-regression", "--target", "size", "--out", model, *flags(ONCE)],
+        ["evaluate", model],
+        ["export", model, "--out", bundle, "--buckets", 1, "--batch", 1],
+        ["verify", bundle],
+    ):
+        result = cli(*command, "--data", file)
+        assert (result.status, "1 of 67 items cannot be read" in result.err) == (0, True), result.err
