@@ -1,20 +1,21 @@
 """A checkpoint's or a bundle's scores, beside its task's baselines."""
 
 import dataclasses
+import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from graphkiln.runtime.errors import CheckFailed, InputError
+from graphkiln.runtime.errors import CheckFailed, GraphkilnWarning, InputError
 from graphkiln.runtime.model import load, stream
 from graphkiln.runtime.schema import parse
 from graphkiln.runtime.store.bundle import open_bundle
 from graphkiln.runtime.store.manifest import kind_of
 from graphkiln.runtime.tasks.codec import dump_codec
 from graphkiln.runtime.text.records import ReadOptions
-from graphkiln.train.checkpoint import read_checkpoint
+from graphkiln.train.checkpoint import Checkpoint, read_checkpoint
 from graphkiln.train.original import predict_batched
 from graphkiln.train.task import Predict, Score
 
@@ -52,12 +53,23 @@ def evaluate(
             checkpoint = dataclasses.replace(checkpoint, task=checkpoint.task.bind(data))
             backend, predict = "pytorch", partial(predict_batched, checkpoint)
         scores = tuple(checkpoint.task.evaluate(predict, chosen, data, options, checkpoint.splits))
+    split = scores[0].condition.get("split") if scores and checkpoint.splits else None
+    if split == "all" and "split" not in settings and data and data.resolve().name == checkpoint.training.get("data"):
+        note = f"{data} has the training data's name, but its items differ, so the test set is lost"
+        warnings.warn(f"{note}. The scores are of all items, trained on or not", GraphkilnWarning, stacklevel=2)
+    own = [score for score in scores if score.method == "model"]
     for other in beside:
         alone = {**settings, "baselines": False} if hasattr(chosen, "baselines") else settings
         theirs = [score for score in evaluate(other, data, alone, options).scores if score.method == "model"]
-        if [(s.condition, s.items) for s in theirs] != [(s.condition, s.items) for s in scores if s.method == "model"]:
+        alike = [(s.condition, s.items) for s in theirs] == [(s.condition, s.items) for s in own]
+        if not alike or _positions(read_checkpoint(other), split) != _positions(checkpoint, split):
             raise InputError(f"{other} is not scored on the same items as {path}; choose them with --set")
         scores += tuple(dataclasses.replace(score, method=other.resolve().name) for score in theirs)
     conditions = [score.condition for score in scores]
     scores = tuple(sorted(scores, key=lambda score: conditions.index(score.condition)))
     return Evaluation(checkpoint.task.name, backend, scores)
+
+
+def _positions(checkpoint: Checkpoint, split: str | None) -> tuple[int, ...]:
+    """Two splits of one data set may have the same size, and other items."""
+    return tuple(getattr(checkpoint.splits, split or "all", ()))

@@ -248,3 +248,16 @@ def test_a_table_that_trains_despite_a_bad_smiles_is_scored_and_exported_too(tab
     ):
         result = cli(*command, "--data", file)
         assert (result.status, "1 of 67 items cannot be read" in result.err) == (0, True), result.err
+
+
+def test_evaluate_does_not_score_training_molecules_unawares(table, cli, tmp_path):
+    for name, seeds in {"a": {}, "b": {"seed": 1}, "c": {"split_seed": 1}}.items():
+        train("molecule-regression", table, out=tmp_path / name, settings=ONCE | {"targets": ["size"]} | seeds)
+    command = "evaluate", tmp_path / "a", "--data"
+    assert cli(*command, table, "--beside", tmp_path / "b").status == 0
+    assert "not scored on the same items" in cli(*command, table, "--beside", tmp_path / "c").err
+    assert cli(*command, table, "--beside", tmp_path / "c", "--set", "split=all").status == 0
+
+    (grown := tmp_path / table.name).write_text(table.read_text() + "\nCCCC,4")
+    assert "the test set is lost" in cli(*command, grown).err
+    assert "the test set is lost" not in cli(*command, grown, "--set", "split=all").err + cli(*command, table).err
