@@ -17,6 +17,9 @@ from graphkiln.export import build, export
 from graphkiln.runtime import GraphkilnWarning, InputError, load
 from graphkiln.runtime.store.bundle import open_bundle
 from graphkiln.runtime.tasks.graphs.config import PPGNConfig
+from graphkiln.runtime.tasks.graphs.encoding import GraphEncoding
+from graphkiln.runtime.tasks.graphs.properties import AssayCodec
+from graphkiln.runtime.tasks.graphs.regression import Target
 from graphkiln.train import train
 from graphkiln.train.checkpoint import read_checkpoint
 from graphkiln.train.networks.ppgn.committee import Committee
@@ -261,3 +264,10 @@ def test_evaluate_does_not_score_training_molecules_unawares(table, cli, tmp_pat
     (grown := tmp_path / table.name).write_text(table.read_text() + "\nCCCC,4")
     assert "the test set is lost" in cli(*command, grown).err
     assert "the test set is lost" not in cli(*command, grown, "--set", "split=all").err + cli(*command, table).err
+
+
+def test_the_gate_does_not_take_the_share_of_positives_for_a_trained_model():
+    codec = AssayCodec(GraphEncoding(), 0, (Target("rare"), Target("blank")), 2)
+    truth = [[float(k < 5), np.nan] for k in range(100)]
+    guess = codec.errors([np.full(4, np.log(5 / 95))] * 100, truth)
+    assert codec.errors(codec.trivial_outputs(truth, truth), truth) == pytest.approx(guess, rel=0.01)

@@ -84,6 +84,11 @@ class AssayCodec(PropertyCodec):
     def decide(self, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return outputs > 0, np.abs(outputs)
 
+    def trivial_outputs(self, items: Sequence[Graph], targets: Sequence[Any]) -> list[np.ndarray]:
+        """Each assay's odds. Where positives are rare, even odds are so bad that anything would seem trained."""
+        negatives, positives = (np.equal(targets, result).sum(axis=0) + 0.5 for result in (0, 1))
+        return [np.tile(np.log(positives / negatives), self.members)] * len(items)
+
     def errors(self, outputs: Sequence[np.ndarray], targets: Sequence[Any]) -> dict[str, float]:
         """The cross-entropy over all known results. A few items hold too few positives to rank each assay by itself."""
         truth = np.array(targets, np.float64)[:, None]
