@@ -271,3 +271,18 @@ def test_the_gate_does_not_take_the_share_of_positives_for_a_trained_model():
     truth = [[float(k < 5), np.nan] for k in range(100)]
     guess = codec.errors([np.full(4, np.log(5 / 95))] * 100, truth)
     assert codec.errors(codec.trivial_outputs(truth, truth), truth) == pytest.approx(guess, rel=0.01)
+
+
+def test_a_compound_that_was_measured_again_is_never_on_both_sides(tmp_path):
+    spellings = [SMILES[:30], [f"Cl.{Chem.CanonSmiles(s)}" for s in SMILES[:30]], ["[2H]" + s for s in SMILES[:30]]]
+    lines = [f"{s},{size(s)},{'train' if k else 'test'}" for k, own in enumerate(spellings) for s in own]
+    (file := tmp_path / "a.csv").write_text("\n".join(["smiles,y,part", *lines]))
+
+    def splits(**settings):
+        changes = ONCE | {"targets": ["y"]} | settings
+        found = train("molecule-regression", file, out=tmp_path / "a", settings=changes, force=True).splits
+        return [(len(part), len({k % 30 for k in part})) for part in (found.train, found.validation, found.test)]
+
+    assert splits() == splits(fold=3) == [(72, 24), (9, 3), (9, 3)]
+    with pytest.warns(GraphkilnWarning, match="27 of 30 test molecules are among the training ones"):
+        splits(split_column="part")

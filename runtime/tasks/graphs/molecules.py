@@ -158,6 +158,16 @@ def _without_hydrogens(molecule: Any) -> Any:
     return rdkit("Chem").RemoveHs(molecule, rules)
 
 
+def compound(molecule: Any, style: MoleculeStyle) -> str:
+    """One SMILES for all spellings of what the model sees."""
+    with quietly():
+        molecule = _without_hydrogens(style.kept(molecule))
+        for k in range(molecule.GetNumAtoms()):
+            (atom := molecule.GetAtomWithIdx(k)).SetIsotope(0)
+            atom.SetAtomMapNum(0)
+        return str(rdkit("Chem").MolToSmiles(molecule))
+
+
 def scaffold(molecule: Any, style: MoleculeStyle) -> str:
     """The Bemis-Murcko scaffold's SMILES; empty without a ring."""
     with quietly():

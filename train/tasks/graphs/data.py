@@ -2,7 +2,7 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -83,33 +83,57 @@ def without_bad(records: list[Record]) -> list[Record]:
     return [record for record in records if not isinstance(record.item, InputError)]
 
 
-def make_splits(records: list[Record], strata: Sequence[Any], data: GraphData, path: Path) -> Splits:
-    """Whatever way is chosen, a missing validation part is taken from the training items."""
-    seed = data.split_seed
+def make_splits(
+    records: list[Record], strata: Sequence[Any], data: GraphData, path: Path, compounds: Sequence[str] = ()
+) -> Splits:
+    """Whatever way is chosen, a missing validation part is taken from the training items.
+
+    What is drawn at random keeps the items of each of the `compounds` together.
+    """
+    seed, keys = data.split_seed, compounds or range(len(records))
+
+    def drawn(positions: Iterable[int], test: float) -> list[list[int]]:
+        groups = _groups(keys, positions)
+        chosen = random_split([strata[group[0]] for group in groups], data.validation, test, seed)
+        return [sorted(k for g in part for k in groups[g]) for part in chosen]
+
     if data.split_column:
         parts = _by_column(records, data.split_column)
     elif data.fold:
-        by_scaffold = data.split == "scaffold"
-        test = (
-            _scaffold_fold(records, data.fold, seed) if by_scaffold else _fold(path, records, strata, data.fold, seed)
-        )
-        parts = [sorted(set(range(len(records))) - set(test)), [], test]
-    else:
-        parts = [list(part) for part in random_split(strata, data.validation, data.test, seed)]
         if data.split == "scaffold":
-            parts = _by_scaffold(records, [len(part) for part in parts], seed)
-        elif data.split == "ordered":
-            runs = np.split(np.arange(len(records)), np.cumsum([len(parts[1]), len(parts[2])]))
+            test = _scaffold_fold(records, data.fold, seed)
+        else:
+            test = _fold(path, records, strata, _groups(keys, range(len(records))), data.fold, seed)
+        parts = [sorted(set(range(len(records))) - set(test)), [], test]
+    elif data.split == "random":
+        parts = drawn(range(len(records)), data.test)
+    else:
+        sizes = [len(part) for part in random_split(strata, data.validation, data.test, seed)]
+        if data.split == "scaffold":
+            parts = _by_scaffold(records, sizes, seed)
+        else:
+            runs = np.split(np.arange(len(records)), np.cumsum(sizes[1:]))
             parts = [runs[k].tolist() for k in (2, 0, 1)]
     if not parts[0]:
         raise InputError("the split leaves no training items; mark some as train")
     if not parts[1]:
-        train, validation, _ = random_split([strata[k] for k in parts[0]], data.validation, 0, seed)
-        parts[:2] = [parts[0][k] for k in train], [parts[0][k] for k in validation]
+        parts[:2] = drawn(parts[0], 0)[:2]
     if data.limit:
-        rng, sizes = np.random.default_rng(seed), (data.limit, *[max(1, data.limit // 5)] * 2)
+        rng, sizes = np.random.default_rng(seed), [data.limit, *[max(1, data.limit // 5)] * 2]
         parts = [sorted(rng.permutation(part)[:size].tolist()) for part, size in zip(parts, sizes, strict=True)]
+    trained = {keys[k] for k in parts[0]}
+    if repeats := [k for k in parts[2] if keys[k] in trained]:
+        note = f"{len(repeats)} of {len(parts[2])} test molecules are among the training ones too"
+        first = records[repeats[0]].place
+        warnings.warn(f"{note}, which flatters the scores. The first is {first}", GraphkilnWarning, stacklevel=2)
     return Splits(fingerprint(records), *map(tuple, parts))
+
+
+def _groups(keys: Sequence[Hashable], positions: Iterable[int]) -> list[list[int]]:
+    groups = defaultdict(list)
+    for k in positions:
+        groups[keys[k]].append(k)
+    return list(groups.values())
 
 
 def _by_column(records: list[Record], column: str) -> list[list[int]]:
@@ -155,8 +179,10 @@ def _scaffold_fold(records: list[Record], fold: int, seed: int) -> list[int]:
     return sorted(folds[fold - 1])
 
 
-def _fold(path: Path, records: list[Record], strata: Sequence[Any], fold: int, seed: int) -> list[int]:
-    """The data set's own fold, from 10fold_idx/test_idx-K.txt, or else a seeded, stratified one."""
+def _fold(
+    path: Path, records: list[Record], strata: Sequence[Any], groups: list[list[int]], fold: int, seed: int
+) -> list[int]:
+    """The data set's own fold, from 10fold_idx/test_idx-K.txt, or else a seeded, stratified one of whole `groups`."""
     path = locate(path)
     folder = path.parent / "10fold_idx"
     files = files_in(folder if path.suffix.lower() == ".txt" and folder.is_dir() else path)
@@ -168,6 +194,7 @@ def _fold(path: Path, records: list[Record], strata: Sequence[Any], fold: int, s
             if not len(test) or not 0 <= test.min() <= test.max() < len(strata):
                 raise InputError(f"{file} must list graphs from 0 to {len(strata) - 1}; is it this data set's fold?")
             return sorted(set(test.tolist()))
-    require(len(strata) >= 2 * FOLDS, "the number of items", len(strata), f"at least {2 * FOLDS} for {FOLDS} folds")
-    shuffled = np.random.default_rng(seed).permutation(len(strata))
-    return sorted(shuffled[np.argsort(np.asarray(strata)[shuffled], kind="stable")][fold - 1 :: FOLDS].tolist())
+    require(len(groups) >= 2 * FOLDS, "the number of items", len(groups), f"at least {2 * FOLDS} for {FOLDS} folds")
+    shuffled = np.random.default_rng(seed).permutation(len(groups))
+    ranked = shuffled[np.argsort([strata[groups[g][0]] for g in shuffled], kind="stable")]
+    return sorted(k for g in ranked[fold - 1 :: FOLDS] for k in groups[g])

@@ -18,6 +18,7 @@ from graphkiln.runtime.schema import require
 from graphkiln.runtime.tasks.graphs.chemistry import PAIR_LABELS
 from graphkiln.runtime.tasks.graphs.config import PPGNConfig
 from graphkiln.runtime.tasks.graphs.encoding import GraphEncoding
+from graphkiln.runtime.tasks.graphs.molecules import compound
 from graphkiln.runtime.tasks.graphs.properties import AssayCodec, PropertyCodec, assay_results
 from graphkiln.runtime.tasks.graphs.regression import Target, real_targets
 from graphkiln.runtime.tasks.scaling import Scaling
@@ -93,7 +94,8 @@ class PropertyTask(RegressionTask):
             names = target_names(records, data)
         records = labelled(with_targets(records, partial(cls.read_targets, names=names)), path)
         with located(path):
-            splits = make_splits(records, cls.strata(records), data, data_path(path))
+            compounds = [compound(vars(record)["molecule"], source.molecules) for record in records]
+            splits = make_splits(records, cls.strata(records), data, data_path(path), compounds)
             fitted = [records[k] for k in splits.train]
             encoding = _open_to_others(fit_encoding(fitted, model, data, train))
             targets = cls.fit_targets(names, fitted, encoding, data)
