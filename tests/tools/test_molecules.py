@@ -222,11 +222,17 @@ def test_only_the_splits_own_seed_moves_the_test_set(table, tmp_path):
 @pytest.mark.slow
 def test_a_regression_cross_validates_by_scaffold(table, cli, tmp_path):
     command = "train", "molecule-regression", "--data", table, "--target", "size", "--out", tmp_path, "--cross-validate"
-    found = cli(*command, *flags(ONCE | {"split": "scaffold"}), "--json").json
+    command += "--target", "carbons", *flags(ONCE | {"split": "scaffold"})
+    found = cli(*command, "--json").json
     folds = [read_checkpoint(tmp_path / f"fold-{k}") for k in range(1, 11)]
     assert sorted(k for fold in folds for k in fold.splits.test) == list(range(len(SMILES)))
     assert sum(len({k % len(RINGS) for k in fold.splits.test}) for fold in folds) == len(RINGS)
     assert found["mean"]["rmse"] == pytest.approx(np.mean([fold.training["scores"]["test"]["rmse"] for fold in folds]))
+    each = [cli("evaluate", tmp_path / f"fold-{k}", "--data", table, "--json").json["scores"] for k in range(1, 11)]
+    for target in ("size", "carbons"):
+        own = [s for fold in each for s in fold if (s["method"], s["condition"]["target"]) == ("model", target)]
+        assert found["targets"][target]["mean"]["rmse"] == pytest.approx(np.mean([s["metrics"]["rmse"] for s in own]))
+    assert "carbons" in cli(*command, "--resume").out
 
 
 @pytest.mark.slow

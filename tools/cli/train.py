@@ -52,7 +52,14 @@ def train(
         if json:
             return print_json(folds)
         if isinstance(folds, FoldScores):
-            print_table([{"test folds": "mean"} | folds.mean, {"test folds": "deviation"} | folds.deviation])
+            whole = {"mean of all": {"mean": folds.mean, "deviation": folds.deviation}}
+            print_table(
+                [
+                    ({"target": target} if folds.targets else {}) | {"test folds": name} | scores
+                    for target, own in (folds.targets | whole).items()
+                    for name, scores in own.items()
+                ]
+            )
         else:
             rows = {"the paper's (epoch chosen on test)": folds.papers_measure, "honest (on validation)": folds.honest}
             print_table([{"measure": name} | to_json(measure) for name, measure in rows.items()])

@@ -1,6 +1,8 @@
 """Ten-fold cross-validation; for classes, by the paper's measure and by an honest one."""
 
-from collections.abc import Mapping
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,11 +11,15 @@ import numpy as np
 
 from graphkiln.runtime.errors import InputError
 from graphkiln.runtime.progress import Report
+from graphkiln.runtime.text.records import ReadOptions
+from graphkiln.train.checkpoint import Checkpoint
 from graphkiln.train.loop.training import train
+from graphkiln.train.original import predict_batched
 from graphkiln.train.recipe import load_recipe
 from graphkiln.train.task import task_class
 from graphkiln.train.tasks.graphs.classification import ClassificationTask
 from graphkiln.train.tasks.graphs.data import FOLDS
+from graphkiln.train.tasks.graphs.properties import PropertyTask
 from graphkiln.train.tasks.graphs.task import GraphTask
 
 
@@ -41,6 +47,7 @@ class FoldScores:
     mean: dict[str, float]
     deviation: dict[str, float]
     folds: tuple[dict[str, float], ...]
+    targets: dict[str, dict[str, dict[str, float]]]  # Each one's mean and deviation, if molecules have several.
     seconds: float
     histories: tuple[list[dict[str, float]], ...]
 
@@ -60,18 +67,46 @@ def cross_validate(
             report(f"fold {fold}, {what}", (fold - 1) * total + done, FOLDS * total)
 
         changes = {**settings, "data.fold": fold}
-        run = train(recipe, data, out=out / f"fold-{fold}", settings=changes, resume=resume, force=force, report=tell)
-        runs.append(run.training)
-    return summarise(runs) if task is ClassificationTask else _fold_scores(runs)
+        runs.append(
+            train(recipe, data, out=out / f"fold-{fold}", settings=changes, resume=resume, force=force, report=tell)
+        )
+    return summarise([run.training for run in runs]) if task is ClassificationTask else _fold_scores(runs, data)
 
 
-def _fold_scores(runs: list[dict[str, Any]]) -> FoldScores:
-    folds = tuple(run["scores"]["test"] for run in runs)
-    columns = {name: [fold[name] for fold in folds if name in fold] for fold in folds for name in fold}
-    mean, deviation = ({name: float(of(values)) for name, values in columns.items()} for of in (np.mean, np.std))
+def _fold_scores(runs: list[Checkpoint], data: Path | None) -> FoldScores:
+    folds = tuple(run.training["scores"]["test"] for run in runs)
     return FoldScores(
-        mean, deviation, folds, sum(run["seconds"] for run in runs), tuple(run["history"] for run in runs)
+        **_over_folds(folds),
+        folds=folds,
+        targets={name: _over_folds(own) for name, own in _by_target(runs, data).items()},
+        seconds=sum(run.training["seconds"] for run in runs),
+        histories=tuple(run.training["history"] for run in runs),
     )
+
+
+def _over_folds(folds: Sequence[dict[str, float]]) -> dict[str, dict[str, float]]:
+    """A fold that lacks a score, as one without positives lacks a ROC-AUC, does not count for it."""
+    columns = defaultdict(list)
+    for name, value in (pair for fold in folds for pair in fold.items() if math.isfinite(pair[1])):
+        columns[name].append(value)
+    mean, deviation = ({name: float(of(values)) for name, values in columns.items()} for of in (np.mean, np.std))
+    return {"mean": mean, "deviation": deviation}
+
+
+def _by_target(runs: list[Checkpoint], data: Path | None) -> dict[str, list[dict[str, float]]]:
+    """Training reports the mean over the targets, which may each have a unit of their own."""
+    first = runs[0].task
+    if not isinstance(first, PropertyTask) or len(first.targets) == 1:
+        return {}
+    records = [record for record in first.examples(data, ReadOptions(), 0) if record.target is not None]
+    found: dict[str, list[dict[str, float]]] = {target.name: [] for target in first.targets}
+    for run in runs:
+        assert isinstance(run.task, PropertyTask)
+        assert run.splits
+        test = [records[k] for k in run.splits.test]
+        for score in run.task.each_target("model", predict_batched(run, test), [record.target for record in test]):
+            found[score.condition["target"]].append({"items": score.items} | score.metrics)
+    return found
 
 
 def summarise(runs: list[dict[str, Any]]) -> CrossValidation:

@@ -164,16 +164,16 @@ class PropertyTask(RegressionTask):
 
     def measures(self, outputs: Sequence[np.ndarray], targets: Sequence[Any]) -> dict[str, float]:
         """Each one's mean over the targets that have it."""
-        return _finite(_mean([score.metrics for score in self._each_target("model", outputs, targets)]))
+        return _finite(_mean([score.metrics for score in self.each_target("model", outputs, targets)]))
 
     def scores(self, outputs: list[np.ndarray], records: list[Record]) -> Iterator[Score]:
         items, targets = [record.item for record in records], [record.target for record in records]
         trivial = "sum over atoms" if any(target.per_label for target in self.targets) else "training mean"
-        yield from self._each_target("model", outputs, targets)
-        for score in self._each_target(trivial, self.codec.trivial_outputs(items, targets), targets):
+        yield from self.each_target("model", outputs, targets)
+        for score in self.each_target(trivial, self.codec.trivial_outputs(items, targets), targets):
             yield dataclasses.replace(score, metrics=self.measures_of(*score.points), points=())
 
-    def _each_target(self, method: str, outputs: Sequence[np.ndarray], targets: Sequence[Any]) -> Iterator[Score]:
+    def each_target(self, method: str, outputs: Sequence[np.ndarray], targets: Sequence[Any]) -> Iterator[Score]:
         results, count = self.codec.results(np.array(outputs)).T, len(self.targets)
         for k, (target, truth) in enumerate(zip(self.targets, np.array(targets, np.float64).T, strict=True)):
             if (known := ~np.isnan(truth)).any():
@@ -219,7 +219,7 @@ class AssayTask(PropertyTask):
 
     def scores(self, outputs: list[np.ndarray], records: list[Record]) -> Iterator[Score]:
         """A guess has a ROC-AUC of a half, and the share of positives as its PR-AUC, so there is no baseline."""
-        yield from (each := list(self._each_target("model", outputs, [record.target for record in records])))
+        yield from (each := list(self.each_target("model", outputs, [record.target for record in records])))
         if len(each) > 1:
             yield Score("model", len(records), _mean([score.metrics for score in each]), {"target": "mean of all"})
 
