@@ -191,6 +191,12 @@ def test_the_inputs_columns_stay_beside_the_answers(assays, cli, tmp_path):
         ("1", ""),
         ("", "2"),
     ]
+    file.write_text(f"good{block}> <ID>\n7\n\n$$$$\nbad{block.replace(' N ', ' Xx')}> <ID>\n8\n\n$$$$\n")
+    found = rows(cli("predict", assays, file, "--keep-columns", "--on-error", "skip"))
+    assert [(row["title"], row["ID"], bool(row["error"])) for row in found] == [
+        ("good", "7", False),
+        ("bad", "8", True),
+    ]
 
 
 @pytest.mark.parametrize(

@@ -91,7 +91,7 @@ def read_sdf(file: File, table: File | None, style: MoleculeStyle, options: Grap
         title, place = block.partition("\n")[0].strip(), f"{file}, line {number} (molecule {index})"
         molecule = attempt(_read_molfile, without_spurious_charges(file, block))
         sound = not isinstance(molecule, InputError)
-        fields = _properties(block) if sound else {}
+        fields = _properties(block)
         if rows:
             row, cells = next(rows, (None, {}))
             row_place = row.place if row else f"the end of {table}"
@@ -102,7 +102,9 @@ def read_sdf(file: File, table: File | None, style: MoleculeStyle, options: Grap
             fields |= cells
         with located(place):
             name = _id(fields, options, index) if (options.id_column or not title) and sound else title or index
-        yield _record(style, molecule, name, place, fields, options)
+        record = _record(style, molecule, name, place, fields, options)
+        hidden = title and (field_name(fields, "id") or options.id_column)  # Otherwise it is shown as the id.
+        yield replace(record, row={"title": title} | fields) if hidden else record
 
 
 def read_qm9_arrays(file: File, style: MoleculeStyle, options: GraphOptions) -> Iterator[Record]:
