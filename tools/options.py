@@ -108,5 +108,5 @@ def _value(text: str) -> Any:
     try:
         return tomllib.loads(f"value = {text.lower() if text in ('True', 'False') else text}")["value"]
     except (ValueError, RecursionError):
-        parts = split([text.strip("[]")])
+        parts = split([text[1:].removesuffix("]") if text.startswith("[") else text])
         return [_value(part) for part in parts] if parts != [text] else text

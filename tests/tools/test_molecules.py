@@ -20,6 +20,7 @@ from graphkiln.runtime.tasks.graphs.config import PPGNConfig
 from graphkiln.runtime.tasks.graphs.encoding import GraphEncoding
 from graphkiln.runtime.tasks.graphs.properties import AssayCodec
 from graphkiln.runtime.tasks.graphs.regression import Target
+from graphkiln.tools.options import parse_settings
 from graphkiln.train import train
 from graphkiln.train.checkpoint import read_checkpoint
 from graphkiln.train.networks.ppgn.committee import Committee
@@ -298,3 +299,8 @@ def test_a_compound_that_was_measured_again_is_never_on_both_sides(tmp_path):
     assert splits() == splits(fold=3) == [(72, 24), (9, 3), (9, 3)]
     with pytest.warns(GraphkilnWarning, match="27 of 30 test molecules are among the training ones"):
         splits(split_column="part")
+
+
+def test_a_setting_keeps_the_brackets_around_a_columns_unit():
+    found = parse_settings(["a=MW [g/mol]", "b=[logS,MW [g/mol]]", "c=[x]"])
+    assert found == {"a": "MW [g/mol]", "b": ["logS", "MW [g/mol]"], "c": ["x"]}
