@@ -304,3 +304,10 @@ def test_a_compound_that_was_measured_again_is_never_on_both_sides(tmp_path):
 def test_a_setting_keeps_the_brackets_around_a_columns_unit():
     found = parse_settings(["a=MW [g/mol]", "b=[logS,MW [g/mol]]", "c=[x]"])
     assert found == {"a": "MW [g/mol]", "b": ["logS", "MW [g/mol]"], "c": ["x"]}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("missing", [None, np.nan])
+def test_a_missing_molecule_is_named_as_such(missing, assays):
+    with load(assays) as model, pytest.raises(InputError, match=f"item 1: got {missing} in place of a SMILES"):
+        model.predict(["CC", missing])

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from graphkiln.runtime.errors import InputError
 from graphkiln.runtime.schema import parse
 from graphkiln.runtime.tasks.codec import Codec
 from graphkiln.runtime.tasks.graphs.colours import colour, colour_layout
@@ -60,6 +61,8 @@ class GraphCodec(Codec):
     def accept(self, item: Any) -> Graph:
         if (style := self.source.molecules) and (isinstance(item, str) or hasattr(item, "GetAtoms")):
             return style.from_smiles(item) if isinstance(item, str) else style.from_rdkit(item)
+        if style and (item is None or isinstance(item, float)):  # What RDKit and pandas give for a bad or blank cell.
+            raise InputError(f"got {item} in place of a SMILES or an RDKit molecule; leave it out")
         return as_graph(item, self.encoding)
 
     def parse_item(self, text: str) -> Any:
