@@ -110,7 +110,7 @@ def _plot_targets(scores: Sequence[Any], file: Path) -> None:
         for axis, target in zip(axes, targets, strict=True):
             limits = min(axis.get_xlim()[0], axis.get_ylim()[0]), max(axis.get_xlim()[1], axis.get_ylim()[1])
             axis.plot(limits, limits, "0.5", lw=0.8)
-            axis.set(title=target, xlim=limits, ylim=limits, aspect="equal")
+            axis.set(title=target, xlim=limits, ylim=limits)
             axis.legend(fontsize="small")
 
 
