@@ -22,7 +22,7 @@ from graphkiln.runtime.tasks.graphs.properties import AssayCodec
 from graphkiln.runtime.tasks.graphs.regression import Target
 from graphkiln.tools.options import parse_settings
 from graphkiln.train import train
-from graphkiln.train.checkpoint import read_checkpoint
+from graphkiln.train.checkpoint import read_checkpoint, write_checkpoint
 from graphkiln.train.networks.ppgn.committee import Committee
 from graphkiln.train.original import Original
 from graphkiln.train.tasks.graphs.measures import assay_measures, regression_measures
@@ -311,3 +311,13 @@ def test_a_setting_keeps_the_brackets_around_a_columns_unit():
 def test_a_missing_molecule_is_named_as_such(missing, assays):
     with load(assays) as model, pytest.raises(InputError, match=f"item 1: got {missing} in place of a SMILES"):
         model.predict(["CC", missing])
+
+
+def test_a_finished_run_from_before_the_splits_own_seed_is_kept_on_resume(table, tmp_path):
+    settings = {"targets": ["size"], "epochs": 1, "width": 8, "blocks": 1, "seed": 3, "split_seed": 3}
+    old = train("graph-regression", table, out=tmp_path / "a", settings=settings)
+    del old.training["settings"]["data.split_seed"]
+    write_checkpoint(old, tmp_path / "a", force=True)
+    assert train("graph-regression", table, out=tmp_path / "a", settings=settings, resume=True).training == old.training
+    with pytest.raises(InputError, match="--force"):
+        train("graph-regression", table, out=tmp_path / "a", settings=settings | {"split_seed": 0}, resume=True)

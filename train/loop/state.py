@@ -42,8 +42,7 @@ class State:
 
     def restore(self, folder: Path) -> None:
         progress, _ = read_manifest(folder, "training state", Progress)
-        # A run that was started without a seed for its split used the training's.
-        started = {"data.split_seed": progress.identity["train.seed"]} | progress.identity
+        started = with_split_seed(progress.identity)
         for key, value in self.progress.identity.items():
             if started.get(key, value) != value:
                 raise InputError(
@@ -59,3 +58,8 @@ class State:
         for k, optimiser in enumerate(self.optimisers):
             own = {int(key.partition(".")[2]): groups[key] for key in groups if key.startswith(f"{k}.")}
             optimiser.load_state_dict(optimiser.state_dict() | {"state": own})
+
+
+def with_split_seed(identity: dict[str, Any]) -> dict[str, Any]:
+    """A run that was started without a seed for its split used the training's."""
+    return {"data.split_seed": identity.get("train.seed")} | identity

@@ -14,6 +14,7 @@ from graphkiln.runtime.store.manifest import is_ours
 from graphkiln.train.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from graphkiln.train.loop.distributed import join, leading
 from graphkiln.train.loop.epochs import choose_device, fit, score
+from graphkiln.train.loop.state import with_split_seed
 from graphkiln.train.recipe import Recipe, load_recipe
 from graphkiln.train.task import Experiment, task_class
 
@@ -53,7 +54,7 @@ def run_experiment(
     identity = _identity(recipe, experiment)
     join(choose_device(recipe.train.device))
     done = read_checkpoint(out) if resume and is_ours(out) else None
-    finished = done is not None and done.training.get("settings") == identity
+    finished = done is not None and with_split_seed(done.training.get("settings", {})) == with_split_seed(identity)
     if not finished:
         check_target(out, force=force, folder=True)
         check_target(partial, force=True, folder=True)
