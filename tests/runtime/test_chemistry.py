@@ -64,6 +64,7 @@ def test_stereoisomers_differ(spellings):
         ("OS(=O)(=O)O.CN.O", "CN", "O=S(=O)(O)O.O"),
         ("C[N+](C)(C)C.[Br-]", "C[N+](C)(C)C", "[Br-]"),
         ("[NH3+]CC(=O)[O-]", "NCC(=O)O", ""),
+        ("C[N@H+](CC)CCC.[Cl-]", "CN(CC)CCC", "[Cl-]"),
         ("C1.C1", "CC", ""),
         ("[2H][C@@H](C)O", "CCO", ""),
         ("[H]/N=C(/C)CC", "N=C(C)CC", ""),
@@ -72,6 +73,7 @@ def test_stereoisomers_differ(spellings):
 )
 def test_a_salt_or_a_labelled_compound_is_its_neutral_parent(written, plain, left_out):
     assert contents(STYLE.from_smiles(written)) == contents(STYLE.from_smiles(plain))
+    assert contents(STYLE.from_rdkit(Chem.AddHs(Chem.MolFromSmiles(written)))) == contents(STYLE.from_smiles(plain))
     assert STYLE.left_out(written) == STYLE.left_out(Chem.MolFromSmiles(written)) == left_out
 
 

@@ -31,6 +31,9 @@ def parent(molecule: Any) -> tuple[Any, list[Any]]:
         molecule, *rest = sorted(chem.GetMolFrags(molecule, asMols=True), key=_precedence, reverse=True)
     if any(atom.GetFormalCharge() for atom in _atoms(molecule)):
         neutral = rdkit("Chem.MolStandardize.rdMolStandardize").Uncharger().uncharge(molecule)
+        for old, new in zip(_atoms(molecule), _atoms(neutral), strict=True):
+            if new.GetFormalCharge() < old.GetFormalCharge():  # An amine inverts once it has lost its proton.
+                new.SetChiralTag(chem.ChiralType.CHI_UNSPECIFIED)
         molecule = molecule if chem.SanitizeMol(neutral, catchErrors=True) else neutral  # It can break a metal complex.
     return molecule, rest
 

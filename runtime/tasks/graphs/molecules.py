@@ -82,7 +82,11 @@ class MoleculeStyle:
     def kept(self, molecule: Any) -> Any:
         """A sanitised copy of what the model sees of a sound SMILES or molecule."""
         molecule = _sanitised(molecule)
-        return parent(molecule)[0] if self.salts == "strip" else molecule
+        if self.salts == "keep":
+            return molecule
+        if molecule.GetNumAtoms() > molecule.GetNumHeavyAtoms() and not (self.hydrogens and self.coordinates):
+            molecule = _without_hydrogens(molecule)  # RDKit takes no proton away that is drawn as an atom.
+        return parent(molecule)[0]
 
     def left_out(self, molecule: Any) -> str:
         """The SMILES of the fragments that it does not see."""
