@@ -45,7 +45,7 @@ def test_all_buckets_share_one_copy_of_the_weights(graph_bundle):
         assert sum(map(len, inline)) < 0.02 * weights
 
 
-def test_every_buckets_session_reads_the_one_mapping_of_the_weights(graph_bundle):
+def test_every_buckets_session_reads_the_one_copy_of_the_weights(graph_bundle):
     """A session with a copy of its own would not see the change. The head, which is small, is such a copy."""
     with load(graph_bundle, "onnxruntime-cpu", threads=1) as model:
         backend, item = model._backend, model._backend.codec.encode(ring(3, [0] * 3))

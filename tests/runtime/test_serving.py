@@ -14,7 +14,7 @@ from graphkiln.runtime import Graph, InputError, load
 from graphkiln.runtime.backends.native.cpu.library import best_library
 from graphkiln.runtime.backends.native.cpu.program import Machine
 from graphkiln.runtime.store.bundle import open_bundle
-from support import LONG, fork_while_busy, random_classifier, ring, steps_of
+from support import FORMATS, LONG, fork_while_busy, random_classifier, ring, steps_of
 
 BACKENDS = pytest.mark.parametrize("backend", ["native-cpu", "onnxruntime-cpu"])
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc, or forks")
@@ -86,6 +86,19 @@ def test_a_loaded_model_never_answers_from_a_bundle_that_replaced_its_own(graph_
         cold._backend.forget()  # As in a forked child. Until then native-cpu has all that it needs, from loading.
         with pytest.raises(InputError, match="replaced or removed"):
             cold.predict([case.item])
+
+
+@BACKENDS
+def test_a_warm_model_keeps_its_weights_when_its_files_are_overwritten(copy, backend):
+    """As `cp` does it: the file stays, and its content changes."""
+    live = copy(FORMATS / "2/ppgn.kiln")
+    graphs = [case.item for case in open_bundle(live).cases()]
+    with load(live, backend, threads=1) as model:
+        model.warmup()
+        before = model.predict(graphs)
+        for file in live.glob("*/weights.*"):
+            file.write_bytes(bytes(file.stat().st_size))
+        np.testing.assert_array_equal(model.predict(graphs), before)
 
 
 @BACKENDS

@@ -66,7 +66,7 @@ class OnnxRuntimeCpu(StaticBackend):
         # bucket's. Spinning within a run is still wanted: it saves a wake-up for every operator.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         memory.share_arena(options)
-        weights = self.opened(SHARED_WEIGHTS, partial(memory.mapped, self.bundle.path / SHARED_WEIGHTS))
+        weights = self.opened(SHARED_WEIGHTS, partial(memory.read_aligned, self.bundle.path / SHARED_WEIGHTS))
         memory.read_in_place(options, Path(SHARED_WEIGHTS).name, weights)
         # Joining two protobuf messages merges them, so the taps add the blocks to the file's outputs. Every session
         # has them, so that one run shows the parity check both the blocks and the very answer that is served.

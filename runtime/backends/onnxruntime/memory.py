@@ -12,9 +12,14 @@ from graphkiln.runtime.backends.cpu import is_forked
 from graphkiln.runtime.backends.onnxruntime.library import TRIAL, ort
 
 
-def mapped(file: Path) -> mmap.mmap | bytes:
+def read_aligned(file: Path) -> mmap.mmap | bytes:
+    """A copy. A mapping of the file itself, even a private one, would change when the file is overwritten."""
+    if not (size := file.stat().st_size):
+        return b""
+    content = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
     with file.open("rb") as stream:
-        return mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_COPY) if file.stat().st_size else b""
+        stream.readinto(content)
+    return content
 
 
 def read_in_place(options: Any, name: str, content: mmap.mmap | bytes) -> None:
