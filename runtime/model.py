@@ -1,7 +1,6 @@
 """A loaded bundle: items in, answers out."""
 
 import os
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
@@ -11,9 +10,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from graphkiln.runtime.backends import doubt, open_backend
+from graphkiln.runtime.backends import open_backend
 from graphkiln.runtime.backends.base import Backend
-from graphkiln.runtime.errors import CheckFailed, GraphkilnError, GraphkilnWarning, InputError
+from graphkiln.runtime.errors import CheckFailed, GraphkilnError, InputError
 from graphkiln.runtime.store.bundle import open_bundle
 from graphkiln.runtime.tasks.decoding.codec import DecoderCodec
 from graphkiln.runtime.tasks.graphs.convert import is_dataset
@@ -118,11 +117,10 @@ def load(
 
     "auto" takes the fastest backend that works here and has its engines; a named one never falls back to
     another. `threads` limits a backend on the CPU. `engine_dir` is where `build` was told to put the engines.
-    A backend never runs a precision that `export` refused it; "auto" prefers what has passed on this kind of CPU.
+    A backend never runs a lower precision that `export` refused it, or that failed `verify` on this kind of CPU.
+    "auto" prefers what has passed on this kind.
     """
     model = Model(open_backend(open_bundle(path), backend, precision, threads, engine_dir))
-    if why := doubt(model._backend.bundle, model.backend, model.precision):
-        warnings.warn(why, GraphkilnWarning, stacklevel=2)
     folder = None if engine_dir is None else Path(engine_dir).resolve()
     model._options = {"backend": backend, "threads": threads, "precision": precision, "engine_dir": folder}
     return model

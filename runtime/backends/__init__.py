@@ -88,6 +88,8 @@ def needs_a_verdict(name: str) -> bool:
 
 def doubt(bundle: Bundle, name: str, precision: str) -> str | None:
     """Why the bundle's verdicts do not vouch for this backend here, if so."""
+    if failure := gating.failure_here(bundle, name, precision):
+        return f"{name} has failed in {precision} on this kind of CPU ({failure.reason})"
     checkers = {name, checker(name, precision)}
     if not needs_a_verdict(name) or any(gating.has_passed_here(bundle, each, precision) for each in checkers):
         return None
@@ -101,6 +103,22 @@ def open_backend(
     threads: int | None,
     engine_dir: str | os.PathLike[str] | None = None,
 ) -> Backend:
+    """To serve from. It refuses what has failed on this kind of CPU, and warns of what has not passed."""
+    backend = _open_chosen(bundle, name, precision, threads, engine_dir, serving=True)
+    if why := doubt(bundle, backend.name, backend.precision):
+        warnings.warn(why, GraphkilnWarning, stacklevel=3)
+    return backend
+
+
+def _open_chosen(
+    bundle: Bundle,
+    name: str,
+    precision: str | None,
+    threads: int | None,
+    engine_dir: str | os.PathLike[str] | None,
+    *,
+    serving: bool,
+) -> Backend:
     fine = threads is None or (isinstance(threads, int) and 1 <= threads <= limits.THREADS)
     require(fine, "threads", threads, f"1 to {limits.THREADS}")
     root = engine_root(bundle, engine_dir)
@@ -109,7 +127,10 @@ def open_backend(
     if name == "auto":
         return _open_fastest(bundle, precision, threads, root)
     try:
-        return _open(bundle, name, bundle.choose_precision(precision), threads, root)
+        chosen = bundle.choose_precision(precision)
+        if serving:
+            gating.require_not_failed_here(bundle, name, chosen)
+        return _open(bundle, name, chosen, threads, root)
     except BackendUnavailable as error:
         raise BackendUnavailable(f"{name} cannot run: {error}") from None
 
@@ -132,14 +153,17 @@ def _open(bundle: Bundle, name: str, precision: str, threads: int | None, root: 
 def open_each(
     bundle: Bundle, name: str, precision: str | None, threads: int | None, engine_dir: str | os.PathLike[str] | None
 ) -> Iterator[Backend | NotRun]:
-    """The named backend; or for "all", each backend in each precision, or the reason why it cannot run."""
+    """The named backend; or for "all", each backend in each precision, or the reason why it cannot run.
+
+    They are to be checked, so one that has failed on this kind of CPU gets another try.
+    """
     if name != ALL:
-        yield open_backend(bundle, name, precision, threads, engine_dir)
+        yield _open_chosen(bundle, name, precision, threads, engine_dir, serving=False)
         return
     for chosen in _precisions(bundle, precision):
         for each in BACKENDS:
             try:
-                yield open_backend(bundle, each, chosen, threads, engine_dir)
+                yield _open_chosen(bundle, each, chosen, threads, engine_dir, serving=False)
             except BackendUnavailable as error:
                 yield NotRun(each, chosen, str(error).removeprefix(f"{each} cannot run: "))
 
@@ -168,13 +192,14 @@ def _ranking(bundle: Bundle, precision: str, root: Path) -> list[str]:
 def _open_fastest(bundle: Bundle, precision: str | None, threads: int | None, root: Path) -> Backend:
     """Of the backends that work here and have their engines; in the first precision that any can run.
 
-    One that has not passed on this kind of CPU comes after all that have.
+    One that has not passed on this kind of CPU comes after all that have, and one that has failed is left out.
     """
     causes = []
     ranked = [(name, each) for each in _precisions(bundle, precision) for name in _ranking(bundle, each, root)]
     doubts = {choice: doubt(bundle, *choice) for choice in ranked}
     for name, chosen in sorted(ranked, key=lambda choice: bool(doubts[choice])):
         try:
+            gating.require_not_failed_here(bundle, name, chosen)
             with ExitStack() as on_failure:
                 backend = on_failure.enter_context(closing(_open(bundle, name, chosen, threads, root)))
                 backend.check_for_auto()

@@ -1,6 +1,8 @@
 """What a bundle's verdicts allow here. Each backend has its own arithmetic for a lower precision, and so has each
 kind of CPU. A bundle without verdicts was written only if all its backends passed, and allows them all."""
 
+from collections.abc import Sequence
+
 from graphkiln.runtime.backends.cpu import cpu_kind
 from graphkiln.runtime.errors import BackendUnavailable
 from graphkiln.runtime.store.bundle import Bundle
@@ -23,16 +25,37 @@ def require_not_refused(bundle: Bundle, backend: str, precision: str) -> None:
             raise BackendUnavailable(f"export refused {what} in {precision} ({verdict.reason}); use {others}")
 
 
+def require_not_failed_here(bundle: Bundle, backend: str, precision: str) -> None:
+    if failure := failure_here(bundle, backend, precision):
+        raise BackendUnavailable(
+            f"graphkiln verify failed it in {precision} on this kind of CPU ({failure.reason}); "
+            "use another backend or precision, or export the bundle on this CPU"
+        )
+
+
+def failure_here(bundle: Bundle, backend: str, precision: str) -> Verdict | None:
+    """One that `verify` has noted, and no later pass has undone."""
+    noted = _latest_here(read_notes(bundle.path, bundle.digest), backend, precision)
+    return noted if noted and not noted.passed else None
+
+
 def has_passed_here(bundle: Bundle, backend: str, precision: str) -> bool:
     if precision == "fp32" or not bundle.manifest.verdicts:
         return True
-    known = (*bundle.manifest.verdicts, *read_notes(bundle.path, bundle.digest))
-    here = [each for each in known if (each.backend, each.precision, each.cpu) == (backend, precision, cpu_kind())]
-    return bool(here) and here[-1].passed
+    latest = _latest_here((*bundle.manifest.verdicts, *read_notes(bundle.path, bundle.digest)), backend, precision)
+    return latest is not None and latest.passed
 
 
-def note_verdict(bundle: Bundle, backend: str, precision: str, passed: bool) -> None:
+def note_verdict(bundle: Bundle, backend: str, precision: str, passed: bool, reason: str) -> None:
     """Only where it is news."""
-    if precision != "fp32" and bundle.manifest.verdicts and passed != has_passed_here(bundle, backend, precision):
-        found = Verdict(backend, precision, cpu_kind(), passed)
-        write_notes(bundle.path, bundle.digest, [*read_notes(bundle.path, bundle.digest), found])
+    if precision == "fp32" or not bundle.manifest.verdicts:
+        return
+    notes = read_notes(bundle.path, bundle.digest)
+    latest = _latest_here((*bundle.manifest.verdicts, *notes), backend, precision)
+    if latest is None or latest.passed != passed:
+        write_notes(bundle.path, bundle.digest, [*notes, Verdict(backend, precision, cpu_kind(), passed, reason)])
+
+
+def _latest_here(verdicts: Sequence[Verdict], backend: str, precision: str) -> Verdict | None:
+    here = backend, precision, cpu_kind()
+    return next((each for each in reversed(verdicts) if (each.backend, each.precision, each.cpu) == here), None)

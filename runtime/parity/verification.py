@@ -73,7 +73,8 @@ def golden_check(bundle: Bundle, budget: float | None) -> Callable[[Backend], Pa
         report = check_parity(backend, cases, budget=budget, fingerprints=fingerprints)
         backend.note_verdict(report.passed)
         if budget is None and needs_a_verdict(backend.name):
-            note_verdict(bundle, backend.name, backend.precision, report.passed)
+            reason = str(report.failures[0]) if report.failures else ""
+            note_verdict(bundle, backend.name, backend.precision, report.passed, reason)
         return report
 
     return check

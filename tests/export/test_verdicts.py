@@ -90,8 +90,31 @@ def test_another_kind_of_cpu_must_verify_for_itself(exported, monkeypatch):
         assert chosen(bundle) == ("native-cpu", "bf16")
     spoil(monkeypatch, NativeCpu, "bf16")
     assert not verify(bundle).passed
-    with pytest.warns(GraphkilnWarning, match="has not passed"):
+    with pytest.warns(GraphkilnWarning, match="has failed"):
         assert chosen(bundle) == ("native-cpu", "fp32")
+
+
+def test_what_fails_verify_on_another_kind_of_cpu_is_refused_until_it_passes(exported, monkeypatch):
+    bundle = exported("bf16")
+    monkeypatch.setattr("graphkiln.runtime.backends.gating.cpu_kind", lambda: "abacus")
+    with monkeypatch.context() as broken:
+        spoil(broken, NativeCpu, "bf16")
+        assert not verify(bundle, "native-cpu").passed
+    for backend in ("auto", "native-cpu"):
+        with pytest.raises(BackendUnavailable, match=r"verify failed it in bf16 on this kind of CPU \(.+\)"):
+            load(bundle, backend)
+    assert verify(bundle, "native-cpu").passed
+    assert chosen(bundle) == ("native-cpu", "bf16")
+
+
+def test_predict_warns_of_what_has_not_passed_on_this_kind_of_cpu(exported, monkeypatch, cli, tmp_path):
+    bundle = exported("bf16")
+    (file := tmp_path / "a.jsonl").write_text('{"num_nodes": 2, "edges": [[0, 1]], "node_labels": [0, 1]}')
+    assert "has not passed" not in cli("predict", bundle, file).err
+    monkeypatch.setattr("graphkiln.runtime.backends.gating.cpu_kind", lambda: "abacus")
+    result = cli("predict", bundle, file)
+    assert result.status == 0
+    assert "native-cpu has not passed in bf16 on this kind of CPU" in result.err
 
 
 def test_a_bundle_without_verdicts_allows_every_backend_on_any_cpu(exported, monkeypatch):
