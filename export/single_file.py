@@ -22,6 +22,7 @@ from graphkiln.export.onnx.writers import writer
 from graphkiln.export.static import capture_at
 from graphkiln.runtime import limits
 from graphkiln.runtime.backends.base import Backend
+from graphkiln.runtime.backends.gating import checker_of_files, require_not_refused
 from graphkiln.runtime.backends.onnxruntime.cpu import OnnxRuntimeCpu
 from graphkiln.runtime.backends.onnxruntime.emulation import emulated
 from graphkiln.runtime.backends.onnxruntime.library import ort
@@ -59,6 +60,7 @@ def write_single_file(
     require(out.suffix.lower() == ".onnx", "--out", str(out), "a file that ends in .onnx")
     bundle = open_bundle(path)
     precision, checkpoint = bundle.choose_precision(precision), read_checkpoint(path)
+    require_not_refused(bundle, checker_of_files(precision), precision)
     plain = plain_inputs(bundle.codec, _dims(bundle, nodes, isinstance(checkpoint.network, Absent)))
     bucket = Bucket(next(iter(bundle.codec.forms)), batch, plain.dims, 0.0)
     cases = _cases(bundle, checkpoint, bucket, plain, report)

@@ -58,6 +58,17 @@ def test_files_that_fail_are_refused_to_all_that_run_them(exported, monkeypatch,
     assert "export refused" in next(each.reason for each in result.results if each.backend == "emulation")
 
 
+def test_no_single_file_is_made_of_files_that_were_refused(exported, monkeypatch, cli, tmp_path):
+    """Its own check may lack the cases that failed: they were private, or are larger than the file."""
+    spoil(monkeypatch, Emulation, "bf16")
+    with pytest.warns(GraphkilnWarning, match="will not be served from the ONNX files"):
+        bundle = exported("bf16")
+    result = cli("onnx", bundle, "--out", tmp_path / "a.onnx")
+    assert result.status == 3
+    assert "export refused the ONNX files in bf16" in result.err
+    assert not (tmp_path / "a.onnx").exists()
+
+
 def test_auto_passes_over_kernels_that_failed(exported, monkeypatch):
     spoil(monkeypatch, NativeCpu, "bf16")
     with pytest.warns(GraphkilnWarning, match="bf16 will not be served from native-cpu"):
