@@ -58,6 +58,17 @@ def test_files_that_fail_are_refused_to_all_that_run_them(exported, monkeypatch,
     assert "export refused" in next(each.reason for each in result.results if each.backend == "emulation")
 
 
+def test_no_single_file_is_made_of_files_that_were_refused(exported, monkeypatch, cli, tmp_path):
+    """Its own check may lack the cases that failed: they were private, or are larger than the file."""
+    spoil(monkeypatch, Emulation, "bf16")
+    with pytest.warns(GraphkilnWarning, match="will not be served from the ONNX files"):
+        bundle = exported("bf16")
+    result = cli("onnx", bundle, "--out", tmp_path / "a.onnx")
+    assert result.status == 3
+    assert "export refused the ONNX files in bf16" in result.err
+    assert not (tmp_path / "a.onnx").exists()
+
+
 def test_auto_passes_over_kernels_that_failed(exported, monkeypatch):
     spoil(monkeypatch, NativeCpu, "bf16")
     with pytest.warns(GraphkilnWarning, match="bf16 will not be served from native-cpu"):
@@ -90,8 +101,31 @@ def test_another_kind_of_cpu_must_verify_for_itself(exported, monkeypatch):
         assert chosen(bundle) == ("native-cpu", "bf16")
     spoil(monkeypatch, NativeCpu, "bf16")
     assert not verify(bundle).passed
-    with pytest.warns(GraphkilnWarning, match="has not passed"):
+    with pytest.warns(GraphkilnWarning, match="has failed"):
         assert chosen(bundle) == ("native-cpu", "fp32")
+
+
+def test_what_fails_verify_on_another_kind_of_cpu_is_refused_until_it_passes(exported, monkeypatch):
+    bundle = exported("bf16")
+    monkeypatch.setattr("graphkiln.runtime.backends.gating.cpu_kind", lambda: "abacus")
+    with monkeypatch.context() as broken:
+        spoil(broken, NativeCpu, "bf16")
+        assert not verify(bundle, "native-cpu").passed
+    for backend in ("auto", "native-cpu"):
+        with pytest.raises(BackendUnavailable, match=r"verify failed it in bf16 on this kind of CPU \(.+\)"):
+            load(bundle, backend)
+    assert verify(bundle, "native-cpu").passed
+    assert chosen(bundle) == ("native-cpu", "bf16")
+
+
+def test_predict_warns_of_what_has_not_passed_on_this_kind_of_cpu(exported, monkeypatch, cli, tmp_path):
+    bundle = exported("bf16")
+    (file := tmp_path / "a.jsonl").write_text('{"num_nodes": 2, "edges": [[0, 1]], "node_labels": [0, 1]}')
+    assert "has not passed" not in cli("predict", bundle, file).err
+    monkeypatch.setattr("graphkiln.runtime.backends.gating.cpu_kind", lambda: "abacus")
+    result = cli("predict", bundle, file)
+    assert result.status == 0
+    assert "native-cpu has not passed in bf16 on this kind of CPU" in result.err
 
 
 def test_a_bundle_without_verdicts_allows_every_backend_on_any_cpu(exported, monkeypatch):
