@@ -60,7 +60,7 @@ def test_a_recipe_learns_and_its_bundle_answers_for_each(cli, recipe, tmp_path):
     if trained.classes:
         assert row["class"] == np.array(trained.classes)[wanted.argmax(-1)].tolist()
     for k, target in enumerate(trained.targets or ()):
-        np.testing.assert_allclose(row[target.name], wanted[:, k] * target.deviation + target.mean, atol=1e-4)
+        np.testing.assert_allclose(row[target.name], wanted[..., k] * target.deviation + target.mean, atol=1e-4)
     assert len(cli("predict", tmp_path / "b", data).out.splitlines()) == 1 + len(graphs)
     with load(tmp_path / "b") as served:
         assert [len(x) for x in served.predict(graphs)] == [len(labels) for labels in graphs.labels()]
