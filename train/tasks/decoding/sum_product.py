@@ -57,13 +57,18 @@ class Graph:
 
         The product is a sum of logarithms, and each one's own is left out, not subtracted, so float32 loses nothing.
         """
-        halves = (-q.abs().clamp(1e-6, 60)).exp().atanh()  # -log(tanh(|q|/2)) / 2
+        halves = _atanh((-q.abs().clamp(1e-6, 60)).exp())  # -log(tanh(|q|/2)) / 2
         others, signs = [], []
         for x, sign in zip(self.by_check(halves), self.by_check(_signs(q)), strict=True):
             before, after = (functional.pad(y[:-1], (0, 0, 0, 0, 1, 0)).cumsum(0) for y in (x, x.flip(0)))
             others.append((before + after.flip(0)).flatten(0, 1))
             signs.append((sign * sign.prod(0)).flatten(0, 1))
         return torch.cat(signs) * torch.cat(others).clamp(min=1e-12).tanh().log().clamp(min=-LARGEST_MESSAGE)
+
+
+def _atanh(x: Tensor) -> Tensor:
+    """By its series near 0, where Inductor's own is a thousandth off at 1e-5, and a fifth at 1e-7."""
+    return torch.where(x < 1e-3, x + x * x * x / 3, x.atanh())
 
 
 def _signs(llr: Tensor) -> Tensor:
