@@ -8,10 +8,15 @@ import numpy as np
 import pytest
 
 from graphkiln.runtime import CheckFailed
+from graphkiln.runtime.store.bundle import open_bundle
 from graphkiln.tools.bench import suite
+from graphkiln.tools.bench.arithmetic import Counter
 from graphkiln.tools.bench.contenders import EAGER, PlainOnnx
 from graphkiln.tools.bench.page import write_page
+from graphkiln.tools.bench.pytorch import PyTorch
 from graphkiln.tools.bench.run import Timing
+from graphkiln.train.checkpoint import read_checkpoint
+from support import RELEASE
 
 
 @pytest.fixture
@@ -102,3 +107,10 @@ def test_a_peer_with_wrong_answers_is_not_timed(cli, decoder_bundle, monkeypatch
     result = cli("bench", decoder_bundle, "--items", 2, "--peers", "onnx", "--quick")
     assert (result.status, result.out) == (1, "")
     assert "plain ONNX is not timed" in result.err
+
+
+def test_a_network_that_expands_a_weight_has_its_arithmetic_counted():
+    bundle = open_bundle(RELEASE / "motion/model.kiln")
+    checkpoint = read_checkpoint(bundle.path)
+    counter = Counter(checkpoint, [bundle.cases()[0].item])
+    assert counter.mean(PyTorch(checkpoint, "cpu", compiled=False)) > 0

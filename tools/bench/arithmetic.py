@@ -29,7 +29,8 @@ class Counter:
     """Counts the multiplications and additions of matrix products, at each item's own size: padding is no work."""
 
     def __init__(self, checkpoint: Checkpoint, items: Sequence[Any]) -> None:
-        self.checkpoint, self.codec = checkpoint, checkpoint.task.codec
+        self.task, self.codec = checkpoint.task, checkpoint.task.codec
+        self.network = checkpoint.network.frozen()  # The counter trips over a view of a weight that wants a gradient.
         self.items = [self.codec.accept(item) for item in items]
         self.counted: dict[Any, int] = {}
 
@@ -51,7 +52,7 @@ class Counter:
         shapes = tuple(x.shape for x in inputs.values())
         if shapes not in self.counted:
             with torch.no_grad(), FlopCounterMode(display=False) as counter:
-                self.checkpoint.network(self.checkpoint.task.with_structure(inputs))
+                self.network(self.task.with_structure(inputs))
             self.counted[shapes] = counter.get_total_flops()
         return self.counted[shapes]
 
