@@ -1,12 +1,14 @@
 """Chooses the golden cases, and asks the original for their answers."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from itertools import chain
 
 import numpy as np
 
 from graphkiln.runtime.backends.routing import Forms
 from graphkiln.runtime.errors import CheckFailed, located
+from graphkiln.runtime.parity.comparison import FP32_TOLERANCE, compare, measure_spread
 from graphkiln.runtime.parity.coverage import all_columns, columns_of
 from graphkiln.runtime.progress import Report
 from graphkiln.runtime.store.bundle import Bucket
@@ -14,10 +16,13 @@ from graphkiln.runtime.store.golden import INVENTED, Case
 from graphkiln.runtime.tasks.tensors import Dims, dims_of
 from graphkiln.runtime.text.records import Record
 from graphkiln.train.checkpoint import Checkpoint
+from graphkiln.train.networks.live import Live, borrowed
 from graphkiln.train.original import Original
 from graphkiln.train.task import Task
 
 CASES_FOR_A_BUDGET = 1024  # An error rate needs more items than a tolerance does.
+_SPARE = f"{INVENTED} item"  # These only wake more units, so the check can do without some.
+_STEADY = FP32_TOLERANCE / 32  # Another implementation may round many times worse on the same item.
 
 
 def sample(records: Sequence[Record], count: int) -> list[Record]:
@@ -37,7 +42,7 @@ def edge_records(
         typical = int(np.median([next(k for k, b in enumerate(singles) if b.holds(dims)) for dims in sizes[form]]))
         shapes = [bucket.dims for bucket in singles[: typical + 2]]  # `invent` takes the last for a reserve.
         invented = checkpoint.task.invent(shapes, count, np.random.default_rng(1))
-        made = chain(made, ((f"{INVENTED} item {k}", record.item) for k, record in enumerate(invented)))
+        made = chain(made, ((f"{_SPARE} {k}", record.item) for k, record in enumerate(invented)))
     sized = ((name, item, dims_of(layout, codec.encode(item))) for name, item in made)
     held = [(name, item) for name, item, dims in sized if any(b.form == form and b.holds(dims) for b in buckets)]
     edges = [Record(item, id=name, place=name) for name, item in held] + [records[k] for k in sorted(nearest)]
@@ -70,16 +75,39 @@ def _nearest(bucket: Bucket, sizes: list[Dims]) -> Iterator[int]:
 
 
 def make_cases(checkpoint: Checkpoint, real: Sequence[Record], edges: Sequence[Record], report: Report) -> list[Case]:
-    original, cases = Original(checkpoint), []
+    cases = []
     answers: dict[int, np.ndarray] = {}  # A real item may be an edge case too.
-    for k, record in enumerate([*real, *edges]):
-        report("running the original in float64", k, len(real) + len(edges))
-        with located(record.place):
-            expected = answers[id(record)] if id(record) in answers else original(record.item)
-        if not np.isfinite(expected).all():
-            raise CheckFailed(f"{record.place}: the original network itself gives NaN or infinity")
-        answers[id(record)] = expected
-        name = record.id if isinstance(record.id, str) else f"item {record.id}"
-        names = checkpoint.task.codec.names_in_answer(expected)
-        cases.append(Case(name, record.item, expected, record.target, k >= len(real), names))
-    return checkpoint.task.golden(checkpoint.network, cases, extend=True) if edges else cases
+    with _original(checkpoint, "float64") as original:
+        for k, record in enumerate([*real, *edges]):
+            report("running the original in float64", k, len(real) + len(edges))
+            with located(record.place):
+                expected = answers[id(record)] if id(record) in answers else original(record.item)
+            if not np.isfinite(expected).all():
+                raise CheckFailed(f"{record.place}: the original network itself gives NaN or infinity")
+            answers[id(record)] = expected
+            name = record.id if isinstance(record.id, str) else f"item {record.id}"
+            names = checkpoint.task.codec.names_in_answer(expected)
+            cases.append(Case(name, record.item, expected, record.target, k >= len(real), names))
+    if real and edges and checkpoint.task.invented_cases:
+        cases = _steady(checkpoint, cases)
+    return checkpoint.task.golden(checkpoint.network, cases, extend=bool(edges))
+
+
+def _steady(checkpoint: Checkpoint, cases: list[Case]) -> list[Case]:
+    """Without the invented items on which PyTorch's own rounding grows, and by more than on any other case.
+
+    A network that repeats a layer may never settle on an item unlike its data. Every backend would fail there.
+    """
+    codec = checkpoint.task.codec
+    spread, spare = measure_spread(codec, cases), [case.name.startswith(_SPARE) for case in cases]
+    with _original(checkpoint, "float32") as single:
+        errors = np.array([compare(codec, spread, case, single(case.item)).worst for case in cases])
+    limit = max(_STEADY, errors[np.logical_not(spare)].max())
+    return [case for case, error in zip(cases, errors, strict=True) if error <= limit]
+
+
+@contextmanager
+def _original(checkpoint: Checkpoint, real: str) -> Iterator[Original]:
+    network = checkpoint.network
+    with borrowed(network.module) if isinstance(network, Live) else nullcontext():
+        yield Original(checkpoint, real)

@@ -108,13 +108,11 @@ def export(
         require(not live or "int8" not in precisions, "precision", "int8", "fp32, fp16 or bf16 for your own module")
         largest, records, sizes = _measure(task, records, max_nodes, report)
         planned = plan_buckets(sizes, largest, task, buckets, batch)
-        in_float64 = stack.enter_context(ExitStack())
-        if live:
-            in_float64.enter_context(borrowed(live.module))
         cases = make_cases(loaded, sample(records, count), edge_records(loaded, records, sizes, planned), report)
         if live:
             require_one_scale(task.codec, cases)
-            require_independence(task, live, cases, largest, report)
+            with borrowed(live.module):
+                require_independence(task, live, cases, largest, report)
         private = cases if golden == "generated" else []
         if private:
             shapes = [bucket.dims for bucket in planned if bucket.form == planned[0].form and bucket.batch == 1]
@@ -122,7 +120,6 @@ def export(
             _, invented, sizes = _measure(task, invented, None, silent)
             cases = make_cases(loaded, invented, edge_records(loaded, invented, sizes, planned), report)
         spread = tuple(measure_spread(task.codec, cases).tolist())
-        in_float64.close()
 
         folder = stack.enter_context(publish(out, force=force, folder=True))
         write_checkpoint(loaded, folder / CHECKPOINT, force=False)

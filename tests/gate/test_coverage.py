@@ -120,3 +120,11 @@ def test_the_cases_for_one_family_of_models_wake_what_other_families_wake():
     dims = checkpoint.task.largest(dims_of(codec.forms["join"], codec.encode(smooth)), None)
     cases = [smooth, *(model for _, model in checkpoint.task.edge_cases([smooth], [dims]))]
     assert asleep(checkpoint, cases, list(checkpoint.task.mixed(dims, 60, rng))) == set()
+
+
+@pytest.mark.slow
+def test_invented_items_on_which_rounding_grows_do_not_fail_a_sound_export(tmp_path):
+    """The shipped network repeats its layer 16 times, and on one invented item float32 is 2.8e-4 off."""
+    assert all(report.passed for report in export(ROOT / "artifacts/map-paper", None, out=tmp_path / "b"))
+    kept = [case for case in open_bundle(tmp_path / "b").cases() if case.name.startswith("invented item")]
+    assert 112 <= len(kept) < 128

@@ -9,13 +9,17 @@ import pytest
 import safetensors.numpy
 from onnx import helper, numpy_helper
 
+from graphkiln.export.cases import make_cases
 from graphkiln.runtime import verify
 from graphkiln.runtime.backends.native.cpu.decoder import Decoder
 from graphkiln.runtime.backends.onnxruntime.cpu import OnnxRuntimeCpu
 from graphkiln.runtime.parity.comparison import compare
 from graphkiln.runtime.parity.criteria import judge, wrong_cases
+from graphkiln.runtime.progress import silent
 from graphkiln.runtime.store.bundle import open_bundle
 from graphkiln.runtime.tasks.decoding.word import OneRound
+from graphkiln.runtime.text.records import Record
+from graphkiln.train.checkpoint import read_checkpoint
 from support import edit_manifest, edit_onnx, weight_of
 
 pytestmark = pytest.mark.slow
@@ -151,3 +155,11 @@ def test_a_fault_in_the_path_that_serves_plain_words(shipped_decoder, copy, monk
     honest = Decoder.answer
     monkeypatch.setattr(Decoder, "answer", lambda *given: None if (x := honest(*given)) is None else np.roll(x, 1, 0))
     assert failures(copy(shipped_decoder), "native-cpu")
+
+
+def test_words_without_edge_cases_get_their_rules_too(shipped_decoder):
+    """As in `bench`, which would otherwise hold a word that never settles to the tolerance."""
+    stored = [case for case in open_bundle(shipped_decoder).cases() if not case.edge]
+    checkpoint = read_checkpoint(shipped_decoder)
+    made = make_cases(checkpoint, [Record(case.item, id=case.name) for case in stored], [], silent)
+    assert {case.held for case in made} == {"outputs", "decisions", "errors"}
