@@ -14,9 +14,9 @@ from graphkiln.runtime.store.bundle import OUTPUT, SHARED_WEIGHTS, TAPS, Bucket
 from graphkiln.runtime.tasks.tensors import Tensors, pad
 
 # Below this cost a run's operators take microseconds each, and handing them to other threads loses time.
-_WORTH_SHARING = 1e8
-# The first is slower than what it fuses, and the second makes each session its own copy of the weights.
-_UNWANTED = ["SkipLayerNormFusion", "NchwcTransformer"]
+_WORTH_SHARING = 1e7
+# The first two are slower than what they fuse, and the last makes each session its own copy of the weights.
+_UNWANTED = ["SkipLayerNormFusion", "MatMulAddFusion", "NchwcTransformer"]
 
 
 class OnnxRuntimeCpu(StaticBackend):
