@@ -66,6 +66,7 @@ def require_independence(task: Task, live: Live, cases: Sequence[Case], largest:
         inputs = {name: torch.from_numpy(x) for name, x in pad(layout, batch, dims, slots, "float64").items()}
         return network(inputs)[len(batch) - 1].numpy()
 
+    run([items[0]], cover([sizes[0]]), 1)  # State that a call leaves behind then shows in the first trial.
     for k, case in enumerate(cases):
         report("checking that padding changes nothing", k, len(cases))
         for cause, batch, dims, slots in trials(k):
