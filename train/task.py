@@ -60,7 +60,8 @@ class Task(ABC):
     ModelSettings: ClassVar[type[Any]]  # A recipe's [model].
     DataSettings: ClassVar[type[Any]]  # A recipe's [data].
     EvaluationSettings: ClassVar[type[Any]]  # What `evaluate --set` takes.
-    selection: ClassVar[tuple[str, ...]] = ("loss",)  # The validation scores that choose the epoch; if none, the last.
+    # The validation scores whose lowest chooses the epoch, or with "-" whose highest; if none, the last is kept.
+    selection: ClassVar[tuple[str, ...]] = ("loss",)
     # Added to the golden cases, if invented items are unlike real ones: they wake units that the data leaves at 0.
     invented_cases: ClassVar[int] = 0
     like_a_module: ClassVar[dict[str, Any]] = {}  # The [model] by whose costs a user's module gets its buckets.
@@ -107,6 +108,13 @@ class Task(ABC):
     def measures(self, outputs: Sequence[np.ndarray], targets: Sequence[Any]) -> dict[str, float]:
         """What training reports of held-out items, beside the loss. All are finite."""
         return self.codec.errors(outputs, targets)
+
+    @classmethod
+    def best_epoch(cls, history: Sequence[dict[str, float]]) -> int:
+        """Counted from 1. A score that the validation items leave undefined has no say."""
+        signs = {f"validation_{name.lstrip('-')}": -1 if name.startswith("-") else 1 for name in cls.selection}
+        ranks = [[sign * epoch.get(name, 0) for name, sign in signs.items()] for epoch in history]
+        return ranks.index(min(ranks)) + 1 if signs else len(history)
 
     @abstractmethod
     def evaluate(

@@ -26,6 +26,7 @@ from graphkiln.train.checkpoint import read_checkpoint, write_checkpoint
 from graphkiln.train.networks.ppgn.committee import Committee
 from graphkiln.train.original import Original
 from graphkiln.train.tasks.graphs.measures import assay_measures, regression_measures
+from graphkiln.train.tasks.graphs.properties import AssayTask, PropertyTask
 from support import randomised
 
 RINGS = ["", "C1CC1", "C1CCC1", "C1CCCC1", "C1CCOC1", "C1CCNC1", "c1ccco1", "c1cccs1", "c1ccc[nH]1", "C1COC1", "C1CNC1"]
@@ -216,6 +217,22 @@ def test_an_assay_that_is_not_yes_or_no_is_refused(cells, message, tmp_path):
     (file := tmp_path / "a.csv").write_text("\n".join(["smiles,y", *lines]))
     with pytest.raises(InputError, match=message):
         train("molecule-classification", file, out=tmp_path / "a", settings=ONCE | {"targets": ["y"]})
+
+
+def test_assays_keep_the_epoch_that_ranks_best_and_a_regression_that_of_the_least_loss():
+    losses = [{"validation_loss": loss} for loss in (0.3, 0.2, 0.5, 0.4, 0.6)]
+    history = [epoch | {"validation_roc_auc": x} for epoch, x in zip(losses, (0.7, 0.8, 0.9, 0.9, 0.85), strict=True)]
+    assert (AssayTask.best_epoch(history), PropertyTask.best_epoch(history)) == (4, 2)
+    assert AssayTask.best_epoch(losses) == 2
+
+
+def test_assays_train_when_the_validation_molecules_are_of_one_class(tmp_path):
+    parts = ["train", "train", "validation", "test"]
+    lines = [f"{smiles},{int(k % 4 == 0)},{parts[k % 4]}" for k, smiles in enumerate(SMILES)]
+    (file := tmp_path / "a.csv").write_text("\n".join(["smiles,active,part", *lines]))
+    settings = ONCE | {"targets": ["active"], "split_column": "part"}
+    (epoch,) = train("molecule-classification", file, out=tmp_path / "out", settings=settings).training["history"]
+    assert "validation_roc_auc" not in epoch
 
 
 def test_only_the_splits_own_seed_moves_the_test_set(table, tmp_path):

@@ -2,7 +2,7 @@
 
 import dataclasses
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import zip_longest
 from pathlib import Path
@@ -157,8 +157,8 @@ class Folds:
         """Trains from the initial weights. Only the schedule may differ from the recipe's."""
         started = time.perf_counter()
         histories = list(zip(*self.epochs(settings), strict=True))
-        seconds = (time.perf_counter() - started) / FOLDS
-        return summarise([{"history": list(h), "best_epoch": _best_epoch(h), "seconds": seconds} for h in histories])
+        seconds, best = (time.perf_counter() - started) / FOLDS, ClassificationTask.best_epoch
+        return summarise([{"history": list(h), "best_epoch": best(h), "seconds": seconds} for h in histories])
 
     def epochs(self, settings: TrainSettings) -> Iterator[list[dict[str, float]]]:
         self._wait()
@@ -182,8 +182,3 @@ def _on(stream: torch.cuda.Stream | None, steps: Iterator[None]) -> Iterator[Non
             if next(steps, StopIteration):
                 return
         yield
-
-
-def _best_epoch(history: Sequence[dict[str, float]]) -> int:
-    ranks = [[epoch[f"validation_{name}"] for name in ClassificationTask.selection] for epoch in history]
-    return ranks.index(min(ranks)) + 1

@@ -61,15 +61,14 @@ def fit(
                 entry |= {f"test_{k}": v for k, v in score(task, network, experiment.held_out["test"]).items()}
             _require_finite(sum(entry.values()))
             progress.history += (entry,)
-            ranks = [[past[f"validation_{name}"] for name in task.selection] for past in progress.history]
-            if not task.selection or ranks.index(min(ranks)) == epoch:
+            if task.best_epoch(progress.history) == epoch + 1:
                 progress.best_epoch = epoch + 1
                 state.best = {name: value.detach().clone() for name, value in network.state_dict().items()}
             progress.seconds += time.perf_counter() - started
             with leading() as leader:
                 if leader:
                     state.save(folder)
-            chosen_by = next(iter(task.selection), "loss")
+            chosen_by = next((name for each in task.selection if (name := each.lstrip("-")) in scores), "loss")
             note = f"epoch {epoch + 1}: loss {entry['train_loss']:.4g}, validation {chosen_by} {scores[chosen_by]:.4g}"
 
     network.load_state_dict(state.best)

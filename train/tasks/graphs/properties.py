@@ -190,6 +190,8 @@ class AssayTask(PropertyTask):
     Codec: ClassVar[Any] = AssayCodec
     name: ClassVar[str] = Codec.name
     DataSettings: ClassVar[type[Any]] = AssayData
+    # A few confident mistakes raise the loss while the ranking still improves, so the loss alone stops too early.
+    selection: ClassVar[tuple[str, ...]] = ("-roc_auc", "loss")
 
     read_targets = staticmethod(assay_results)
     measures_of = staticmethod(assay_measures)
