@@ -15,6 +15,7 @@ from graphkiln.runtime.errors import InputError, located
 
 ENCODING = ContextVar("encoding", default="utf-8")  # Of the user's data files.
 _PACKERS = {".gz": "gzip", ".xz": "lzma", ".bz2": "bz2"}  # Imported on demand: a Python may be built without one.
+_BLOCK = 1 << 18
 _PACKED_SAMPLE = 1 << 18
 _UNPACKED_SAMPLE = {"gzip": 1 << 28, "lzma": 1 << 26, "bz2": 1 << 25}  # What each unpacks in a moment.
 
@@ -77,6 +78,15 @@ class File:
                         '"Unicode text" and PowerShell\'s output are, pass --encoding utf-16'
                     )
                 yield number, line.removeprefix("\ufeff")  # Files that were joined have a mark on later lines too.
+
+    def blocks(self, after: int) -> Iterator[str]:
+        """The text after so many lines, many lines at a time, without the checks of `lines`."""
+        with self.open() as stream:
+            text = io.TextIOWrapper(stream, ENCODING.get(), errors="replace")
+            for _ in range(after):
+                text.readline()
+            while block := text.read(_BLOCK) + text.readline(limits.LINE_CHARACTERS):
+                yield block
 
 
 class _Trickle(io.BytesIO):

@@ -8,7 +8,7 @@ In toulbar2's .LG files the entries are natural logarithms.
 import math
 import warnings
 from dataclasses import replace
-from itertools import dropwhile, islice, takewhile
+from itertools import chain, dropwhile, islice, takewhile
 from pathlib import Path
 
 import numpy as np
@@ -16,12 +16,12 @@ import numpy as np
 from graphkiln.runtime import limits
 from graphkiln.runtime.errors import GraphkilnWarning, InputError, located
 from graphkiln.runtime.tasks.factors.model import GraphicalModel
+from graphkiln.runtime.tasks.factors.uai_size import MOST_ARITY, table_entries
 from graphkiln.runtime.text.files import File, only_file
 from graphkiln.runtime.text.numbers import Numbers, rows
 from graphkiln.runtime.text.tables import Row
 
 _KINDS = ("markov", "bayes")
-_MOST_ARITY = 30
 _ROUNDING = 0.02  # Of a sum of probabilities: 0.33 three times is meant as 1.
 
 
@@ -32,6 +32,8 @@ def read_uai(path: Path) -> GraphicalModel:
     first = next(lines, None)
     if first is None:
         raise InputError(f"{file} has no line that starts with MARKOV or BAYES; give a model in UAI format")
+    if file.path.is_file():  # A pipe can be read only once.
+        _check_entries(file, table_entries(chain([" ".join(first.fields[1:])], file.blocks(first.number))))
     stream = Numbers(file, [Row(file, first.number, first.fields[1:])], lines)
 
     [variables] = stream.integers(1, "the number of variables", 1, limits.VARIABLES)
@@ -42,12 +44,11 @@ def read_uai(path: Path) -> GraphicalModel:
     for c in range(factors):
         if max(size, padded) > limits.TABLE_ENTRIES:
             break
-        [arity] = stream.integers(1, f"the arity of factor {c}", 0, min(variables, _MOST_ARITY))
+        [arity] = stream.integers(1, f"the arity of factor {c}", 0, min(variables, MOST_ARITY))
         scopes.append(tuple(stream.integers(arity, f"the scope of factor {c}", 0, variables - 1, distinct=True)))
         shapes.append([cardinalities[i] for i in scopes[-1]])
         size, padded = size + math.prod(shapes[-1]), padded + widest * arity
-    with located(file):
-        limits.check_limit("the number of table entries so far", max(size, padded), limits.TABLE_ENTRIES)
+    _check_entries(file, max(size, padded))
     tables = []
     for c, shape in enumerate(shapes):
         stream.integers(1, f"the table size of factor {c}", math.prod(shape), math.prod(shape))
@@ -61,6 +62,11 @@ def read_uai(path: Path) -> GraphicalModel:
     if first.fields[0].lower() == "bayes":
         _check_probabilities(file, scopes, tables)
     return GraphicalModel(tuple(cardinalities), tuple(scopes), tuple(tables))
+
+
+def _check_entries(file: File, entries: int) -> None:
+    with located(file):
+        limits.check_limit("the number of table entries so far", entries, limits.TABLE_ENTRIES)
 
 
 def _check_probabilities(file: File, scopes: list[tuple[int, ...]], tables: list[np.ndarray]) -> None:
