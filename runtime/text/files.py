@@ -33,6 +33,11 @@ class File:
         return self._name.with_suffix("") if self._name.suffix in _PACKERS else self._name
 
     @property
+    def repeatable(self) -> bool:
+        """Whether it can be read twice. A pipe cannot, nor on macOS any open descriptor such as /dev/stdin."""
+        return self.path.is_file() and self.path.parent not in (Path("/dev"), Path("/dev/fd"))
+
+    @property
     def _name(self) -> PurePosixPath:
         return PurePosixPath((self.member or self.path.as_posix()).lower())
 

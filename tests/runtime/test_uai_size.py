@@ -29,6 +29,8 @@ def test_the_count_is_that_of_the_plain_sums_wherever_the_text_is_cut(seed):
         ("MARKOV 2 6000 6000 3 2 0 1 2 0 7 2 0 1", "found 7 in the scope of factor 1"),
         ("MARKOV 2 6000 6000 3 2 0 1 2 0 1.5 2 0 1", "found 1.5 in the scope of factor 1"),
         ("MARKOV 2 6000 6000 3 2 0 1 99999999999999999999 0 1", "in the arity of factor 1"),
+        ("MARKOV 2 10 10 2 1 0 10 1 1 1 1 1 1 1 1 1 1", "found 10 in the arity of factor 1"),
+        ("MARKOV 3 400 2 2 1 3 0 0 0", "lists 0 twice"),
         ("MARKOV 2 6000 0 3 2 0 1 2 0 1", "found 0 in the cardinalities"),
         ("MARKOV 2 6000.0 6000 3 2 0 1 2 0 1 x", "table entries so far is 72,000,000"),
     ],

@@ -32,7 +32,7 @@ def read_uai(path: Path) -> GraphicalModel:
     first = next(lines, None)
     if first is None:
         raise InputError(f"{file} has no line that starts with MARKOV or BAYES; give a model in UAI format")
-    if file.path.is_file():  # A pipe can be read only once.
+    if file.repeatable:
         _check_entries(file, table_entries(chain([" ".join(first.fields[1:])], file.blocks(first.number))))
     stream = Numbers(file, [Row(file, first.number, first.fields[1:])], lines)
 

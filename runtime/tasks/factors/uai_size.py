@@ -32,7 +32,7 @@ def table_entries(texts: Iterable[str]) -> int:
         held = np.concatenate([held, block])
         starts = _starts(held, left)
         starts, whole, held = starts[:-1], held[: starts[-1]], held[starts[-1] :]
-        if (whole[starts] > MOST_ARITY).any() or (np.delete(whole, starts) >= variables).any():
+        if not _are_scopes(whole[starts], np.delete(whole, starts), variables):
             break
         sizes = states.take(whole, mode="clip").astype(float)
         sizes[starts] = 1
@@ -45,11 +45,21 @@ def table_entries(texts: Iterable[str]) -> int:
 
 def _starts(numbers: np.ndarray, most: int) -> np.ndarray:
     """Where each whole scope starts, with its arity; and where the last ends."""
+    step = min(int(numbers[0]), MOST_ARITY) + 1 if len(numbers) else 1
+    if (numbers[::step] == step - 1).all():  # Large models have long runs of one arity.
+        return np.arange(0, len(numbers) + 1, step)[: most + 1]
     view, at, starts = numbers.data, 0, [0]
     with suppress(IndexError):
         for _ in range(most):
             starts.append(at := at + view[at] + 1)
     return np.array(starts[:-1] if at > len(view) else starts)
+
+
+def _are_scopes(arities: np.ndarray, members: np.ndarray, variables: int) -> bool:
+    """If the number of factors is too high, a table is read as a scope, and mostly repeats a variable."""
+    if (arities > MOST_ARITY).any() or (members >= variables).any():
+        return False
+    return bool(np.diff(np.sort(np.repeat(np.arange(len(arities)) * variables, arities) + members)).all())
 
 
 def _leading_integers(texts: Iterable[str]) -> Iterator[np.ndarray]:
