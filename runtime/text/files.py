@@ -65,11 +65,16 @@ class File:
         except Exception as error:  # Each unpacker has kinds of its own.
             raise InputError(f"{self} cannot be read ({error}); check the file, or copy it again") from None
 
-    def lines(self, encoding: str = "") -> Iterator[tuple[int, str]]:
-        """Each line with its number, from 1. A byte that is no text becomes U+FFFD, and harms only its own field."""
-        encoding = encoding or ENCODING.get()
+    @contextmanager
+    def _text(self, encoding: str = "") -> Iterator[io.TextIOWrapper]:
+        """A byte that is no text becomes U+FFFD, and harms only its own field."""
         with self.open() as stream:
-            text, number, total = io.TextIOWrapper(stream, encoding, errors="replace"), 0, 0
+            yield io.TextIOWrapper(stream, encoding or ENCODING.get(), errors="replace")
+
+    def lines(self, encoding: str = "") -> Iterator[tuple[int, str]]:
+        """Each line with its number, from 1."""
+        with self._text(encoding) as text:
+            number, total = 0, 0
             packed = self._name.suffix in _PACKERS
             while line := text.readline(limits.LINE_CHARACTERS + 1):
                 number, total = number + 1, total + len(line) * packed
@@ -79,15 +84,14 @@ class File:
                         limits.check_limit("the unpacked size", total, limits.UNPACKED_BYTES)
                 if number < 3 and "\0" in (line if number == 1 else line[0]):
                     raise InputError(
-                        f"{self} holds zero bytes, so it is not {encoding} text. If it is UTF-16, as Excel's "
+                        f"{self} holds zero bytes, so it is not {text.encoding} text. If it is UTF-16, as Excel's "
                         '"Unicode text" and PowerShell\'s output are, pass --encoding utf-16'
                     )
                 yield number, line.removeprefix("\ufeff")  # Files that were joined have a mark on later lines too.
 
     def blocks(self, after: int) -> Iterator[str]:
         """The text after so many lines, many lines at a time, without the checks of `lines`."""
-        with self.open() as stream:
-            text = io.TextIOWrapper(stream, ENCODING.get(), errors="replace")
+        with self._text() as text:
             for _ in range(after):
                 text.readline()
             while block := text.read(_BLOCK) + text.readline(limits.LINE_CHARACTERS):
