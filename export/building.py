@@ -71,7 +71,7 @@ def build_opened(
                 parity = check_parity(built, bundle.cases()).require("so the engines were not kept")
                 report("measuring", 0, 1)
                 built.route_by(seconds := time_buckets(built))
-                speeds = time_backends(built) if measure else {}
+                speeds = time_backends(built) if measure and not built.emulated else {}
                 built.note_verdict(parity.passed)
             write_manifest(folder, "engines", EnginesManifest(key, layers, speeds, seconds))
     except BackendUnavailable as error:

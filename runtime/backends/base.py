@@ -27,7 +27,7 @@ _LIVING_LOCK = threading.Lock()
 class Backend(ABC):
     name: ClassVar[str]
     survives_fork: ClassVar[bool] = True  # By opening everything again.
-    emulated: ClassVar[bool] = False  # Whether it only stands in for the backend of its name.
+    emulated = False  # Whether it, or its device, only stands in for the real one.
     network_seconds = 0.0  # Spent in the network so far, for the benchmark.
 
     def __init__(self, bundle: Bundle, precision: str, threads: int | None, engines: Path | None = None) -> None:

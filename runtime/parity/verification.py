@@ -143,7 +143,7 @@ def verify_each(
         else:
             with closing(backend):
                 results.append(check(backend))
-                identities[backend.name] = ("an interpreter", cpu_name()) if backend.emulated else backend.identify()
+                identities[backend.name] = ("an emulation", cpu_name()) if backend.emulated else backend.identify()
 
     precisions = dict.fromkeys(result.precision for result in results)
     ran = {(result.backend, result.precision) for result in results if isinstance(result, ParityReport)}

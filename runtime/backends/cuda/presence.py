@@ -11,9 +11,23 @@ def require_gpu() -> None:
         raise BackendUnavailable(problem)
 
 
+def driver_library() -> ctypes.CDLL:
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+
+
+def is_stand_in() -> bool:
+    """Whether the driver is that of `make stand-in`, which simulates a GPU. A pass there is no pass on a GPU."""
+    if gpu_problem():
+        return False
+    driver, device, name = driver_library(), ctypes.c_int(), ctypes.create_string_buffer(256)
+    driver.cuDeviceGet(ctypes.byref(device), 0)
+    driver.cuDeviceGetName(name, len(name), device)
+    return name.value == b"graphkiln stand-in"
+
+
 def gpu_problem() -> str | None:
     try:
-        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        driver = driver_library()
     except OSError:
         return "no NVIDIA GPU driver was found; use a machine with a GPU and its driver (in a container, --gpus all)"
     if status := driver.cuInit(0):

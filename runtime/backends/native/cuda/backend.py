@@ -14,7 +14,7 @@ import numpy as np
 
 from graphkiln.runtime.backends.base import Backend
 from graphkiln.runtime.backends.cuda.driver import Driver
-from graphkiln.runtime.backends.cuda.presence import require_gpu
+from graphkiln.runtime.backends.cuda.presence import is_stand_in, require_gpu
 from graphkiln.runtime.backends.native.cuda.decoder import DecoderProgram
 from graphkiln.runtime.backends.native.cuda.device import Device, Worker
 from graphkiln.runtime.backends.native.cuda.launches import Program
@@ -131,6 +131,7 @@ class NativeCuda(PackingBackend):
 
     def __init__(self, bundle: Bundle, precision: str, threads: int | None, engines: Path | None = None) -> None:
         super().__init__(bundle, precision, threads, engines)
+        self.emulated = is_stand_in()
         self._device = Device(self.program, self.engines)
         self._free = weakref.finalize(self, self._device.close, self.workers)  # Also if it is dropped unclosed.
 
