@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from graphkiln.export.precision import lowered
 from graphkiln.export.static import StaticNetwork, capture, quiet
 from graphkiln.runtime.tasks.tensors import Tensors
 from graphkiln.tools.bench.contenders import COMPILED, EAGER, Peer, PlainOnnx
@@ -14,16 +15,20 @@ from graphkiln.train.checkpoint import Checkpoint
 
 
 class PyTorch(Peer):
-    def __init__(self, checkpoint: Checkpoint, device: str, *, compiled: bool) -> None:
+    def __init__(self, checkpoint: Checkpoint, device: str, *, compiled: bool, precision: str = "fp32") -> None:
         super().__init__(checkpoint.task.codec)
-        self.task, self.device = checkpoint.task, device
+        self.task, self.device, self.precision = checkpoint.task, device, precision
         self.name = (COMPILED if compiled else EAGER) + (" on the GPU" if device == "cuda" else "")
         self.structure = {name: tensor.to(device) for name, tensor in self.task.structure.items()}
-        self.network: Any = copy.deepcopy(checkpoint.network).to(device).requires_grad_(False)
+        network = checkpoint.network if precision == "fp32" else lowered(checkpoint.network, precision, {})
+        self.network: Any = copy.deepcopy(network).to(device).requires_grad_(False)
         if compiled:
             torch.compiler.reset()
-            options: Any = {"triton.cudagraphs": True} if device == "cuda" else {"freezing": True}
-            self.network = torch.compile(self.network, options=options)
+            self.network = self.compiled(self.network)
+
+    def compiled(self, function: Any) -> Any:
+        options: Any = {"triton.cudagraphs": True} if self.device == "cuda" else {"freezing": True}
+        return torch.compile(function, options=options)
 
     @torch.inference_mode()
     def run(self, feeds: Tensors, padded: bool) -> np.ndarray:
