@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 WORKERS ?= 2
 
-.PHONY: install demo test-quick test test-sanitized lint bench bindings server links gpu-check test-long install-check
+.PHONY: stand-in install demo test-quick test test-sanitized lint bench bindings server links gpu-check gpu-wheels test-long install-check
 
 install: .venv/installed
 
@@ -43,7 +43,7 @@ test-long: install
 		tests/gate/test_mutations.py tests/export/test_any_module.py tests/export/test_single_file.py \
 		tests/train/test_nodes_and_pairs.py \
 		tests/runtime/test_serving.py tests/runtime/test_fuzzing.py tests/tools/test_interruptions.py \
-		tests/test_published_figures.py
+		tests/test_published_figures.py tests/gpu/test_gpu_check.py
 
 bench: install
 	$(BIN)/python -m graphkiln.tools.bench.suite $(ARGS)
@@ -65,6 +65,15 @@ bindings: build/bindings/10.16 build/bindings/11
 build/bindings/%: | install
 	$(BIN)/python -m pip install --quiet --no-deps --target $@ 'tensorrt-cu13-bindings==$*.*'
 
+# A libcuda.so.1 that needs no GPU: it runs the kernels' PTX in a simulator. To use it, set LD_LIBRARY_PATH=build/stand-in.
+stand-in: build/stand-in/libcuda.so.1
+
+build/stand-in/libcuda.so.1: $(wildcard tests/stand_in/libcuda/* tests/stand_in/ptx/*)
+	mkdir -p $(@D)
+	$(CXX) -std=c++20 -O3 -march=native -ffp-contract=off -fno-math-errno -Wall -shared -fPIC -pthread -fvisibility=hidden \
+		-Wl,-soname,$(@F) -Itests/stand_in tests/stand_in/libcuda/driver.cpp -o $@.partial
+	mv $@.partial $@
+
 # A real Triton server, which needs NumPy 1, with the base install of a wheel built from the sdist: no PyTorch.
 server: build/server/installed
 
@@ -85,7 +94,10 @@ install-check: server
 		env/bin/graphkiln demo; env/bin/pip uninstall --quiet --yes graphkiln; \
 	done
 
-# Installs nothing. It uses .venv if there is one, and otherwise the Python that it finds.
+# These need no `make install`. They use .venv if there is one, and otherwise the Python that they find.
 GPU_PYTHON ?= $(if $(wildcard .venv/installed),$(BIN)/python,$(PYTHON))
 gpu-check: links
-	PYTHONPATH=build/typecheck:$$PYTHONPATH $(GPU_PYTHON) -m graphkiln.tools.gpu_check $(ARGS)
+	PYTHONPATH=build/typecheck:$$PYTHONPATH $(GPU_PYTHON) -m graphkiln.tools.gpu_check.prepare $(ARGS)
+
+gpu-wheels: links
+	PYTHONPATH=build/typecheck $(GPU_PYTHON) -m graphkiln.tools.gpu_check.wheels $(ARGS)

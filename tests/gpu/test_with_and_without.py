@@ -1,12 +1,5 @@
 """The real GPU backends: what they do where there is a GPU, and what they say where there is none."""
 
-import json
-import multiprocessing
-import os
-import subprocess
-import sys
-import time
-
 import numpy as np
 import onnxruntime
 import pytest
@@ -16,7 +9,6 @@ from graphkiln.runtime import BackendUnavailable, verify
 from graphkiln.runtime.backends import BACKENDS, ready_class
 from graphkiln.runtime.backends.cuda.presence import gpu_problem
 from graphkiln.runtime.backends.onnxruntime import cuda as onnxruntime_cuda
-from graphkiln.tools.gpu_check import run
 
 GPU_BACKENDS = pytest.mark.parametrize("backend", [name for name, entry in BACKENDS.items() if entry.gpu])
 without_a_gpu = pytest.mark.skipif(not gpu_problem(), reason="there is a GPU")
@@ -79,48 +71,3 @@ def test_doctor_lists_every_backend_and_finds_onnxruntime_installed_over_its_gpu
     assert all(bool(backend["problem"]) != backend["ready"] for backend in found["backends"])
     assert "installed over onnxruntime-gpu" in found["warnings"][0]
     assert "pip uninstall" in cli("doctor").out
-
-
-@without_a_gpu
-def test_the_gpu_check_says_what_it_skipped_and_needs_only_pytorch_triton_and_numpy(cli, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    assert cli("doctor", "--check-gpu").status == 3
-    assert "--force" in cli("doctor", "--check-gpu").err
-    report = json.loads((tmp_path / "gpu-report.json").read_text())
-    results = [each for work in report["work"].values() for each in work["backends"]]
-    assert (results[0]["backend"], report["status"]) == ("native-cuda", "no GPU backend ran")
-    assert all(each["status"] == "not run" and gpu_problem() in each["reason"] for each in results)
-
-    program = """
-import pathlib, sys
-absent = "onnx onnxscript onnx_ir onnxruntime scipy networkx safetensors rich typer pooch msgspec pybvh rdkit"
-sys.modules.update(dict.fromkeys(absent.split()))
-from graphkiln.runtime.backends.native.cpu.backend import NativeCpu
-from graphkiln.tools.gpu_check import run, stages
-stages._CONFIG = stages.PPGNConfig(8)
-assert stages._check(NativeCpu(stages.in_memory(pathlib.Path()), "fp32", 1))["parity"].passed
-sys.exit(run.check_gpu(run.REPORT, only=["native-cpu"])[0])
-"""
-    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert (done.returncode, "not run; it needs safetensors" in done.stderr) == (3, True), done.stderr
-
-
-def test_the_gpu_check_goes_on_past_a_crash_and_a_hang_and_writes_each_result_as_it_comes(tmp_path, monkeypatch):
-    def stage(pipe, name, *arguments):
-        seen = json.loads((tmp_path / "report.json").read_text())
-        if name.endswith("diagnose"):
-            return os._exit(9) if arguments == (["tensorrt"],) else real(pipe, name, *arguments)
-        if "native-cpu" in arguments:
-            os._exit(7) if run.PPGN in str(arguments[0]) else time.sleep(60)
-        pipe.send({"status": "passed", "reason": None, "seen": seen["work"][run.PPGN], "benchmark": {"results": []}})
-
-    real = run._run_stage
-    monkeypatch.setattr(run, "_run_stage", stage)
-    monkeypatch.setattr(run, "_MOST_FOR_ONE", 2)
-    monkeypatch.setattr(run.multiprocessing, "get_context", lambda method: multiprocessing.context.ForkContext())
-    status, report = run.check_gpu(tmp_path / "report.json", tmp_path, ["tensorrt", "native-cpu", "onnxruntime-cpu"])
-    unopened, crashed, sound = report["work"][run.PPGN]["backends"]
-    assert (unopened["status"], unopened["reason"]) == ("failed", "its process died with status 9")
-    assert (status, crashed["reason"], sound["status"]) == (1, "its process died with status 7", "passed")
-    assert sound["seen"]["backends"] == [unopened, crashed]
-    assert report["work"][run.DECODER]["backends"][1]["reason"] == "it was stopped after 2 s"

@@ -1,6 +1,5 @@
 """`graphkiln doctor`: what this machine can run."""
 
-from pathlib import Path
 from typing import Annotated
 
 from typer import Exit, Option
@@ -10,6 +9,7 @@ from graphkiln.tools import options as flags
 from graphkiln.tools.console import print_fields, print_json, say
 from graphkiln.tools.diagnosis import diagnose
 from graphkiln.tools.gpu_check import run
+from graphkiln.tools.gpu_check.plan import Options
 
 
 def doctor(
@@ -21,8 +21,8 @@ def doctor(
 ) -> None:
     """List each backend as ready or not, with its versions, or the cause and the remedy."""
     if check_gpu:
-        check_target(run.REPORT, force=force, folder=False)
-        status, report = run.check_gpu(run.REPORT, Path("artifacts/ldpc"))
+        check_target(Options.out, force=force, folder=False)
+        status, report = run.check_gpu(Options())
         if json:
             print_json(report)
         raise Exit(status)

@@ -1,16 +1,44 @@
-"""Parity, repeated and interleaved calls, and speed, on every backend that is present, in under 8 minutes."""
+"""Parity, repeated and interleaved calls, and speed beside torch.compile, in under 8 minutes."""
 
 import argparse
+import json
 import sys
 from pathlib import Path
 
 from graphkiln.runtime.backends import BACKENDS
-from graphkiln.tools.gpu_check.run import REPORT, check_gpu
+from graphkiln.runtime.errors import InputError
+from graphkiln.runtime.store.atomic import check_target
+from graphkiln.tools.gpu_check.plan import NETWORKS, OURS, RIVAL, Options, rounds
+from graphkiln.tools.gpu_check.run import check_gpu
+
+
+def main(words: list[str]) -> int:
+    parser = argparse.ArgumentParser(prog="gpu-check", description=__doc__)
+    parser.add_argument("--out", type=Path, default=Options.out)
+    parser.add_argument("--backend", action="append", choices=[*BACKENDS, RIVAL], help="only these; repeatable")
+    parser.add_argument("--network", action="append", choices=NETWORKS, help="only these; repeatable")
+    parser.add_argument("--tune", action="store_true", help="time native-cuda's tiles, and check the best")
+    parser.add_argument("--sanitize", action="store_true", help="run native-cuda under compute-sanitizer")
+    parser.add_argument(
+        "--minutes", type=float, help="the time limit, 7.5 by default; each of those flags adds it again"
+    )
+    parser.add_argument("--failures", type=json.loads, help=argparse.SUPPRESS)  # From prepare.py.
+    given = parser.parse_args(words)
+    chosen = tuple(given.backend or ()), tuple(given.network or NETWORKS)
+    options = Options(given.out, Options.artifacts, *chosen, given.tune, given.sanitize, given.minutes)
+    steps = {check.step for checks in rounds(options, False) for check in checks}
+    if not steps or (given.tune and "tune" not in steps) or (given.sanitize and "memcheck" not in steps):
+        parser.error(
+            f"that leaves nothing to do: {OURS} has no FGNN and tunes only PPGNs, and others run ppgn and fgnn"
+        )
+    if given.minutes is not None and not given.minutes > 0:
+        parser.error(f"--minutes is {given.minutes}, but must be positive")
+    try:
+        check_target(options.out, force=True, folder=False)
+    except InputError as error:
+        parser.error(str(error))
+    return check_gpu(options, given.failures)[0]
+
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=REPORT)
-    parser.add_argument("--decoder", type=Path, default=Path("artifacts/ldpc"), help="a decoder's checkpoint")
-    parser.add_argument("--backend", action="append", choices=list(BACKENDS), help="only these; repeatable")
-    arguments = parser.parse_args()
-    sys.exit(check_gpu(arguments.out, arguments.decoder, arguments.backend or ())[0])
+    sys.exit(main(sys.argv[1:]))

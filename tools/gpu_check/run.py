@@ -1,164 +1,140 @@
-"""The order of the checks, and the report. Each runs in a process of its own, so that a crash or a hang ends only it.
+"""Carries out the plan. Exports and builds run side by side, and nothing runs beside a timing."""
 
-PyTorch for CUDA, Triton and NumPy are enough for the first ones. Whatever needs more is skipped, with the reason.
-"""
-
-import json
-import multiprocessing
-import pkgutil
-import sys
+import dataclasses
 import tempfile
-import time
-from collections.abc import Sequence
-from importlib.util import find_spec
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from graphkiln.runtime.backends import BACKENDS
-from graphkiln.runtime.store.atomic import publish
-from graphkiln.runtime.store.engines import CannotBuild
+from graphkiln.runtime.backends.cpu import usable_cores
+from graphkiln.runtime.store.atomic import tidying_up
 from graphkiln.tools.diagnosis import diagnose
+from graphkiln.tools.gpu_check import wheels
+from graphkiln.tools.gpu_check.plan import OURS, RIVAL, SANITIZERS, Check, Options, Setting, rounds
+from graphkiln.tools.gpu_check.processes import Result, outcome, run_apart
+from graphkiln.tools.gpu_check.report import EXIT_STATUS, Report
 from graphkiln.tools.plain import to_json
 
-REPORT = Path("gpu-report.json")
-PPGN, DECODER = "PPGN 3 x 400, untrained", "decoder"
-_SECONDS = 450  # For all checks together.
-_MOST_FOR_ONE = 150
-_ALONE = "python -m graphkiln.tools.gpu_check --backend NAME"
-_TO_EXPORT = "torch", "safetensors", "msgspec", "onnx", "onnx_ir", "onnxscript", "onnxruntime"
+_MINUTES = 7.5  # For the plain check; and as much again to tune, and to sanitize.
+_REHEARSAL_MINUTES = 40
+# The shares of that after which a stage counts as hung.
+_SHORT, _LONG = 0.15, 0.6
+_MOST_WORKERS = 16  # Each may hold a CUDA context.
 
 
-def check_gpu(out: Path, decoder: Path | None = None, only: Sequence[str] = ()) -> tuple[int, dict[str, Any]]:
-    """The exit status: 0 if all that ran passed, 1 if any failed, 3 if nothing ran on a GPU. And the report."""
-    with tempfile.TemporaryDirectory() as scratch:
-        visit = _Visit(out, Path(scratch), decoder, only)
-        chosen = [name for name, entry in BACKENDS.items() if (name in only if only else entry.gpu)]
-        others = [name for name in chosen if name != "native-cuda"]
-        slow = [name for name in others if name.startswith("inductor")]  # They compile for a minute or more.
-        quick = [name for name in others if name not in slow]
-        for precision in ("fp32", "bf16") if "native-cuda" in chosen else ():
-            visit.check(PPGN, "native-cuda", precision)
-        for work, names, precisions in (
-            (PPGN, quick, ["fp32"]),
-            (DECODER, quick, ["fp32", "bf16"]),
-            (PPGN, slow, ["fp32"]),
-        ):
-            for precision in precisions:
-                for name in names:
-                    visit.check(work, name, precision)
-        visit.benchmark(PPGN)
-        for name in slow:
-            visit.check(DECODER, name, "fp32")
-        visit.benchmark(DECODER)
+def check_gpu(options: Options, failures: Mapping[str, str] | None = None) -> tuple[int, dict[str, Any]]:
+    """The exit status, and the report. `failures` are those of the preparations.
 
-    works = visit.report["work"].values()
-    results = [result for work in works for result in work["backends"]]
-    failed = any(result["status"] == "failed" for result in results) or any("error" in work for work in works)
-    on_gpu = any(result["status"] == "passed" and BACKENDS[result["backend"]].gpu for result in results)
-    visit.report["status"] = "failed" if failed else "passed" if on_gpu else "no GPU backend ran"
-    visit.note(f"wrote {out}: {visit.report['status']}")
-    return 1 if failed else 0 if on_gpu else 3, visit.report
+    It is 1 if anything failed; otherwise 3 if a promised check was left out, or nothing ran on a GPU; otherwise 0.
+    """
+    report = Report(options.out)
+    report.machine, report.failures = to_json(diagnose(())), dict(failures or {})
+    report.note(f"writing each result to {options.out} as it comes")
+    for problem in (*report.machine["warnings"], *(f"{name}: {why}" for name, why in report.failures.items())):
+        report.note(problem)
+    with tidying_up(), tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        _Visit(options, Path(scratch), report).run()
+    report.finish()
+    return EXIT_STATUS[report.status], report.as_json()
 
 
 class _Visit:
-    def __init__(self, out: Path, folder: Path, decoder: Path | None, only: Sequence[str]) -> None:
-        self.out, self.folder, self.decoder, self.started = out, folder, decoder, time.monotonic()
-        self.most = _SECONDS if len(only) == 1 else _MOST_FOR_ONE
-        self._diagnoses: dict[str, dict[str, Any]] = {}
-        work: dict[str, Any] = {PPGN: {"backends": []}, DECODER: {"backends": []}}
-        self.report: dict[str, Any] = {"status": "unfinished", "machine": to_json(diagnose(())), "work": work}
-        self._exports: dict[str, dict[str, Any]] = {}
-        self.note(f"writing each result to {out} as it comes")
+    def __init__(self, options: Options, folder: Path, report: Report) -> None:
+        self.options, self.report = options, report
+        self._allow(options.minutes or _MINUTES)
+        [(_, self.driver)] = self._apart([("machine:driver",)], _SHORT)
+        report.rehearsal = self.driver.get("stand_in", False)
+        self.setting = Setting(folder, options.artifacts, report.rehearsal)
+        if report.rehearsal:
+            self._allow(options.minutes or _REHEARSAL_MINUTES)
+            report.note("this driver is the stand-in, so this is a rehearsal")
+        self.backends: dict[str, Result] = {}
+        report.machine["backends"] = self.backends
+        self.built: dict[Check, Result] = {}
 
-    def check(self, work: str, backend: str, precision: str) -> None:
-        if obstacle := self._obstacle(backend, precision):
-            result = obstacle
-        elif backend == "native-cuda":
-            result = self._apart("check_in_memory", self.folder, precision)
-        elif (result := self._exported(work))["status"] == "passed":
-            result = self._apart("check_exported", self.folder / f"{work}.kiln", backend, precision)
-        self.report["work"][work]["backends"].append({"backend": backend, "precision": precision} | result)
-        speed = (
-            "; {p50_us:.0f} µs a call, {items_per_second:,.0f} a second".format(**result) if "p50_us" in result else ""
-        )
-        self.note(f"{work}, {backend}, {precision}: {result['status']}{speed}; {result['reason'] or ''}".rstrip("; "))
+    def run(self) -> None:
+        planned = rounds(self.options, self.setting.rehearsal)
+        self.report.plan(checks := [check for each in planned for check in each])
+        self._ask_backends(list(dict.fromkeys(check.backend for check in checks)))
+        self._export(list(dict.fromkeys(check.network for check in checks if not self._obstacle(check))))
+        for checks in planned:
+            self._build([check for check in checks if check.step == "check" and not self._obstacle(check)])
+            self._measure(checks)
 
-    def benchmark(self, work: str) -> None:
-        """Those that passed in fp32, beside PyTorch on the GPU, in one process."""
-        own = self.report["work"][work]
-        sound = [
-            each["backend"] for each in own["backends"] if (each["status"], each["precision"]) == ("passed", "fp32")
-        ]
-        if not sound:
+    def _ask_backends(self, names: list[str]) -> None:
+        known = {name: result for name in names if (result := self._without_asking(name))}
+        asked = [name for name in names if name not in known]
+        answers = self._apart([("machine:backend", name) for name in asked], _SHORT, together=True)
+        self.backends |= known | {asked[k]: result for k, result in answers}
+
+    def _without_asking(self, name: str) -> Result | None:
+        gpu = name == RIVAL or BACKENDS[name].gpu
+        if gpu and self.driver["status"] != "passed":
+            return self.driver
+        if problem := (gpu and self.driver["problem"]) or wheels.missing():
+            return outcome("not run", problem)
+        if gpu and self.setting.rehearsal and name != OURS:
+            return outcome("passed") if name == RIVAL else outcome("not run", "it cannot run on the stand-in")
+        return None
+
+    def _export(self, networks: list[str]) -> None:
+        calls = [("networks:export_network", self.setting, name) for name in networks]
+        for k, result in self._apart(calls, _LONG, together=True):
+            self.report.networks[networks[k]] = result
+            self.report.note(f"exporting {networks[k]}: {result['reason'] or result['description']}")
+
+    def _build(self, checks: list[Check]) -> None:
+        if checks:
+            self.report.note(f"building for {', '.join(dict.fromkeys(check.backend for check in checks))}")
+        calls = [self._call("build", check) for check in checks]
+        self.built |= {checks[k]: result for k, result in self._apart(calls, _LONG, together=True)}
+
+    def _measure(self, checks: list[Check]) -> None:
+        if checks[0].step in SANITIZERS:  # They time nothing.
+            checks = [check for check in checks if self._can_run(check)]
+            for k, result in self._apart([self._call("measure", check) for check in checks], _LONG, together=True):
+                self.report.record(checks[k], result)
             return
-        if (result := self._exported(work))["status"] == "passed":
-            result = self._apart("time_beside_pytorch", self.folder / f"{work}.kiln", sound)
-        if result["status"] == "passed":
-            own["benchmark"] = result["benchmark"]
-            for row in own["benchmark"]["results"]:
-                self.note(f"{work}, {row['name']}: {1000 * row['p50_ms']:.0f} µs a call")
-        else:
-            own["error" if result["status"] == "failed" else "skipped"] = f"the benchmark: {result['reason']}"
-            self.note(f"{work}, the benchmark: {result['status']}; {result['reason']}")
+        for check in checks:
+            if check.step == "tune" and not self._obstacle(check):
+                [(_, self.built[check])] = self._apart([self._call("tune", check)], _LONG)
+            if self._can_run(check):
+                [(_, result)] = self._apart(
+                    [self._call("serve" if check.step == "serve" else "measure", check)], _SHORT
+                )
+                built = self.built.get(check, {})
+                self.report.record(check, built | {"build_seconds": built.get("seconds")} | result)
 
-    def _obstacle(self, backend: str, precision: str) -> dict[str, Any] | None:
-        """The result of a check that cannot start."""
-        if backend not in self._diagnoses:  # Even this starts its library, which may crash.
-            self._diagnoses[backend] = self._apart("graphkiln.tools.diagnosis:diagnose", [backend])
-            self.report["machine"]["backends"] += self._diagnoses[backend].get("backends", [])
-        if (diagnosis := self._diagnoses[backend])["status"] != "passed":
-            return diagnosis
-        [state] = diagnosis["backends"]
-        reason = state["problem"] or state["precisions"][precision] or _missing("torch")
-        return {"status": "not run", "reason": reason} if reason else None
+    def _can_run(self, check: Check) -> bool:
+        """If not, the report is told why."""
+        if obstacle := self._obstacle(check):
+            self.report.record(check, obstacle)
+        return not obstacle
 
-    def _exported(self, work: str) -> dict[str, Any]:
-        if work == DECODER and not (self.decoder and self.decoder.exists()):
-            return {"status": "not run", "reason": "it needs the checkout's artifacts/ldpc"}
-        if reason := _missing(*_TO_EXPORT):
-            return {"status": "not run", "reason": reason}
-        if work not in self._exports:
-            self.note(f"exporting the {work}")
-            checkpoint = self.decoder if work == DECODER else None
-            self._exports[work] = self._apart("export_work", checkpoint, self.folder / f"{work}.kiln")
-        return self._exports[work]
+    def _obstacle(self, check: Check) -> Result | None:
+        """What has gone wrong so far, of all that the check needs."""
+        backend = self.backends[check.backend]
+        if (note := backend.get("precisions", {}).get(check.precision) or "").startswith("cannot run"):
+            return outcome("not run", note)
+        built = self.built.get(dataclasses.replace(check, step="check") if check.step in SANITIZERS else check)
+        needs = backend, self.report.networks.get(check.network), built
+        return next((each for each in needs if each and each["status"] != "passed"), None)
 
-    def _apart(self, stage: str, *arguments: Any) -> dict[str, Any]:
-        seconds = min(self.most, left := self.started + _SECONDS - time.monotonic())
-        if left < 10:
-            return {"status": "not run", "reason": f"the time was up; run {_ALONE}"}
-        context = multiprocessing.get_context("spawn")
-        ours, theirs = context.Pipe(duplex=False)
-        (process := context.Process(target=_run_stage, args=(theirs, stage, *arguments))).start()
-        theirs.close()
-        try:
-            if not ours.poll(seconds):
-                status = "failed" if seconds >= _MOST_FOR_ONE else "not run"
-                return {"status": status, "reason": f"it was stopped after {seconds:.0f} s"}
-            return dict(ours.recv())
-        except EOFError:
-            process.join()
-            return {"status": "failed", "reason": f"its process died with status {process.exitcode}"}
-        finally:
-            process.kill()
-            process.join()
+    def _call(self, function: str, check: Check) -> tuple[str, Setting, Check]:
+        module = "rival" if check.backend == RIVAL else "sanitizer" if check.step in SANITIZERS else "backends"
+        return f"{module}:{function}", self.setting, check
 
-    def note(self, text: str) -> None:
-        with publish(self.out, force=True, folder=False) as draft:
-            draft.write_text(json.dumps(self.report, indent=2))
-        print(f"[{time.monotonic() - self.started:4.0f} s] {text}", file=sys.stderr, flush=True)
+    def _allow(self, minutes: float) -> None:
+        self.seconds = 60 * minutes
+        self.deadline = self.report.started + self.seconds * (1 + self.options.tune + self.options.sanitize)
 
-
-def _missing(*packages: str) -> str | None:
-    absent = [name for name in packages if find_spec(name) is None]
-    return f"it needs {', '.join(absent)}; in the checkout, run pip install '.[train]'" if absent else None
-
-
-def _run_stage(pipe: Any, stage: str, *arguments: Any) -> None:
-    try:
-        found = pkgutil.resolve_name(stage if ":" in stage else f"{__package__}.stages:{stage}")(*arguments)
-        pipe.send({"status": "passed", "reason": None} | to_json(found))
-    except CannotBuild as error:
-        pipe.send({"status": "not run", "reason": str(error)})
-    except Exception as error:
-        pipe.send({"status": "failed", "reason": f"{type(error).__name__}: {error}"})
+    def _apart(
+        self, calls: Sequence[tuple[Any, ...]], share: float, *, together: bool = False
+    ) -> Iterator[tuple[int, Result]]:
+        named = [(f"{__package__}.{function}", *arguments) for function, *arguments in calls]
+        workers = min(usable_cores(), _MOST_WORKERS) if together else 1
+        environment = {"TORCHINDUCTOR_COMPILE_THREADS": "1"}  # Or a pool of compilers would start during a timing.
+        if self.report.rehearsal:  # Trying the CPU's vector instructions takes Inductor longer than compiling does.
+            environment["TORCHINDUCTOR_VEC_ISA_OK"] = "0"
+        return run_apart(named, workers, share * self.seconds, self.deadline, environment)

@@ -1,0 +1,83 @@
+"""The stages for graphkiln's backends. Each returns its findings, or raises."""
+
+import dataclasses
+import pickle
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+
+from graphkiln.export import building
+from graphkiln.export.tuning import time_buckets
+from graphkiln.runtime.backends import BACKENDS, backend_class, ready_class, resolve
+from graphkiln.runtime.errors import CheckFailed
+from graphkiln.runtime.model import Model, load
+from graphkiln.runtime.parity.check import check_parity
+from graphkiln.runtime.progress import silent
+from graphkiln.runtime.store.bundle import open_bundle
+from graphkiln.tools.gpu_check.plan import Check, Setting
+from graphkiln.tools.gpu_check.processes import outcome
+from graphkiln.tools.gpu_check.timing import latency, throughput, timed_cases
+
+
+def build(setting: Setting, check: Check) -> dict[str, Any]:
+    """By the builder alone, since `graphkiln build` throws away engines that fail."""
+    if not BACKENDS[check.backend].builder:
+        return {}
+    (folder := setting.engines(check)).mkdir(parents=True)
+    return {"layers": _builder(setting, check).build(folder, folder.parent, silent)}
+
+
+def measure(setting: Setting, check: Check) -> dict[str, Any]:
+    """Parity, repeated and interleaved calls, and speed."""
+    bundle = open_bundle(setting.bundle(check.network))
+    items = [case.item for case in bundle.cases() if not case.edge]
+    many = pickle.loads(file.read_bytes()) if (file := setting.many_items(check.network)).exists() else items
+    with closing(backend_class(check.backend)(bundle, check.precision, None, setting.engines(check))) as backend:
+        parity = check_parity(backend, bundle.cases())
+        problems = [f"parity failed: {failure}" for failure in parity.failures[:1]]
+        backend.route_by(time_buckets(backend))
+        (model := Model(backend)).warmup()
+        try:
+            _repeat_and_interleave(model, *((items[:3], 4) if setting.rehearsal else (items[:40], 400)))
+        except CheckFailed as error:
+            problems.append(str(error))
+        timed, seconds = [case.item for case in timed_cases(bundle)], setting.timing_seconds
+        made = latency(lambda one: model.predict([dataclasses.replace(one[0])]), timed, seconds)
+        timing = latency(model.predict, timed, seconds) | {"p50_us_with_making_the_item": made["p50_us"]}
+        timing |= throughput(model.predict, many, seconds)
+    return {"parity": parity, "timing": timing} | (outcome("failed", "; ".join(problems)) if problems else {})
+
+
+def tune(setting: Setting, check: Check) -> dict[str, Any]:
+    """Times the tiles, and then builds with the best."""
+    (root := setting.engines(check).parent).mkdir(parents=True)
+    return {"trials": _builder(setting, check).tune(root, silent)} | build(setting, check)
+
+
+def serve(setting: Setting, check: Check) -> dict[str, Any]:
+    """As a user would: `build`, `load` and `predict`."""
+    path, root = setting.bundle(check.network), setting.engines(check)
+    built = building.build(path, check.backend, precision=check.precision, engine_dir=root)
+    with load(path, check.backend, precision=check.precision, engine_dir=root) as model:
+        model.predict([timed_cases(open_bundle(path))[0].item])
+    return {"speeds": built.speeds}
+
+
+def _builder(setting: Setting, check: Check) -> Any:
+    bundle = open_bundle(setting.bundle(check.network))
+    kind = resolve(BACKENDS[check.backend].builder, "graphkiln.export.builders")
+    return kind(bundle, ready_class(check.backend).engine_key(bundle, check.precision))
+
+
+def _repeat_and_interleave(model: Model, items: Sequence[Any], calls: int) -> None:
+    """An item's answer must not depend on what ran before it, or beside it in another thread."""
+    first = [model.predict([item]) for item in items]
+    order = np.random.default_rng(0).integers(len(items), size=calls).repeat(np.tile([1, 2], calls // 2)).tolist()
+    with ThreadPoolExecutor(4) as pool:
+        for run in (map, pool.map):
+            for k, answer in zip(order, run(lambda k: model.predict([items[k]]), order), strict=True):
+                if not (change := np.abs(answer - first[k]).max()) <= 1e-5 * np.abs(first[k]).max():
+                    raise CheckFailed(f"the answer for item {k} changed by {change:.3g} from one call to another")

@@ -1,0 +1,71 @@
+"""`make gpu-wheels`: gathers the packages that the check needs beyond PyTorch's own, for a machine with no network."""
+
+import argparse
+import re
+import shutil
+import subprocess
+import sys
+import tomllib
+import zipfile
+from importlib import metadata
+from pathlib import Path
+
+NEEDED = "msgspec", "numpy", "onnx", "onnx-ir", "onnxruntime", "onnxscript", "safetensors", "setuptools"
+_FOLDER = Path("wheels")
+_HERE = "{}.{}".format(*sys.version_info)
+_GLIBC = range(17, 29)  # PyTorch itself needs 2.28.
+
+
+def gather(names: list[str], python: str, machine: str) -> int:
+    """Only the named packages; or with no names, all of NEEDED and whatever they need."""
+    project = tomllib.loads(Path("pyproject.toml").read_text())["project"]
+    listed = [
+        *project["dependencies"],
+        *(each for extra in project["optional-dependencies"].values() for each in extra),
+    ]
+    versions = {re.split("[<>=;]", each)[0]: each.partition(";")[0] for each in listed}
+    platforms = ["manylinux2014", *(f"manylinux_2_{minor}" for minor in _GLIBC)]
+    command = [sys.executable, "-m", "pip", "download", "--quiet", "--only-binary=:all:", f"--python-version={python}"]
+    command += [f"--platform={each}_{machine}" for each in platforms] + ["--no-deps"] * bool(names)
+    shutil.rmtree(folder := _FOLDER / python, ignore_errors=True)
+    if status := subprocess.call([*command, f"--dest={folder}", *(versions.get(x, x) for x in names or NEEDED)]):
+        return status
+    sizes = [wheel.stat().st_size for wheel in folder.iterdir()]
+    print(f"wrote {folder}: {len(sizes)} of them, {sum(sizes) / 1e6:.1f} MB; copy it with the checkout")
+    return 0
+
+
+def unpack_missing(site: Path) -> list[str]:
+    """The wheels of packages that this Python lacks, so `site` hides none that it has. This needs no pip."""
+    shutil.rmtree(site, ignore_errors=True)
+    wheels = [wheel for wheel in sorted(_FOLDER.glob(f"{_HERE}/*.whl")) if _lacks(wheel.name.partition("-")[0])]
+    for wheel in wheels:
+        with zipfile.ZipFile(wheel) as archive:
+            archive.extractall(site)
+    return [wheel.name.partition("-")[0] for wheel in wheels]
+
+
+def missing() -> str | None:
+    """What is not installed, with the remedy."""
+    if _lacks("torch"):
+        return "it needs a CUDA build of PyTorch; install one, and graphkiln[train]"
+    if names := [name for name in NEEDED if _lacks(name)]:
+        remedy = f"install graphkiln[train], or run make gpu-wheels ARGS='--python {_HERE}' where there is a network"
+        return f"it needs {', '.join(names)}; {remedy}"
+    return None
+
+
+def _lacks(name: str) -> bool:
+    """onnxruntime-gpu holds the same module as onnxruntime."""
+    return not any(found for each in (name, f"{name}-gpu") for found in metadata.distributions(name=each))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help="only these, without what they need; by default all")
+    parser.add_argument("--python", default=_HERE, help="the version on the GPU machine, such as 3.12")
+    parser.add_argument("--machine", default="x86_64", choices=["x86_64", "aarch64"])
+    arguments = parser.parse_args()
+    if not re.fullmatch(r"3\.\d+", arguments.python):
+        parser.error(f"--python is {arguments.python}, but must be like 3.12")
+    sys.exit(gather(arguments.names, arguments.python, arguments.machine))
