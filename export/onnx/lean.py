@@ -68,8 +68,12 @@ class _Form(Graph, ABC):
         """The layers' results, before any ReLU."""
 
     @abstractmethod
-    def counts(self) -> str:
-        """(batch, 1, *shape): how many real pairs each of this round's entries stands for."""
+    def sums(self, x: str, *, squared: bool = False) -> str:
+        """(batch, channels, 1): x (batch, channels, entries), or its square, summed over the real pairs."""
+
+    @abstractmethod
+    def cleared(self, x: str) -> str:
+        """x (batch, channels, entries), with zeros in the padding."""
 
     @abstractmethod
     def pool(self, pools: Sequence[s.Pool]) -> str:
@@ -115,22 +119,16 @@ class _Form(Graph, ABC):
         return list(self.op("Split", self.cast(self.values[step], self.low), axis=1, num_outputs=2, outputs=2))
 
     def standardised(self, step: s.Standardise) -> str:
-        counts = self.counts()
         x = self.reshaped(self.cast(self.values[step.x], FLOAT), step.width, -1)
-
-        def sums(x: str) -> str:
-            """A product adds in blocks; ONNX Runtime's ReduceSum adds in one run, and drifts on large graphs."""
-            return self.op("MatMul", x, self.reshaped(counts, -1, 1))
-
-        pairs = self.op("MatMul", self.reshaped(self.both, 1, -1), self.reshaped(self.both, -1, 1))
-        count = self.op("Max", pairs, self.constant(1.0))
+        nodes = self.op("ReduceSum", self.reshaped("node_mask", 1, -1), self.constant([2]))
+        count = self.op("Max", self.op("Mul", nodes, nodes), self.constant(1.0))
         for _ in range(2):  # Again for the first mean's rounding, which a nearly constant channel magnifies.
-            x = self.op("Sub", x, self.op("Div", sums(x), count))
-        variance = self.op("Div", sums(self.op("Mul", x, x)), count)
+            x = self.op("Sub", x, self.op("Div", self.sums(x), count))
+        variance = self.op("Div", self.sums(x, squared=True), count)
         variance = self.op("Add", variance, self.constant(step.epsilon))
-        y = self.op("Div", x, self.op("Div", variance, self.op("Sqrt", variance)))  # NaN if that overflowed.
-        y = self.reshaped(self.op("Relu", y) if step.relu else y, step.width, *self.shape(self.round))
-        return self.where(counts, y, 0.0)
+        scale = self.op("Div", self.op("Sqrt", variance), variance)  # NaN if that overflowed.
+        y = self.op("Relu", self.cleared(x)) if step.relu else self.cleared(x)
+        return self.reshaped(self.op("Mul", y, scale), step.width, *self.shape(self.round))
 
     def pooled(self, x: str, parts: str, pools: Sequence[s.Pool]) -> str:
         """(batch, 2, channels), from `parts` (batch, 2, entries): the pairs on the diagonal, and those off it."""
@@ -221,8 +219,16 @@ class _Dense(_Form):
             parts.append(self.cast(self.linear(joined, weight, _bias([layer for _, layer in own]), 1), self.low))
         return self.op("Add", *parts) if len(parts) > 1 else parts[0]
 
-    def counts(self) -> str:
-        return self.both
+    def sums(self, x: str, *, squared: bool = False) -> str:
+        """TensorRT fuses a ReduceSum with its neighbours, and makes a product with the mask two layers of its own.
+
+        Along the last axis ONNX Runtime adds as it does in that product. Along another it drifts on large graphs.
+        """
+        terms = self.op("Mul", self.cleared(x), self.cleared(x)) if squared else self.cleared(x)
+        return self.op("ReduceSum", terms, self.constant([2]))
+
+    def cleared(self, x: str) -> str:
+        return self.op("Mul", x, self.reshaped(self.both, 1, -1))
 
     def pool(self, pools: Sequence[s.Pool]) -> str:
         nodes = np.arange(self.n, dtype=float)
@@ -259,8 +265,14 @@ class _Colours(_Form):
         return self.op("Add", *parts)
 
     def counts(self) -> str:
-        counts = self.op("ReduceSum", f"size{self.round}", self.constant([2]))
-        return self.reshaped(counts, 1, *self.shape(self.round))
+        """(batch, entries, 1): how many real pairs each of this round's entries stands for."""
+        return self.op("ReduceSum", f"size{self.round}", self.constant([2]))
+
+    def sums(self, x: str, *, squared: bool = False) -> str:
+        return self.op("MatMul", self.op("Mul", x, x) if squared else x, self.counts())
+
+    def cleared(self, x: str) -> str:
+        return self.where(self.reshaped(self.counts(), 1, -1), x, 0.0)
 
     def pool(self, pools: Sequence[s.Pool]) -> str:
         each = [
@@ -270,7 +282,7 @@ class _Colours(_Form):
         return self.reshaped(self.op("Concat", *each, axis=2), -1)
 
     def picked(self, column: int) -> str:
-        pick = self.or_first(self.op("ReduceSum", f"size{self.round}", self.constant([2])), f"pick{self.round}")
+        pick = self.or_first(self.counts(), f"pick{self.round}")
         return self.op("Gather", pick, self.constant(column), axis=2)
 
     def or_first(self, counts: str, index: str) -> str:
