@@ -1,4 +1,4 @@
-"""Compiles the kernels of the backend native-cpu, and the host path for graphs. All else is in pyproject.toml."""
+"""Compiles the kernels of native-cpu, the call of native-cuda and the encoder of graphs. See also pyproject.toml."""
 
 import platform
 from pathlib import Path
@@ -6,6 +6,7 @@ from pathlib import Path
 from setuptools import Extension, setup
 
 KERNELS = Path("runtime/backends/native/cpu/kernels")
+CALL = Path("runtime/backends/native/cuda/call")
 HOST = Path("runtime/tasks/graphs/host")
 FLAGS = ["-std=c++17", "-O3", "-g0", "-fno-math-errno", "-fvisibility=hidden", "-Wno-psabi"]
 AVX2 = ["-mavx2", "-mfma"]
@@ -19,7 +20,7 @@ def extension(name: str, source: Path, flags: list[str]) -> Extension:
         f"graphkiln.runtime.{name}",
         [str(source)],
         include_dirs=[str(HOST)],
-        depends=sorted(map(str, [*KERNELS.glob("*.h"), *HOST.glob("*.h")])),
+        depends=sorted(map(str, [*source.parent.glob("*.h"), *HOST.glob("*.h")])),
         define_macros=[("Py_LIMITED_API", "0x030B0000")],
         extra_compile_args=FLAGS + flags,
         extra_link_args=["-pthread"],
@@ -32,6 +33,7 @@ variants = {"portable": []} | (X86 if platform.machine() == "x86_64" else {})
 setup(
     ext_modules=[
         extension("tasks.graphs._host", HOST / "module.cpp", ["-ffp-contract=off"]),
+        extension("backends.native.cuda._call", CALL / "module.cpp", ["-ffp-contract=off"]),
         *(
             extension(f"backends.native.cpu._{name}", KERNELS / "machine.cpp", ["-ffp-contract=fast", *flags])
             for name, flags in variants.items()

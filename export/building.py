@@ -6,7 +6,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
-from graphkiln.export.builders.base import Builder
+from graphkiln.export.builders.base import Builder, Trial
 from graphkiln.export.tuning import time_backends, time_buckets
 from graphkiln.runtime.backends import BACKENDS, NotRun, backend_class, checker, ready_class, resolve
 from graphkiln.runtime.backends.gating import require_not_refused
@@ -28,6 +28,7 @@ class BuildReport:
     layers: dict[str, int]
     speeds: dict[str, float]  # Of this backend and those that need no build, as multiples of this one's.
     parity: ParityReport | NotRun
+    trials: tuple[Trial, ...]  # Of `tune`.
 
 
 def build(
@@ -37,11 +38,13 @@ def build(
     precision: str | None = None,
     engine_dir: str | os.PathLike[str] | None = None,
     arch: str | None = None,
+    tune: bool = False,
     report: Report = silent,
 ) -> BuildReport:
     """Build a bundle's engines, and verify them if they can run here. Engines that fail are not kept.
 
-    `arch`, such as "sm_90", lets native-cuda be built for a GPU that this machine does not have.
+    `arch`, such as "sm_90", lets native-cuda be built for a GPU that this machine does not have. `tune` times its
+    tiles on this GPU first. The best are kept for later builds too.
     """
     if backend not in BACKENDS:
         raise unknown("backend to build for", backend, [name for name, entry in BACKENDS.items() if entry.builder])
@@ -49,34 +52,37 @@ def build(
         raise InputError(f"{backend} runs the bundle as it is, and needs no build; use `graphkiln verify`")
     opened = open_bundle(bundle)
     precision = opened.choose_precision(precision)
-    return build_opened(opened, backend, precision, engine_root(opened, engine_dir), arch, report)
+    return build_opened(opened, backend, precision, engine_root(opened, engine_dir), arch, report, tune=tune)
 
 
 def build_opened(
-    bundle: Bundle, backend: str, precision: str, root: Path, arch: str | None, report: Report, *, measure: bool = True
+    bundle: Bundle, backend: str, precision: str, root: Path, arch: str | None, report: Report, *, tune: bool = False
 ) -> BuildReport:
     try:
         kind: type[Builder] = resolve(BACKENDS[backend].builder, "graphkiln.export.builders")
         require_not_refused(bundle, checker(backend, precision), precision)
         target, not_run = _target(kind, backend, precision, arch)
         key = EngineKey(backend, *target, precision, bundle.digest)
+        if tune and not_run:
+            raise BackendUnavailable(f"--tune needs the GPU itself, and {not_run.reason}")
+        trials = tuple(kind(bundle, key).tune(root, report)) if tune else ()
         with publish(key.folder(root), force=True, folder=True) as folder:
             layers = kind(bundle, key).build(folder, root, report)
             engines = sum(file.suffix != ".json" for file in folder.iterdir())
             if not_run:
                 write_manifest(folder, "engines", EnginesManifest(key, layers, {}, {}))
-                return BuildReport(key, str(key.folder(root)), engines, layers, {}, not_run)
+                return BuildReport(key, str(key.folder(root)), engines, layers, {}, not_run, trials)
             report("verifying", 0, 1)
             with closing(backend_class(backend)(bundle, precision, None, folder)) as built:
                 parity = check_parity(built, bundle.cases()).require("so the engines were not kept")
                 report("measuring", 0, 1)
                 built.route_by(seconds := time_buckets(built))
-                speeds = time_backends(built) if measure and not built.emulated else {}
+                speeds = {} if built.emulated else time_backends(built)
                 built.note_verdict(parity.passed)
             write_manifest(folder, "engines", EnginesManifest(key, layers, speeds, seconds))
     except BackendUnavailable as error:
         raise type(error)(f"{backend} cannot build: {error}") from None
-    return BuildReport(key, str(key.folder(root)), engines, layers, speeds, parity)
+    return BuildReport(key, str(key.folder(root)), engines, layers, speeds, parity, trials)
 
 
 def _target(

@@ -12,6 +12,17 @@ from graphkiln.runtime.store.engines import EngineKey
 
 
 @dataclass(frozen=True)
+class Trial:
+    """One tile of one kernel, timed in whole runs of the network."""
+
+    rows: str  # "few", as one small graph has, or "many".
+    kernel: str
+    tile: dict[str, int]
+    microseconds: float | None  # None if it does not fit this GPU.
+    kept: bool
+
+
+@dataclass(frozen=True)
 class Builder(ABC):
     bundle: Bundle
     key: EngineKey
@@ -23,6 +34,10 @@ class Builder(ABC):
         if arch is not None:
             raise InputError(f"--arch is for native-cuda, not {backend}; leave it out")
         return None
+
+    def tune(self, root: Path, report: Report) -> list[Trial]:
+        """Time the choices on this GPU, and note the best in `root`, for this build and later ones."""
+        raise InputError(f"--tune is for native-cuda, not {self.key.backend}; leave it out")
 
     @abstractmethod
     def build(self, folder: Path, root: Path, report: Report) -> dict[str, int]:

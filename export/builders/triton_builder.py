@@ -1,17 +1,28 @@
 """Machine code for native-cuda's kernels, for any architecture and with no GPU. It holds no weights."""
 
+import dataclasses
 import json
 import re
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from graphkiln.export.builders.base import Builder
+from graphkiln.export.builders.base import Builder, Trial
+from graphkiln.export.builders.tile_trials import best_tiling
+from graphkiln.runtime.backends.cuda.driver import Driver
 from graphkiln.runtime.backends.native.cuda.backend import NativeCuda, kernels_version, open_program
-from graphkiln.runtime.backends.native.cuda.device import INDEX
-from graphkiln.runtime.backends.native.cuda.launches import Launch
+from graphkiln.runtime.backends.native.cuda.device import INDEX, Binary, Index
+from graphkiln.runtime.backends.native.cuda.launch import Launch
 from graphkiln.runtime.backends.native.cuda.library import import_triton
+from graphkiln.runtime.backends.native.cuda.packing import Capacity
+from graphkiln.runtime.backends.native.cuda.tiles import Tiling, default_tiling
+from graphkiln.runtime.backends.static import GpuBackend
 from graphkiln.runtime.errors import BackendUnavailable, InputError
-from graphkiln.runtime.progress import Report
+from graphkiln.runtime.progress import Report, silent
+from graphkiln.runtime.schema import parse
+from graphkiln.runtime.store.atomic import publish
+from graphkiln.runtime.store.bundle import Bucket
 
 # The most that one block may ask for, in KB.
 SHARED_MEMORY = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 120: 99, 121: 99}
@@ -29,16 +40,34 @@ class TritonBuilder(Builder):
             raise InputError(f"unknown --arch {arch!r}; choose from {', '.join(f'sm_{n}' for n in SHARED_MEMORY)}")
         return kernels_version(), f"sm_{number}"
 
+    def tune(self, root: Path, report: Report) -> list[Trial]:
+        self._arch()
+        import_triton()
+        tiling, trials = best_tiling(self.bundle, self.key.precision, self._compile, report)
+        with publish(self._tuned(root), force=True, folder=False) as draft:
+            draft.write_text(json.dumps(dataclasses.asdict(tiling), indent=1))
+        return trials
+
     def build(self, folder: Path, root: Path, report: Report) -> dict[str, int]:
-        arch = int(self.key.device.removeprefix("sm_"))
-        if arch not in SHARED_MEMORY:
-            raise BackendUnavailable(f"it has no kernels for {self.key.device}; use --backend tensorrt")
-        NativeCuda.check_precision(self.key.precision)
-        program, capacities = open_program(self.bundle, self.key.precision)
-        plans = [program.plan(capacity) for capacity in capacities]
-        launches, index = {launch.binary: launch for plan in plans for launch in plan.launches}, {}
-        for k, (name, launch) in enumerate(launches.items()):
-            report(f"compiling for {self.key.device}", k, len(launches))
+        self._arch()
+        tiling = default_tiling(self.key.precision)
+        with suppress(BackendUnavailable, FileNotFoundError):  # There is no such GPU here, or nothing was tuned on it.
+            tiling = parse(Tiling, json.loads(self._tuned(root).read_bytes()))
+        program, capacities = open_program(self.bundle, self.key.precision, tiling)
+        launches = (launch for capacity in capacities for launch in program.plan(capacity).launches)
+        index = Index(tiling, self._compile(folder, launches, report))
+        (folder / INDEX).write_text(json.dumps(dataclasses.asdict(index), indent=1))
+
+        def launches_of(bucket: Bucket) -> int:
+            rows = min(bucket.batch * bucket.dims.get("nodes", 0) ** 2, capacities[-1].rows)
+            return len(program.plan(Capacity.holding(bucket.batch, rows, 0)).launches)
+
+        return {bucket.name: launches_of(bucket) for bucket in GpuBackend.served(self.bundle)}
+
+    def _compile(self, folder: Path, launches: Iterable[Launch], report: Report = silent) -> dict[str, Binary]:
+        arch, binaries, distinct = self._arch(), {}, {launch.binary: launch for launch in launches}
+        for k, (name, launch) in enumerate(distinct.items()):
+            report(f"compiling for {self.key.device}", k, len(distinct))
             compiled = compile_kernel(launch, arch)
             if (shared := compiled.metadata.shared) > 1024 * SHARED_MEMORY[arch]:
                 raise BackendUnavailable(
@@ -47,26 +76,31 @@ class TritonBuilder(Builder):
                 )
             (folder / f"{name}.cubin").write_bytes(compiled.asm["cubin"])
             parameters = len(set(re.findall(rf"{launch.kernel}_param_\d+", compiled.asm["ptx"])))
-            index[name] = {"shared": shared, "parameters": parameters, "chained": _chained(arch)}
-        (folder / INDEX).write_text(json.dumps(index, indent=1))
-        first = next(iter(self.bundle.codec.forms))
-        return {bucket.name: len(plans[0].launches) for bucket in self.bundle.manifest.buckets if bucket.form == first}
+            binaries[name] = Binary(shared, parameters, chained=arch >= 90)
+        return binaries
+
+    def _arch(self) -> int:
+        """Raises if there are no kernels for it in this precision."""
+        if (arch := int(self.key.device.removeprefix("sm_"))) not in SHARED_MEMORY:
+            raise BackendUnavailable(f"it has no kernels for {self.key.device}; use --backend tensorrt")
+        NativeCuda.check_precision(self.key.precision)
+        return arch
+
+    def _tuned(self, root: Path) -> Path:
+        """The best tiles depend on the model of GPU, and not only on its architecture."""
+        return dataclasses.replace(self.key, device=f"{self.key.device}-tiles-on-{Driver().describe()}").folder(root)
 
 
 def compile_kernel(launch: Launch, arch: int) -> Any:
     triton = import_triton()
     from graphkiln.runtime.backends.native.cuda import kernels
 
-    constants = launch.constants | {"CHAINED": _chained(arch)}
-    types = {name: f"*{p.dtype}" for name, p in launch.pointers.items()} | dict.fromkeys(constants, "constexpr")
-    kernel = getattr(kernels, launch.kernel)
+    kernel, given = getattr(kernels, launch.kernel), launch.constants | {"ARCH": arch}
+    types: dict[str, Any] = {name: f"*{pointer.dtype}" for name, pointer in launch.pointers.items()}
+    types |= {"numbers": ("fp32",) * len(launch.numbers)} | dict.fromkeys(given, "constexpr")
     aligned = {(k,): [["tt.divisibility", 16]] for k in range(len(launch.pointers))}
-    source = triton.compiler.ASTSource(kernel, {name: types[name] for name in kernel.arg_names}, constants, aligned)
+    source = triton.compiler.ASTSource(kernel, {name: types[name] for name in kernel.arg_names}, given, aligned)
     target = triton.backends.compiler.GPUTarget("cuda", arch, 32)
     return triton.compile(
         source, target, {"num_warps": launch.warps, "num_stages": launch.stages, "maxnreg": launch.registers}
     )
-
-
-def _chained(arch: int) -> bool:
-    return arch >= 90

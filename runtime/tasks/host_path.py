@@ -27,8 +27,7 @@ class HostPath:
     # (item, described, buffer or None, slot, answers, row) -> the first bucket that holds it, and its size on `axes`.
     place: Callable[[Any, np.ndarray, np.ndarray | None, int, np.ndarray, int], tuple[int, ...] | None]
 
-    # native-cuda. (items, first, most items, most rows, buffer, answers) -> the items, rows and words packed.
-    pack: Callable[[list[Any], int, int, int, np.ndarray, np.ndarray], tuple[int, int, int] | None]
+    encoder: object  # The compiled one, which native-cuda's own extension calls.
 
     # native-cpu. (the kernels' entry point, their machine, the first step) -> (items, answers, first row) -> finite.
     on_cpu: Callable[[int, int, Step], Callable[[list[Any], np.ndarray, int], bool | None]]

@@ -18,15 +18,21 @@ def build(
     arch: Annotated[
         str | None, Option(metavar="sm_90", help="For native-cuda: compile for this GPU, which need not be here.")
     ] = None,
+    tune: Annotated[
+        bool, Option("--tune", help="For native-cuda: time a list of tiles on this GPU, and keep the fastest.")
+    ] = False,
     json: flags.Json = False,
 ) -> None:
     """Build engines for this machine, and verify them if it can run them."""
     from graphkiln.export.building import build as run
 
     with progress() as report:
-        built = run(bundle, backend, precision=precision, engine_dir=engine_dir, arch=arch, report=report)
+        built = run(bundle, backend, precision=precision, engine_dir=engine_dir, arch=arch, tune=tune, report=report)
     if json:
         return print_json(to_json(built))
+    for trial in built.trials:
+        took = "does not fit" if trial.microseconds is None else f"{trial.microseconds:,.1f} µs"
+        say(f"{trial.kernel}, {trial.rows} rows, {plain(trial.tile)}: {took}{', kept' * trial.kept}")
     say(f"built {counted(built.engines, 'engine')} in {built.folder}")
     show_parity(built.parity)
     if len(built.speeds) > 1:

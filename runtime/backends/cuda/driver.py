@@ -1,8 +1,11 @@
 """The CUDA driver through cuda-bindings, with every status checked."""
 
 import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+from graphkiln.runtime.backends.cuda.captures import capture_mode
 from graphkiln.runtime.backends.cuda.presence import require_gpu
 from graphkiln.runtime.errors import BackendUnavailable
 
@@ -29,22 +32,32 @@ class Driver:
         """The function's result, if it has one."""
         status, *results = function(*arguments)
         if status:  # CUDA_SUCCESS is 0.
-            raise BackendUnavailable(f"CUDA's {function.__name__} failed with {status.name}")
+            raise self.failure(function.__name__, status)
         return results[0] if results else None
+
+    def failure(self, function: str, status: int) -> BackendUnavailable:
+        return BackendUnavailable(f"CUDA's {function} failed with {self.api.CUresult(status).name}")
 
     def retain(self) -> None:
         """Take a share of the device's primary context, which TensorRT and PyTorch use too."""
-        self._context = self.call(self.api.cuDevicePrimaryCtxRetain, self.device)
+        self.context = self.call(self.api.cuDevicePrimaryCtxRetain, self.device)
 
     def release(self) -> None:
         self.call(self.api.cuDevicePrimaryCtxRelease, self.device)
 
-    def __enter__(self) -> None:
-        """Make the retained context current in this thread, until the block ends."""
-        self.call(self.api.cuCtxPushCurrent, self._context)
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """In the block, the retained context is current in this thread, and no call breaks another's capture."""
+        self.call(self.api.cuCtxPushCurrent, self.context)
+        try:
+            with capture_mode():
+                yield
+        finally:
+            self.call(self.api.cuCtxPopCurrent)
 
-    def __exit__(self, *exception: object) -> None:
-        self.call(self.api.cuCtxPopCurrent)
+    def address_of(self, name: str) -> int:
+        """Of one of the driver's functions, as CUDA 12.0 has it."""
+        return int(self.call(self.api.cuGetProcAddress, name.encode(), 12000, 0))
 
     def capability(self) -> tuple[int, int]:
         names = self.api.CUdevice_attribute

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from graphkiln.runtime.backends.cuda.captures import capturing
 from graphkiln.runtime.backends.cuda.driver import Driver
 from graphkiln.runtime.backends.pool import Worker
 
@@ -39,25 +40,29 @@ class Lane:
     def download(self, host: np.ndarray, device: int) -> None:
         self.driver.call(self.driver.api.cuMemcpyDtoHAsync, host.ctypes.data, device, host.nbytes, self.stream)
 
-    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
-        """Record what `work` enqueues as a CUDA graph, and return what launches it."""
+    def capture(self, work: Callable[[], None]) -> Any:
+        """Record what `work` enqueues as a CUDA graph."""
         api, call = self.driver.api, self.driver.call
-        # Thread-local, so that other threads may allocate while this one records.
-        call(api.cuStreamBeginCapture, self.stream, api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
-        try:
-            work()
-        except BaseException:
-            status, partial = api.cuStreamEndCapture(self.stream)  # Or the stream would stay unusable.
-            if status == api.CUresult.CUDA_SUCCESS:
-                call(api.cuGraphDestroy, partial)
-            raise
-        graph: Any = call(api.cuStreamEndCapture, self.stream)
-        try:
-            executable = call(api.cuGraphInstantiate, graph, 0)
-        finally:
-            call(api.cuGraphDestroy, graph)
-        self.owned.callback(call, api.cuGraphExecDestroy, executable)
-        return lambda: call(api.cuGraphLaunch, executable, self.stream)
+        with capturing():
+            # Thread-local, so that other threads may allocate while this one records.
+            call(api.cuStreamBeginCapture, self.stream, api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
+            try:
+                work()
+            except BaseException:
+                status, partial = api.cuStreamEndCapture(self.stream)  # Or the stream would stay unusable.
+                if status == api.CUresult.CUDA_SUCCESS:
+                    call(api.cuGraphDestroy, partial)
+                raise
+            graph = call(api.cuStreamEndCapture, self.stream)
+            try:
+                executable = call(api.cuGraphInstantiate, graph, 0)
+            finally:
+                call(api.cuGraphDestroy, graph)
+            self.owned.callback(call, api.cuGraphExecDestroy, executable)
+        return executable
+
+    def launch(self, executable: Any) -> None:
+        self.driver.call(self.driver.api.cuGraphLaunch, executable, self.stream)
 
     def synchronise(self) -> None:
         self.driver.call(self.driver.api.cuStreamSynchronize, self.stream)
@@ -75,7 +80,7 @@ class LaneWorker(Worker):
         """If a later allocation in the block fails, the earlier ones are freed."""
         self.driver, self._running = driver, False
         self._launches: dict[Hashable, Callable[[], None]] = {}
-        with driver, ExitStack() as on_failure:
+        with driver.current(), ExitStack() as on_failure:
             self.lane = Lane(driver)
             on_failure.callback(self.lane.close)
             yield self.lane
@@ -84,18 +89,21 @@ class LaneWorker(Worker):
     def prepare(self, shape: Any) -> Callable[[], None]:
         raise NotImplementedError
 
+    def prepared(self, shape: Hashable) -> Callable[[], None]:
+        return self._launches.get(shape) or self._launches.setdefault(shape, self.prepare(shape))
+
     def launch(self, shape: Hashable) -> None:
-        with self.driver:
+        with self.driver.current():
             self._running = True
-            (self._launches.get(shape) or self._launches.setdefault(shape, self.prepare(shape)))()
+            self.prepared(shape)()
 
     def settle(self) -> None:
         if self._running:
-            with self.driver:
+            with self.driver.current():
                 self.lane.synchronise()
             self._running = False
 
     def close(self) -> None:
-        with self.driver:
+        with self.driver.current():
             self.lane.close()
             self._launches.clear()

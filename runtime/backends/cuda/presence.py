@@ -2,6 +2,7 @@
 
 import ctypes
 import sys
+from functools import cache
 
 from graphkiln.runtime.errors import BackendUnavailable
 
@@ -11,6 +12,7 @@ def require_gpu() -> None:
         raise BackendUnavailable(problem)
 
 
+@cache
 def driver_library() -> ctypes.CDLL:
     return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
 

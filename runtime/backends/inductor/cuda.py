@@ -8,14 +8,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from graphkiln.runtime.backends.cuda.captures import capture_mode, capturing, hold_for
 from graphkiln.runtime.backends.inductor.cpu import Packages, refuse_int8
 from graphkiln.runtime.backends.static import GpuBackend, Runner
 from graphkiln.runtime.errors import BackendUnavailable
 from graphkiln.runtime.store.bundle import OUTPUT, Bucket, Bundle
 from graphkiln.runtime.tasks.tensors import Tensors
-
-# PyTorch allows one capture at a time in a process.
-_CAPTURING = threading.Lock()
 
 
 class InductorCuda(GpuBackend):
@@ -29,11 +27,12 @@ class InductorCuda(GpuBackend):
         self._packages = Packages(self.engines, single_threaded=True)
         self._turn = threading.Lock()
         size = max(staging.size for staging in self.stagings.values())
-        with torch.inference_mode(False):  # Whatever the caller's mode, these are written to later.
+        with capture_mode(), torch.inference_mode(False):  # Whatever the caller's mode, these are written to later.
             self._host = torch.zeros(size, dtype=torch.uint8, device="cpu").pin_memory()
             self._buffer = torch.empty(size, dtype=torch.uint8, device=self.device)
         self._stream, self._pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
         self._graphs: list[torch.cuda.CUDAGraph] = []  # The pool lives only as long as one of them does.
+        self._free = hold_for(self, self._graphs, self._packages, self._host, self._buffer)
 
     @classmethod
     def identify(cls) -> tuple[str, str]:
@@ -66,7 +65,7 @@ class InductorCuda(GpuBackend):
             output.copy_(package.loader.run(inputs)[0], non_blocking=True)
 
         graph = torch.cuda.CUDAGraph()
-        with self._turn, _CAPTURING, exact_fp32(), torch.cuda.stream(self._stream):
+        with self._turn, capturing(), exact_fp32(), torch.cuda.stream(self._stream):
             self._host.zero_()
             work()  # Kernels load in the first run, which cannot be the captured one.
             self._stream.synchronize()
@@ -80,7 +79,7 @@ class InductorCuda(GpuBackend):
             self._graphs.append(graph)
 
         def run(feeds: Tensors) -> np.ndarray:
-            with self._turn, torch.cuda.stream(self._stream):
+            with self._turn, capture_mode(), torch.cuda.stream(self._stream):
                 self.require_open()
                 for name, array in feeds.items():
                     views[name][...] = array
@@ -93,9 +92,9 @@ class InductorCuda(GpuBackend):
     def close(self) -> None:
         super().close()
         with self._turn:
-            self._graphs.clear()
-            self._packages.clear()
+            self._graphs, self._packages = [], Packages(self.engines, single_threaded=True)
             self._host = self._buffer = torch.empty(0)
+        self._free()
 
 
 @contextmanager

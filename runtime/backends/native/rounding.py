@@ -1,4 +1,4 @@
-"""bf16, which NumPy lacks, as the upper 16 bits of a float32."""
+"""Number formats that NumPy lacks: bf16, as the upper 16 bits of a float32, and TF32, as its upper 19."""
 
 import numpy as np
 
@@ -11,3 +11,12 @@ def to_bf16(values: np.ndarray) -> np.ndarray:
 
 def from_bf16(bits: np.ndarray) -> np.ndarray:
     return (bits.astype(np.uint32) << 16).view(np.float32)
+
+
+def split_tf32(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The nearest TF32 number, and the one that is nearest to what that leaves."""
+
+    def nearest(x: np.ndarray) -> np.ndarray:
+        return np.where(np.isfinite(x), ((x.view(np.int32) + 0x1000) & -0x2000).view(np.float32), x)
+
+    return (upper := nearest(values)), nearest(values - upper)

@@ -2,14 +2,15 @@
 
 import contextlib
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
+from graphkiln.runtime.backends.cuda.captures import capture_mode, capturing, hold_for
 from graphkiln.runtime.backends.onnxruntime.library import TRIAL, installed_packages, ort
 from graphkiln.runtime.backends.staging import Staging
 from graphkiln.runtime.backends.static import GpuBackend, Runner
@@ -17,8 +18,13 @@ from graphkiln.runtime.errors import BackendUnavailable
 from graphkiln.runtime.store.bundle import OUTPUT, Bucket, Bundle
 from graphkiln.runtime.tasks.tensors import Tensors
 
+T = TypeVar("T")
+
 PROVIDER = "CUDAExecutionProvider"
 _NEEDS = "it needs the CUDA and cuDNN libraries, which pip install 'onnxruntime-gpu[cuda,cudnn]' brings"
+# With CUDA graphs a session may not be run from several threads. And ONNX Runtime captures in the global mode, in
+# which any other session's call would break the capture. So one thread makes every call, for all models.
+_THREAD = ThreadPoolExecutor(1, "onnxruntime-cuda")
 
 
 class OnnxRuntimeCuda(GpuBackend):
@@ -26,8 +32,6 @@ class OnnxRuntimeCuda(GpuBackend):
 
     def __init__(self, bundle: Bundle, precision: str, threads: int | None, engines: Path | None = None) -> None:
         super().__init__(bundle, precision, threads, engines)
-        # With CUDA graphs a session may not be run from several threads, so one thread makes every call.
-        self._thread = ThreadPoolExecutor(1, self.name)
         self.run(self.buckets[0], [])  # It loads a library only when an operator first needs it.
 
     @classmethod
@@ -43,7 +47,7 @@ class OnnxRuntimeCuda(GpuBackend):
             ort.preload_dlls()
         with _explained("the CUDA provider does not load", _NEEDS):
             # The provider loads cuDNN only when it first runs an operator such as this one.
-            _session(TRIAL, cuda_graph=False).run(None, {"x": np.zeros(2, np.float32)})
+            _in_the_thread(lambda: _session(TRIAL, cuda_graph=False).run(None, {"x": np.zeros(2, np.float32)}))
 
     @classmethod
     def check_precision(cls, precision: str) -> str | None:
@@ -52,12 +56,13 @@ class OnnxRuntimeCuda(GpuBackend):
         return None
 
     def open(self, bucket: Bucket) -> Runner:
-        bound = self._thread.submit(_Bound, self.bundle, bucket, self.precision).result()
-        return lambda feeds: self._thread.submit(bound.run, feeds).result()
+        bound = _in_the_thread(_Bound, self.bundle, bucket, self.precision)
+        hold_for(bound, dict(vars(bound)))
+        return partial(_in_the_thread, bound.run)
 
-    def close(self) -> None:
-        super().close()
-        self._thread.shutdown()
+
+def _in_the_thread(work: Callable[..., T], *arguments: Any) -> T:
+    return _THREAD.submit(capture_mode()(work), *arguments).result()
 
 
 class _Bound:
@@ -74,6 +79,9 @@ class _Bound:
             self.values[name] = ort.OrtValue.ortvalue_from_numpy(np.zeros(slot.shape, slot.dtype), "cuda", 0)
             bind = self.binding.bind_ortvalue_output if name == OUTPUT else self.binding.bind_ortvalue_input
             bind(name, self.values[name])
+        with capturing():
+            for _ in range(3):  # It captures after a plain run or two.
+                self.run({})
 
     def run(self, feeds: Tensors) -> np.ndarray:
         with self._explained():

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from graphkiln.runtime.backends.cuda.captures import between_captures
 from graphkiln.runtime.backends.cuda.driver import Driver
 from graphkiln.runtime.backends.cuda.lane import LaneWorker
 from graphkiln.runtime.backends.pool import Pool
@@ -97,7 +98,7 @@ class _Device:
         self.driver.retain()
 
     def load(self, folder: Path) -> None:
-        with self.driver:
+        with self.driver.current():
             self._runtime = start(self.trt, self.trt.Runtime)
             for bucket in self.stagings:
                 file = folder / f"{bucket.name}.engine"
@@ -119,7 +120,7 @@ class _Device:
 
     def save_cache(self) -> None:
         if self._cache is not None and self._cache_file:
-            with self.driver, suppress(OSError, InputError):  # The engines may be read-only.
+            with self.driver.current(), suppress(OSError, InputError):  # The engines may be read-only.
                 if (data := bytes(self._cache.serialize())) != self._saved:
                     with publish(self._cache_file, force=True, folder=False) as draft:
                         draft.write_bytes(data)
@@ -147,10 +148,13 @@ class _Device:
             self.workers.give_back(worker)
 
     def close(self) -> None:
-        for worker in self.workers.close():  # Contexts go before their engines, and engines before their runtime.
+        between_captures(partial(self._free, self.workers.close()))
+
+    def _free(self, workers: Sequence["_Worker"]) -> None:
+        for worker in workers:  # Contexts go before their engines, and engines before their runtime.
             worker.close()
         self.save_cache()
-        with self.driver:
+        with self.driver.current():
             self._configs.clear()
             self._cache = None
             self.engines.clear()
@@ -196,9 +200,9 @@ class _Worker(LaneWorker, BucketWorker):
         work()  # TensorRT finishes its set-up in the first enqueue, which therefore cannot be the captured one.
         lane.synchronise()
         capturable = getattr(context, "is_stream_capturable", None)  # Only TensorRT-RTX may say no.
-        return lane.capture(work) if capturable is None or capturable(int(lane.stream)) else work
+        return partial(lane.launch, lane.capture(work)) if capturable is None or capturable(int(lane.stream)) else work
 
     def close(self) -> None:
         super().close()
-        with self.driver:
+        with self.driver.current():
             self._contexts.clear()

@@ -39,8 +39,8 @@ def compiled_path(
         assert isinstance(first, Pairs)
         return partial(host.run_on_cpu, encoder, entry, machine, first.radial, first.low, first.density)
 
-    finish, place, pack = (partial(function, encoder) for function in (host.finish, host.place, host.pack))
-    return HostPath(len(mean), finish, _describe, _axes, place, pack, on_cpu)
+    finish, place = partial(host.finish, encoder), partial(host.place, encoder)
+    return HostPath(len(mean), finish, _describe, _axes, place, encoder, on_cpu)
 
 
 def _reals(values: Any) -> np.ndarray:

@@ -10,8 +10,17 @@
 #include "ptx/simulator.h"
 
 enum Status {
-  SUCCESS = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NO_DEVICE = 100, INVALID_CONTEXT = 201, NO_BINARY_FOR_GPU = 209,
-  INVALID_PTX = 218, INVALID_HANDLE = 400, NOT_FOUND = 500, LAUNCH_FAILED = 719, CAPTURE_UNSUPPORTED = 900,
+  SUCCESS = 0,
+  INVALID_VALUE = 1,
+  OUT_OF_MEMORY = 2,
+  NO_DEVICE = 100,
+  INVALID_CONTEXT = 201,
+  NO_BINARY_FOR_GPU = 209,
+  INVALID_PTX = 218,
+  INVALID_HANDLE = 400,
+  NOT_FOUND = 500,
+  LAUNCH_FAILED = 719,
+  CAPTURE_UNSUPPORTED = 900,
   CAPTURE_INVALIDATED = 901,
 };
 
@@ -129,7 +138,7 @@ struct KernelLaunch {
     const std::shared_ptr<Module> module = loaded.lock();
     require(bool(module), LAUNCH_FAILED, "the kernel's module is unloaded");
     const ptx::Regions memory = (std::lock_guard(device_in_use), device.memory);
-    require(++launches < 1 << 22, LAUNCH_FAILED, "the simulator cannot count more launches");
+    require(++launches <= ptx::Stamp::MOST_LAUNCHES, LAUNCH_FAILED, "the simulator cannot count more launches");
     ptx::Launch launch{memory, launches, starts_early ? horizon : launches};
     try {
       module->kernel.run(launch, grid, shared_bytes, arguments);

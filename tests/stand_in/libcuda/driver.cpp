@@ -82,9 +82,10 @@ void launch(const LaunchConfig& config, const std::shared_ptr<Module>& module, v
   const auto [x, y, z] = config.grid;
   require(x && y && z && y < 1 << 16 && z < 1 << 16, INVALID_VALUE, "the grid is empty or too large");
   require(config.block == ptx::Grid{uint32_t(program.threads), 1, 1}, INVALID_VALUE, "the block is not the kernel's");
-  require(config.shared_bytes <= module->most_shared, INVALID_VALUE, "the kernel has not opted in to so much shared memory");
+  require(config.shared_bytes <= module->most_shared, INVALID_VALUE, "it has not opted in to so much shared memory");
   KernelLaunch work{module, config.grid, config.shared_bytes};
-  for (const auto& [index, bytes] : program.parameters) std::memcpy(&work.arguments.emplace_back(), *parameters++, bytes);
+  for (const auto& [index, bytes] : program.parameters)
+    std::memcpy(&work.arguments.emplace_back(), *parameters++, bytes);
   for (uint32_t k = 0; k < config.attribute_count; k++) {
     const bool known = config.attributes[k].id == PROGRAMMATIC_STREAM_SERIALIZATION && device.settings.major >= 9;
     require(known, INVALID_VALUE, "this GPU does not have that attribute of a launch");
@@ -118,7 +119,9 @@ Status cuGetProcAddress_v2(const char* name, void** function, int, uint64_t, int
 
 Status cuInit(unsigned) CALL(NOTHING)
 Status cuDriverGetVersion(int* version) CALL(NOTHING, *version = device.settings.version)
-Status cuDeviceGet(int* found, int number) CALL(NOTHING, require(!number, INVALID_VALUE, "there is one GPU"), *found = 0)
+Status cuDeviceGet(int* found, int number) CALL(NOTHING, {
+  require(!number, INVALID_VALUE, "there is one GPU"), *found = 0;
+})
 Status cuDeviceGetName(char* name, int room, int) CALL(NOTHING, std::snprintf(name, room, "%s", device.settings.name))
 Status cuDeviceGetUuid(char* uuid, int) CALL(NOTHING, std::memcpy(uuid, device.settings.uuid, 16))
 
@@ -130,7 +133,10 @@ Status cuDeviceGetAttribute(int* value, int attribute, int) CALL(NOTHING, {
 
 Status cuDevicePrimaryCtxRetain(Handle* context, int) CALL(NOTHING, device.retained++, *context = CONTEXT)
 Status cuDevicePrimaryCtxRelease(int) CALL(NOTHING, require(device.retained--, INVALID_CONTEXT, "it is not retained"))
-Status cuCtxPushCurrent(Handle context) CALL(NOTHING, require(context == CONTEXT, INVALID_CONTEXT, "it is no context"), contexts_pushed++)
+Status cuCtxPushCurrent(Handle context) CALL(NOTHING, {
+  require(context == CONTEXT, INVALID_CONTEXT, "it is no context");
+  contexts_pushed++;
+})
 
 Status cuCtxPopCurrent(Handle* context) {
   const Status status = answer(__func__, A_CONTEXT, [&] { context && (*context = CONTEXT); });
@@ -141,7 +147,9 @@ Status cuCtxPopCurrent(Handle* context) {
 // Memory.
 
 Status cuMemAlloc(uint64_t* address, size_t bytes) CALL(NO_CAPTURE, *address = allocate(bytes))
-Status cuMemHostAlloc(uint64_t* address, size_t bytes, unsigned) CALL(NO_CAPTURE, device.pinned.insert(*address = allocate(bytes)))
+Status cuMemHostAlloc(uint64_t* address, size_t bytes, unsigned) CALL(NO_CAPTURE, {
+  device.pinned.insert(*address = allocate(bytes));
+})
 
 Status cuMemFree(uint64_t address) CALL(NO_CAPTURE, {
   require(!device.pinned.contains(address) && device.memory.erase(address), INVALID_VALUE, "it is not allocated");
@@ -151,12 +159,18 @@ Status cuMemFreeHost(uint64_t address) CALL(NO_CAPTURE, {
   require(device.pinned.erase(address) && device.memory.erase(address), INVALID_VALUE, "it is not allocated");
 })
 
-Status cuMemcpyHtoDAsync(uint64_t to, uint64_t from, size_t bytes, Handle stream) CALL(A_CONTEXT, copy(to, from, bytes, from, stream))
-Status cuMemcpyDtoHAsync(uint64_t to, uint64_t from, size_t bytes, Handle stream) CALL(A_CONTEXT, copy(to, from, bytes, to, stream))
+Status cuMemcpyHtoDAsync(uint64_t to, uint64_t from, size_t bytes, Handle stream) CALL(A_CONTEXT, {
+  copy(to, from, bytes, from, stream);
+})
+Status cuMemcpyDtoHAsync(uint64_t to, uint64_t from, size_t bytes, Handle stream) CALL(A_CONTEXT, {
+  copy(to, from, bytes, to, stream);
+})
 
 // Streams.
 
-Status cuStreamCreate(Handle* stream, unsigned) CALL(A_CONTEXT, *stream = device.streams.add(std::make_shared<Stream>()))
+Status cuStreamCreate(Handle* stream, unsigned) CALL(A_CONTEXT, {
+  *stream = device.streams.add(std::make_shared<Stream>());
+})
 Status cuStreamDestroy(Handle stream) CALL(A_CONTEXT, device.streams.destroy(stream))
 
 Status cuStreamSynchronize(Handle stream) try {
@@ -190,14 +204,17 @@ Status cuStreamBeginCapture(Handle stream, CaptureMode mode) CALL(A_CONTEXT, {
 
 Status cuStreamEndCapture(Handle stream, Handle* graph) {
   std::optional<Capture> capture;  // It ends even if the call fails.
-  if (const std::lock_guard lock(device_in_use); device.streams.contains(stream)) capture.swap(device.streams[stream]->capture);
+  if (const std::lock_guard lock(device_in_use); device.streams.contains(stream))
+    capture.swap(device.streams[stream]->capture);
   return answer(__func__, A_CONTEXT, [&] {
     require(capture && !capture->broken, CAPTURE_INVALIDATED, "the capture was broken by an earlier call");
     *graph = device.graphs.add(std::make_shared<Work>(capture->work));
   });
 }
 
-Status cuGraphInstantiateWithFlags(Handle* executable, Handle graph, uint64_t) CALL(A_CONTEXT, *executable = device.executables.add(device.graphs[graph]))
+Status cuGraphInstantiateWithFlags(Handle* executable, Handle graph, uint64_t) CALL(A_CONTEXT, {
+  *executable = device.executables.add(device.graphs[graph]);
+})
 Status cuGraphDestroy(Handle graph) CALL(A_CONTEXT, device.graphs.destroy(graph))
 Status cuGraphExecDestroy(Handle executable) CALL(A_CONTEXT, device.executables.destroy(executable))
 
@@ -238,12 +255,24 @@ Status cuLaunchKernelEx(const LaunchConfig* config, Handle function, void** para
 // For ../driver.py.
 
 Settings* stand_in_settings() { return &device.settings; }
-void stand_in_reset() { const std::lock_guard lock(device_in_use); device = {}, contexts_pushed = 0; }
-void stand_in_clear_log() { const std::lock_guard lock(device_in_use); device.calls.clear(), device.launches.clear(); }
 const char* stand_in_fault() { return device.fault.c_str(); }
 void stand_in_complain(const char* why) { complaint = why; }
 int stand_in_has_context() { return device.retained && contexts_pushed; }
-int stand_in_holds(uint64_t address, size_t bytes) { const std::lock_guard lock(device_in_use); return !!device.memory.holding(address, bytes); }
+
+void stand_in_reset() {
+  const std::lock_guard lock(device_in_use);
+  device = {}, contexts_pushed = 0;
+}
+
+void stand_in_clear_log() {
+  const std::lock_guard lock(device_in_use);
+  device.calls.clear(), device.launches.clear();
+}
+
+int stand_in_holds(uint64_t address, size_t bytes) {
+  const std::lock_guard lock(device_in_use);
+  return device.memory.holding(address, bytes) != nullptr;
+}
 
 const char* stand_in_state() {
   static thread_local std::string text;

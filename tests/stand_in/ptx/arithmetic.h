@@ -2,6 +2,7 @@
 #pragma once
 #include <cfloat>
 #include <cmath>
+#include <functional>
 
 #include "warp.h"
 
@@ -27,7 +28,8 @@ Effect each_lane_of(Result (Function::*)(Inputs...) const) {
       for (int lane = 0; lane < LANES; lane++) results[lane] = bits_of(Function()(as<Inputs>((*inputs[K])[lane])...));
       if (warp.enabled == ALL_LANES) out = results;
       else warp.for_each_lane([&](int lane) { out[lane] = results[lane]; });
-    }(std::index_sequence_for<Inputs...>());
+    }
+    (std::index_sequence_for<Inputs...>());
   };
 }
 
@@ -39,14 +41,17 @@ Effect each_lane(Function) {
 
 inline float flushed(float x) { return std::abs(x) < FLT_MIN ? std::copysign(0.f, x) : x; }
 inline float from_bf16(uint16_t x) { return as<float>(uint32_t(x) << 16); }
-inline uint16_t to_bf16(float x) { return std::isnan(x) ? 0x7FFF : (bits_of(x) + 0x7FFF + (bits_of(x) >> 16 & 1)) >> 16; }
+inline uint16_t to_bf16(float x) {
+  return std::isnan(x) ? 0x7FFF : (bits_of(x) + 0x7FFF + (bits_of(x) >> 16 & 1)) >> 16;
+}
 
 // mov also joins two halves, or takes them apart.
 template <class Half>
 void move(Warp& warp, const Instruction& instruction) {
   const std::vector<int>&to = instruction.operands[0].registers, &from = instruction.operands[1].registers;
   if (to.size() + from.size() > 3) throw Fault("the simulator does not know these operands");
-  if (to.size() + from.size() == 2 && warp.enabled == ALL_LANES) return void(warp.registers[to[0]] = warp.registers[from[0]]);
+  if (to.size() + from.size() == 2 && warp.enabled == ALL_LANES)
+    return void(warp.registers[to[0]] = warp.registers[from[0]]);
   warp.for_each_lane([&](int lane) {
     uint64_t value = warp.registers[from[0]][lane];
     if (from.size() == 2) value = Half(value) | warp.registers[from[1]][lane] << 8 * sizeof(Half);
@@ -75,14 +80,15 @@ void add_integers(InstructionSet& set, const std::string& type) {
   set["shr" + type] = each_lane([](T a, uint32_t by) { return by < BITS ? T(a >> by) : T(a >> (BITS - 1) >> 1); });
   for (const char* to : {".s16", ".u16", ".s32", ".u32", ".s64", ".u64"})
     set["cvt" + (to + type)] = each_lane([](T a) { return Wide(a); });
+  set["cvt.rn.f32" + type] = each_lane([](T a) { return float(a); });
   if constexpr (BITS < 64) {
     set["div" + type] = each_lane([](T a, T b) { return b ? Wide(a) / b : Wide(-1); });
     set["rem" + type] = each_lane([](T a, T b) { return b ? Wide(a) % b : Wide(-1); });
     set["mul.hi" + type] = each_lane([](T a, T b) { return Wide(a) * b >> BITS; });
     set["mul.wide" + type] = each_lane([](T a, T b) { return Wide(a) * b; });
     set["mad.wide" + type] = each_lane([](T a, T b, uint64_t c) { return Wide(a) * b + c; });
-    set["bfe" + type] = each_lane([](T a, uint8_t at, uint8_t count) { return Wide(uint64_t(a) << (64 - at - count)) >> (64 - count); });
-    set["cvt.rn.f32" + type] = each_lane([](T a) { return float(a); });
+    set["bfe" + type] = each_lane(
+        [](T a, uint8_t at, uint8_t count) { return Wide(uint64_t(a) << (64 - at - count)) >> (64 - count); });
   }
 }
 
@@ -105,6 +111,12 @@ inline void add_bits(InstructionSet& set, const std::string& width) {
   for (const std::string test : {"setp.eq", "setp.ne"}) set[test + ".b" + width] = set[test + ".u" + width];
 }
 
+// From sm 100 on, a 64-bit register may hold two reals.
+template <class... Pairs>
+uint64_t on_both(auto function, Pairs... pairs) {
+  return bits_of(function(as<float>(pairs)...)) | bits_of(function(as<float>(pairs >> 32)...)) << 32;
+}
+
 inline void add_reals(InstructionSet& set) {
   add_comparisons<float>(set, ".f32");
   set["setp.neu.f32"] = each_lane([](float a, float b) { return a != b; });
@@ -121,7 +133,12 @@ inline void add_reals(InstructionSet& set) {
   set["div.full.f32"] = each_lane([](float a, float b) { return a / b; });
   set["div.approx.ftz.f32"] = each_lane([](float a, float b) { return flushed(flushed(a) * flushed(1 / flushed(b))); });
   set["fma.rn.f32"] = each_lane([](float a, float b, float c) { return std::fma(a, b, c); });
-  set["fma.rn.ftz.f32"] = each_lane([](float a, float b, float c) { return flushed(std::fma(flushed(a), flushed(b), flushed(c))); });
+  set["fma.rn.ftz.f32"] =
+      each_lane([](float a, float b, float c) { return flushed(std::fma(flushed(a), flushed(b), flushed(c))); });
+  set["add.f32x2"] = each_lane([](uint64_t a, uint64_t b) { return on_both(std::plus(), a, b); });
+  set["sub.f32x2"] = each_lane([](uint64_t a, uint64_t b) { return on_both(std::minus(), a, b); });
+  set["mul.f32x2"] = each_lane([](uint64_t a, uint64_t b) { return on_both(std::multiplies(), a, b); });
+  set["fma.rn.f32x2"] = each_lane([](uint64_t a, uint64_t b, uint64_t c) { return on_both(fmaf, a, b, c); });
   set["neg.f32"] = each_lane([](float a) { return -a; });
   set["abs.f32"] = each_lane([](float a) { return std::abs(a); });
   set["min.f32"] = each_lane([](float a, float b) { return a < b || std::isnan(b) ? a : b; });
@@ -132,13 +149,16 @@ inline void add_reals(InstructionSet& set) {
   set["ex2.approx.f32"] = each_lane([](float a) { return std::exp2(a); });
 
   set["cvt.rmi.ftz.f32.f32"] = each_lane([](float a) { return std::floor(flushed(a)); });
-  set["cvt.rna.tf32.f32"] = each_lane([](float a) { return std::isfinite(a) ? (bits_of(a) + 0x1000) & ~0x1FFF : bits_of(a); });
+  set["cvt.rna.tf32.f32"] =
+      each_lane([](float a) { return std::isfinite(a) ? (bits_of(a) + 0x1000) & ~0x1FFF : bits_of(a); });
   set["cvt.f32.bf16"] = each_lane([](uint16_t a) { return from_bf16(a); });
   set["cvt.rn.bf16.f32"] = each_lane([](float a) { return to_bf16(a); });
-  set["cvt.rn.bf16x2.f32"] = each_lane([](float high, float low) { return uint32_t(to_bf16(high)) << 16 | to_bf16(low); });
+  set["cvt.rn.bf16x2.f32"] =
+      each_lane([](float high, float low) { return uint32_t(to_bf16(high)) << 16 | to_bf16(low); });
 }
 
 inline void add_arithmetic(InstructionSet& set) {
+  add_integers<int8_t>(set, ".s8"), add_integers<uint8_t>(set, ".u8");
   add_integers<int16_t>(set, ".s16"), add_integers<uint16_t>(set, ".u16");
   add_integers<int32_t>(set, ".s32"), add_integers<uint32_t>(set, ".u32");
   add_integers<int64_t>(set, ".s64"), add_integers<uint64_t>(set, ".u64");

@@ -11,10 +11,11 @@ namespace ptx {
 
 // Who touched a word, and when. A block's epoch is the number of barriers that it has passed.
 struct Stamp {
-  uint64_t launch : 22, block : 18, epoch : 18, warp : 6;  // Launches count from 1.
+  uint64_t launch : 20, block : 17, epoch : 17, warp : 6;  // Launches count from 1.
+  uint64_t bytes : 4;                                      // A bit for each that it touched.
 
-  static constexpr uint64_t MANY_BLOCKS = (1 << 18) - 1, MANY_WARPS = (1 << 6) - 1;
-  static constexpr uint64_t IN_FLIGHT = (1 << 18) - 1;  // The epoch of a copy that nobody has waited for.
+  static constexpr uint64_t MOST_LAUNCHES = (1 << 20) - 1, MANY_BLOCKS = (1 << 17) - 1, MANY_WARPS = (1 << 6) - 1;
+  static constexpr uint64_t IN_FLIGHT = (1 << 17) - 1;  // The epoch of a copy that nobody has waited for.
 };
 
 struct History {

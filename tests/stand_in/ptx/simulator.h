@@ -63,7 +63,8 @@ class Kernel {
     files.assign(program.threads / LANES, std::vector<Register>(program.registers.size(), unset));
     for (const auto& [index, value] : program.numbers) set(index, value);
     if (const auto found = program.registers.find("%tid.x"); found != program.registers.end())
-      for (int thread = 0; thread < program.threads; thread++) files[thread / LANES][found->second][thread % LANES] = thread;
+      for (int thread = 0; thread < program.threads; thread++)
+        files[thread / LANES][found->second][thread % LANES] = thread;
   }
 
   void set(int index, uint64_t value) {

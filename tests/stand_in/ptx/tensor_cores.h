@@ -13,7 +13,9 @@ struct Factors {
   static constexpr int DEPTH = 8 * PER_WORD;
   double left[16][DEPTH], right[DEPTH][MOST_COLUMNS];
 
-  static double number(uint32_t word, int k) { return PER_WORD == 1 ? as<float>(word & ~0x1FFF) : from_bf16(word >> 16 * k); }
+  static double number(uint32_t word, int k) {
+    return PER_WORD == 1 ? as<float>(word & ~0x1FFF) : from_bf16(word >> 16 * k);
+  }
 
   void set_left(int row, int at, uint32_t word) {
     for (int k = 0; k < PER_WORD; k++) left[row][PER_WORD * at + k] = number(word, k);
@@ -41,7 +43,8 @@ struct Factors {
         const Register before = addends ? warp.registers[(*addends)[first + k]] : Register{};
         const double* own = &sums[k / 2 * 8][k % 2];
         Register& after = warp.registers[to[first + k]];
-        for (int lane = 0; lane < LANES; lane++) after[lane] = bits_of(truncated(own[2 * lane] + as<float>(before[lane])));
+        for (int lane = 0; lane < LANES; lane++)
+          after[lane] = bits_of(truncated(own[2 * lane] + as<float>(before[lane])));
       }
     }
   }
@@ -87,18 +90,26 @@ void multiply_in_a_group(Warp& warp, const Instruction& instruction) {
     if (warp[operands[k]][0] != (k < 6)) throw Fault("the simulator does not know a negated or transposed factor");
   const std::vector<int>& results = operands[0].registers;
   Factors<PER_WORD> factors;
-  if (operands[1].registers.size() > 1) factors.left_from_registers(warp, operands[1].registers);
-  else read_described(warp, warp[operands[1]][0], warp.number % 4 * 16, 16, [&](auto... word) { factors.set_left(word...); });
+  if (operands[1].registers.size() > 1) {
+    factors.left_from_registers(warp, operands[1].registers);
+    for (int index : operands[1].registers) warp.factors.open.push_back({index, warp.registers[index]});
+  } else {
+    read_described(warp, warp[operands[1]][0], warp.number % 4 * 16, 16,
+                   [&](auto... word) { factors.set_left(word...); });
+  }
   read_described(warp, warp[operands[2]][0], 0, 2 * results.size(), [&](auto... word) { factors.set_right(word...); });
   factors.multiply(warp, results, warp[operands[3]][0] ? &results : nullptr);
 }
 
 // The factors may be read at any time from the wgmma until here. So they must have been ready then, and be unchanged.
 inline void wait_for_products(Warp& warp, const Instruction& instruction) {
-  warp.products.wait(warp[instruction.operands[0]][0], [&](Background::Piece piece) {
+  warp.products.wait(warp[instruction.operands[0]][0], [&](SharedBytes piece) {
     warp.read<SHARED>(piece.address, piece.bytes);
     if (warp.locate<SHARED>(piece.address, piece.bytes).first->written.epoch >= piece.epoch)
       throw Fault("race in shared memory: a write and a wgmma that may have been reading");
+  });
+  warp.factors.wait(warp[instruction.operands[0]][0], [&](const LentRegister& lent) {
+    if (warp.registers[lent.index] != lent.value) throw Fault("race on a register that a wgmma may have been reading");
   });
 }
 
@@ -110,7 +121,9 @@ inline void add_tensor_cores(InstructionSet& set) {
     set[start + "k8.f32.tf32.tf32"] = multiply_in_a_group<1>;
     set[start + "k16.f32.bf16.bf16"] = multiply_in_a_group<2>;
   }
-  set["wgmma.commit_group.sync.aligned"] = [](Warp& warp, const Instruction&) { warp.products.commit(); };
+  set["wgmma.commit_group.sync.aligned"] = [](Warp& warp, const Instruction&) {
+    warp.products.commit(), warp.factors.commit();
+  };
   set["wgmma.wait_group.sync.aligned"] = wait_for_products;
   // What these order is not modelled.
   set["wgmma.fence.sync.aligned"] = set["fence.proxy.async.shared::cta"] = [](Warp&, const Instruction&) {};

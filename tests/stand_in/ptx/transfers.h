@@ -40,7 +40,7 @@ inline void start_copy(Warp& warp, const Instruction& instruction) {
 }
 
 inline void wait_for_copies(Warp& warp, const Instruction& instruction) {
-  warp.copies.wait(warp[instruction.operands[0]][0], [&](Background::Piece piece) {
+  warp.copies.wait(warp[instruction.operands[0]][0], [&](SharedBytes piece) {
     const Warp::Place place = warp.locate<SHARED>(piece.address, piece.bytes);
     for (History* word = place.first; word < place.end; word++) word->written = warp.stamp();
   });

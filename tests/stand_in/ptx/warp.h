@@ -30,8 +30,8 @@ struct Counts {
 struct Launch {
   const Regions& memory;
   uint32_t number;
-  uint32_t horizon;                // All launches before this one are done when it starts.
-  uint32_t next_horizon = number;  // The same, for a next launch that may start early.
+  uint32_t horizon;                        // All launches before this one are done when it starts.
+  uint32_t next_horizon = horizon;         // The same, for a next launch that may start early.
   std::map<uint64_t, Knowledge> released;  // By the address of the atomic.
   Counts counts;
 };
@@ -45,15 +45,22 @@ struct Block {
 
   // A dependent launch may start once every block has signalled or ended.
   void signal(uint32_t horizon) {
-    if (!std::exchange(has_signalled, true)) launch.next_horizon = std::min(launch.next_horizon, horizon);
+    if (!std::exchange(has_signalled, true)) launch.next_horizon = std::max(launch.next_horizon, horizon);
   }
 };
 
-// Work on shared memory that goes on in the background, until the warp waits for it.
+struct SharedBytes {
+  uint32_t address, bytes, epoch;
+};
+
+struct LentRegister {
+  int index;
+  Register value;
+};
+
+// Work that goes on in the background, until the warp waits for it.
+template <class Piece>
 struct Background {
-  struct Piece {
-    uint32_t address, bytes, epoch;
-  };
   std::vector<Piece> open;
   std::deque<std::vector<Piece>> groups;
 
@@ -77,7 +84,8 @@ struct Warp {
   uint32_t enabled = ALL_LANES;       // Those of them whose guard holds.
   std::map<size_t, uint32_t> parked;  // The lanes that a branch has sent elsewhere, by where.
   bool at_barrier = false;
-  Background copies, products;
+  Background<SharedBytes> copies, products;
+  Background<LentRegister> factors;
   const Region* last_region = nullptr;
 
   Register& operator[](const Operand& operand) { return registers[operand.registers[0]]; }
@@ -96,7 +104,10 @@ struct Warp {
     return SPACE == SHARED ? uint32_t(sum) : sum;
   }
 
-  Stamp stamp() const { return {block.launch.number, block.number, block.epoch, number}; }
+  Stamp stamp(uint64_t address = 0, size_t bytes = 4) const {
+    return {block.launch.number, block.number, block.epoch, number,
+            bytes < 4 ? ((1u << bytes) - 1) << address % 4 : 15};
+  }
 
   struct Place {
     uint8_t* bytes;
@@ -119,33 +130,46 @@ struct Warp {
   template <Space SPACE>
   uint8_t* read(uint64_t address, size_t bytes) {
     const Place place = locate<SPACE>(address, bytes);
-    for (History* word = place.first; word < place.end; word++) {
-      if (!follows<SPACE>(word->written)) race<SPACE>("a read", "a write", word->written);
+    update(place, [&, mine = stamp(address, bytes)](History word) {
+      if (mine.bytes & word.written.bytes && !follows<SPACE>(word.written))
+        race<SPACE>("a read", "a write", word.written);
       // One stamp stands for all the reads that are not known to be done.
-      Stamp mine = stamp();
-      if (word->read.launch == mine.launch && !follows<SPACE>(word->read))
-        word->read.block == mine.block ? mine.warp = Stamp::MANY_WARPS : mine.block = Stamp::MANY_BLOCKS;
-      word->read = mine;
-    }
+      Stamp all = mine;
+      if (word.read.launch == mine.launch && !follows<SPACE>(word.read)) {
+        word.read.block == mine.block ? all.warp = Stamp::MANY_WARPS : all.block = Stamp::MANY_BLOCKS;
+        all.bytes |= word.read.bytes;
+      }
+      return History{word.written, all};
+    });
     return place.bytes;
   }
 
   template <Space SPACE>
   void write(uint64_t address, const void* data, size_t bytes, bool in_background = false) {
     const Place place = locate<SPACE>(address, bytes);
-    // Where several warps hold one value, each stores it.
-    const bool same = !in_background && !std::memcmp(place.bytes, data, bytes);
-    for (History* word = place.first; word < place.end; word++) {
-      const bool twin = same && word->written.launch == block.launch.number && word->written.epoch == block.epoch;
-      if (!twin && !follows<SPACE>(word->written)) race<SPACE>("a write", "a write", word->written);
-      if (!follows<SPACE>(word->read)) race<SPACE>("a write", "a read", word->read);
-      word->written = stamp();
-      if (in_background) word->written.epoch = Stamp::IN_FLIGHT;
-    }
+    update(place, [&, mine = stamp(address, bytes)](History word) {
+      if (mine.bytes & word.read.bytes && !follows<SPACE>(word.read)) race<SPACE>("a write", "a read", word.read);
+      if (mine.bytes & word.written.bytes && !follows<SPACE>(word.written)) {
+        // Where several warps hold one value, each stores it.
+        const bool together = word.written.launch == mine.launch && word.written.epoch == mine.epoch && !in_background;
+        if (!together || std::memcmp(place.bytes, data, bytes)) race<SPACE>("a write", "a write", word.written);
+      }
+      word.written = mine;
+      if (in_background) word.written.epoch = Stamp::IN_FLIGHT;
+      return word;
+    });
     std::memcpy(place.bytes, data, bytes);
   }
 
  private:
+  // The words of one access mostly have one history, which is then judged once.
+  static void update(const Place& place, auto&& next) {
+    for (History* word = place.first; word < place.end;) {
+      const History before = *word, after = next(before);
+      while (word < place.end && !std::memcmp(word, &before, sizeof before)) *word++ = after;
+    }
+  }
+
   // Whether that access is sure to be over, in whatever order the GPU runs launches, blocks and warps.
   template <Space SPACE>
   bool follows(Stamp other) const {

@@ -1,11 +1,13 @@
 """graphkiln's own kernels on a GPU. Graphs are packed at their own sizes, and a run is one CUDA graph."""
 
 import hashlib
+import json
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache, partial
+from importlib import import_module
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -16,25 +18,30 @@ from graphkiln.runtime.backends.base import Backend
 from graphkiln.runtime.backends.cuda.driver import Driver
 from graphkiln.runtime.backends.cuda.presence import is_stand_in, require_gpu
 from graphkiln.runtime.backends.native.cuda.decoder import DecoderProgram
-from graphkiln.runtime.backends.native.cuda.device import Device, Worker
-from graphkiln.runtime.backends.native.cuda.launches import Program
-from graphkiln.runtime.backends.native.cuda.packing import MOST_GRAPHS, WORDS_A_ROW, Capacity, most_words, pack
-from graphkiln.runtime.backends.pool import Pool, one_behind
+from graphkiln.runtime.backends.native.cuda.device import INDEX, Device, Index, Worker
+from graphkiln.runtime.backends.native.cuda.packing import HEADER, WORDS_A_ROW, Capacity, pack, words_of
+from graphkiln.runtime.backends.native.cuda.ppgn import Program
+from graphkiln.runtime.backends.native.cuda.tiles import Tiling
+from graphkiln.runtime.backends.pool import Pool
 from graphkiln.runtime.errors import BackendUnavailable
+from graphkiln.runtime.schema import parse
 from graphkiln.runtime.store.bundle import Bundle
 from graphkiln.runtime.store.engines import StaleEngines
 from graphkiln.runtime.tasks.decoding.rounds import Decode
-from graphkiln.runtime.tasks.decoding.word import stacked
+from graphkiln.runtime.tasks.decoding.word import Word
 from graphkiln.runtime.tasks.steps import Pairs
 from graphkiln.runtime.tasks.tensors import Tensors
+
+try:
+    CALL: Any = import_module("graphkiln.runtime.backends.native.cuda._call")
+except ImportError:  # It was installed without a compiler.
+    CALL = None
 
 # A run of this many rows fills the GPU several times over. More would only take memory.
 BATCH_ROWS = 32768
 
-Packer = Callable[[int, np.ndarray], tuple[int, int, int] | None]  # (first item, buffer) -> graphs, rows, words.
 
-
-def open_program(bundle: Bundle, precision: str) -> tuple[Program | DecoderProgram, list[Capacity]]:
+def open_program(bundle: Bundle, precision: str, tiling: Tiling) -> tuple[Program | DecoderProgram, list[Capacity]]:
     """The bundle's network, and every capacity that it may run at, the largest last."""
     steps = (network := bundle.network()).steps
     if isinstance(steps[0], Decode):
@@ -42,19 +49,20 @@ def open_program(bundle: Bundle, precision: str) -> tuple[Program | DecoderProgr
     if not isinstance(steps[0], Pairs) or not network.pools_a_graph:
         raise BackendUnavailable("it has kernels only for a graph's PPGN and the recipe decoder; use tensorrt")
     nodes, table = bundle.largest["nodes"], bundle.largest["rows0"] * steps[0].channels
-    alone = Capacity.holding(1, nodes**2, most_words(nodes, table))
+    alone = Capacity.holding(1, nodes**2, HEADER + words_of(nodes, table, distances=steps[0].distances))
     sizes = [1 << bits for bits in range(max(alone.rows, BATCH_ROWS).bit_length())]
     found = (
         Capacity.holding(graphs, rows, 0) for rows in sizes for graphs in (1, 2) if graphs > 1 or rows <= alone.rows
     )
-    return Program(steps, precision), list(dict.fromkeys(found))
+    return Program(steps, precision, tiling), list(dict.fromkeys(found))
 
 
 @cache
 def kernels_version() -> str:
     """Machine code is tied to the source of the kernels and of their launches."""
-    names = "kernels", "launches", "packing", "decoder_kernel", "decoder"
-    source = b"".join(Path(__file__).with_name(f"{name}.py").read_bytes() for name in names)
+    folder = Path(__file__).parent
+    files = [folder / f"{name}.py" for name in ("decoder", "device", "launch", "packing", "ppgn", "tiles")]
+    source = b"".join(file.read_bytes() for file in [*files, *sorted(folder.glob("kernels/*.py"))])
     return f"kernels {hashlib.sha256(source).hexdigest()[:12]}"
 
 
@@ -65,7 +73,7 @@ class PackingBackend(Backend, ABC):
 
     def __init__(self, bundle: Bundle, precision: str, threads: int | None, engines: Path | None = None) -> None:
         super().__init__(bundle, precision, threads, engines)
-        self.program, self.capacities = open_program(bundle, precision)
+        self.program, self.capacities = open_program(bundle, precision, self.tiling())
         self.words, self.outputs = WORDS_A_ROW * self.capacities[-1].rows, self.program.outputs
         self.workers = Pool[Any]()
 
@@ -76,63 +84,40 @@ class PackingBackend(Backend, ABC):
         return None
 
     @abstractmethod
-    def new_worker(self) -> Any:
-        """It has `packed`, a buffer of `words`; `start(capacity)`; and `wait()`, which gives the outputs."""
+    def tiling(self) -> Tiling: ...
 
-    def answer_compiled(self, items: list[Any]) -> np.ndarray | None:
-        if isinstance(self.program, DecoderProgram) and (llr := stacked(items, self.outputs)) is not None:
-            raw = self._run(len(llr), partial(self.program.pack_llrs, llr))
-            return raw.astype(np.float64) if raw is not None and np.isfinite(raw).all() else None
-        if (host := self.host_path) is None:
-            return None
-        answers = np.empty((len(items), host.outputs))
-        raw = self._run(len(items), lambda at, buffer: host.pack(items, at, MOST_GRAPHS, BATCH_ROWS, buffer, answers))
-        return answers if raw is not None and host.finish(raw, answers, 0) else None
+    @abstractmethod
+    def new_worker(self) -> Any:
+        """It has `packed`, a buffer of `words`; and `run(capacity)`, which gives the outputs."""
+
+    def pack(self, items: Sequence[Tensors], start: int, buffer: np.ndarray) -> tuple[int, int, int]:
+        if isinstance(self.program, DecoderProgram):
+            return self.program.pack(items, start, buffer)
+        return pack(items, start, BATCH_ROWS, buffer)
 
     def run_encoded(self, items: Sequence[Tensors]) -> Any:
-        if isinstance(self.program, DecoderProgram):
-            return self._run(len(items), partial(self.program.pack, items))
-        return self._run(len(items), lambda at, buffer: pack(items, at, BATCH_ROWS, buffer))
-
-    def _run(self, count: int, packer: Packer) -> np.ndarray | None:
-        """Two workers take turns, so that the next batch is packed while the device runs this one."""
         self.require_open()
-        workers, raw = list[Any](), np.empty((count, self.outputs), np.float32)
-        done, waited = 0, 0.0
-
-        def starts() -> Iterator[tuple[Any, int, int]]:
-            nonlocal done, waited
-            while done < count:
-                if len(workers) < 2:
-                    workers.append(self.workers.take(self.new_worker))
-                else:
-                    workers.append(workers.pop(0))
-                if (packed := packer(done, workers[-1].packed)) is None:
-                    return
-                waited -= perf_counter()
-                workers[-1].start(Capacity.holding(*packed))
-                waited += perf_counter()
-                yield workers[-1], done, (done := done + packed[0])
-
+        raw, done = np.empty((len(items), self.outputs), np.float32), 0
+        worker = self.workers.take(self.new_worker)
         try:
-            for worker, first, end in one_behind(starts()):
-                waited -= perf_counter()
-                raw[first:end] = worker.wait()[: end - first]
-                waited += perf_counter()
+            while done < len(items):
+                count, rows, words = self.pack(items, done, worker.packed)
+                started = perf_counter()
+                raw[done : (done := done + count)] = worker.run(Capacity.holding(count, rows, words))[:count]
+                self.network_seconds += perf_counter() - started
         finally:
-            for worker in workers:
-                self.workers.give_back(worker)
-        self.network_seconds += waited
-        return raw if done == count else None
+            self.workers.give_back(worker)
+        return raw
 
 
 class NativeCuda(PackingBackend):
     survives_fork = False
 
     def __init__(self, bundle: Bundle, precision: str, threads: int | None, engines: Path | None = None) -> None:
+        self._index = parse(Index, json.loads(Path(engines or "", INDEX).read_bytes()))
         super().__init__(bundle, precision, threads, engines)
-        self.emulated = is_stand_in()
-        self._device = Device(self.program, self.engines)
+        self.emulated, self._call = is_stand_in(), self._compiled_call()
+        self._device = Device(self.program, self.engines, self._index.binaries)
         self._free = weakref.finalize(self, self._device.close, self.workers)  # Also if it is dropped unclosed.
 
     @classmethod
@@ -145,8 +130,37 @@ class NativeCuda(PackingBackend):
         if Driver().capability() < (8, 0):
             raise BackendUnavailable("its kernels need an Ampere GPU or a later one; use --backend tensorrt")
 
+    def tiling(self) -> Tiling:
+        return self._index.tiling
+
     def new_worker(self) -> Worker:
         return Worker(self._device, self.words, self.outputs)
+
+    def _compiled_call(self) -> Callable[[list[Any], np.ndarray, Worker, Worker], Any] | None:
+        if CALL and isinstance(self.program, DecoderProgram):
+            return partial(CALL.answer_words, Word, self.outputs, self.program.batch)
+        return partial(CALL.answer_graphs, self.host_path.encoder, BATCH_ROWS) if CALL and self.host_path else None
+
+    def answer_compiled(self, items: list[Any]) -> np.ndarray | None:
+        if self._call is None:
+            return None
+        self.require_open()
+        answers = np.empty((len(items), self.outputs))
+        worker = other = self.workers.take(self.new_worker)
+        try:
+            if len(items) > 1:
+                other = self.workers.take(self.new_worker)
+            outcome = self._call(items, answers, worker, other)
+        finally:
+            if other is not worker:
+                self.workers.give_back(other)
+            self.workers.give_back(worker)
+        if outcome is None:
+            return None
+        if type(outcome) is tuple:
+            raise self._device.driver.failure(*outcome)
+        self.network_seconds += outcome
+        return answers
 
     def check_for_auto(self) -> None:
         if not self._stamp().exists():
@@ -166,8 +180,7 @@ class NativeCuda(PackingBackend):
             for worker in workers:
                 worker.packed[:] = 0  # No graphs.
                 for capacity in reversed(self.capacities):  # The first one's memory serves them all.
-                    worker.start(capacity)
-                    worker.wait()
+                    worker.run(capacity)
         finally:
             for worker in workers:
                 self.workers.give_back(worker)

@@ -5,12 +5,13 @@ single round, whose messages then follow its LLRs.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import takewhile
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from graphkiln.runtime.backends.native.cuda.launches import Launch, Pointer
+from graphkiln.runtime.backends.native.cuda.launch import OUTPUT, PACKED, Launch, Pointer, Weights, power_of_two
 from graphkiln.runtime.backends.native.cuda.packing import MOST_GRAPHS, WORDS_A_ROW, Capacity
 from graphkiln.runtime.errors import BackendUnavailable
 from graphkiln.runtime.tasks.decoding.rounds import Decode
@@ -19,16 +20,37 @@ from graphkiln.runtime.tasks.tensors import Tensors
 HEADER_WORDS = 4
 _MOST_SCRATCH = 1 << 27  # Floats, for all words of a launch.
 _LARGEST_DEGREE = 2048  # A node's entries lie in one tile.
+_ON_THE_CHIP = 4096  # The entries that a block's registers hold.
 
 
-class Table(NamedTuple):
-    """One of Tanner's, as the kernel reads it."""
+@dataclass(frozen=True)
+class Table:
+    """Nodes of like degree, padded to whole tiles (tall, wide). Entries and nodes are counted through all tables."""
 
-    first_entry: int
+    first: int
+    first_node: int
     nodes: int
-    degree: int
-    tile_nodes: int
-    tile_degree: int
+    tall: int
+    wide: int
+
+    @property
+    def levels(self) -> int:
+        return self.wide.bit_length() - 1
+
+
+@dataclass(frozen=True)
+class Shape:
+    bits: int
+    rounds: int
+    at_checks: list[Table]  # Triton takes a tuple apart, and leaves a list as it is.
+    at_bits: list[Table]
+    entries: int  # Of the checks' tables. Each holds a message.
+    columns: int  # The nodes of the bits' tables. Each holds a belief.
+    room: int  # A word's scratch.
+    on_the_chip: bool
+    tile: int
+    channel_width: int
+    channel_rows: int
 
 
 class DecoderPlan(NamedTuple):
@@ -41,53 +63,79 @@ class DecoderProgram:
         tanner, self.outputs = step.tanner, step.width
         if (degree := max(map(len, (*tanner.checks, *tanner.bits)))) > _LARGEST_DEGREE:
             raise BackendUnavailable(f"its kernel takes degrees up to {_LARGEST_DEGREE}, not {degree}; use tensorrt")
-        arrays = dict(zip(("channel", "correction"), step.packed(), strict=True))
-        arrays |= {"bit": tanner.bit, "loopiness": tanner.loopiness}
-        arrays |= {"slots": np.concatenate([table.ravel() for table in tanner.bits])}
-        # Each entry's bit. The kernel reads a table's first row.
-        own = np.split(np.argsort(tanner.column).astype(np.int32), np.cumsum([t.shape[1] for t in tanner.bits]))
-        arrays |= {"order": np.concatenate([np.tile(x, len(t)) for x, t in zip(own, tanner.bits, strict=False)])}
-        self.weights, self._pointers = bytearray(), {"packed": Pointer("packed", 0, "i32")}
-        for name, array in arrays.items():
-            self._pointers[name] = Pointer("weights", len(self.weights), "i32" if array.dtype == np.int32 else "fp32")
-            self.weights += array.tobytes() + bytes(-array.nbytes % 256)
-        self._pointers |= {"scratch": Pointer("scratch", 0, "fp32"), "out": Pointer("output", 0, "fp32")}
+        ends = np.cumsum([table.size for table in tanner.checks])
+        checks = [np.arange(end - t.size, end).reshape(t.shape) for end, t in zip(ends, tanner.checks, strict=True)]
+        bits = [np.where(table < tanner.slots, table, -1) for table in (*tanner.bits[:-1], tanner.bits[-1][:, :-1])]
+        bits = [table for table in bits if table.size]  # The last column was the bit that pads the checks.
+        tile = max(map(_as_one_tile, (checks, bits)))
+        if on_the_chip := tile <= _ON_THE_CHIP:
+            checks, bits = [_merged(checks)], [_merged(bits)]
+        self._warps = min(16, max(4, tile // 64))  # Two entries a thread, if there are threads enough.
+        tile = max(64 * self._warps, tile * on_the_chip)
 
-        self._warps = 8 if tanner.slots <= 1024 else 16
-        tile = 64 * self._warps  # Two entries a thread.
-        self._sizes: dict[str, Any] = {"BITS": step.width, "SLOTS": tanner.slots, "ROUNDS": step.rounds}
-        self._sizes |= {"WIDTH": step.padded_width, "UNITS": step.units, "ROWS": 16 * self._warps, "RUN": tile}
-        self._sizes |= {"CHECKS": _tables(tanner.checks, tile), "BIT_TABLES": _tables(tanner.bits, tile)}
-        self._room = 2 * step.width + tanner.slots  # Each word's scratch.
-        self._batch = min(MOST_GRAPHS, max(1, _MOST_SCRATCH // self._room))
-        alone = [Capacity.holding(1, 0, HEADER_WORDS + step.width + extra) for extra in (0, tanner.slots)]
-        many = [Capacity.holding(count, 0, HEADER_WORDS + count * step.width) for count in range(1, self._batch + 1)]
+        # An index of -1 is padding, and finds the -1 that is appended to what it looks up.
+        (check_tables, self._slots, _), (bit_tables, slots, real) = _tiled(checks, tile), _tiled(bits, tile)
+        order = np.full(len(real), -1, np.int32)
+        order[real] = np.argsort(tanner.column)[:-1]
+        bit = np.append(tanner.bit, step.width)[self._slots]
+        arrays = {
+            "columns": np.append(_places(order, step.width), -1)[bit].astype(np.int32),  # Each entry's belief.
+            "loopiness": np.append(tanner.loopiness, np.float32(0))[self._slots],
+            "entries": np.append(_places(self._slots, tanner.slots), -1)[slots].astype(np.int32),  # Each belief's.
+            "order": order,  # Each belief's bit.
+        }
+        channel, correction = step.packed()
+        self.weights, self._correction = Weights(), tuple(correction.tolist())
+        self._pointers = {"packed": PACKED} | {
+            k: self.weights.add(x) for k, x in ({"channel": channel} | arrays).items()
+        }
+        self._pointers |= {"scratch": Pointer("scratch", 0, "fp32"), "out": OUTPUT}
+
+        entries, columns = len(self._slots), len(order)
+        self._room = columns if on_the_chip else 2 * columns + entries
+        sizes = entries, columns, self._room, on_the_chip, tile, step.padded_width, 16 * self._warps
+        self._sizes = {"CODE": Shape(step.width, step.rounds, check_tables, bit_tables, *sizes)}
+        self.batch = min(MOST_GRAPHS, max(1, _MOST_SCRATCH // self._room))
+        alone = [Capacity.holding(1, 0, HEADER_WORDS + step.width + extra) for extra in (0, entries)]
+        many = [Capacity.holding(count, 0, HEADER_WORDS + count * step.width) for count in range(1, self.batch + 1)]
         self.capacities = sorted({*alone, *many})
 
     def plan(self, capacity: Capacity) -> DecoderPlan:
-        words = min(capacity.graphs, self._batch, (WORDS_A_ROW * capacity.rows - HEADER_WORDS) // self.outputs)
-        launch = Launch("decode", self._pointers, self._sizes, (words, 1, 1), self._warps, registers=128)
+        words = min(capacity.graphs, self.batch, (WORDS_A_ROW * capacity.rows - HEADER_WORDS) // self.outputs)
+        launch = Launch("decode", self._pointers, self._sizes, (words, 1, 1), self._warps, 1, 128, self._correction)
         return DecoderPlan([launch], 4 * words * self._room)
 
-    def pack_llrs(self, llr: np.ndarray, start: int, buffer: np.ndarray) -> tuple[int, int, int]:
-        """As many rows from `start` on as a launch takes -> their number, no rows of pairs, and the buffer's words."""
-        taken = llr[start : start + self._batch]
-        buffer[:2] = len(taken), 0
-        buffer[HEADER_WORDS : (end := HEADER_WORDS + taken.size)].view(np.float32)[:] = taken.ravel()
-        return len(taken), 0, end
-
     def pack(self, items: Sequence[Tensors], start: int, buffer: np.ndarray) -> tuple[int, int, int]:
-        if fresh := list(takewhile(lambda item: not item["only"], items[start : start + self._batch])):
-            return self.pack_llrs(np.array([item["llr"] for item in fresh]), 0, buffer)
-        packed = self.pack_llrs(np.append(items[start]["llr"], items[start]["messages"])[None], 0, buffer)
-        buffer[1] = 1
-        return packed
+        """As many words from `start` on as a launch takes -> their number, no rows of pairs, and the buffer's words."""
+        fresh = [item["llr"] for item in takewhile(lambda item: not item["only"], items[start : start + self.batch])]
+        reals = np.concatenate(fresh or [items[start]["llr"], np.append(items[start]["messages"], 0)[self._slots]])
+        buffer[:2] = len(fresh) or 1, not fresh
+        buffer[HEADER_WORDS : (end := HEADER_WORDS + len(reals))].view(np.float32)[:] = reals
+        return len(fresh) or 1, 0, end
 
 
-def _tables(tables: Sequence[np.ndarray], tile: int) -> tuple[tuple[int, ...], ...]:
-    found, entries = [], 0
+def _as_one_tile(tables: Sequence[np.ndarray]) -> int:
+    return power_of_two(max(map(len, tables))) * power_of_two(sum(table.shape[1] for table in tables))
+
+
+def _merged(tables: Sequence[np.ndarray]) -> np.ndarray:
+    degree = max(map(len, tables))
+    return np.hstack([np.pad(table, ((0, degree - len(table)), (0, 0)), constant_values=-1) for table in tables])
+
+
+def _tiled(tables: Sequence[np.ndarray], tile: int) -> tuple[list[Table], np.ndarray, np.ndarray]:
+    """From tables (degree, nodes): their shapes, all their entries node by node, and which nodes are real."""
+    shapes, entries, real = list[Table](), list[np.ndarray](), list[np.ndarray]()
     for table in tables:
-        degree, count = (1 << (size - 1).bit_length() for size in table.shape)
-        found.append(tuple(Table(entries, table.shape[1], len(table), min(count, max(1, tile // degree)), degree)))
-        entries += table.size
-    return tuple(found)
+        (degree, count), wide = table.shape, power_of_two(len(table))
+        tall = min(power_of_two(count), max(1, tile // wide))
+        nodes = -(-count // tall) * tall
+        shapes.append(Table(sum(map(len, entries)), sum(map(len, real)), nodes, tall, wide))
+        entries.append(np.pad(table.T, ((0, nodes - count), (0, wide - degree)), constant_values=-1).ravel())
+        real.append(np.arange(nodes) < count)
+    return shapes, np.concatenate(entries), np.concatenate(real)
+
+
+def _places(values: np.ndarray, count: int) -> np.ndarray:
+    """Where each of 0 to `count` - 1 lies among the values, whose others are -1."""
+    return np.argsort(values)[-count:]

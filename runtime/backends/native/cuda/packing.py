@@ -1,9 +1,11 @@
-"""The kernels' input: several graphs in one buffer of 32-bit words, with no padding. The host path writes the same.
+"""The kernels' input: several graphs in one buffer of 32-bit words, with no padding. call/packing.h writes the same.
 
-    a header            graphs, rows, bands, where the graphs' records start
-    for each band       its graph's nodes, first row, the band's first node, where the graph's data starts
-    for each graph      nodes, first row, 0, 0
-    each graph's data   index0, the distances if there are any, the table
+    a header          graphs, rows, bands, where the bands' records start, where the graphs' do; and counters at 0
+    for each row      where its row of a table starts
+    for each row      its distance, if there are any
+    for each band     its graph's nodes and first row, and the band's first node
+    for each graph    its nodes and first row, and a counter at 0
+    for each graph    its table
 
 A row is a pair of nodes. A band is the rows of up to four nodes, and is the unit by which programs share the work.
 """
@@ -15,7 +17,8 @@ import numpy as np
 
 from graphkiln.runtime.tasks.tensors import Tensors
 
-BAND = RECORD = 4
+HEADER, FIELDS = 64, 5
+BAND, RECORD = 4, 3
 MOST_GRAPHS = 256
 LEAST_ROWS = 128  # The tallest tile.
 WORDS_A_ROW = 4
@@ -33,27 +36,30 @@ class Capacity(NamedTuple):
         return cls(rows, 1 if graphs == 1 else min(rows, MOST_GRAPHS))
 
 
-def most_words(nodes: int, table: int) -> int:
-    """For one graph whose table has so many entries."""
-    return RECORD * (3 + nodes // BAND) + 2 * nodes**2 + table
+def words_of(nodes: int, table: int, *, distances: bool) -> int:
+    """What one graph, whose table has so many entries, takes beside the header."""
+    return (1 + distances) * nodes**2 + RECORD * (1 + -(-nodes // BAND)) + table
 
 
 def pack(items: Sequence[Tensors], start: int, most_rows: int, buffer: np.ndarray) -> tuple[int, int, int]:
     """As many items from `start` on as fit, and at least one -> the graphs, the rows and the words."""
-    taken, rows, words = list[tuple[int, int, np.ndarray]](), 0, RECORD
+    taken, graphs, rows, words = list[Tensors](), list[tuple[int, int, int]](), 0, HEADER
     for item in items[start : start + MOST_GRAPHS]:
-        n, reals = len(item["index0"]), [item[name].ravel() for name in ("distance", "table") if name in item]
-        data = np.concatenate([item["index0"].ravel(), np.concatenate(reals, dtype=np.float32).view(np.int32)])
-        needed = RECORD * (1 + -(-n // BAND)) + len(data)
+        n = len(item["index0"])
+        needed = words_of(n, item["table"].size, distances="distance" in item)
         if taken and (rows + n * n > most_rows or words + needed > len(buffer)):
             break
-        taken.append((n, rows, data))
+        taken.append(item)
+        graphs.append((n, rows, 0))
         rows, words = rows + n * n, words + needed
-    at, bands = words - sum(len(data) for _, _, data in taken), []
-    for n, first, data in taken:
-        bands += [(n, first, i, at) for i in range(0, n, BAND)]
-        buffer[at : (at := at + len(data))] = data
-    header = len(taken), rows, len(bands), RECORD * (1 + len(bands))
-    records = np.ravel([header, *bands, *((n, first, 0, 0) for n, first, _ in taken)])
-    buffer[: len(records)] = records
+    bands = [(n, first, i) for n, first, _ in graphs for i in range(0, n, BAND)]
+    tables_at = words - np.cumsum([item["table"].size for item in reversed(taken)])[::-1]
+    graphs_at = tables_at[0] - RECORD * len(graphs)
+
+    def reals(name: str) -> list[np.ndarray]:
+        return [item[name].astype(np.float32).view(np.int32) for item in taken if name in item]
+
+    header = len(graphs), rows, len(bands), graphs_at - RECORD * len(bands), graphs_at, *[0] * (HEADER - FIELDS)
+    pairs = [at + item["index0"] * item["table"].shape[1] for at, item in zip(tables_at, taken, strict=True)]
+    buffer[:words] = np.concatenate([header, *pairs, *reals("distance"), bands, graphs, *reals("table")], axis=None)
     return len(taken), rows, words

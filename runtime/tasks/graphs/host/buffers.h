@@ -71,42 +71,6 @@ class Placed {
   }
 };
 
-// Packed graphs, one after another with no padding.
-constexpr int64_t BAND = 4, RECORD = 4;
-
-struct Packed {
-  int64_t graphs = 0, rows = 0, words = 0;
-};
-
-// As many of the graphs from `start` on as the limits allow, and at least one.
-inline Packed pack(const Encoder& encoder, PyObject* graphs, int64_t start, int64_t most_graphs, int64_t most_rows,
-                   int32_t* buffer, int64_t room, double* answers) {
-  int64_t count = 0, bands = 0;
-  for (int64_t rows = 0; count < most_graphs && start + count < PyList_Size(graphs); count++) {
-    const int64_t n = encoder.nodes_of(PyList_GetItem(graphs, start + count));
-    if ((rows += n * n) > most_rows && count) break;
-    bands += (n + BAND - 1) / BAND;
-  }
-  const int64_t graphs_at = RECORD * (1 + bands);
-  Packed packed{0, 0, graphs_at + RECORD * count};
-  auto record = [&](int64_t at, auto... values) { ((buffer[at++] = int32_t(values)), ...); };
-  auto append = [&](const auto& values) {
-    if (!values.empty()) std::memcpy(buffer + packed.words, values.data(), 4 * values.size());
-    packed.words += values.size();
-  };
-  Encoded graph;
-  for (bands = 0; packed.graphs < count; packed.graphs++, packed.rows += graph.n * graph.n) {
-    encoder.encode(PyList_GetItem(graphs, start + packed.graphs), graph, answers + packed.graphs * encoder.outputs());
-    if (packed.words + int64_t(graph.index.size() + graph.distance.size() + graph.table.size()) > room) break;
-    record(graphs_at + RECORD * packed.graphs, graph.n, packed.rows, 0, 0);
-    for (int64_t i = 0; i < graph.n; i += BAND) record(RECORD * ++bands, graph.n, packed.rows, i, packed.words);
-    append(graph.index), append(graph.distance), append(graph.table);
-  }
-  expect(packed.graphs);
-  record(0, packed.graphs, packed.rows, bands, graphs_at);
-  return packed;
-}
-
 // The CPU kernels' first colours. With coordinates, each unordered pair is one, and has the radial basis too.
 inline void add_distances(Encoded& graph, int64_t width, int64_t radial, float low, float step) {
   std::vector<float> table;

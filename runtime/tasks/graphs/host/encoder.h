@@ -35,6 +35,30 @@ struct Encoded {
   std::vector<int32_t> index;
 };
 
+// A graph's arrays. They are found with the GIL, and can then be read without it.
+struct GraphView {
+  const int64_t n;
+  const Array edges, labels, features, kinds, weights, positions;
+
+  GraphView(PyObject* graph, int64_t n)
+      : n(n),
+        edges(field(graph, EDGES)),
+        labels(part(graph, NODE_LABELS, n)),
+        features(part(graph, NODE_FEATURES, n)),
+        kinds(part(graph, EDGE_LABELS, edges.rows)),
+        weights(part(graph, EDGE_FEATURES, edges.rows)),
+        positions(part(graph, POSITIONS, n)) {
+    expect(edges.has_integers() && edges.columns == 2);
+  }
+
+ private:
+  static Array part(PyObject* graph, int which, int64_t rows) {
+    const Object value = field(graph, which);
+    expect(value == Py_None || PyObject_Size(value) == rows);
+    return Array(value);
+  }
+};
+
 struct Encoder {
   PyObject* graph_type;  // The module that made the encoder keeps it alive.
   bool authors, distances;
@@ -46,20 +70,21 @@ struct Encoder {
   int64_t outputs() const { return scale.size(); }
 
   int64_t nodes_of(PyObject* graph) const {
-    expect((PyObject*)Py_TYPE(graph) == graph_type);
+    expect(graph && (PyObject*)Py_TYPE(graph) == graph_type);
     const int64_t n = integer(field(graph, NUM_NODES));
     expect(1 <= n && n <= most_nodes);
     return n;
   }
 
-  // `answer` gets what the host adds to the network's outputs.
   void encode(PyObject* graph, Encoded& out, double* answer) const {
-    const int64_t n = out.n = nodes_of(graph), stride = width + 1;
-    const Array edges(field(graph, EDGES));
-    expect(edges.has_integers() && edges.columns == 2);
-    const int64_t m = edges.rows;
-    const Array labels = part(graph, NODE_LABELS, n), features = part(graph, NODE_FEATURES, n);
-    const Array kinds = part(graph, EDGE_LABELS, m), weights = part(graph, EDGE_FEATURES, m);
+    encode(GraphView(graph, nodes_of(graph)), out, answer);
+  }
+
+  // `answer` gets what the host adds to the network's outputs.
+  void encode(const GraphView& graph, Encoded& out, double* answer) const {
+    const auto& [n, edges, labels, features, kinds, weights, positions] = graph;
+    const int64_t m = edges.rows, stride = width + 1;
+    out.n = n;
 
     std::vector<int64_t> degree(n);
     for (int64_t k = 0; k < m; k++) {
@@ -97,7 +122,7 @@ struct Encoder {
       out.index[u * n + v] = out.index[v * n + u] = row_of[1 + n + k];
     }
     for (int64_t i = 0; i < n; i++) out.index[i * n + i] = row_of[1 + i];
-    measure(part(graph, POSITIONS, n), out);
+    measure(positions, out);
   }
 
   // Adds the network's outputs for `count` graphs to their answers, and says whether all are finite.
@@ -109,12 +134,6 @@ struct Encoder {
   }
 
  private:
-  static Array part(PyObject* graph, int which, int64_t rows) {
-    const Object value = field(graph, which);
-    expect(value == Py_None || PyObject_Size(value) == rows);
-    return Array(value);
-  }
-
   // The distinct rows, in the order of their bytes, go to the table. Returns each row's place there.
   std::vector<int32_t> tabulate(const std::vector<double>& rows, Encoded& out) const {
     const int64_t stride = width + 1, count = rows.size() / stride;
@@ -151,3 +170,9 @@ struct Encoder {
       }
   }
 };
+
+inline const Encoder& encoder_of(PyObject* capsule) {
+  const auto* encoder = static_cast<Encoder*>(PyCapsule_GetPointer(capsule, nullptr));
+  expect(encoder);
+  return *encoder;
+}

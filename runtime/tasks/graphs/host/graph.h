@@ -10,6 +10,19 @@
 enum Field { NUM_NODES, EDGES, NODE_LABELS, NODE_FEATURES, EDGE_LABELS, EDGE_FEATURES, POSITIONS, FIELDS };
 inline PyObject* field_names[FIELDS];
 
+// Each extension that reads graphs calls it as it is imported.
+inline bool look_up_names() try {
+  const Object library(PyImport_ImportModule("numpy"));
+  auto dtype = [&](const char* name) { return Py_NewRef(Object(PyObject_CallMethod(library, "dtype", "s", name))); };
+  auto member = [&](const char* name) { return Py_NewRef(Object(PyObject_GetAttrString(library, name))); };
+  numpy = {member("ndarray"), member("asarray"), dtype("int64"), dtype("float64")};
+  const char* names[] = {"num_nodes", "edges", "node_labels", "node_features", "edge_labels", "edge_features", "positions"};
+  for (int k = 0; k < FIELDS; k++) field_names[k] = Py_NewRef(Object(PyUnicode_InternFromString(names[k])));
+  return true;
+} catch (const Unusual&) {
+  return false;
+}
+
 inline Object field(PyObject* graph, int which) { return Object(PyObject_GetAttr(graph, field_names[which])); }
 
 inline bool is_plain_list(PyObject* value) { return PyList_CheckExact(value) || PyTuple_CheckExact(value); }

@@ -5,14 +5,6 @@
 
 namespace {
 
-using Arguments = PyObject* const*;
-
-const Encoder& encoder_of(PyObject* capsule) {
-  const auto* encoder = static_cast<Encoder*>(PyCapsule_GetPointer(capsule, nullptr));
-  expect(encoder);
-  return *encoder;
-}
-
 // The rows of a float64 array from `first` on, of which there must be `count`.
 double* answers_of(const Encoder& encoder, const Array& out, int64_t first, int64_t count) {
   expect(out.item_size() == 8 && out.columns == encoder.outputs() && 0 <= first && first + count <= out.rows);
@@ -74,17 +66,6 @@ PyObject* place(Arguments a) {
   Py_RETURN_NONE;
 }
 
-PyObject* pack_graphs(Arguments a) {
-  const Encoder& encoder = encoder_of(a[0]);
-  const Array buffer(a[5], WRITABLE), out(a[6], WRITABLE);
-  const int64_t start = integer(a[2]);
-  expect(PyList_CheckExact(a[1]));
-  double* answers = answers_of(encoder, out, start, PyList_Size(a[1]) - start);
-  auto* words = reinterpret_cast<int32_t*>(buffer.data());
-  const Packed packed = pack(encoder, a[1], start, integer(a[3]), integer(a[4]), words, buffer.bytes() / 4, answers);
-  return Py_BuildValue("LLL", (long long)packed.graphs, (long long)packed.rows, (long long)packed.words);
-}
-
 PyObject* finish(Arguments a) {
   const Encoder& encoder = encoder_of(a[0]);
   const Array raw(a[1], CONTIGUOUS), out(a[2], WRITABLE);
@@ -122,39 +103,11 @@ PyObject* run_on_cpu(Arguments a) {
   return PyBool_FromLong(ran && encoder.finish(raw.data(), count, answers));
 }
 
-template <PyObject* (*function)(Arguments), Py_ssize_t ARGUMENTS>
-PyObject* guarded(PyObject*, Arguments arguments, Py_ssize_t count) try {
-  if (count != ARGUMENTS) return PyErr_Format(PyExc_TypeError, "it takes %zd arguments, not %zd", ARGUMENTS, count);
-  return function(arguments);
-} catch (const Unusual&) {
-  if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return nullptr;  // An interrupt.
-  PyErr_Clear();
-  Py_RETURN_NONE;
-} catch (const std::exception&) {
-  return PyErr_NoMemory();
-}
-
-template <PyObject* (*function)(Arguments), Py_ssize_t ARGUMENTS>
-PyMethodDef method(const char* name) {
-  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(guarded<function, ARGUMENTS>)), METH_FASTCALL};
-}
-
 PyMethodDef methods[] = {method<make_encoder, 11>("make_encoder"), method<normalise_graph, 2>("normalise"),
-                         method<place, 7>("place"),                method<pack_graphs, 7>("pack"),
-                         method<finish, 4>("finish"),              method<run_on_cpu, 9>("run_on_cpu"),
-                         {}};
+                         method<place, 7>("place"),                method<finish, 4>("finish"),
+                         method<run_on_cpu, 9>("run_on_cpu"),      {}};
 PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_host", nullptr, -1, methods};
 
 }  // namespace
 
-PyMODINIT_FUNC PyInit__host() try {
-  const Object library(PyImport_ImportModule("numpy"));
-  auto dtype = [&](const char* name) { return Py_NewRef(Object(PyObject_CallMethod(library, "dtype", "s", name))); };
-  auto member = [&](const char* name) { return Py_NewRef(Object(PyObject_GetAttrString(library, name))); };
-  numpy = {member("ndarray"), member("asarray"), dtype("int64"), dtype("float64")};
-  const char* names[] = {"num_nodes", "edges", "node_labels", "node_features", "edge_labels", "edge_features", "positions"};
-  for (int k = 0; k < FIELDS; k++) field_names[k] = Py_NewRef(Object(PyUnicode_InternFromString(names[k])));
-  return PyModule_Create(&definition);
-} catch (const Unusual&) {
-  return nullptr;
-}
+PyMODINIT_FUNC PyInit__host() { return look_up_names() ? PyModule_Create(&definition) : nullptr; }

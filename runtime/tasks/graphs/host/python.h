@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <exception>
 #include <string>
 #include <vector>
 
@@ -99,4 +100,23 @@ inline Object frozen_array(const void* data, size_t bytes, PyObject* dtype, long
   const Object copy(PyBytes_FromStringAndSize(static_cast<const char*>(data), bytes));
   const Object shape(columns ? Py_BuildValue("LL", rows, columns) : PyLong_FromLongLong(rows));
   return Object(PyObject_CallFunctionObjArgs(numpy.ndarray, (PyObject*)shape, dtype, (PyObject*)copy, nullptr));
+}
+
+using Arguments = PyObject* const*;
+
+template <PyObject* (*function)(Arguments), Py_ssize_t ARGUMENTS>
+PyObject* guarded(PyObject*, Arguments arguments, Py_ssize_t count) try {
+  if (count != ARGUMENTS) return PyErr_Format(PyExc_TypeError, "it takes %zd arguments, not %zd", ARGUMENTS, count);
+  return function(arguments);
+} catch (const Unusual&) {
+  if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return nullptr;  // An interrupt.
+  PyErr_Clear();
+  Py_RETURN_NONE;
+} catch (const std::exception&) {
+  return PyErr_NoMemory();
+}
+
+template <PyObject* (*function)(Arguments), Py_ssize_t ARGUMENTS>
+PyMethodDef method(const char* name) {
+  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(guarded<function, ARGUMENTS>)), METH_FASTCALL};
 }
