@@ -40,7 +40,7 @@ def export_network(setting: Setting, network: str) -> dict[str, Any]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", GraphkilnWarning)
         reports = export(folder, items, out=setting.bundle(network), precision=PRECISIONS, buckets=2)
-    fields = "backend", "precision", "max_error", "mean_error"
+    fields = "backend", "precision", "max_error", "mean_error", "agreement"
     margins = [{name: getattr(each, name) for name in fields} | {"sound": each.passed} for each in reports]
     return {"description": description, "on_the_cpu": margins}
 
@@ -52,10 +52,10 @@ def _ppgn(setting: Setting, **changes: Any) -> _Made:
 
 def _qm9(setting: Setting) -> _Made:
     """Parity is always checked on the same molecules. Real ones are only timed."""
-    many, origin = molecules(_count(setting) if setting.rehearsal else MOST_ITEMS), "generated"
+    many, origin = molecules(_count(setting) if setting.rehearsal else 2000), "generated"
     graphs, real = many[: _count(setting)], Path(os.environ.get("GRAPHKILN_DATA", ""), "graphs/qm9/qm9_full.npz")
     if not (path := setting.artifacts / "qm9").exists():
-        config = PPGNConfig(48, pooling="sum", relu_after_m4=True, sum_scale=0.1, radial_basis=16)
+        config = PPGNConfig(48, pooling="sum", sum_scale=0.1, radial_basis=16)
         checkpoint, _, description = _seeded_ppgn(setting, config, graphs)
     else:
         checkpoint, description = read_checkpoint(path), "the shipped PPGN for QM9"
@@ -75,7 +75,7 @@ def _seeded_ppgn(setting: Setting, config: PPGNConfig, graphs: list[Graph]) -> _
 
 @torch.no_grad()
 def _fit_heads(checkpoint: Checkpoint, graphs: list[Graph]) -> None:
-    """Each output becomes a principal component of the pooled features.
+    """The outputs become the sum and the difference of the pooled features' first two principal components.
 
     A random head gives all graphs nearly one answer, and bf16's rounding is then 2% of their spread: just the limit.
     """
@@ -85,9 +85,9 @@ def _fit_heads(checkpoint: Checkpoint, graphs: list[Graph]) -> None:
     for graph in graphs:
         original(graph)
     features = torch.cat(seen).reshape(len(graphs), -1).double()
-    _, sizes, directions = torch.linalg.svd(features - features.mean(0), full_matrices=False)
+    _, sizes, (first, second, *_) = torch.linalg.svd(features - features.mean(0), full_matrices=False)
     heads = [weight for weight in checkpoint.network.get_submodule("heads").parameters() if weight.ndim == 2]
-    scaled = (directions * len(graphs) ** 0.5 / sizes[:, None])[: len(heads[0])]
+    scaled = torch.stack([first + second, first - second]) * len(graphs) ** 0.5 / sizes[0]
     for weight, part in zip(heads, scaled.chunk(len(heads), dim=1), strict=True):
         weight.copy_(part)
 
