@@ -21,6 +21,8 @@ from graphkiln.runtime.tasks.decoding.word import OneRound, Word
 from graphkiln.runtime.tasks.factors.model import GraphicalModel
 from graphkiln.runtime.tasks.graphs.config import PPGNConfig
 from graphkiln.runtime.tasks.graphs.encoding import GraphEncoding
+from graphkiln.runtime.tasks.graphs.graph import EDGE_PARTS, NODE_PARTS
+from graphkiln.runtime.tasks.graphs.regression import RegressionCodec, Target
 from graphkiln.runtime.text.records import Record
 from graphkiln.train.checkpoint import Checkpoint
 from graphkiln.train.tasks.decoding.lessons import MixedData
@@ -88,6 +90,36 @@ def random_graph(rng, n=None, labels=3, density=None, loops=False, features=Fals
             "edge_features": rng.integers(0, 2, len(edges)) * 1.5,
         }
     return Graph(n, edges, **parts)
+
+
+def random_fields(rng, kinds):
+    """Edges are listed twice and both ways, with loops; labels and features follow them."""
+    n = int(rng.integers(1, 12))
+    edges = rng.integers(0, n, (int(rng.integers(1, 2 * n + 1)), 2))
+    same = edges.min(axis=1) * n + edges.max(axis=1)
+    labels = np.array(["C", "Cl", "é", "7"] if "text" in kinds else [-3, 0, 7, 2**31 - 1])
+    parts = {
+        "node_labels": labels[rng.integers(0, 4, n)],
+        "node_features": rng.integers(-1, 2, (n, 2)) * 0.5,
+        "edge_labels": same % 3,
+        "edge_features": np.sin(same).round(),
+        "positions": rng.integers(-8, 8, (n, 3)) / 4,
+    }
+    return n, {"edges": edges} | {name: part for name, part in parts.items() if name in kinds}
+
+
+def random_kinds(rng):
+    return [name for name in (*NODE_PARTS, *EDGE_PARTS, "text") if rng.random() < 0.5]
+
+
+def random_regression(seed, rounds=0):
+    rng = np.random.default_rng(seed)
+    kinds = random_kinds(rng)
+    graphs = [Graph(n, **parts) for n, parts in (random_fields(rng, kinds) for _ in range(12))]
+    encoding = dataclasses.replace(GraphEncoding.fit(graphs, ("paper", "authors")[seed % 2]), degrees=seed % 3 * 2)
+    per_label = tuple(rng.normal(size=max(1, len(encoding.node_labels)))) if seed % 4 else ()
+    codec = RegressionCodec(encoding, rounds, (Target("a", 2, 3, per_label=per_label), Target("b", -1, 0.5)))
+    return codec, graphs, codec.host_path({"nodes": 12})
 
 
 def ring(n, labels=None):

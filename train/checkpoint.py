@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 from torch import Tensor
 
 from graphkiln.runtime.errors import InputError, located
@@ -39,14 +40,10 @@ class Checkpoint:
 
 
 def write_tensors(file: Path, tensors: dict[str, Tensor]) -> None:
-    import safetensors.torch  # Here, so that `make gpu-check` works without it.
-
     file.write_bytes(safetensors.torch.save({k: v.detach().cpu().contiguous() for k, v in tensors.items()}))
 
 
 def read_tensors(file: Path) -> dict[str, Tensor]:
-    import safetensors.torch
-
     try:
         return safetensors.torch.load(file.read_bytes())
     except safetensors.SafetensorError as error:

@@ -72,7 +72,7 @@ def _left_open(bundle: Bundle | None, results: Sequence[ParityReport | NotRun]) 
             yield f"{each.backend} in {each.precision}: {each.reason}"
             continue
         if each.status == "emulated":
-            yield f"{each.backend} in {each.precision} on a GPU: its kernels ran in an interpreter"
+            yield f"{each.backend} in {each.precision} on a GPU: its kernels were only emulated"
         if each.precision != "fp32":
             yield f"single answers in {each.precision}, short of a gross error: it is judged on the cases as a whole"
         if each.precision == "int8":

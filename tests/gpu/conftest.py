@@ -1,56 +1,88 @@
-import importlib.util
+import ctypes
+import gc
+import os
 import subprocess
 import sys
-from pathlib import Path
 
+import numpy as np
 import pytest
+from filelock import FileLock
+
+from graphkiln.export import export
+from graphkiln.runtime.backends.cuda.presence import is_stand_in
+from graphkiln.runtime.tasks.decoding.config import DecoderConfig
+from graphkiln.train.checkpoint import Checkpoint, write_checkpoint
+from graphkiln.train.tasks.decoding.lessons import MixedData
+from graphkiln.train.tasks.decoding.sum_product_task import SumProductTask
+from support import ROOT, random_classifier, random_graph, randomised
+
+
+@pytest.fixture(scope="session")
+def libcuda(shared):
+    """The stand-in driver's file."""
+    if sys.platform != "linux":
+        pytest.skip("the stand-in driver is for Linux")
+    pytest.importorskip("cuda.bindings.driver")
+    with FileLock(
+        shared / "stand-in.lock"
+    ):  # A sanitizer that is preloaded for the tests must not get into the compiler.
+        subprocess.run(["make", "--quiet", "stand-in"], cwd=ROOT, check=True, env=os.environ | {"LD_PRELOAD": ""})
+    return ROOT / "build/stand-in/libcuda.so.1"
+
+
+@pytest.fixture(scope="session")
+def stand_in(libcuda):
+    from stand_in.driver import StandIn
+
+    loaded = StandIn(libcuda)
+    loaded.plug_in()
+    ours = is_stand_in() and hasattr(ctypes.CDLL("libcuda.so.1"), "stand_in_state")
+    loaded.unplug()
+    if not ours:
+        pytest.skip("this process has loaded NVIDIA's own driver")
+    return loaded
 
 
 @pytest.fixture
-def driver(monkeypatch):
-    """The stand-in device, in place of every library that needs a GPU."""
-    pytest.importorskip("cuda.bindings.driver")
-    from stand_in.device import Driver, compile_kernel
+def gpu(stand_in):
+    """The stand-in driver, as an sm 90 with nothing allocated."""
+    stand_in.plug_in()
+    yield stand_in
+    if stand_in.leaks():
+        gc.collect()  # A model that was dropped unclosed must be freed while the GPU is there.
+    stand_in.unplug()
+
+
+@pytest.fixture
+def driver(gpu, monkeypatch):
+    """That, posing as a real sm 89; and stand-ins for every library above it."""
     from stand_in.frameworks import make_onnxruntime
     from stand_in.nvinfer import make_tensorrt
 
-    driver = Driver()
-    monkeypatch.setattr("graphkiln.runtime.backends.cuda.presence.gpu_problem", lambda: None)
-    monkeypatch.setitem(sys.modules, "cuda.bindings.driver", driver)
+    gpu.pose_as_a_gpu((8, 9))
     for name in ("tensorrt", "tensorrt_rtx"):
-        monkeypatch.setitem(sys.modules, name, make_tensorrt(driver))
+        monkeypatch.setitem(sys.modules, name, make_tensorrt(gpu))
     monkeypatch.setattr("graphkiln.runtime.backends.onnxruntime.cuda.ort", make_onnxruntime())
-    monkeypatch.setattr("graphkiln.export.builders.triton_builder.compile_kernel", compile_kernel)
-    return driver
+    return gpu
 
 
-@pytest.fixture
-def plant(tmp_path, monkeypatch):
-    """Gives the interpreter a copy of a module of kernels, with one piece of its source replaced."""
+@pytest.fixture(scope="session")
+def tiny_bundle(once):
+    def make(out):
+        graphs = [random_graph(rng, n) for rng in [np.random.default_rng(0)] for n in (3, 5, 5)]
+        write_checkpoint(random_classifier(graphs, width=37, blocks=1, depth=1), out.with_suffix(""), force=False)
+        export(out.with_suffix(""), graphs, out=out, buckets=1, max_nodes=6)
 
-    def replace(kernels, sound, planted):
-        source = Path(kernels.__file__).read_text()
-        assert source.count(sound) == 1
-        (tmp_path / "planted.py").write_text(source.replace(sound, planted))
-        spec = importlib.util.spec_from_file_location("planted", tmp_path / "planted.py")
-        spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-        monkeypatch.setattr("graphkiln.runtime.backends.native.cuda.interpreter.kernels", module)
-
-    return replace
+    return once("tiny-ppgn.kiln", make)
 
 
-@pytest.fixture
-def compiled_usage(tmp_path):
-    """Compiles a launch, holds it to the GPU's shared memory, and gives cuobjdump's account of its resources."""
-    import triton
+@pytest.fixture(scope="session")
+def tiny_decoder(once):
+    def make(out):
+        task = SumProductTask(DecoderConfig(2, 4, 1), MixedData())
+        write_checkpoint(Checkpoint(task, randomised(task.network())), out.with_suffix(""), force=False)
+        export(
+            out.with_suffix(""), [record.item for record in task.draw(2, np.random.default_rng(0))], out=out, batch=1
+        )
 
-    from graphkiln.export.builders import triton_builder
-
-    def usage(launch, arch):
-        compiled = triton_builder.compile_kernel(launch, arch)
-        assert compiled.metadata.shared <= 1024 * triton_builder.SHARED_MEMORY[arch]
-        (tmp_path / "kernel.cubin").write_bytes(compiled.asm["cubin"])
-        tool = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
-        return subprocess.check_output([tool, "-res-usage", tmp_path / "kernel.cubin"], text=True)
-
-    return usage
+    return once("tiny-decoder.kiln", make)

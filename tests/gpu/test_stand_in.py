@@ -2,6 +2,7 @@
 
 import gc
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -16,8 +17,7 @@ from graphkiln.runtime.backends.inductor.cuda import InductorCuda
 from graphkiln.runtime.backends.onnxruntime import cuda as onnxruntime_cuda
 from graphkiln.runtime.parity.check import check_parity
 from graphkiln.runtime.store.bundle import open_bundle
-from stand_in.device import Driver, Stream, Violation
-from stand_in.frameworks import InferenceSession, OrtValue, install_torch_cuda
+from stand_in.frameworks import InferenceSession, OrtValue, Stream, install_torch_cuda
 from support import ring
 
 
@@ -30,7 +30,7 @@ def engines(driver, decoder_bundle, tmp_path):
 @pytest.fixture(params=["tensorrt", "tensorrt-rtx", "onnxruntime-cuda", "inductor-cuda"])
 def model(request, driver, graph_bundle, tmp_path, monkeypatch):
     if request.param == "inductor-cuda":
-        package, bundle = install_torch_cuda(monkeypatch), open_bundle(graph_bundle)
+        package, bundle = install_torch_cuda(driver, monkeypatch), open_bundle(graph_bundle)
         monkeypatch.setattr(InductorCuda, "device", "cpu")
         backend = InductorCuda(bundle, "fp32", None)
         backend._packages.update({form: package(bundle, form) for form in bundle.codec.forms})
@@ -41,6 +41,8 @@ def model(request, driver, graph_bundle, tmp_path, monkeypatch):
         opened = load(graph_bundle, request.param, engine_dir=tmp_path)
     with opened:
         yield opened
+    opened._backend = backend = None  # PyTorch's stream goes only with the backend.
+    gc.collect()
     assert not driver.leaks()
 
 
@@ -62,17 +64,20 @@ def test_every_bucket_passes_and_threads_get_their_own_answers_to_keep(model):
 def test_a_missing_synchronisation_is_caught(model, monkeypatch):
     model.warmup()
     monkeypatch.setattr(OrtValue, "update_inplace", lambda self, array: None)  # Its copy is its synchronisation.
-    monkeypatch.setattr(Stream, "synchronize", lambda self: None)
-    assert not passes(model)
+    with monkeypatch.context() as patch:
+        patch.setattr(Stream, "synchronize", lambda self: None)
+        patch.setattr(Lane, "synchronise", lambda self: None)
+        assert not passes(model)
+        model.close()
 
 
 def test_after_warmup_a_call_is_one_launch_and_one_wait(driver, engines):
     [case, *_] = open_bundle(engines["path"]).cases()
     with load(**engines) as model:
         model.warmup()
-        assert (len(driver.device), len(driver.pinned), len(driver.executables)) == (2, 1, 2)
-        assert [len(graph) for graph in driver.executables.values()] == [3, 3], "copy in, compute, copy out"
-        driver.calls.clear()
+        assert (driver.alive["device"], driver.alive["pinned"]) == (2, 1)
+        assert driver.nodes == [3, 3], "copy in, compute, copy out"
+        driver.clear_log()
         model.predict([case.item])
         assert [call for call in driver.calls if not call.startswith("cuCtx")] == [
             "cuGraphLaunch",
@@ -81,14 +86,14 @@ def test_after_warmup_a_call_is_one_launch_and_one_wait(driver, engines):
 
 
 def test_stale_input_under_graph_replay_is_caught(driver, engines, monkeypatch):
-    honest = Driver.cuMemcpyHtoDAsync
+    honest = Lane.upload
 
-    def left_out_of_the_graph(self, target, source, size, stream):
-        if self.stream(stream).recording is None:
-            honest(self, target, source, size, stream)
+    def left_out_of_the_graph(lane, target, source):
+        if not driver.is_capturing(lane.stream):
+            honest(lane, target, source)
 
     assert verify(**engines).passed
-    monkeypatch.setattr(Driver, "cuMemcpyHtoDAsync", left_out_of_the_graph)
+    monkeypatch.setattr(Lane, "upload", left_out_of_the_graph)
     assert not verify(**engines).passed
 
 
@@ -113,33 +118,40 @@ def test_a_leak_is_caught_and_a_dropped_model_leaves_none(driver, engines, monke
     assert driver.leaks() == ["device", "pinned", "streams", "executables"]
 
 
-def test_freed_and_misaligned_buffers_are_caught(driver, engines, monkeypatch):
-    with load(**engines) as model:
-        model.warmup()
-        kept = driver.device.popitem()
-        with pytest.raises(Violation, match="freed"):
-            model.warmup()
-        driver.device.update([kept])
+def test_short_and_misaligned_buffers_are_caught(driver, engines, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Lane, "allocate", lambda lane, size, honest=Lane.allocate: honest(lane, size - 1))
+        with pytest.raises(BackendUnavailable, match="LAUNCH_FAILED"):
+            verify(**engines)
+    assert "freed or out of bounds" in driver.fault
     monkeypatch.setattr("graphkiln.runtime.backends.staging.ALIGNMENT", 4)
-    with pytest.raises(Violation, match="misaligned"):
+    with pytest.raises(BackendUnavailable, match="LAUNCH_FAILED"):
         verify(**engines)
+    assert "misaligned" in driver.fault
 
 
 def test_every_driver_status_is_checked(driver, engines):
     [case, *_] = open_bundle(engines["path"]).cases()
-    driver.calls.clear()
+    driver.clear_log()
     with load(**engines) as model:
         model.predict([case.item])
         calls = list(driver.calls)
     for index, name in enumerate(calls):
-        driver.calls.clear()
-        driver.fail_at = index + 1
-        with pytest.raises(BackendUnavailable, match=f"{name} failed with CUDA_ERROR_OUT_OF_MEMORY"):  # noqa: SIM117
-            with load(**engines) as model:
-                model.predict([case.item])
-        if name in ("cuMemAlloc", "cuMemHostAlloc", "cuGraphInstantiate", "cuMemcpyDtoHAsync"):
+        if name in ("cuStreamIsCapturing", "cuLaunchHostFunc"):  # TensorRT's own.
+            continue
+        driver.plug_in()
+        driver.pose_as_a_gpu((8, 9))
+        driver.settings.failing_call = index + 1
+        with (
+            pytest.raises(
+                BackendUnavailable,
+                match=f"{name.removesuffix('WithFlags')} failed with CUDA_ERROR_OUT_OF_MEMORY|CUDA error 2",
+            ),
+            load(**engines) as model,
+        ):
+            model.predict([case.item])
+        if name in ("cuMemAlloc", "cuMemHostAlloc", "cuGraphInstantiateWithFlags", "cuMemcpyDtoHAsync"):
             assert not driver.leaks(), name
-        driver.__init__()
 
 
 @pytest.mark.parametrize("change", ["library", "device", "bundle"])
@@ -147,7 +159,7 @@ def test_stale_engines_are_never_loaded(driver, engines, graph_bundle, change):
     if change == "library":
         sys.modules["tensorrt"].__version__ = "11.1.0"
     elif change == "device":
-        driver.name = b"Another"
+        driver.settings.name = b"Another"
     else:
         engines["path"] = graph_bundle
     with pytest.raises(
@@ -202,7 +214,7 @@ def test_an_old_driver_is_named(driver, engines, monkeypatch):
     monkeypatch.setattr(sys.modules["tensorrt"], "Runtime", refuse)
     with pytest.raises(BackendUnavailable, match=r"does not start .* check the driver"):
         load(**engines)
-    driver.version = 12040
+    driver.settings.version = 12040
     with pytest.raises(BackendUnavailable, match=r"driver is for CUDA 12\.4, .* upgrade the driver"):
         load(**engines)
 
@@ -212,8 +224,8 @@ def test_tensorrt_rtx_keeps_to_its_support_matrix_and_keeps_its_compiled_kernels
     build(decoder_bundle, "tensorrt-rtx", engine_dir=tmp_path)
     load(decoder_bundle, "tensorrt-rtx", engine_dir=tmp_path).close()
     assert (trt.flags, trt.caches_read) == ({"REQUIRE_USER_ALLOCATION"}, [b"kernels"])
-    for driver.capability in ((7, 5), (9, 0), (10, 0)):
-        with pytest.raises(BackendUnavailable, match="does not support it on Stand-in"):
+    for driver.settings.major, driver.settings.minor in ((7, 5), (9, 0), (10, 0)):
+        with pytest.raises(BackendUnavailable, match="does not support it on A GPU"):
             load(decoder_bundle, "tensorrt-rtx", engine_dir=tmp_path)
 
 
@@ -230,7 +242,43 @@ def test_the_next_batch_is_encoded_while_one_runs(driver, graph_bundle, tmp_path
         graphs = [ring(6, [k % 3] * 6) for k in range(12)]
         expected = np.concatenate([model.predict([graph]) for graph in graphs])
         model.predict(graphs)
-        driver.calls.clear()
+        driver.clear_log()
         np.testing.assert_allclose(model.predict(graphs), expected, rtol=1e-4)
     order = "".join({"cuGraphLaunch": "L", "cuStreamSynchronize": "w"}.get(call, "") for call in driver.calls)
     assert order.startswith("LLwLww")
+
+
+@pytest.mark.parametrize("dropped", ["tensorrt", "onnxruntime-cuda"])
+def test_a_model_that_is_collected_during_a_capture_is_freed_after_it(driver, engines, monkeypatch, dropped):
+    [case, *_] = open_bundle(engines["path"]).cases()
+    garbage, honest, during = [load(**engines | {"backend": dropped})], Lane.download, []
+    garbage[0].warmup()
+
+    def collecting(lane, *arguments):
+        if driver.is_capturing(lane.stream):
+            before = driver.alive
+            garbage.clear()
+            gc.collect()
+            during.append(driver.alive == before)
+        honest(lane, *arguments)
+
+    monkeypatch.setattr(Lane, "download", collecting)
+    with load(**engines) as model:
+        np.testing.assert_allclose(model.predict([case.item])[0], case.expected, rtol=1e-3, atol=1e-5)
+    assert (during, driver.leaks()) == ([True], [])
+
+
+def test_no_other_model_breaks_a_capture_of_onnxruntime(model, decoder_bundle, monkeypatch):
+    item, answers = model._backend.bundle.cases()[0].item, []
+    model.predict([item])
+    other = threading.Thread(target=lambda: answers.append(model.predict([item])))
+
+    def meanwhile(session):
+        if other.ident is None:
+            other.start()
+            other.join(0.5)  # Another model of ONNX Runtime's has to wait.
+
+    monkeypatch.setattr(InferenceSession, "_while_capturing", meanwhile)
+    load(decoder_bundle, "onnxruntime-cuda").close()
+    other.join()
+    assert len(answers) == 1

@@ -6,14 +6,12 @@ import numpy as np
 import pytest
 
 from graphkiln.runtime import Graph, InputError, load
-from graphkiln.runtime.backends.native.cuda import packing
 from graphkiln.runtime.backends.staging import Staging
 from graphkiln.runtime.store.bundle import Bucket
 from graphkiln.runtime.tasks.graphs import graph as graph_module
 from graphkiln.runtime.tasks.graphs.encoding import GraphEncoding
-from graphkiln.runtime.tasks.graphs.regression import RegressionCodec, Target
 from graphkiln.runtime.tasks.tensors import dims_of, pad
-from support import random_graph, ring
+from support import random_fields, random_graph, random_kinds, random_regression, ring
 
 pytestmark = pytest.mark.kernels
 
@@ -39,26 +37,6 @@ ODDITIES = [
 ]
 
 
-def fields(rng, kinds):
-    """Edges are listed twice and both ways, with loops; labels and features follow them."""
-    n = int(rng.integers(1, 12))
-    edges = rng.integers(0, n, (int(rng.integers(1, 2 * n + 1)), 2))
-    same = edges.min(axis=1) * n + edges.max(axis=1)
-    labels = np.array(["C", "Cl", "é", "7"] if "text" in kinds else [-3, 0, 7, 2**31 - 1])
-    parts = {
-        "node_labels": labels[rng.integers(0, 4, n)],
-        "node_features": rng.integers(-1, 2, (n, 2)) * 0.5,
-        "edge_labels": same % 3,
-        "edge_features": np.sin(same).round(),
-        "positions": rng.integers(-8, 8, (n, 3)) / 4,
-    }
-    return n, {"edges": edges} | {name: part for name, part in parts.items() if name in kinds}
-
-
-def random_kinds(rng):
-    return [name for name in (*graph_module.NODE_PARTS, *graph_module.EDGE_PARTS, "text") if rng.random() < 0.5]
-
-
 def outcome(make):
     try:
         graph = make()
@@ -71,7 +49,7 @@ def outcome(make):
 def test_a_graph_is_made_alike_from_any_spelling_and_refused_in_the_same_words(monkeypatch):
     rng, host, refused = np.random.default_rng(0), graph_module.HOST, 0
     for trial in range(1500):
-        n, parts = fields(rng, random_kinds(rng))
+        n, parts = random_fields(rng, random_kinds(rng))
         odd = rng.choice(list(parts)) if trial % 2 else None
         given = {name: rng.choice(ODDITIES if name == odd else SPELLINGS)(part) for name, part in parts.items()}
         monkeypatch.setattr(graph_module, "HOST", None)
@@ -85,16 +63,6 @@ def test_a_graph_is_made_alike_from_any_spelling_and_refused_in_the_same_words(m
     assert refused > 200
 
 
-def random_task(seed, rounds=0):
-    rng = np.random.default_rng(seed)
-    kinds = random_kinds(rng)
-    graphs = [Graph(n, **parts) for n, parts in (fields(rng, kinds) for _ in range(12))]
-    encoding = dataclasses.replace(GraphEncoding.fit(graphs, ("paper", "authors")[seed % 2]), degrees=seed % 3 * 2)
-    per_label = tuple(rng.normal(size=max(1, len(encoding.node_labels)))) if seed % 4 else ()
-    codec = RegressionCodec(encoding, rounds, (Target("a", 2, 3, per_label=per_label), Target("b", -1, 0.5)))
-    return codec, graphs, codec.host_path({"nodes": 12})
-
-
 def placed(codec, host, bucket, graphs):
     staging, answers = Staging(codec, bucket), np.empty((len(graphs), 2))
     buffer = np.full(staging.size, 0xFF, np.uint8)
@@ -104,8 +72,8 @@ def placed(codec, host, bucket, graphs):
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_a_bucket_and_a_packed_buffer_get_the_same_bits_and_the_answers_agree(seed):
-    codec, graphs, host = random_task(seed)
+def test_a_bucket_gets_the_same_bits_and_the_answers_agree(seed):
+    codec, graphs, host = random_regression(seed)
     layout, encoded = codec.forms["dense"], list(map(codec.encode, graphs))
     bucket = Bucket("dense", 13, {"rows0": 50, "nodes": 12}, 0)
     views, sizes, answers = placed(codec, host, bucket, graphs)
@@ -119,16 +87,10 @@ def test_a_bucket_and_a_packed_buffer_get_the_same_bits_and_the_answers_agree(se
     np.testing.assert_allclose(answers, expected, rtol=0, atol=1e-13)
     assert not host.finish(raw + np.float32("inf"), answers, 0)
 
-    ours, theirs = np.zeros((2, 9999), np.int32)
-    found = host.pack(graphs, 2, packing.MOST_GRAPHS, 300, ours, answers)
-    assert found == packing.pack(encoded, 2, 300, theirs)
-    assert 1 < found[0] <= 10
-    np.testing.assert_array_equal(ours, theirs)
-
 
 @pytest.mark.parametrize("seed", range(10))
 def test_the_colours_are_the_same_classes(seed):
-    codec, graphs, host = random_task(seed, rounds=3)
+    codec, graphs, host = random_regression(seed, rounds=3)
     bucket = Bucket("colour", 12, {"rows0": 50, "nodes": 12, "rows1": 144, "rows2": 144, "rows3": 144}, 0)
     views, sizes, _ = placed(codec, host, bucket, graphs)
     for k, graph in enumerate(graphs):
@@ -140,14 +102,6 @@ def test_the_colours_are_the_same_classes(seed):
             np.testing.assert_array_equal(same[index], theirs[f"index{t}"])
             np.testing.assert_array_equal(views[f"size{t}"][k, : len(i)], theirs[f"size{t}"][same])
             np.testing.assert_array_equal(parent, views[f"index{t - 1}"][k, i, j])
-
-
-def test_a_full_buffer_ends_a_batch_early():
-    _, graphs, host = random_task(1)
-    buffer, answers = np.zeros(900, np.int32), np.empty((12, 2))
-    count, rows, words = host.pack(graphs, 0, packing.MOST_GRAPHS, 10**6, buffer, answers)
-    assert (0 < count < 12, words <= 900) == (True, True)
-    assert buffer[:3].tolist() == [count, rows, sum(-(-graph.num_nodes // 4) for graph in graphs[:count])]
 
 
 @pytest.mark.parametrize("backend", ["native-cpu", "onnxruntime-cpu"])

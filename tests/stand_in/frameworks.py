@@ -3,12 +3,70 @@
 import contextlib
 import threading
 import types
+import weakref
 
 import numpy as np
 import onnxruntime
 import torch
+from cuda.bindings import driver as api
 
-from stand_in.device import Stream, Violation, compute
+from stand_in.driver import Violation, checked
+
+MODES = api.CUstreamCaptureMode
+
+
+def compute(file, feeds):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    if file not in compute.sessions:
+        compute.sessions[file] = onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
+    return compute.sessions[file].run(None, feeds)[0]
+
+
+compute.sessions = {}
+
+
+def call(function, *arguments):
+    """As CUDA's runtime does it, on the primary context."""
+    checked(*api.cuCtxPushCurrent(checked(*api.cuDevicePrimaryCtxRetain(0))))
+    try:
+        return checked(*function(*arguments))
+    finally:
+        api.cuCtxPopCurrent()
+        api.cuDevicePrimaryCtxRelease(0)
+
+
+def at_death(owner, function, handle):
+    """As a destructor does, it ignores a failure."""
+
+    def free():
+        with contextlib.suppress(Violation):
+            call(function, handle)
+
+    weakref.finalize(owner, free)
+
+
+class Stream:
+    """Each has some memory, which it frees as it dies."""
+
+    def __init__(self):
+        self.handle, memory = call(api.cuStreamCreate, 1), call(api.cuMemAlloc, 1)
+        at_death(self, api.cuStreamDestroy, self.handle)
+        at_death(self, api.cuMemFree, memory)
+
+    def synchronize(self):
+        call(api.cuStreamSynchronize, self.handle)
+
+    def capture(self, mode):
+        call(api.cuStreamBeginCapture, self.handle, mode)
+
+    def captured(self):
+        """What launches it."""
+        graph = call(api.cuStreamEndCapture, self.handle)
+        executable, handle = call(api.cuGraphInstantiate, graph, 0), self.handle
+        call(api.cuGraphDestroy, graph)
+        at_death(launch := lambda: call(api.cuGraphLaunch, executable, handle), api.cuGraphExecDestroy, executable)
+        return launch
 
 
 class OrtValue:
@@ -51,7 +109,7 @@ class InferenceSession:
             0,
         )
         assert options.get_session_config_entry("session.disable_cpu_ep_fallback") == "1"
-        self.file, self.captured = file, None
+        self.file, self.captured, self.stream = file, None, Stream()
 
     def get_providers(self):
         return [self.provider, "CPUExecutionProvider"]
@@ -64,11 +122,19 @@ class InferenceSession:
 
     def run_with_iobinding(self, binding):
         now = threading.get_ident(), dict(binding.inputs), dict(binding.outputs)
-        self.captured = self.captured or now
+        if not self.captured:
+            self.stream.capture(MODES.CU_STREAM_CAPTURE_MODE_GLOBAL)
+            self._while_capturing()
+            self.stream.captured()
+            self.captured = now
+        self.stream.synchronize()
         if now != self.captured:
             raise Violation("a buffer moved, or the thread changed, after the capture")
         feeds = {name: value.array for name, value in binding.inputs.items()}
         binding.outputs["output"].array[...] = compute(self.file, feeds)
+
+    def _while_capturing(self):
+        pass
 
 
 def make_onnxruntime():
@@ -82,7 +148,7 @@ def make_onnxruntime():
     )
 
 
-def install_torch_cuda(monkeypatch):
+def install_torch_cuda(driver, monkeypatch):
     """Returns what makes a package's stand-in from its ONNX files. Work must go to a stream of its own."""
     current, copy, cleared = threading.local(), torch.Tensor.copy_, []
 
@@ -92,6 +158,9 @@ def install_torch_cuda(monkeypatch):
         yield
         del current.stream
 
+    def submit(work):
+        call(lambda: (0, driver.submit(current.stream.handle, work)))
+
     def whole_device(*arguments, **keywords):
         raise Violation("it waits for the whole device, which breaks a capture in another thread")
 
@@ -99,16 +168,13 @@ def install_torch_cuda(monkeypatch):
         def capture_begin(self, pool, capture_error_mode):
             if not cleared:
                 raise Violation("the graph would hold a cuBLAS workspace that torch.compile frees")
-            current.stream.recording = self.work = []
+            current.stream.capture(getattr(MODES, f"CU_STREAM_CAPTURE_MODE_{capture_error_mode.upper()}"))
 
         def capture_end(self):
-            current.stream.recording = None
-
-        def replay(self):
-            current.stream.submit(*self.work)
+            self.replay = current.stream.captured()
 
     def queued_copy(target, source, non_blocking=False):
-        return current.stream.submit(lambda: copy(target, source)) if non_blocking else copy(target, source)
+        return submit(lambda: copy(target, source)) if non_blocking else copy(target, source)
 
     def package(bundle, form):
         layout = bundle.codec.forms[form]
@@ -123,9 +189,9 @@ def install_torch_cuda(monkeypatch):
             output = torch.full((bucket.batch, *bundle.codec.output.shape(bucket.dims)), torch.nan)
             feeds = {name: x.numpy() for name, x in zip(layout, inputs, strict=True)}
             file = str(bundle.onnx_file(bucket, "fp32"))
-            if current.stream.recording is None:
+            if not call(api.cuStreamIsCapturing, current.stream.handle):
                 cleared.clear()  # A plain run allocates the workspace outside any graph's pool.
-            current.stream.submit(lambda: np.copyto(output.numpy(), compute(file, feeds)))
+            submit(lambda: np.copyto(output.numpy(), compute(file, feeds)))
             return [output]
 
         return types.SimpleNamespace(loader=types.SimpleNamespace(run=run))

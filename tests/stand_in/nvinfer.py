@@ -7,7 +7,8 @@ import types
 import numpy as np
 import onnx
 
-from stand_in.device import Violation, compute
+from stand_in.driver import Violation
+from stand_in.frameworks import compute
 
 ACTIVATIONS = 4096
 
@@ -122,20 +123,20 @@ class Context:
 
     def execute_async_v3(self, handle):
         self.driver.require_context()
-        stream = self.driver.stream(handle)
-        if stream.recording is not None and not self.enqueued:
+        capturing = self.driver.is_capturing(handle)
+        if capturing and not self.enqueued:
             raise Violation("captured before a first enqueue")
         if self.memory is None or set(self.addresses) != set(self.engine.tensors):
             return False
-        self.enqueued, self.captured = True, stream.recording is not None
-        stream.submit(self._run)
+        self.enqueued, self.captured = True, capturing
+        self.driver.submit(handle, self._run)
         return True
 
     def _run(self):
         if not self.in_use.acquire(blocking=False):
             raise Violation("two threads are in one execution context")
         try:
-            self.driver.memory(self.driver.device, *self.memory)[:] = 0xFF
+            self.driver.memory(*self.memory)[:] = 0xFF
             arrays = {name: self._array(name) for name in self.addresses}
             output = arrays.pop("output")
             output[...] = compute(self.engine.file, arrays)
@@ -145,5 +146,5 @@ class Context:
     def _array(self, name):
         tensor = self.engine.tensors[name]
         shape = [dim.dim_value for dim in tensor.shape.dim]
-        block = self.driver.memory(self.driver.device, self.addresses[name], 4 * int(np.prod(shape)))
+        block = self.driver.memory(self.addresses[name], 4 * int(np.prod(shape)))
         return block.view(onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)).reshape(shape)

@@ -37,7 +37,7 @@ def as_junit(result: Verification) -> str:
         if isinstance(each, NotRun):
             add(name, "skipped", f"not run: {each.reason}", "")
         elif each.status == "emulated":
-            add(name, "skipped", "only emulated: its kernels agree in an interpreter, and no GPU ran them", "")
+            add(name, "skipped", "only emulated: its kernels agree, and no GPU ran them", "")
         elif each.passed:
             error = f"{each.max_error:.2g} standard deviations of its output"
             add(name, "system-out", "", f"{each.cases} cases; the largest error is {error}")
