@@ -51,7 +51,7 @@ class Message(nn.Module):
 
     def forward(self, g: Tensor, f: Tensor, structure: Structure) -> Tensor:
         """g (B, F, .) and f (B, V, .) -> each edge's message, (B, A, F, out)."""
-        m = self.m(self.from_factor(g)[:, None], take(self.from_variable(f), structure.members))
+        m = self.m(self.from_factor(g).unsqueeze(1), take(self.from_variable(f), structure.members))
         if self.kind.q == "shared":
             return self.q(m)
         matrices = self.q.weight.unflatten(0, (self.kind.matrices, -1)).transpose(1, 2)  # (T, hidden, out)
@@ -74,7 +74,7 @@ class Message(nn.Module):
         if self.kind.q != "shared":
             messages = take(self(g, f, structure).flatten(1, 2), structure.edges)
             return _masked_sum(messages, structure.factor_real) if aggregate == "sum" else messages
-        m = self.m(take(self.from_factor(g), structure.factors), self.from_variable(f)[:, None])
+        m = self.m(take(self.from_factor(g), structure.factors), self.from_variable(f).unsqueeze(1))
         return self.q(_masked_sum(m, structure.factor_real) if aggregate == "sum" else m)
 
 
