@@ -3,8 +3,9 @@
 from typing import Any
 
 from graphkiln.runtime.backends.cuda import presence
+from graphkiln.runtime.backends.cuda.driver import Driver
 from graphkiln.tools.diagnosis import diagnose
-from graphkiln.tools.gpu_check.plan import RIVAL
+from graphkiln.tools.gpu_check.plan import OURS, RIVAL
 from graphkiln.tools.gpu_check.processes import outcome
 
 
@@ -17,4 +18,5 @@ def backend(name: str) -> dict[str, Any]:
     [state] = diagnose(["inductor-cuda" if name == RIVAL else name]).backends  # Both need PyTorch to see the GPU.
     if not state.ready:
         return outcome("not run", state.problem)
-    return {"library": state.library, "device": state.device, "precisions": state.precisions}
+    device = Driver().describe() if name == OURS else state.device  # Its engines are tied only to the architecture.
+    return {"library": state.library, "device": device, "precisions": state.precisions}

@@ -75,7 +75,7 @@ def rounds(options: Options, rehearsal: bool) -> list[list[Check]]:
     promised = [
         each(native, OURS) + each(("ppgn",), OURS, "serve"),
         each(("ppgn",), RIVAL) + each(("fgnn",), inductor) + each(NETWORKS[1:], RIVAL),
-        each(_PPGNS, OURS, "tune") if options.tune else [],
+        each(_PPGNS, OURS, "tune")[: 1 if rehearsal else None] if options.tune else [],  # Simulating it takes minutes.
         [check for tool in SANITIZERS for check in each(native, OURS, tool)] if options.sanitize else [],
     ]
     others = named or [name for name, entry in BACKENDS.items() if entry.gpu]
