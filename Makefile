@@ -97,7 +97,7 @@ install-check: server
 # These need no `make install`. They use .venv if there is one, and otherwise the Python that they find.
 GPU_PYTHON ?= $(if $(wildcard .venv/installed),$(BIN)/python,$(PYTHON))
 gpu-check: links
-	PYTHONPATH=build/typecheck:$$PYTHONPATH $(GPU_PYTHON) -m graphkiln.tools.gpu_check.prepare $(ARGS)
+	PYTHONPATH=build/typecheck$${PYTHONPATH:+:$$PYTHONPATH} $(GPU_PYTHON) -m graphkiln.tools.gpu_check.prepare $(ARGS)
 
 gpu-wheels: links
 	PYTHONPATH=build/typecheck $(GPU_PYTHON) -m graphkiln.tools.gpu_check.wheels $(ARGS)
