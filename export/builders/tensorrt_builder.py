@@ -12,6 +12,7 @@ from graphkiln.runtime.errors import WorkFailed
 from graphkiln.runtime.progress import Report
 from graphkiln.runtime.store.atomic import publish
 from graphkiln.runtime.store.bundle import Bucket
+from graphkiln.runtime.store.engines import CannotBuild
 
 _FUSED_LAYER = re.compile(r"^(?:Name: .*?, LayerType: |Layer\()", re.MULTILINE)
 
@@ -50,13 +51,20 @@ class TensorRtBuilder(Builder):
     def _engine(self, trt: Any, builder: Any, config: Any, bucket: Bucket) -> bytes:
         network, parser = _new_network(trt, builder)
         file = self.bundle.onnx_file(bucket, self.key.precision)
-        if not parser.parse_from_file(str(file)):
+        if not parser.parse(self._rewritten(file), str(file)):
             causes = "; ".join(str(parser.get_error(k)) for k in range(parser.num_errors))
             raise WorkFailed(f"{self.key.backend} cannot parse {file}: {causes}")
         engine = builder.build_serialized_network(network, config)
         if engine is None:
             raise WorkFailed(f"{self.key.backend} cannot build {file}: {shared_logger(trt).cause()}")
         return bytes(engine)
+
+    def _rewritten(self, file: Path) -> bytes:
+        try:
+            from graphkiln.export.builders.fusion import fusible
+        except ImportError as error:
+            raise CannotBuild(f"{error}; in the checkout, run pip install '.[{self.key.backend}]'") from None
+        return fusible(file)
 
 
 def _new_network(trt: Any, builder: Any) -> tuple[Any, Any]:

@@ -5,7 +5,6 @@ import onnx_ir as ir
 import torch
 from onnx_ir.passes import common
 
-from graphkiln.export.onnx.fusion import merge_products, unroll_maxima
 from graphkiln.export.onnx.graph import OPSET
 from graphkiln.export.onnx.submodules import name_nodes, origin
 from graphkiln.export.static import StaticNetwork, capture, capture_at, quiet
@@ -58,8 +57,6 @@ def specialise(symbolic: ir.Model, layout: Layout, bucket: Bucket) -> ir.Model:
     for value, spec in zip(model.graph.inputs, layout.values(), strict=True):
         value.shape = ir.Shape((bucket.batch, *spec.shape(bucket.dims)))
     optimizer.fold_constants(model, onnx_shape_inference=True, output_size_limit=4096)
-    merge_products(model.graph)
-    unroll_maxima(model.graph)
     common.RemoveUnusedNodesPass()(model)
     common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     while len(model.graph.outputs) > 1:

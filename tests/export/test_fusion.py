@@ -1,16 +1,18 @@
 """How many layers TensorRT makes of a file, and the rewrites that make them fewer."""
 
-import dataclasses
+import sys
 from types import SimpleNamespace
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 import onnxruntime
 import pytest
+import torch
 
+from graphkiln.export.builders.fusion import fusible
 from graphkiln.export.builders.tensorrt_builder import TensorRtBuilder
-from graphkiln.export.onnx.fusion import merge_products, unroll_maxima
-from graphkiln.export.onnx.graph import Graph, described
+from graphkiln.export.onnx.traced import to_onnx
 from graphkiln.export.onnx.weights import SharedWeights
 from graphkiln.export.onnx.writers import writer
 from graphkiln.runtime.progress import silent
@@ -49,51 +51,76 @@ def test_a_normalised_ppgn_has_at_most_40_layers(config, precision, batch, nodes
     assert 10 < count <= 40
 
 
-@pytest.mark.slow
-def test_a_round_of_the_fgnn_decoder_has_13_layers_or_14_in_a_batch(tmp_path):
-    config = FGNNConfig(layers=1, repeats=3, aggregate="sum", node_mlp=True, reinject=True)
+def decoder(repeats):
+    config = FGNNConfig(layers=1, repeats=repeats, aggregate="sum", node_mlp=True, reinject=True)
     task = DecodingTask(config, ChannelData())
-    word = Bucket("word", 1, {}, 0)
-    buckets = [word, dataclasses.replace(word, batch=16)]
-    one, batched = layers(Checkpoint(task, randomised(task.network())), buckets, "fp32", tmp_path)
-    assert 10 < one <= 7 + 13 * config.rounds
-    assert 10 < batched <= 11 + 14 * config.rounds
+    return Checkpoint(task, randomised(task.network()))
 
 
-def rewritten(rewrite, graph, y, x, shape):
-    """The operators after the rewrite, which must leave the answer as it was."""
-    graph.renamed(y, "y")
-    model, answers = graph.model("test", [described("x", x.dtype, x.shape)], described("y", x.dtype, shape)), []
-    for change in (lambda graph: None, rewrite):
-        change(model.graph)
-        session = onnxruntime.InferenceSession(ir.to_proto(model).SerializeToString(), None, ["CPUExecutionProvider"])
-        answers += session.run(None, {"x": x})
-    np.testing.assert_allclose(*answers, rtol=1e-6)
-    return [node.op_type for node in model.graph]
+@pytest.mark.slow
+def test_a_round_of_the_fgnn_decoder_has_8_layers_or_13_in_a_batch(tmp_path):
+    one, batched = layers(decoder(3), [Bucket("word", batch, {}, 0) for batch in (1, 16)], "fp32", tmp_path)
+    assert 10 < one <= 6 + 8 * 3
+    assert 10 < batched <= 7 + 13 * 3
 
 
-@pytest.mark.parametrize(("used_alone", "products"), [(True, 2), (False, 3)])
-def test_products_of_one_input_are_merged_if_a_weight_is_also_used_alone(used_alone, products):
-    rng, graph = np.random.default_rng(0), Graph()
-    square, narrow, other = (graph.constant(rng.random((4, width))) for width in (4, 3, 4))
-    h = graph.op("MatMul", "x", square if used_alone else other)
-    y = graph.op("Concat", graph.op("MatMul", h, narrow), graph.op("MatMul", h, square), axis=2)
-    assert rewritten(merge_products, graph, y, rng.random((2, 5, 4), np.float32), (2, 5, 7)).count("MatMul") == products
+def operators_after_rewriting(model, feeds, folder, tolerance=1e-5):
+    """The rewrites must leave the answer as it was."""
+    ir.save(model, file := folder / "model.onnx")
+    rewritten = fusible(file)
+    onnx.checker.check_model(rewritten, full_check=True)
+    before, after = (
+        onnxruntime.InferenceSession(each, None, ["CPUExecutionProvider"]).run(None, feeds)[0]
+        for each in (file, rewritten)
+    )
+    np.testing.assert_allclose(after, before, atol=tolerance * np.abs(before).max())
+    return [node.op_type for node in onnx.load_from_string(rewritten).graph.node]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("fp16", 5e-3)])
+def test_the_rewritten_decoder_answers_as_before(precision, tolerance, tmp_path):
+    write, rng = writer(decoder(3), "word", precision, {}).write, np.random.default_rng(0)
+    for batch in (1, 16):
+        model = write(Bucket("word", batch, {}, 0))
+        feeds = {x.name: rng.normal(size=x.shape.numpy()).astype(np.float32) for x in model.graph.inputs}
+        assert ("MatMul" in operators_after_rewriting(model, feeds, tmp_path, tolerance)) == (batch > 1)
+
+
+class Branches(torch.nn.Module):
+    """Products that share an input, straight after one another and after a LayerNorm that is also read by itself."""
+
+    def __init__(self, widths, normalised):
+        super().__init__()
+        self.norm = torch.nn.LayerNorm(normalised)
+        self.first = torch.nn.ModuleList(torch.nn.Linear(4, width, bias=False) for width in widths)
+        self.second = torch.nn.ModuleList(torch.nn.Linear(widths[0], 3, bias=False) for _ in range(2))
+
+    def forward(self, x):
+        first = [layer(normal := self.norm(x)) for layer in self.first]
+        return torch.cat([normal, *first, *(layer(first[0]) for layer in self.second)], -1).amax(1)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("shape", "axis", "keepdims", "unrolled"),
+    ("shape", "widths", "normalised", "repeats_the_norm", "unrolls"),
     [
-        ((2, 7, 3), 1, 0, True),
-        ((2, 5), 1, 0, True),
-        ((2, 7, 3), 1, 1, False),
-        ((2, 7, 6), 2, 0, False),
-        ((2, 9, 3), 1, 0, False),
-        ((16, 6, 48, 32), 1, 0, False),
+        ((2, 7, 4), (4,), 4, True, True),
+        ((2, 9, 4), (3, 6), 4, True, False),
+        ((2, 5, 4), (3,), 4, False, True),
+        ((2, 5, 3, 4), (5, 2), (3, 4), False, True),
     ],
 )
-def test_only_a_small_maximum_over_a_few_rows_is_unrolled(shape, axis, keepdims, unrolled):
-    graph, x = Graph(), -np.random.default_rng(0).random(shape, np.float32)
-    x[0, 1] = -np.inf
-    y = graph.op("ReduceMax", "x", graph.constant([axis]), keepdims=keepdims)
-    assert ("Max" in rewritten(unroll_maxima, graph, y, x, x.max(axis, keepdims=bool(keepdims)).shape)) == unrolled
+def test_the_rewrites_keep_the_answer_of_any_module(shape, widths, normalised, repeats_the_norm, unrolls, tmp_path):
+    x = torch.randn(shape, generator=torch.manual_seed(0))
+    model = to_onnx(torch.export.export(randomised(Branches(widths, normalised)), (x,)), ["x"], ["y"])
+    operators = operators_after_rewriting(model, {"x": x.numpy()}, tmp_path)
+    assert ("MatMul" in operators, "Expand" in operators, "Max" in operators) == (False, repeats_the_norm, unrolls)
+
+
+def test_a_build_without_onnx_ir_names_the_extra(cli, graph_bundle, tmp_path, monkeypatch):
+    pytest.importorskip("tensorrt_rtx")
+    monkeypatch.delitem(sys.modules, fusible.__module__)
+    monkeypatch.setitem(sys.modules, "onnx_ir", None)
+    result = cli("build", graph_bundle, "--backend", "tensorrt-rtx", "--engine-dir", tmp_path)
+    assert (result.status, "pip install '.[tensorrt-rtx]'" in " ".join(result.err.split())) == (3, True)

@@ -1,8 +1,9 @@
-"""TensorRT. An engine is the path of its ONNX file, and computes from the bytes at its bound addresses."""
+"""TensorRT. An engine is the ONNX model that was parsed, and computes from the bytes at its bound addresses."""
 
 import enum
 import threading
 import types
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -53,18 +54,19 @@ def make_tensorrt(driver, version="11.0.0"):
 
         def create_network(self, flags):
             assert flags == 1 << trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED
-            return types.SimpleNamespace(file=None)
+            return types.SimpleNamespace(model=None)
 
         def build_serialized_network(self, network, config):
             assert not config.tf32
-            return network.file.encode()
+            return network.model.SerializeToString()
 
     class OnnxParser:
         def __init__(self, network, logger):
             self.network = network
 
-        def parse_from_file(self, file):
-            self.network.file = file
+        def parse(self, model, path):
+            self.network.model = onnx.load_from_string(model)
+            onnx.load_external_data_for_model(self.network.model, str(Path(path).parent))
             return True
 
     class Runtime:
@@ -73,7 +75,7 @@ def make_tensorrt(driver, version="11.0.0"):
 
         def deserialize_cuda_engine(self, data):
             driver.require_context()
-            return Engine(driver, data.decode(), trt.caches_read)
+            return Engine(driver, bytes(data), trt.caches_read)
 
     trt.ILogger, trt.Builder, trt.OnnxParser, trt.Runtime = ILogger, Builder, OnnxParser, Runtime
     return trt
@@ -82,10 +84,10 @@ def make_tensorrt(driver, version="11.0.0"):
 class Engine:
     device_memory_size_v2 = ACTIVATIONS
 
-    def __init__(self, driver, file, caches_read):
+    def __init__(self, driver, model, caches_read):
         self.caches_read = caches_read
-        graph = onnx.load(file, load_external_data=False).graph
-        self.driver, self.file = driver, file
+        graph = onnx.load_from_string(model).graph
+        self.driver, self.model = driver, model
         self.tensors = {value.name: value.type.tensor_type for value in (*graph.input, *graph.output)}
         self.num_io_tensors = len(self.tensors)
 
@@ -139,7 +141,7 @@ class Context:
             self.driver.memory(*self.memory)[:] = 0xFF
             arrays = {name: self._array(name) for name in self.addresses}
             output = arrays.pop("output")
-            output[...] = compute(self.engine.file, arrays)
+            output[...] = compute(self.engine.model, arrays)
         finally:
             self.in_use.release()
 

@@ -45,7 +45,7 @@ class Tanner:
 
 def _tables(entries: np.ndarray, sizes: np.ndarray, padding: int) -> tuple[tuple[np.ndarray, ...], np.ndarray]:
     """Runs of `entries` as the columns of padded tables, the longest first; and the run in each column."""
-    starts, order, padded = np.cumsum(sizes) - sizes, np.argsort(-sizes, kind="stable"), np.append(entries, padding)
+    starts, order, padded = np.cumsum(sizes) - sizes, np.argsort(-sizes, kind="stable"), np.append(entries, [padding])
     tables, left = [], order
     while len(left):
         height = max(1, sizes[left[0]])

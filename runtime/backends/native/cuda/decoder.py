@@ -77,11 +77,11 @@ class DecoderProgram:
         (check_tables, self._slots, _), (bit_tables, slots, real) = _tiled(checks, tile), _tiled(bits, tile)
         order = np.full(len(real), -1, np.int32)
         order[real] = np.argsort(tanner.column)[:-1]
-        bit = np.append(tanner.bit, step.width)[self._slots]
+        bit = np.append(tanner.bit, [step.width])[self._slots]
         arrays = {
-            "columns": np.append(_places(order, step.width), -1)[bit].astype(np.int32),  # Each entry's belief.
+            "columns": np.append(_places(order, step.width), [-1])[bit].astype(np.int32),  # Each entry's belief.
             "loopiness": np.append(tanner.loopiness, np.float32(0))[self._slots],
-            "entries": np.append(_places(self._slots, tanner.slots), -1)[slots].astype(np.int32),  # Each belief's.
+            "entries": np.append(_places(self._slots, tanner.slots), [-1])[slots].astype(np.int32),  # Each belief's.
             "order": order,  # Each belief's bit.
         }
         channel, correction = step.packed()
@@ -108,7 +108,7 @@ class DecoderProgram:
     def pack(self, items: Sequence[Tensors], start: int, buffer: np.ndarray) -> tuple[int, int, int]:
         """As many words from `start` on as a launch takes -> their number, no rows of pairs, and the buffer's words."""
         fresh = [item["llr"] for item in takewhile(lambda item: not item["only"], items[start : start + self.batch])]
-        reals = np.concatenate(fresh or [items[start]["llr"], np.append(items[start]["messages"], 0)[self._slots]])
+        reals = np.concatenate(fresh or [items[start]["llr"], np.pad(items[start]["messages"], (0, 1))[self._slots]])
         buffer[:2] = len(fresh) or 1, not fresh
         buffer[HEADER_WORDS : (end := HEADER_WORDS + len(reals))].view(np.float32)[:] = reals
         return len(fresh) or 1, 0, end

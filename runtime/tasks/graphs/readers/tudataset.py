@@ -157,7 +157,7 @@ def _targets(file: File | None, indicator: File, ids: np.ndarray) -> Iterator[di
                 "if its last is for a graph without nodes, remove that"
             )
     if empty := max(count, int(ids[-1])) - len(ids):
-        first = np.argmax(np.append(ids, 0) != np.arange(1, len(ids) + 2)) + 1
+        first = np.argmax(np.append(ids, [0]) != np.arange(1, len(ids) + 2)) + 1
         note = (
             f"{indicator}: leaving out {empty} of {empty + len(ids)} graphs, which have no nodes; the first is {first}"
         )
