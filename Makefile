@@ -43,7 +43,7 @@ test-long: install
 		tests/gate/test_mutations.py tests/export/test_any_module.py tests/export/test_single_file.py \
 		tests/train/test_nodes_and_pairs.py \
 		tests/runtime/test_serving.py tests/runtime/test_fuzzing.py tests/tools/test_interruptions.py \
-		tests/test_published_figures.py tests/gpu/test_gpu_check.py
+		tests/test_published_figures.py tests/gpu/test_gpu_check.py tests/gpu/test_machine_code.py
 
 bench: install
 	$(BIN)/python -m graphkiln.tools.bench.suite $(ARGS)

@@ -14,12 +14,12 @@ from pathlib import Path
 import numpy as np
 from onnx import TensorProto, helper
 
-from graphkiln.runtime import Graph, Model
+from graphkiln.export import build, export
+from graphkiln.runtime import Graph, load
 from graphkiln.runtime.backends.onnxruntime.library import ort
 from graphkiln.runtime.text.records import ReadOptions
 from graphkiln.train.checkpoint import read_checkpoint
 from stand_in.driver import StandIn
-from stand_in.engines import compiled
 from support import ROOT
 
 
@@ -31,18 +31,21 @@ def microseconds(work, calls):
 
 
 def main(data, folder):
-    StandIn(ROOT / "build/stand-in/libcuda.so.1").settings.runs_kernels = False
+    driver = StandIn(ROOT / "build/stand-in/libcuda.so.1")
     checkpoint = read_checkpoint(ROOT / "artifacts/mutag")
     graphs = [record.item for record in checkpoint.task.examples(data, ReadOptions(), 0)]
     one, batch = next(graph for graph in graphs if graph.num_nodes == 18), 10 * graphs
-    backend = compiled(checkpoint, folder, nodes=28)()
+    export(ROOT / "artifacts/mutag", graphs[::16], out=(bundle := folder / "mutag.kiln"), max_nodes=28, buckets=1)
+    build(bundle, "native-cuda")
+    driver.settings.runs_kernels = False
     x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [1]) for name in "xy")
     nothing = helper.make_graph([helper.make_node("Identity", ["x"], ["y"])], "nothing", [x], [y])
     file = helper.make_model(nothing, opset_imports=[helper.make_opsetid("", 18)], ir_version=10).SerializeToString()
     (options := ort.SessionOptions()).intra_op_num_threads = 1
     empty, feeds = ort.InferenceSession(file, options, ["CPUExecutionProvider"]), {"x": np.zeros(1, np.float32)}
-    place, nowhere, answer = backend.host_path.place, backend.host_path.describe([]), np.empty((1, 2))
-    with Model(backend) as model:
+    with load(bundle, "native-cuda") as model:
+        host = model._backend.host_path
+        place, nowhere, answer = host.place, host.describe([]), np.empty((1, 2))
         works = {
             "an empty ONNX Runtime call": (lambda: empty.run(None, feeds), 1),
             "predict, for a Graph": (lambda: model.predict([one]), 1),
