@@ -16,11 +16,14 @@ from onnx_ir.passes import common
 
 _UNROLLED = range(5, 9)  # TensorRT unrolls a shorter maximum itself.
 _SMALL = 2**19  # Multiplications. That is about two for each thread of a large GPU.
+# TensorRT unrolls a short sum too. A chain of unrolled steps takes minutes to build, unless long sums part them.
+_SHORTEST_SUM = 16
+_MOST_AXES = 8
 
 
 def fusible(file: Path) -> bytes:
     model = ir.load(file)
-    for rewrite in (_merge_products, _spell_out_products, _unroll_maxima):
+    for rewrite in (_merge_products, _unroll_maxima, _spell_out_products):
         rewrite(model.graph)
     model.graph.sort()
     common.RemoveUnusedNodesPass()(model)
@@ -42,10 +45,24 @@ def _merge_products(graph: ir.Graph) -> None:
             new.replace(graph, *nodes)
 
 
+def _unroll_maxima(graph: ir.Graph) -> None:
+    """A maximum over a few rows of a product becomes one of separate tensors, which fuses with what follows it."""
+    products = {node for node, _, weight in _products(graph) if _shape(weight)[0] >= _SHORTEST_SUM}
+    for node in [node for node in graph if node.op_type == "ReduceMax" and len(node.inputs) == 2]:
+        x, axes = cast(Any, node.inputs)
+        along = axes and ir.convenience.get_const_tensor(axes)
+        over_rows = along and along.numpy().tolist() == [1] and node.attributes.get_int("keepdims") == 0
+        if over_rows and _source(x) in products and _shape(x) and _shape(x)[1] in _UNROLLED:
+            new = _Nodes()
+            new.add("Max", *(new.add("Gather", x, row, axis=1) for row in range(_shape(x)[1])))
+            new.replace(graph, node)
+
+
 def _spell_out_products(graph: ir.Graph) -> None:
     """A small product becomes a multiplication and a sum in fp32, which TensorRT fuses with what feeds them."""
     for node, x, weight in _products(graph):
-        if math.prod(_shape(x)) * (width := _shape(weight)[1]) <= _SMALL:
+        shape, (inner, width) = _shape(x), _shape(weight)
+        if math.prod(shape) * width <= _SMALL and inner >= _SHORTEST_SUM and len(shape) < _MOST_AXES:
             new = _Nodes()
             factors = _for_each_column(graph, new, x, width), new.add("Transpose", weight)
             new.add("Cast", new.dot(*(new.add("Cast", each, to=ir.DataType.FLOAT) for each in factors)), to=x.dtype)
@@ -54,9 +71,7 @@ def _spell_out_products(graph: ir.Graph) -> None:
 
 def _for_each_column(graph: ir.Graph, new: "_Nodes", x: Any, width: int) -> ir.Value:
     """x, with an axis for the product's columns. A LayerNorm joins the product only if each column repeats it."""
-    norm, inner = x.producer(), _shape(x)[-1]
-    if norm and norm.op_type == "Cast":
-        norm = norm.inputs[0].producer()
+    norm, inner = _source(x), _shape(x)[-1]
     is_norm = norm and (norm.op_type, len(norm.outputs)) == ("LayerNormalization", 1)
     if not is_norm or norm.attributes.get_int("axis", -1) != -1 or width < inner:
         return new.add("Unsqueeze", x, [-2])
@@ -70,18 +85,6 @@ def _for_each_column(graph: ir.Graph, new: "_Nodes", x: Any, width: int) -> ir.V
     return new.add("Cast", rows, to=x.dtype)
 
 
-def _unroll_maxima(graph: ir.Graph) -> None:
-    """A maximum over a few rows becomes one of separate tensors, which TensorRT fuses with what follows it."""
-    for node in list(graph):
-        if node.op_type == "ReduceMax" and len(node.inputs) == 2 and node.attributes.get_int("keepdims") == 0:
-            x, axes = node.inputs
-            along = axes and ir.convenience.get_const_tensor(axes)
-            if along and along.numpy().tolist() == [1] and _shape(x) and _shape(x)[1] in _UNROLLED:
-                new = _Nodes()
-                new.add("Max", *(new.add("Gather", x, row, axis=1) for row in range(_shape(x)[1])))
-                new.replace(graph, node)
-
-
 def _products(graph: ir.Graph) -> Iterator[tuple[ir.Node, Any, Any]]:
     """Each product of floats with a matrix of weights, or with merged ones; and its two inputs."""
     for node in [node for node in graph if node.op_type == "MatMul"]:
@@ -90,6 +93,12 @@ def _products(graph: ir.Graph) -> Iterator[tuple[ir.Node, Any, Any]]:
         is_weight = len(_shape(weight)) == 2 and all(part.is_initializer() for part in parts)
         if is_weight and _shape(x) and x.dtype.is_floating_point():
             yield node, x, weight
+
+
+def _source(x: Any) -> Any:
+    """The node that computes it, in whichever precision."""
+    node = x.producer()
+    return node.inputs[0].producer() if node and node.op_type == "Cast" else node
 
 
 def _shape(x: ir.Value | None) -> tuple[int, ...]:

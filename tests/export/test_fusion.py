@@ -1,5 +1,6 @@
 """How many layers TensorRT makes of a file, and the rewrites that make them fewer."""
 
+import subprocess
 import sys
 from types import SimpleNamespace
 
@@ -21,7 +22,7 @@ from graphkiln.runtime.store.engines import EngineKey
 from graphkiln.runtime.tasks.factors.config import FGNNConfig
 from graphkiln.train.checkpoint import Checkpoint
 from graphkiln.train.tasks.decoding.task import ChannelData, DecodingTask
-from support import random_classifier, randomised, ring
+from support import ROOT, random_classifier, randomised, ring
 
 
 def layers(checkpoint, buckets, precision, folder):
@@ -61,7 +62,7 @@ def decoder(repeats):
 def test_a_round_of_the_fgnn_decoder_has_8_layers_or_13_in_a_batch(tmp_path):
     one, batched = layers(decoder(3), [Bucket("word", batch, {}, 0) for batch in (1, 16)], "fp32", tmp_path)
     assert 10 < one <= 6 + 8 * 3
-    assert 10 < batched <= 7 + 13 * 3
+    assert 10 < batched <= 9 + 13 * 3
 
 
 def operators_after_rewriting(model, feeds, folder, tolerance=1e-5):
@@ -84,7 +85,8 @@ def test_the_rewritten_decoder_answers_as_before(precision, tolerance, tmp_path)
     for batch in (1, 16):
         model = write(Bucket("word", batch, {}, 0))
         feeds = {x.name: rng.normal(size=x.shape.numpy()).astype(np.float32) for x in model.graph.inputs}
-        assert ("MatMul" in operators_after_rewriting(model, feeds, tmp_path, tolerance)) == (batch > 1)
+        products = operators_after_rewriting(model, feeds, tmp_path, tolerance).count("MatMul")
+        assert (products == 2) == (batch == 1)  # Those of the inputs, which are narrow.
 
 
 class Branches(torch.nn.Module):
@@ -93,29 +95,44 @@ class Branches(torch.nn.Module):
     def __init__(self, widths, normalised):
         super().__init__()
         self.norm = torch.nn.LayerNorm(normalised)
-        self.first = torch.nn.ModuleList(torch.nn.Linear(4, width, bias=False) for width in widths)
+        self.first = torch.nn.ModuleList(torch.nn.Linear(16, width, bias=False) for width in widths)
         self.second = torch.nn.ModuleList(torch.nn.Linear(widths[0], 3, bias=False) for _ in range(2))
+        self.last = torch.nn.Linear(16 + sum(widths) + 6, 2, bias=False)
 
     def forward(self, x):
         first = [layer(normal := self.norm(x)) for layer in self.first]
-        return torch.cat([normal, *first, *(layer(first[0]) for layer in self.second)], -1).amax(1)
+        joined = torch.cat([normal, *first, *(layer(first[0]) for layer in self.second)], -1)
+        return torch.cat([joined.amax(1), self.last(joined).amax(1)], -1)  # Only the second may be unrolled.
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("shape", "widths", "normalised", "repeats_the_norm", "unrolls"),
+    ("shape", "widths", "normalised", "products", "repeats_the_norm", "unrolls"),
     [
-        ((2, 7, 4), (4,), 4, True, True),
-        ((2, 9, 4), (3, 6), 4, True, False),
-        ((2, 5, 4), (3,), 4, False, True),
-        ((2, 5, 3, 4), (5, 2), (3, 4), False, True),
+        ((2, 7, 16), (16,), 16, 0, True, True),
+        ((2, 9, 16), (17, 6), 16, 0, True, False),
+        ((2, 5, 16), (4,), 16, 1, False, True),
+        ((2, 5, 3, 16), (20, 2), (3, 16), 0, False, True),
+        ((1, 2, 1, 1, 1, 1, 2, 16), (16,), 16, 3, False, False),
     ],
 )
-def test_the_rewrites_keep_the_answer_of_any_module(shape, widths, normalised, repeats_the_norm, unrolls, tmp_path):
+def test_the_rewrites_keep_the_answer_of_any_module(
+    shape, widths, normalised, products, repeats_the_norm, unrolls, tmp_path
+):
     x = torch.randn(shape, generator=torch.manual_seed(0))
     model = to_onnx(torch.export.export(randomised(Branches(widths, normalised)), (x,)), ["x"], ["y"])
-    operators = operators_after_rewriting(model, {"x": x.numpy()}, tmp_path)
-    assert ("MatMul" in operators, "Expand" in operators, "Max" in operators) == (False, repeats_the_norm, unrolls)
+    found = operators_after_rewriting(model, {"x": x.numpy()}, tmp_path)
+    assert (found.count("MatMul"), "Expand" in found, found.count("Max")) == (products, repeats_the_norm, unrolls)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("bundle", ["1/decoder.kiln", "772a917/ldpc/model.kiln", "772a917/motion/model.kiln"])
+def test_the_narrow_networks_of_old_bundles_build(bundle, tmp_path):
+    """In a process of its own, since nothing can interrupt a build that does not end."""
+    pytest.importorskip("tensorrt_rtx")
+    words = "build", ROOT / "tests/formats" / bundle, "--backend", "tensorrt-rtx", "--engine-dir", tmp_path
+    subprocess.run([sys.executable, "-m", "graphkiln.tools", *words], check=True, timeout=120)
+    assert list(tmp_path.rglob("*.engine"))
 
 
 def test_a_build_without_onnx_ir_names_the_extra(cli, graph_bundle, tmp_path, monkeypatch):
