@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Generic, TypeVar
 
 from graphkiln.runtime.errors import InputError
@@ -48,6 +49,14 @@ class Pool(Generic[W]):
                 self._busy -= 1
                 if self._closed:
                     self._changed.notify_all()
+
+    @contextmanager
+    def borrowed(self, make: Callable[[], W]) -> Iterator[W]:
+        worker = self.take(make)
+        try:
+            yield worker
+        finally:
+            self.give_back(worker)
 
     def close(self) -> list[W]:
         """Wait for the calls under way, and hand over every worker."""

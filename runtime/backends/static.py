@@ -145,12 +145,10 @@ class StaticBackend(Backend):
                 own.start(self, bucket, [_dims(host, bucket, each) for each in found if each])
                 yield own, positions
 
-        raw, other = np.empty(answers.shape, np.float32), self.workers.take(self.new_worker)
-        try:
+        raw = np.empty(answers.shape, np.float32)
+        with self.workers.borrowed(self.new_worker) as other:
             for own, positions in one_behind(starts()):
                 raw[positions] = own.wait()[: len(positions)]
-        finally:
-            self.workers.give_back(other)
         return bool(host.finish(raw, answers, 0))
 
     def _describe(self, host: HostPath, buckets: Sequence[Bucket]) -> np.ndarray:

@@ -14,10 +14,24 @@ pytest.importorskip("triton")
 from graphkiln.runtime import BackendUnavailable, Word
 from graphkiln.runtime.backends.native.cuda import decoder, device, ppgn, tiles
 from graphkiln.runtime.backends.native.cuda.packing import Capacity
-from graphkiln.train.checkpoint import read_checkpoint
+from graphkiln.runtime.tasks.decoding.code import Code
+from graphkiln.runtime.tasks.decoding.config import DecoderConfig
+from graphkiln.train.checkpoint import Checkpoint, read_checkpoint
 from graphkiln.train.original import Original
+from graphkiln.train.tasks.decoding.lessons import MixedData
+from graphkiln.train.tasks.decoding.sum_product_task import SumProductTask
 from stand_in.engines import assert_as_the_original, compiled
-from support import AWKWARD_PPGNS, LONG, ROOT, awkward_decoder, awkward_ppgn, long_only, random_classifier, ring
+from support import (
+    AWKWARD_PPGNS,
+    LONG,
+    ROOT,
+    awkward_decoder,
+    awkward_ppgn,
+    long_only,
+    random_classifier,
+    randomised,
+    ring,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -95,6 +109,33 @@ def test_words_are_answered_as_by_the_original(gpu, on_the_chip, arch, tmp_path,
     checkpoint, words = awkward_decoder(rounds=2)
     outputs = answers(compiled(checkpoint, tmp_path, arch=arch), words[:-2], words[-2:])
     np.testing.assert_allclose(outputs, list(map(Original(checkpoint), words)), rtol=1e-5, atol=5e-5)
+
+
+def test_a_full_batch_of_very_short_words_is_answered(gpu, tmp_path):
+    task = SumProductTask(DecoderConfig(1), MixedData(), Code(3, ((0, 1), (1, 2))))
+    checkpoint = Checkpoint(task, randomised(task.network()))
+    words = list(map(Word, np.random.default_rng(0).normal(size=(160, 3))))
+    outputs = answers(compiled(checkpoint, tmp_path), words)
+    np.testing.assert_allclose(outputs, list(map(Original(checkpoint), words)), rtol=1e-5, atol=5e-5)
+
+
+def test_a_warmup_that_fails_at_any_call_leaves_nothing_for_close_to_wait_for(gpu, sound):
+    gpu.settings.major, gpu.settings.minor, gpu.settings.runs_kernels = 8, 9, False
+    with closing(sound["decoder"][-1]()) as backend:
+        backend.capacities = [Capacity(256, 1)]
+        gpu.clear_log()
+        backend.warmup()
+        calls = [number for number, name in enumerate(gpu.calls, 1) if name in ("cuMemHostAlloc", "cuGraphLaunch")]
+    assert len(calls) == 6
+    for number in calls:
+        (backend := sound["decoder"][-1]()).capacities = [Capacity(256, 1)]
+        gpu.clear_log()
+        gpu.settings.failing_call = number
+        with pytest.raises(BackendUnavailable, match="OUT_OF_MEMORY"):
+            backend.warmup()
+        gpu.settings.failing_call, busy, backend.workers._busy = 0, backend.workers._busy, 0  # Or this would hang.
+        backend.close()
+        assert (busy, gpu.leaks()) == (0, [])
 
 
 # Planted faults. Most leave the numbers right in the order in which the simulator runs.

@@ -98,15 +98,12 @@ class PackingBackend(Backend, ABC):
     def run_encoded(self, items: Sequence[Tensors]) -> Any:
         self.require_open()
         raw, done = np.empty((len(items), self.outputs), np.float32), 0
-        worker = self.workers.take(self.new_worker)
-        try:
+        with self.workers.borrowed(self.new_worker) as worker:
             while done < len(items):
                 count, rows, words = self.pack(items, done, worker.packed)
                 started = perf_counter()
                 raw[done : (done := done + count)] = worker.run(Capacity.holding(count, rows, words))[:count]
                 self.network_seconds += perf_counter() - started
-        finally:
-            self.workers.give_back(worker)
         return raw
 
 
@@ -146,14 +143,14 @@ class NativeCuda(PackingBackend):
             return None
         self.require_open()
         answers = np.empty((len(items), self.outputs))
-        worker = other = self.workers.take(self.new_worker)
+        worker = self.workers.take(self.new_worker)  # `borrowed` would add a microsecond.
         try:
             if len(items) > 1:
-                other = self.workers.take(self.new_worker)
-            outcome = self._call(items, answers, worker, other)
+                with self.workers.borrowed(self.new_worker) as other:
+                    outcome = self._call(items, answers, worker, other)
+            else:
+                outcome = self._call(items, answers, worker, worker)
         finally:
-            if other is not worker:
-                self.workers.give_back(other)
             self.workers.give_back(worker)
         if outcome is None:
             return None
@@ -163,6 +160,8 @@ class NativeCuda(PackingBackend):
         return answers
 
     def check_for_auto(self) -> None:
+        if self.emulated:
+            raise StaleEngines("the driver is the stand-in; to run on that, name the backend")
         if not self._stamp().exists():
             remedy = f"run `graphkiln verify {self.bundle.path} --backend native-cuda`"
             raise StaleEngines(f"it has not passed on this GPU yet; {remedy}")
@@ -175,15 +174,11 @@ class NativeCuda(PackingBackend):
         return self.engines / f".passed-on-{self._device.driver.uuid()}"
 
     def warmup(self) -> None:
-        workers = [self.workers.take(self.new_worker) for _ in range(2)]
-        try:
-            for worker in workers:
+        with self.workers.borrowed(self.new_worker) as one, self.workers.borrowed(self.new_worker) as other:
+            for worker in (one, other):
                 worker.packed[:] = 0  # No graphs.
                 for capacity in reversed(self.capacities):  # The first one's memory serves them all.
                     worker.run(capacity)
-        finally:
-            for worker in workers:
-                self.workers.give_back(worker)
 
     def after_fork(self) -> None:
         super().after_fork()

@@ -101,7 +101,8 @@ class DecoderProgram:
         self.capacities = sorted({*alone, *many})
 
     def plan(self, capacity: Capacity) -> DecoderPlan:
-        words = min(capacity.graphs, self.batch, (WORDS_A_ROW * capacity.rows - HEADER_WORDS) // self.outputs)
+        room = (WORDS_A_ROW * capacity.rows - HEADER_WORDS) // self.outputs
+        words = 1 if capacity.graphs == 1 else min(self.batch, room)
         launch = Launch("decode", self._pointers, self._sizes, (words, 1, 1), self._warps, 1, 128, self._correction)
         return DecoderPlan([launch], 4 * words * self._room)
 
