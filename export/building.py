@@ -61,6 +61,8 @@ def build_opened(
     try:
         kind: type[Builder] = resolve(BACKENDS[backend].builder, "graphkiln.export.builders")
         require_not_refused(bundle, checker(backend, precision), precision)
+        if tune:
+            kind.require_tuning(backend)
         target, not_run = _target(kind, backend, precision, arch)
         key = EngineKey(backend, *target, precision, bundle.digest)
         if tune and not_run:

@@ -1,11 +1,12 @@
 """Which backends work on this machine, and why the others do not."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from graphkiln.runtime.backends import BACKENDS, backend_class, ready_class
 from graphkiln.runtime.backends.base import Backend
 from graphkiln.runtime.backends.cpu import cpu_name
+from graphkiln.runtime.backends.cuda.presence import is_stand_in
 from graphkiln.runtime.errors import BackendUnavailable
 from graphkiln.runtime.parity.audit import installed
 from graphkiln.runtime.store.bundle import PRECISIONS
@@ -45,7 +46,7 @@ def versions() -> dict[str, str]:
     return {"cpu": cpu_name()} | installed(_PACKAGES)
 
 
-def diagnose(names: Iterable[str] = BACKENDS) -> Diagnosis:
+def diagnose(names: Collection[str] = BACKENDS) -> Diagnosis:
     found, warnings = versions(), list[str]()
     if {"onnxruntime", "onnxruntime-gpu"} <= set(found):
         from graphkiln.runtime.backends.onnxruntime.cuda import package_problem
@@ -54,6 +55,8 @@ def diagnose(names: Iterable[str] = BACKENDS) -> Diagnosis:
         warnings.append(package_problem() or both)
     if HOST is None:
         warnings.append("it was installed without a C++ compiler, so graphs are encoded by NumPy, which is slower")
+    if any(BACKENDS[name].gpu for name in names) and is_stand_in():
+        warnings.append("the GPU's driver is the stand-in, which only simulates one; check LD_LIBRARY_PATH")
     return Diagnosis(found, tuple(map(_state, names)), tuple(warnings))
 
 

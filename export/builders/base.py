@@ -35,9 +35,13 @@ class Builder(ABC):
             raise InputError(f"--arch is for native-cuda, not {backend}; leave it out")
         return None
 
+    @classmethod
+    def require_tuning(cls, backend: str) -> None:
+        raise InputError(f"--tune is for native-cuda, not {backend}; leave it out")
+
     def tune(self, root: Path, report: Report) -> list[Trial]:
         """Time the choices on this GPU, and note the best in `root`, for this build and later ones."""
-        raise InputError(f"--tune is for native-cuda, not {self.key.backend}; leave it out")
+        raise NotImplementedError
 
     @abstractmethod
     def build(self, folder: Path, root: Path, report: Report) -> dict[str, int]:

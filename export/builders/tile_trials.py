@@ -72,8 +72,7 @@ def _microseconds(program: Program, capacity: Capacity, packed: np.ndarray, writ
             return None
         device, workers = Device(program, folder, binaries), Pool[Worker]()
         stack.callback(device.close, workers)
-        worker = workers.take(partial(Worker, device, len(packed), program.outputs))
-        stack.callback(workers.give_back, worker)
+        worker = stack.enter_context(workers.borrowed(partial(Worker, device, len(packed), program.outputs)))
         worker.packed[:] = packed
         worker.run(capacity)  # It is captured first.
         moments = [time.perf_counter()]

@@ -4,13 +4,13 @@ import dataclasses
 import json
 import re
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from graphkiln.export.builders.base import Builder, Trial
 from graphkiln.export.builders.tile_trials import best_tiling
 from graphkiln.runtime.backends.cuda.driver import Driver
+from graphkiln.runtime.backends.cuda.presence import gpu_problem, is_stand_in
 from graphkiln.runtime.backends.native.cuda.backend import NativeCuda, kernels_version, open_program
 from graphkiln.runtime.backends.native.cuda.device import INDEX, Binary, Index
 from graphkiln.runtime.backends.native.cuda.launch import Launch
@@ -40,19 +40,27 @@ class TritonBuilder(Builder):
             raise InputError(f"unknown --arch {arch!r}; choose from {', '.join(f'sm_{n}' for n in SHARED_MEMORY)}")
         return kernels_version(), f"sm_{number}"
 
+    @classmethod
+    def require_tuning(cls, backend: str) -> None:
+        if problem := "this driver is the stand-in" if is_stand_in() else gpu_problem():
+            raise BackendUnavailable(f"--tune needs the GPU itself, and {problem}")
+
     def tune(self, root: Path, report: Report) -> list[Trial]:
         self._arch()
         import_triton()
-        tiling, trials = best_tiling(self.bundle, self.key.precision, self._compile, report)
-        with publish(self._tuned(root), force=True, folder=False) as draft:
-            draft.write_text(json.dumps(dataclasses.asdict(tiling), indent=1))
+        (driver := Driver()).retain()  # Or each trial would make a new context.
+        try:
+            tiling, trials = best_tiling(self.bundle, self.key.precision, self._compile, report)
+        finally:
+            driver.release()
+        if trials:
+            with publish(self._tuned(root), force=True, folder=False) as draft:
+                draft.write_text(json.dumps(dataclasses.asdict(tiling), indent=1))
         return trials
 
     def build(self, folder: Path, root: Path, report: Report) -> dict[str, int]:
         self._arch()
-        tiling = default_tiling(self.key.precision)
-        with suppress(BackendUnavailable, FileNotFoundError):  # There is no such GPU here, or nothing was tuned on it.
-            tiling = parse(Tiling, json.loads(self._tuned(root).read_bytes()))
+        tiling = self._tiling(root)
         program, capacities = open_program(self.bundle, self.key.precision, tiling)
         launches = (launch for capacity in capacities for launch in program.plan(capacity).launches)
         index = Index(tiling, self._compile(folder, launches, report))
@@ -85,6 +93,14 @@ class TritonBuilder(Builder):
             raise BackendUnavailable(f"it has no kernels for {self.key.device}; use --backend tensorrt")
         NativeCuda.check_precision(self.key.precision)
         return arch
+
+    def _tiling(self, root: Path) -> Tiling:
+        try:
+            return parse(Tiling, json.loads((file := self._tuned(root)).read_bytes()))
+        except (BackendUnavailable, FileNotFoundError):  # There is no such GPU here, or nothing was tuned on it.
+            return default_tiling(self.key.precision)
+        except (InputError, ValueError):
+            raise InputError(f"the tuned tiles in {file} are damaged; delete it, or build with --tune") from None
 
     def _tuned(self, root: Path) -> Path:
         """The best tiles depend on the model of GPU, and not only on its architecture."""

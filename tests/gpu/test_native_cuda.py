@@ -32,8 +32,12 @@ def build_verify_and_predict(cli, libcuda, bundle, *inputs):
     verified = cli("verify", bundle, "--backend", "native-cuda", "--require", "native-cuda", "--json").json
     assert (verified["results"][0]["status"], "only emulated" in verified["problems"][0]) == ("emulated", True)
     assert not list(bundle.rglob(".passed*"))
-    with pytest.warns(GraphkilnWarning, match="has not passed on this GPU"), load(bundle) as model:
+    with pytest.warns(GraphkilnWarning, match="the driver is the stand-in"), load(bundle) as model:
         assert model.backend != "native-cuda"
+    for command in (["bench", bundle], ["build", bundle, "--tune"]):
+        refused = cli(*command, "--backend", "native-cuda")
+        assert (refused.status, "is the stand-in" in refused.err) == (3, True)
+    assert "is the stand-in" in cli("doctor").out
     command = [
         sys.executable,
         "-m",
@@ -83,6 +87,7 @@ def test_it_builds_with_no_gpu_and_its_engines_hold_no_weights(cli, tiny_bundle,
 
     assert "choose from sm_80" in cli(*command, "--arch", "hopper").err
     assert "--tune needs the GPU itself" in cli(*command, "--arch", "sm_120", "--tune").err
+    assert "--tune is for native-cuda" in cli("build", tiny_bundle, "--backend", "tensorrt-rtx", "--tune").err
     assert "--arch is for native-cuda" in cli("build", tiny_bundle, "--backend", "tensorrt", "--arch", "sm_90").err
     assert "only for a graph's PPGN" in cli("build", decoder_bundle, *command[2:], "--arch", "sm_90").err
     monkeypatch.setitem(triton_builder.SHARED_MEMORY, 120, 1)
@@ -128,7 +133,8 @@ def test_tuning_keeps_the_fastest_tiles_for_later_builds_on_that_gpu_alone(
         gpu.clear_log()
         return timed(*arguments) and float(sum(launch.instructions for launch in gpu.launches))
 
-    gpu.settings.major = 12  # Other tests compile for it too.
+    gpu.pose_as_a_gpu((12, 0))  # Other tests compile for it too.
+    monkeypatch.setattr("graphkiln.export.building.time_backends", lambda backend: {})
     monkeypatch.setitem(tiles._PRODUCT, "few", [(2, 2, 8, 4), (2, 1, 16, 4), (4, 2, 4, 4)])
     monkeypatch.setattr(tile_trials, "_workloads", lambda *a, both=tile_trials._workloads: {"few": both(*a)["few"]})
     monkeypatch.setattr(tiles, "candidates", lambda *a, every=tiles.candidates: {
@@ -147,8 +153,9 @@ def test_tuning_keeps_the_fastest_tiles_for_later_builds_on_that_gpu_alone(
     fastest = min(trials, key=lambda trial: trial["microseconds"])
     assert [trial for trial in trials if trial["kept"]] == [fastest] != trials[:1]
     assert (tuned, product_tile()) == (fastest["tile"], ([], fastest["tile"]))
+    next(tmp_path.rglob("*tiles-on*")).write_text("{")
+    assert "are damaged; delete" in cli("build", tiny_bundle, "--backend", "native-cuda", "--engine-dir", tmp_path).err
     gpu.settings.name = b"Another model"
-    monkeypatch.setattr("graphkiln.export.building.time_backends", lambda backend: {})
     assert product_tile() == ([], trials[0]["tile"])
     assert not gpu.leaks()
 

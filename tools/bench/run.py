@@ -95,6 +95,10 @@ def benchmark(
     for peer in set(peers) - set(PEERS):
         raise unknown("peer", peer, PEERS)
     backends, not_run = [b for b in opened if isinstance(b, Backend)], [b for b in opened if isinstance(b, NotRun)]
+    for backend in [each for each in backends if each.emulated]:
+        backends.remove(backend)
+        backend.close()
+        not_run.append(NotRun(backend.name, backend.precision, "the driver is the stand-in, whose times are no GPU's"))
     if not backends:
         raise BackendUnavailable("no backend can run:" + "".join(f"\n  {n.backend}: {n.reason}" for n in not_run))
     bundle, threads = backends[0].bundle, backends[0].threads or usable_cores()

@@ -30,6 +30,8 @@ def build(
         built = run(bundle, backend, precision=precision, engine_dir=engine_dir, arch=arch, tune=tune, report=report)
     if json:
         return print_json(to_json(built))
+    if tune and not built.trials:
+        say("a decoder has nothing to tune")
     for trial in built.trials:
         took = "does not fit" if trial.microseconds is None else f"{trial.microseconds:,.1f} µs"
         say(f"{trial.kernel}, {trial.rows} rows, {plain(trial.tile)}: {took}{', kept' * trial.kept}")

@@ -14,7 +14,7 @@ from graphkiln.tools.gpu_check.plan import Options
 
 def doctor(
     check_gpu: Annotated[
-        bool, Option("--check-gpu", help="Test each GPU backend, in under 8 minutes, and write gpu-report.json.")
+        bool, Option("--check-gpu", help="Check and time the GPU, in under 8 minutes, and write gpu-report.json.")
     ] = False,
     force: flags.Force = False,
     json: flags.Json = False,
