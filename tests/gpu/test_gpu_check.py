@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -106,7 +107,6 @@ def test_leaving_out_a_promised_check_exits_3(gpu, check_gpu, monkeypatch, cause
         monkeypatch.setattr(sanitizer.shutil, "which", lambda *_, **__: None)
         words, reason = [*words, "--sanitize"], "it needs compute-sanitizer"
     else:
-        monkeypatch.setattr(run, "_SHORT", 10)
         monkeypatch.setattr(rival, "measure", lambda *_: time.sleep(60))
         words, reason = [*words, "--minutes", "0.03"], "the time was up"
     status, _, rows = check_gpu(*words)
@@ -176,7 +176,17 @@ def test_the_sanitizers_finding_fails_its_check(gpu, check_gpu, tmp_path, monkey
     assert racy["output"] == ["--tool=racecheck --error-exitcode=1"]
 
 
-@pytest.mark.parametrize("words", ["--backend native-cuda --network fgnn", "--tune --network decoder", "--minutes 0"])
+@pytest.mark.parametrize(
+    "words",
+    [
+        "--backend native-cuda --network fgnn",
+        "--backend native-cuda --network fgnn --network decoder",
+        "--backend native-cuda --backend tensorrt --network decoder",
+        "--tune --network decoder",
+        "--sanitize --network fgnn",
+        "--minutes 0",
+    ],
+)
 def test_options_that_would_check_nothing_are_refused(words):
     with pytest.raises(SystemExit, match="2"):
         main(words.split())
@@ -213,11 +223,23 @@ def test_the_generated_molecules_have_the_sizes_of_qm9():
 
 def test_only_the_wheels_that_the_machine_lacks_are_unpacked(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (folder := Path("wheels/{}.{}".format(*sys.version_info))).mkdir(parents=True)
+    (folder := Path("wheels/{1}.{2}-{0}".format(platform.machine(), *sys.version_info))).mkdir(parents=True)
     for name in ("numpy", "onnx_ir", "onnxruntime", "no_such_package"):
         with zipfile.ZipFile(folder / f"{name}-99-py3-none-any.whl", "w") as wheel:
             wheel.writestr(f"{name}/__init__.py", "")
     assert wheels.unpack_missing(Path("site")) == os.listdir("site") == ["no_such_package"]  # noqa: PTH208
+
+
+def test_gathering_replaces_only_other_versions_and_a_failure_loses_nothing(tmp_path, monkeypatch):
+    def pip(command):
+        Path(command[-2].removeprefix("--dest="), f"{command[-1]}.whl").touch()
+        return int("broken" in command[-1])
+
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(ROOT / "pyproject.toml", tmp_path)
+    monkeypatch.setattr(wheels.subprocess, "call", pip)
+    assert [wheels.gather([name], "3.12", "x86_64") for name in ("a-1", "b-1", "a-2", "b-broken")] == [0, 0, 0, 1]
+    assert sorted(file.stem for file in Path("wheels/3.12-x86_64").iterdir()) == ["a-2", "b-1"]
 
 
 def test_an_extension_that_does_not_compile_fails_the_check_and_spares_the_others(gpu, check_gpu, tmp_path):

@@ -12,7 +12,7 @@ from graphkiln.tools.gpu_check.plan import NETWORKS, OURS, RIVAL, Options, round
 from graphkiln.tools.gpu_check.run import check_gpu
 
 
-def main(words: list[str]) -> int:
+def parse(words: list[str]) -> tuple[Options, dict[str, str] | None]:
     parser = argparse.ArgumentParser(prog="gpu-check", description=__doc__)
     parser.add_argument("--out", type=Path, default=Options.out)
     parser.add_argument("--backend", action="append", choices=[*BACKENDS, RIVAL], help="only these; repeatable")
@@ -20,24 +20,32 @@ def main(words: list[str]) -> int:
     parser.add_argument("--tune", action="store_true", help="time native-cuda's tiles, and check the best")
     parser.add_argument("--sanitize", action="store_true", help="run native-cuda under compute-sanitizer")
     parser.add_argument(
-        "--minutes", type=float, help="the time limit, 7.5 by default; each of those flags adds it again"
+        "--minutes", type=float, help="the time limit; by default 7.5, and as much again for each of those flags"
     )
     parser.add_argument("--failures", type=json.loads, help=argparse.SUPPRESS)  # From prepare.py.
     given = parser.parse_args(words)
     chosen = tuple(given.backend or ()), tuple(given.network or NETWORKS)
     options = Options(given.out, Options.artifacts, *chosen, given.tune, given.sanitize, given.minutes)
-    steps = {check.step for checks in rounds(options, False) for check in checks}
-    if not steps or (given.tune and "tune" not in steps) or (given.sanitize and "memcheck" not in steps):
-        parser.error(
-            f"that leaves nothing to do: {OURS} has no FGNN and tunes only PPGNs, and others run ppgn and fgnn"
-        )
+    checks = [check for each in rounds(options, False) for check in each]
+    planned = {part for check in checks for part in (check.network, check.backend, check.step)}
+    for name in (*(given.backend or ()), *(given.network or ())):
+        if name not in planned:
+            parser.error(f"nothing would check {name}: {OURS} has no fgnn, and our other backends run ppgn and fgnn")
+    if given.tune and "tune" not in planned:
+        parser.error(f"--tune needs {OURS} and one of the PPGNs")
+    if given.sanitize and "memcheck" not in planned:
+        parser.error(f"--sanitize needs {OURS} and a network other than fgnn")
     if given.minutes is not None and not given.minutes > 0:
         parser.error(f"--minutes is {given.minutes}, but must be positive")
     try:
         check_target(options.out, force=True, folder=False)
     except InputError as error:
         parser.error(str(error))
-    return check_gpu(options, given.failures)[0]
+    return options, given.failures
+
+
+def main(words: list[str]) -> int:
+    return check_gpu(*parse(words))[0]
 
 
 if __name__ == "__main__":

@@ -12,12 +12,13 @@ import numpy as np
 from graphkiln.export import building
 from graphkiln.export.tuning import time_buckets
 from graphkiln.runtime.backends import BACKENDS, backend_class, ready_class, resolve
+from graphkiln.runtime.backends.native.cuda.backend import CALL
 from graphkiln.runtime.errors import CheckFailed
 from graphkiln.runtime.model import Model, load
 from graphkiln.runtime.parity.check import check_parity
 from graphkiln.runtime.progress import silent
 from graphkiln.runtime.store.bundle import open_bundle
-from graphkiln.tools.gpu_check.plan import Check, Setting
+from graphkiln.tools.gpu_check.plan import OURS, Check, Setting
 from graphkiln.tools.gpu_check.processes import outcome
 from graphkiln.tools.gpu_check.timing import latency, throughput, timed_cases
 
@@ -41,14 +42,22 @@ def measure(setting: Setting, check: Check) -> dict[str, Any]:
         backend.route_by(time_buckets(backend))
         (model := Model(backend)).warmup()
         try:
-            _repeat_and_interleave(model, *((items[:3], 4) if setting.rehearsal else (items[:40], 400)))
+            singles, copies, calls = (
+                (3, 1, 4) if setting.rehearsal else (40, 25, 400)
+            )  # One list takes several batches.
+            _repeat_and_interleave(model, [*([item] for item in items[:singles]), copies * items[:singles]], calls)
         except CheckFailed as error:
             problems.append(str(error))
         timed, seconds = [case.item for case in timed_cases(bundle)], setting.timing_seconds
         made = latency(lambda one: model.predict([dataclasses.replace(one[0])]), timed, seconds)
         timing = latency(model.predict, timed, seconds) | {"p50_us_with_making_the_item": made["p50_us"]}
         timing |= throughput(model.predict, many, seconds)
-    return {"parity": parity, "timing": timing} | (outcome("failed", "; ".join(problems)) if problems else {})
+    found = {"parity": parity, "timing": timing}
+    if problems:
+        return found | outcome("failed", "; ".join(problems))
+    if check.backend == OURS and not CALL:
+        return found | outcome("not run", "its compiled call is missing, so its time is too long; use `make gpu-check`")
+    return found
 
 
 def tune(setting: Setting, check: Check) -> dict[str, Any]:
@@ -72,12 +81,15 @@ def _builder(setting: Setting, check: Check) -> Any:
     return kind(bundle, ready_class(check.backend).engine_key(bundle, check.precision))
 
 
-def _repeat_and_interleave(model: Model, items: Sequence[Any], calls: int) -> None:
-    """An item's answer must not depend on what ran before it, or beside it in another thread."""
-    first = [model.predict([item]) for item in items]
-    order = np.random.default_rng(0).integers(len(items), size=calls).repeat(np.tile([1, 2], calls // 2)).tolist()
+def _repeat_and_interleave(model: Model, lists: Sequence[list[Any]], calls: int) -> None:
+    """An answer must not depend on what ran before it, or beside it in another thread."""
+    first = list(map(model.predict, lists))
+    drawn = np.random.default_rng(0).permutation(calls) % len(lists)
+    order = drawn.repeat(np.tile([1, 2], calls // 2)).tolist()
     with ThreadPoolExecutor(4) as pool:
         for run in (map, pool.map):
-            for k, answer in zip(order, run(lambda k: model.predict([items[k]]), order), strict=True):
+            for k, answer in zip(order, run(lambda k: model.predict(lists[k]), order), strict=True):
                 if not (change := np.abs(answer - first[k]).max()) <= 1e-5 * np.abs(first[k]).max():
-                    raise CheckFailed(f"the answer for item {k} changed by {change:.3g} from one call to another")
+                    raise CheckFailed(
+                        f"the answer for a list of {len(lists[k])} changed by {change:.3g} from one call to another"
+                    )

@@ -20,6 +20,9 @@ if __name__ == "__main__":
     if problem := wheels.missing():
         print(f"the check cannot run: {problem}", file=sys.stderr)
         sys.exit(3)
+    from graphkiln.tools.gpu_check.__main__ import parse
+
+    parse(sys.argv[1:])  # A wrong option is refused before the work.
     print("compiling the C++ extensions", file=sys.stderr, flush=True)
     failures = json.dumps(extensions.compile_all(len(os.sched_getaffinity(0))))
     os.execv(sys.executable, [sys.executable, "-m", str(__package__), f"--failures={failures}", *sys.argv[1:]])

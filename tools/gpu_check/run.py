@@ -42,15 +42,14 @@ def check_gpu(options: Options, failures: Mapping[str, str] | None = None) -> tu
 class _Visit:
     def __init__(self, options: Options, folder: Path, report: Report) -> None:
         self.options, self.report = options, report
-        self._allow(options.minutes or _MINUTES)
+        self._allow(_MINUTES)
         [(_, self.driver)] = self._apart([("machine:driver",)], _SHORT)
         report.rehearsal = self.driver.get("stand_in", False)
         self.setting = Setting(folder, options.artifacts, report.rehearsal)
         if report.rehearsal:
-            self._allow(options.minutes or _REHEARSAL_MINUTES)
+            self._allow(_REHEARSAL_MINUTES)
             report.note("this driver is the stand-in, so this is a rehearsal")
         self.backends: dict[str, Result] = {}
-        report.machine["backends"] = self.backends
         self.built: dict[Check, Result] = {}
 
     def run(self) -> None:
@@ -67,6 +66,10 @@ class _Visit:
         asked = [name for name in names if name not in known]
         answers = self._apart([("machine:backend", name) for name in asked], _SHORT, together=True)
         self.backends |= known | {asked[k]: result for k, result in answers}
+        self.report.machine["backends"] = {
+            name: each | (outcome("ready") if each["status"] == "passed" else {})
+            for name, each in self.backends.items()
+        }
 
     def _without_asking(self, name: str) -> Result | None:
         gpu = name == RIVAL or BACKENDS[name].gpu
@@ -125,9 +128,11 @@ class _Visit:
         module = "rival" if check.backend == RIVAL else "sanitizer" if check.step in SANITIZERS else "backends"
         return f"{module}:{function}", self.setting, check
 
-    def _allow(self, minutes: float) -> None:
-        self.seconds = 60 * minutes
-        self.deadline = self.report.started + self.seconds * (1 + self.options.tune + self.options.sanitize)
+    def _allow(self, usual: float) -> None:
+        """A short limit leaves checks out. It does not make a sound one count as hung."""
+        minutes = self.options.minutes or usual * (1 + self.options.tune + self.options.sanitize)
+        self.seconds = 60 * max(usual, self.options.minutes or 0)
+        self.deadline = self.report.started + 60 * minutes
 
     def _apart(
         self, calls: Sequence[tuple[Any, ...]], share: float, *, together: bool = False

@@ -24,7 +24,9 @@ def measure(setting: Setting, check: Check) -> dict[str, Any]:
         toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
         if not (tool := shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path=toolkit)):
             return outcome("not run", "it needs compute-sanitizer; install the CUDA toolkit, and set CUDA_HOME")
-        command = [tool, f"--tool={check.step}", "--error-exitcode=1", "--print-limit=5", *command]
+        # cuda-bindings asks the driver for functions that an older one lacks. graphkiln checks each status itself.
+        quiet = ["--report-api-errors=no"] if check.step == "memcheck" else []
+        command = [tool, f"--tool={check.step}", "--error-exitcode=1", "--print-limit=5", *quiet, *command]
     done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace")
     lines = done.stdout.splitlines()
     failure = outcome("failed", f"it exited with status {done.returncode}: {''.join(lines[-1:])}")

@@ -1,10 +1,12 @@
 """`make gpu-wheels`: gathers the packages that the check needs beyond PyTorch's own, for a machine with no network."""
 
 import argparse
+import platform
 import re
 import shutil
 import subprocess
 import sys
+import tempfile
 import tomllib
 import zipfile
 from importlib import metadata
@@ -27,22 +29,27 @@ def gather(names: list[str], python: str, machine: str) -> int:
     platforms = ["manylinux2014", *(f"manylinux_2_{minor}" for minor in _GLIBC)]
     command = [sys.executable, "-m", "pip", "download", "--quiet", "--only-binary=:all:", f"--python-version={python}"]
     command += [f"--platform={each}_{machine}" for each in platforms] + ["--no-deps"] * bool(names)
-    shutil.rmtree(folder := _FOLDER / python, ignore_errors=True)
-    if status := subprocess.call([*command, f"--dest={folder}", *(versions.get(x, x) for x in names or NEEDED)]):
-        return status
+    with tempfile.TemporaryDirectory() as new:
+        if status := subprocess.call([*command, f"--dest={new}", *(versions.get(x, x) for x in names or NEEDED)]):
+            return status
+        (folder := _FOLDER / f"{python}-{machine}").mkdir(parents=True, exist_ok=True)
+        for wheel in Path(new).iterdir():
+            for other_version in folder.glob(f"{_package(wheel)}-*"):
+                other_version.unlink()
+            shutil.move(wheel, folder)
     sizes = [wheel.stat().st_size for wheel in folder.iterdir()]
-    print(f"wrote {folder}: {len(sizes)} of them, {sum(sizes) / 1e6:.1f} MB; copy it with the checkout")
+    print(f"{folder} holds {len(sizes)} of them, {sum(sizes) / 1e6:.1f} MB; copy it with the checkout")
     return 0
 
 
 def unpack_missing(site: Path) -> list[str]:
     """The wheels of packages that this Python lacks, so `site` hides none that it has. This needs no pip."""
     shutil.rmtree(site, ignore_errors=True)
-    wheels = [wheel for wheel in sorted(_FOLDER.glob(f"{_HERE}/*.whl")) if _lacks(wheel.name.partition("-")[0])]
+    wheels = [each for each in sorted(_FOLDER.glob(f"{_HERE}-{platform.machine()}/*.whl")) if _lacks(_package(each))]
     for wheel in wheels:
         with zipfile.ZipFile(wheel) as archive:
             archive.extractall(site)
-    return [wheel.name.partition("-")[0] for wheel in wheels]
+    return list(map(_package, wheels))
 
 
 def missing() -> str | None:
@@ -53,6 +60,10 @@ def missing() -> str | None:
         remedy = f"install graphkiln[train], or run make gpu-wheels ARGS='--python {_HERE}' where there is a network"
         return f"it needs {', '.join(names)}; {remedy}"
     return None
+
+
+def _package(wheel: Path) -> str:
+    return wheel.name.partition("-")[0]
 
 
 def _lacks(name: str) -> bool:
@@ -66,6 +77,6 @@ if __name__ == "__main__":
     parser.add_argument("--python", default=_HERE, help="the version on the GPU machine, such as 3.12")
     parser.add_argument("--machine", default="x86_64", choices=["x86_64", "aarch64"])
     arguments = parser.parse_args()
-    if not re.fullmatch(r"3\.\d+", arguments.python):
-        parser.error(f"--python is {arguments.python}, but must be like 3.12")
+    if not re.fullmatch(r"3\.(1[1-9]|[2-9]\d)", arguments.python):
+        parser.error(f"--python is {arguments.python}, but must be like 3.12, and at least 3.11")
     sys.exit(gather(arguments.names, arguments.python, arguments.machine))
