@@ -32,6 +32,7 @@ THEIRS = {"p50_us": 200.0, "p50_us_without_encoding": 100.0}
 def check_gpu(tmp_path, monkeypatch):
     """Runs the command in forks, which see what a test has patched. It gives the status, the report and its rows."""
     monkeypatch.setattr(processes, "_context", multiprocessing.context.ForkContext)
+    monkeypatch.setattr(processes, "usable_cores", lambda: 1)  # A fork would wait for its parent's OpenMP threads.
     monkeypatch.chdir(tmp_path)
 
     def command(*words):
