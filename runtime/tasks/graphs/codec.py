@@ -21,6 +21,7 @@ from graphkiln.runtime.tasks.graphs.encoding import GraphEncoding
 from graphkiln.runtime.tasks.graphs.graph import Graph, parts_of
 from graphkiln.runtime.tasks.graphs.molecules import MoleculeStyle
 from graphkiln.runtime.tasks.graphs.readers.graphs import read_graphs
+from graphkiln.runtime.tasks.graphs.readers.row_choice import Condition
 from graphkiln.runtime.tasks.graphs.steps import ppgn
 from graphkiln.runtime.tasks.host_path import HostPath
 from graphkiln.runtime.tasks.steps import Network
@@ -39,6 +40,7 @@ class Source:
     molecules: MoleculeStyle | None = None
     smiles_column: str = ""  # Preferred, if a table has it.
     skip_invalid: bool = False  # When scoring or planning; never when predicting.
+    where: tuple[Condition, ...] = ()  # The rows to score or plan on, if a table has those columns.
 
 
 @dataclass(frozen=True)
