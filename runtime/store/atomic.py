@@ -4,13 +4,17 @@ import os
 import secrets
 import shutil
 import signal
+import stat
+import tempfile
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from graphkiln.runtime.errors import InputError
 from graphkiln.runtime.store.manifest import is_ours, kind_of
+
+_ACCESS_LIST = "system.posix_acl_access"
 
 
 def check_target(target: Path, *, force: bool, folder: bool, inputs: Iterable[object] = ()) -> None:
@@ -28,6 +32,10 @@ def check_target(target: Path, *, force: bool, folder: bool, inputs: Iterable[ob
     if target.is_dir() != folder:
         found, wanted = ("file", "folder") if folder else ("folder", "file")
         raise InputError(f"{target} is a {found}, and the output is a {wanted}; choose another path")
+    if _is_stream(target):
+        return
+    if not folder and not target.is_file():
+        raise InputError(f"{target} is a disk or a socket, and the output is a file; choose another path")
     if folder and any(target.iterdir()) and not is_ours(target):
         raise InputError(
             f"{target} is a folder that graphkiln did not write, so it is never replaced; choose another path"
@@ -38,8 +46,17 @@ def check_target(target: Path, *, force: bool, folder: bool, inputs: Iterable[ob
 
 @contextmanager
 def publish(target: Path, *, force: bool, folder: bool) -> Iterator[Path]:
-    """Yield a scratch path beside `target`, and move it there if the block ends without an error."""
+    """Yield a scratch path beside `target`, and move it there if the block ends without an error.
+
+    What it replaces keeps its permissions. A pipe or a terminal is written to, and stays what it is.
+    """
     check_target(target, force=force, folder=folder)
+    if _is_stream(target):
+        with _scratch_beside(Path(tempfile.gettempdir(), target.name)) as scratch:
+            yield scratch / target.name
+            with (scratch / target.name).open("rb") as source, target.open("wb") as stream:
+                shutil.copyfileobj(source, stream)
+        return
     target = target.resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
     with _scratch_beside(target) as scratch:
@@ -53,12 +70,30 @@ def publish(target: Path, *, force: bool, folder: bool) -> Iterator[Path]:
                     with file.open("rb+") as stream:
                         os.fsync(stream.fileno())
             check_target(target, force=force, folder=folder)
+            for new in [*draft.rglob("*"), draft] if folder else [draft]:
+                if (replaced := target / new.relative_to(draft)).exists():
+                    _copy_access(replaced, new)
             if folder and target.exists():
                 target.rename(old)  # A folder cannot be renamed over another.
             draft.replace(target)
         finally:
             if old.exists() and not target.exists():
                 old.rename(target)
+
+
+def _is_stream(path: Path) -> bool:
+    return path.is_fifo() or path.is_char_device()
+
+
+def _copy_access(old: Path, new: Path) -> None:
+    """Only root may give a file away. If the group cannot be kept either, its rights go to no other."""
+    before = old.stat()
+    for owner, group in ((-1, before.st_gid), (before.st_uid, -1)) if hasattr(os, "chown") else ():
+        with suppress(OSError):
+            os.chown(new, owner, group)
+    with suppress(OSError, AttributeError):  # There is none, or this is not Linux.
+        os.setxattr(new, _ACCESS_LIST, os.getxattr(old, _ACCESS_LIST))
+    new.chmod(stat.S_IMODE(before.st_mode) & ~(stat.S_IRWXG * (new.stat().st_gid != before.st_gid)))
 
 
 def discard(folder: Path) -> None:

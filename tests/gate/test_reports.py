@@ -122,6 +122,13 @@ def test_against_compares_with_a_bundle_or_a_checkpoint(
     assert list(map(status, others)) == [0, 0, 1, 1, 2]
 
 
+def test_no_input_is_left_anywhere_unasked(cli, broken, tmp_path, monkeypatch):
+    (temporary := tmp_path / "temporary").mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(temporary))
+    assert cli("verify", broken).status == 1
+    assert not list(temporary.iterdir())
+
+
 def test_evaluate_exits_1_past_a_threshold(cli, graph_bundle, graph_file):
     def run(*flags):
         return cli("evaluate", graph_bundle, "--data", graph_file, "--json", *flags)
@@ -156,3 +163,4 @@ def test_the_example_project_gets_a_test_for_each_backend_and_they_can_fail(deco
     (project / "tests").mkdir()
     assert run("tests", "--graphkiln-require", "inductor-cpu")[1]["inductor-cpu-fp32"] == "failure"
     assert run("--graphkiln-bundle", broken)[1]["onnxruntime-cpu-fp32"] == "failure"
+    assert not list(tmp_path.glob("failed-inputs*"))

@@ -1,4 +1,6 @@
 import json
+import os
+import stat
 
 import pytest
 
@@ -61,3 +63,27 @@ def test_force_never_replaces_a_folder_of_the_users_own(tmp_path):
     with pytest.raises(InputError, match="did not write"), publish(tmp_path, force=True, folder=True):
         pass
     assert (tmp_path / "thesis.tex").exists()
+
+
+@pytest.mark.parametrize("folder", [False, True])
+def test_what_is_replaced_keeps_its_permissions(tmp_path, folder):
+    def write(text):
+        with publish(tmp_path / "out", force=True, folder=folder) as draft:
+            (draft / "manifest.json" if folder else draft).write_text(text)
+
+    write('{"format": "graphkiln bundle"}')
+    modes = {"out": 0o710, "out/manifest.json": 0o600} if folder else {"out": 0o600}
+    for name, mode in modes.items():
+        (tmp_path / name).chmod(mode)
+    write("new")
+    assert (tmp_path / list(modes)[-1]).read_text() == "new"
+    assert {name: stat.S_IMODE((tmp_path / name).stat().st_mode) for name in modes} == modes
+
+
+def test_predict_writes_into_a_pipe_and_leaves_it_one(cli, graph_bundle, graph_file, tmp_path):
+    os.mkfifo(pipe := tmp_path / "answers.csv")
+    reader = os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)
+    assert cli("predict", graph_bundle, graph_file, "--out", pipe, "--force").status == 0
+    assert os.read(reader, 1 << 16).decode() == cli("predict", graph_bundle, graph_file).out
+    assert pipe.is_fifo()
+    os.close(reader)

@@ -56,7 +56,7 @@ def verify(
         list[Path] | None, Option("--report", metavar="FILE", help="Write .json, .xml (JUnit) or .html. Repeatable.")
     ] = None,
     save_inputs: Annotated[
-        Path | None, Option(metavar="FOLDER", help="Where failed cases' inputs go; by default the temporary folder.")
+        Path | None, Option(metavar="FOLDER", help="Keep the failed cases' inputs here. By default none is kept.")
     ] = None,
     emulate: Annotated[
         bool, Option("--emulate", help="With --backend native-cuda: run its kernels in an interpreter, with no GPU.")
@@ -85,7 +85,8 @@ def verify(
         backends = backends_to_verify(opened, backend, precision, threads, engine_dir, emulate=emulate, report=report)
         reference = describe_reference(against, data) if check else GOLDEN_CASES
         result = verify_each(opened, backends, check or golden_check(opened, budget), flags.split(require), reference)
-    result = gate.save_inputs(result, opened.codec, save_inputs)
+    if save_inputs:
+        result = gate.save_inputs(result, opened.codec, save_inputs)
     for file in reports or ():
         gate.write_report(result, file)
     (print_json if json else show_verification)(result)

@@ -82,12 +82,11 @@ def in_full(failure: Failure) -> str:
     return f"{failure}; its input is in {failure.input}" if failure.input else str(failure)
 
 
-def save_inputs(result: Verification, codec: Codec, parent: Path | None) -> Verification:
-    """Write each failed case's item as JSON Lines, which `predict` reads, into a new folder."""
+def save_inputs(result: Verification, codec: Codec, parent: Path) -> Verification:
+    """Write each failed case's item as JSON Lines, which `predict` reads, into a new folder, for the user alone."""
     if all(failure.item is None for failure in result.failures):
         return result
-    if parent:
-        parent.mkdir(parents=True, exist_ok=True)
+    parent.mkdir(parents=True, exist_ok=True)
     folder, files = Path(tempfile.mkdtemp(prefix="failed-inputs-", dir=parent)), dict[int, Path]()
 
     def saved(failure: Failure) -> Failure:
