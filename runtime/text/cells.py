@@ -31,6 +31,8 @@ def canonical(name: str) -> str:
 
 def require_decoded(what: str, text: str) -> None:
     """For text that decides an answer: two different names could have become one."""
+    if text == '"':
+        raise InputError(f"{what} is a ditto mark; write out what it stands for")
     if UNDECODED in text:
         start = max(0, text.index(UNDECODED) - 30)
         raise InputError(f"{what} {text[start : start + 60]!r} cannot be read")

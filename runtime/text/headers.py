@@ -8,13 +8,15 @@ from dataclasses import dataclass, field, replace
 from itertools import dropwhile, islice, tee
 
 from graphkiln.runtime.errors import GraphkilnWarning
-from graphkiln.runtime.text.cells import number
+from graphkiln.runtime.text.cells import is_missing, number
 from graphkiln.runtime.text.numbers import later_rows, skip_titles
 from graphkiln.runtime.text.records import field_name
 from graphkiln.runtime.text.tables import Row, Table, is_comment
 
 _INDEX = re.compile(r"|unnamed: ?\d+|index|\.\.\.1", re.IGNORECASE)
 _NUMBERED = re.compile(r"(\D*)(\d{1,9})([\])]?)")
+# A number in a cell that is none, as in np.float64(1.5), >127 and llr=-3; but not in a name, such as PM2.5 or bit 0.
+_VALUE = re.compile(r"(?<![\w.])\d*[.,]\d|[=<>~]\s*[+-]?\d|\w\([+-]\d|^\W*\d+\W*$")
 _SURELY_A_HEADER = 16  # So many values in a row do not count 1, 2, 3 by chance.
 
 
@@ -67,14 +69,27 @@ def read_header(table: Table, *, items: bool) -> tuple[Header, Table]:
         fits = any(len(row.fields) - width in (0, 1) and row.fields != first[0].fields for row in following)
         if width >= _SURELY_A_HEADER or fits:
             titles, first = [*titles, *first], following
-    # Words under a numbered header are a row that went wrong.
-    titles = titles[: next((k + 1 for k, title in enumerate(titles) if _run(_joined(title.fields))), None)]
-    header = _header(titles[-1].fields, first, items) if titles and first else None
-    for title in titles[: -1 if header else None] if first else ():
+    header, above = _find_header(titles, first, items) if first else (None, titles)
+    for title in above if first else ():
         note = f"{title.place}: passing over {' '.join(title.fields[:20])[:60]!r}, which is taken for a title"
         warnings.warn(note, GraphkilnWarning, stacklevel=2)
-    last = titles[-1].number if titles else 0
+    last = titles[len(above) - (header is None)].number if above or header else 0
     return header or Header(), replace(table, lines=dropwhile(lambda line: line[0] <= last, lines))
+
+
+def _find_header(top: list[Row], first: list[Row], items: bool) -> tuple[Header | None, list[Row]]:
+    """The header among the lines of words, and the titles above it. Any line after those is a row that went wrong.
+
+    So is one that is as wide as a row, and has a value in it.
+    """
+    numbered = next((k for k, line in enumerate(top) if _run(_joined(line.fields))), None)
+    for k, line in enumerate(top):
+        has_value = any(_VALUE.search(cell) or (cell and is_missing(cell)) for cell in line.fields)
+        if numbered is None and has_value and len(line.fields) == len(first[0].fields):
+            return None, top[:k]
+        if numbered in (None, k) and (header := _header(line.fields, first, items)):
+            return header, top[:k]
+    return None, top
 
 
 def _header(written: list[str], first: list[Row], items: bool) -> Header | None:

@@ -13,8 +13,9 @@ from graphkiln.runtime.errors import InputError
 from graphkiln.runtime.text.cells import is_missing, number
 from graphkiln.runtime.text.files import File, only_file
 from graphkiln.runtime.text.headers import Header, read_header
+from graphkiln.runtime.text.quotes import Line
 from graphkiln.runtime.text.records import ReadOptions, Record, attempt, checked
-from graphkiln.runtime.text.tables import Line, Row, Table, number_table
+from graphkiln.runtime.text.tables import Row, Table, number_table
 
 _MAPPED_VALUES = 1 << 19
 _BLOCK_CHARACTERS = 1 << 15

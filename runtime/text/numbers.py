@@ -2,10 +2,11 @@
 
 import math
 import re
+import warnings
 from collections.abc import Iterable, Iterator
 from itertools import chain
 
-from graphkiln.runtime.errors import InputError
+from graphkiln.runtime.errors import GraphkilnWarning, InputError
 from graphkiln.runtime.text.cells import is_missing, number
 from graphkiln.runtime.text.files import File
 from graphkiln.runtime.text.tables import HEADER_WITHIN, Row, Table, is_comment, number_table
@@ -76,6 +77,17 @@ class Numbers:
             for value in self._next(1000):
                 if value or not padded:
                     raise self._row.error(f"{value:g} follows {last}; remove it, or correct the counts before it")
+
+    def pass_over_the_rest(self, last: str) -> None:
+        """As other readers of the format do. More on the line of the `last` part would mean that it was misread."""
+        if self._used < len(self._row.fields):
+            self.finish(last)
+        if self._advance():
+            [value], place = self._next(1), self._row.place
+            note = f"{place}: passing over {value:g} and all after it, since the file's counts end with {last}"
+            while self._advance():  # Words, such as those that start a second model, are refused.
+                self._next(1000, infinite=True)
+            warnings.warn(note, GraphkilnWarning, stacklevel=2)
 
     def _advance(self) -> bool:
         """Whether a number is left."""

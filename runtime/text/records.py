@@ -1,12 +1,11 @@
 """What readers take and give."""
 
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, get_type_hints
 
-from graphkiln.runtime.errors import ENCODING_HINT, UNDECODED, GraphkilnWarning, InputError
+from graphkiln.runtime.errors import UNDECODED, InputError
 from graphkiln.runtime.schema import unknown
 from graphkiln.runtime.text.cells import canonical
 
@@ -65,12 +64,12 @@ def attempt(make: Callable[..., T], *arguments: Any) -> T | InputError:
 
 def checked(records: Iterable[Record], path: object, options: ReadOptions) -> Iterator[Record]:
     """Raises at the first bad item, unless those are to be kept; and if there is no item at all."""
-    record, warned = None, False
+    record = None
     for record in records:
         if isinstance(record.item, InputError) and not options.keep_bad:
             raise InputError(record.explain(record.item))
-        if not warned and isinstance(record.id, str) and (warned := UNDECODED in record.id):
-            warnings.warn(f"{record.place}: in the id {record.id!r}, {ENCODING_HINT}", GraphkilnWarning, stacklevel=2)
+        if isinstance(record.id, str) and UNDECODED in record.id:  # Not one bad item: the file's encoding is wrong.
+            raise InputError(f"{record.place}: the id {record.id[:60]!r} cannot be read")
         yield record
     if record is None:
         raise InputError(f"{path} holds no items; give a file with at least one")

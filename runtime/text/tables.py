@@ -3,21 +3,18 @@
 The separator and the decimal mark are settled once for a file, from its first lines.
 """
 
-import csv
 import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import TypeAlias
 
 from graphkiln.runtime.errors import UNDECODED, InputError
 from graphkiln.runtime.text.cells import AMBIGUOUS, is_ambiguous, is_missing, number
 from graphkiln.runtime.text.files import File
+from graphkiln.runtime.text.quotes import Line, joined_lines, split_cells
 from graphkiln.runtime.text.records import normal, repeated
-
-Line: TypeAlias = tuple[int, str]
 
 HEADER_WITHIN = 20  # Lines.
 _SAMPLE_LINES, _SAMPLE_CHARACTERS, _SAMPLE_WIDTH = 100, 1 << 20, 1000
@@ -88,15 +85,10 @@ class Table:
     separator: str
     decimal_comma: bool
 
-    def row(self, line: Line, rest: Iterable[Line] | None = None) -> Row:
-        """Its fields, less the empty ones with which spreadsheets pad. A quoted one may run on into `rest`."""
-        try:
-            fields = _split(line[1], self.separator, (text for _, text in rest or ()))
-        except csv.Error as error:
-            if rest is None:  # Its quotes stay, and are reported with the field that has them.
-                return Row(self.file, line[0], line[1].strip().split(self.separator), self.decimal_comma)
-            raise InputError(f"{self.file}, line {line[0]}: not valid CSV ({error}); check its quotes") from None
-        if self.separator == " " and rest is None and len(fields) == 1:  # The whole row was saved as one quoted cell.
+    def row(self, line: Line) -> Row:
+        """Its fields, less the empty ones with which spreadsheets pad."""
+        fields = _split(line[1], self.separator)
+        if self.separator == " " and len(fields) == 1:  # The whole row was saved as one quoted cell.
             fields = fields[0].split()
         return Row(self.file, line[0], fields, self.decimal_comma)
 
@@ -112,22 +104,45 @@ def number_table(file: File, lines: Iterable[Line] | None = None) -> Table:
 
 
 def read_columns(
-    file: File, is_header: Callable[[Sequence[str]], bool], wanted: str
+    file: File,
+    find_keys: Callable[[Sequence[str]], Sequence[str]],
+    wanted: str,
+    is_key: Callable[[str], object] = lambda cell: False,
 ) -> Iterator[tuple[Row, dict[str, str] | InputError]]:
-    """Each row, and its cells by column or what is wrong with them. The header settles the separator."""
+    """Each row, and its cells by column or what is wrong with them.
+
+    The header is the line in which `find_keys` finds a column, and it settles the separator. A line whose cell in that
+    column passes `is_key` is a row, wherever it stands.
+    """
     first, rest = _sample(file.lines())
-    start, separator = _find_header(file, [text for _, text in first[:HEADER_WITHIN]], is_header, wanted)
+    start, separator = _find_header(file, [text for _, text in first[:HEADER_WITHIN]], find_keys, wanted)
+    names = _split(first[start][1], separator)
+    key = names.index(find_keys(names)[0])
+
+    def is_row(cells: Sequence[str]) -> bool:
+        return len(cells) > max(key, len(names) > 1) and bool(is_key(cells[key].strip()))
+
+    for above, text in first[:start]:
+        if not is_comment(text) and is_row(cells := _split(text, separator)) and len(cells) <= len(names):
+            raise InputError(
+                f"{file}, line {above}: this looks like a row, and the header is on line {first[start][0]}; "
+                "move the header to the top, or start a title with #"
+            )
     texts = [text[:_SAMPLE_WIDTH] for _, text in first[start + 1 :]]
-    table = Table(file, chain(first[start:], rest), separator, _has_decimal_comma(texts, separator))
-    rows = (table.row(line, table.lines) for line in table.lines)
-    head = next(rows)
+    comma = _has_decimal_comma(texts, separator)
+    lines = joined_lines(file, chain(first[start:], rest), separator, is_row)
+    at, top = next(lines)
+    head = Row(file, at, _split(top, separator))
     if twice := repeated(normal(name) for name in head.fields if name and UNDECODED not in name):
         raise head.error(f"two columns are called {twice!r}; rename one")
     header = head.fields
-    if texts and first[start][1].startswith('"') and re.match(r'"\d+"', texts[0]):
-        header = [""] * (len(_lenient(first[start + 1][1], separator)) == len(header) + 1) + header  # R's row names.
-    alone = len(header) == 1 and separator not in first[start][1]  # Then pandas writes a missing value as "".
-    for row in rows:
+    if texts and top.startswith('"') and re.match(r'"\d+"', texts[0]):
+        header = [""] * (len(_split(first[start + 1][1], separator)) == len(header) + 1) + header  # R's row names.
+    # Leading columns without a name are an index. A later one may hold the `>` before a value.
+    header = [name or f"column {k + 1}" * any(header[:k]) for k, name in enumerate(header)]
+    alone = len(header) == 1 and separator not in top  # Then pandas writes a missing value as "".
+    for at, line in lines:
+        row = Row(file, at, _split(line, separator, len(header)), comma)
         if len(row.fields) > len(header):
             yield (
                 row,
@@ -175,7 +190,7 @@ def _has_decimal_comma(lines: list[str], separator: str, *, usual: bool = False)
     Where commas are `usual` and no number is sure, the file's one mark is decimal, unless whole numbers stand beside
     it, as in 1.234;17. Then the other mark is taken, so that such numbers are refused as ambiguous.
     """
-    rows = [_lenient(line, separator)[:50] for line in lines]
+    rows = [_split(line, separator)[:50] for line in lines]
     marks = [found for row in rows for cell in row if (found := _DECIMAL.fullmatch(cell))]
     sure = {found[1] for found in marks if not is_ambiguous(found[0], decimal_comma=found[1] == ".")}
     used = {found[1] for found in marks}
@@ -185,33 +200,25 @@ def _has_decimal_comma(lines: list[str], separator: str, *, usual: bool = False)
     return sure == {","} and (separator != "," or used == {","})
 
 
-def _split(line: str, separator: str, rest: Iterable[str] = ()) -> list[str]:
+def _split(line: str, separator: str, width: int = 0) -> list[str]:
     if '"' not in line:
         cells = line.rstrip(_PADDING).split() if separator == " " else line.split(separator)
     else:
-        line = line.replace("\t", " ").strip() if separator == " " else line.rstrip(" \n") + "\n"
-        cells = next(csv.reader(chain([line], rest), delimiter=separator, skipinitialspace=True, strict=True))
+        cells = split_cells(line.replace("\t", " ").strip() if separator == " " else line, separator, width)
     cells = [cell.strip() for cell in cells]
     while cells and not cells[-1]:
         cells.pop()
     return cells
 
 
-def _lenient(line: str, separator: str) -> list[str]:
-    try:
-        return _split(line, separator)
-    except csv.Error:
-        return []
-
-
 def _find_header(
-    file: File, lines: list[str], is_header: Callable[[Sequence[str]], bool], wanted: str
+    file: File, lines: list[str], is_header: Callable[[Sequence[str]], object], wanted: str
 ) -> tuple[int, str]:
     """The first line that passes. A title may pass too, but then the header follows it at once."""
     found: list[tuple[int, int, bool, str]] = []
     for index, line in enumerate(lines):
         separators = ",;\t|" + " " * ('" "' in line)  # R's write.table.
-        passing = [(cells, separator) for separator in separators if is_header(cells := _lenient(line, separator))]
+        passing = [(cells, separator) for separator in separators if is_header(cells := _split(line, separator))]
         if found and not passing and line.strip(",;\t| \n"):
             break
         found += [(sum(map(bool, cells)), -index, separator == ",", separator) for cells, separator in passing]

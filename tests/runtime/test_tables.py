@@ -217,8 +217,8 @@ def test_a_byte_that_is_no_text_harms_only_its_own_field(saved):
         class_of(record, "y")
     with reading(encoding="cp1252"):
         assert class_of(molecules(file)[0], "y") == "tiède"
-    with pytest.warns(GraphkilnWarning, match="line 2: in the id .* --encoding"):
-        assert len(molecules(saved("name,smiles\ncaféine,C\nthé,C\n".encode("cp1252")))) == 2
+    with pytest.raises(InputError, match=r"line 2: the id .* --encoding"):
+        molecules(saved("name,smiles\ncaféine,C\nthé,C\n".encode("cp1252")))
     assert molecules(saved('{"num_nodes": 1, "note": "é"}'.encode("cp1252"), "g.jsonl"))[0].item.num_nodes == 1
     with pytest.raises(InputError, match="--encoding"):
         molecules(saved('{"num_nodes": 1, "node_labels": ["é"]}'.encode("cp1252"), "g.jsonl"))
@@ -251,3 +251,39 @@ def test_a_packed_file_reads_as_the_plain_one_unless_it_is_cut_off(saved, suffix
 def test_a_monotonous_start_does_not_make_a_packed_file_too_large(saved):
     packed = gzip.compress(b"0,0\n" * 10**6) * 10 + gzip.compress(np.random.default_rng(0).bytes(5 * 10**6), 0)
     assert next(File(saved(packed, "t.csv.gz")).lines()) == (1, "0,0\n")
+
+
+@pytest.mark.parametrize("separator", ["\t", ",", ";"])
+@pytest.mark.parametrize(
+    "notes",
+    [
+        ["Acme", '"', '"', "Other"],
+        ['"', "x", '"', "y"],
+        ['2"-isomer', '"A" form', "ok", '5"'],
+        ['"open', "x", "y", "z"],
+    ],
+)
+def test_a_stray_quote_joins_no_rows(saved, separator, notes):
+    rows = zip("abcd", notes, ["C", "CC", "CCC", "CCCC"], strict=True)
+    found = molecules(saved("".join(separator.join(row) + "\n" for row in [("id", "note", "smiles"), *rows])))
+    assert [(r.id, r.fields["note"], r.item.num_nodes) for r in found] == list(
+        zip("abcd", notes, [1, 2, 3, 4], strict=True)
+    )
+
+
+def test_a_cell_may_have_line_breaks_but_no_whole_rows(saved):
+    [one, two] = molecules(saved('id,note,smiles\na,"first\nsecond, and ""third""",C\nb,,CC\n'))
+    assert (one.fields["note"], two.id) == ('first\nsecond, and "third"', "b")
+    with pytest.raises(InputError, match="line 2: a quote opens here and closes on line 3"):
+        molecules(saved('id,note,smiles\na,"big,C\nb,6",CC\n'))
+
+
+@pytest.mark.parametrize("first", ["np.float64(1.5),np.float64(2.5),np.float64(0.5)", ">127,x,y", "llr=-3,llr=2,llr=1"])
+def test_a_first_row_with_the_shape_of_data_is_no_title(saved, first):
+    with pytest.raises(InputError, match="line 1"):
+        rows_of(saved(f"{first}\n1.5,2.5,3.5\n4.5,5.5,6.5\n"))
+
+
+def test_a_molecule_above_the_header_is_no_title(saved):
+    with pytest.raises(InputError, match="line 1: this looks like a row"):
+        molecules(saved("a,CCO\nid,smiles\nb,CC\n"))
