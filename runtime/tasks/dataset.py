@@ -1,17 +1,20 @@
 """The readers, for Python: a file's items as a list that remembers their labels, and how they were read."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from graphkiln.runtime.errors import located
+from graphkiln.runtime.schema import require
 from graphkiln.runtime.tasks.factors import codec as factors
 from graphkiln.runtime.tasks.graphs.classification import class_of
 from graphkiln.runtime.tasks.graphs.codec import Source
+from graphkiln.runtime.tasks.graphs.qualifiers import require_exact
 from graphkiln.runtime.tasks.graphs.readers import graphs
+from graphkiln.runtime.tasks.graphs.readers.row_choice import conditions
 from graphkiln.runtime.tasks.graphs.regression import named_values, real_targets
 from graphkiln.runtime.text.records import ReadOptions, Record, field_name, find_field
 
@@ -44,10 +47,16 @@ class Dataset(Sequence[Any]):
 
         return self._read([column], label, lambda record: [*record.fields, *named_values(record)])
 
-    def values(self, *columns: str) -> np.ndarray:
-        """Real-valued columns as an array (items, columns), with NaN where a value is missing."""
-        names = columns or ("target",)
-        return np.array(self._read(names, lambda r: real_targets(r, names) or [np.nan] * len(names), named_values))
+    def values(self, *columns: str | Sequence[str]) -> np.ndarray:
+        """Real-valued columns, named one by one or in a list, as an array (items, columns). A missing value is NaN.
+
+        Values that another column marks as bounds, or as in several units, are refused.
+        """
+        names = [name for each in columns or ["target"] for name in np.ravel(each).tolist()]
+        require(names and all(isinstance(name, str) for name in names), "columns", names, "one or more names")
+        rows = self._read(names, lambda r: real_targets(r, names) or [np.nan] * len(names), named_values)
+        require_exact(self.records, names, self.source.where, python=True)
+        return np.reshape(rows, (len(rows), len(names)))
 
     def _read(
         self, columns: Sequence[str], read: Callable[[Record], Any], keys: Callable[[Record], Iterable[str]]
@@ -68,11 +77,14 @@ def read_graphs(
     coordinates: bool = False,
     smiles_column: str = "",
     ignore: Sequence[str] = (),
+    where: Mapping[str, Any] | None = None,
 ) -> Dataset:
     """The graphs or molecules in any file that `graphkiln train` takes. The arguments are its `data` settings."""
     style = graphs.new_style(Path(path), hydrogens, coordinates)
-    options = ReadOptions({"ignore": (ignore,) if isinstance(ignore, str) else ignore, "smiles_column": smiles_column})
-    return Dataset(graphs.read_graphs(Path(path), options, style), Source(style, smiles_column))
+    source = Source(style, smiles_column, where=conditions(where or {}))
+    parts = (ignore,) if isinstance(ignore, str) else ignore
+    options = ReadOptions({"ignore": parts, "smiles_column": smiles_column, "where": source.where})
+    return Dataset(graphs.read_graphs(Path(path), options, style), source)
 
 
 def read_factor_graphs(path: str | os.PathLike[str]) -> Dataset:

@@ -1,7 +1,7 @@
 """Graph regression with PPGN: many targets, some of them missing."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
@@ -12,13 +12,15 @@ from torch import Tensor
 from graphkiln.runtime.errors import InputError, located
 from graphkiln.runtime.tasks.graphs.config import PPGNConfig
 from graphkiln.runtime.tasks.graphs.encoding import GraphEncoding
+from graphkiln.runtime.tasks.graphs.qualifiers import require_exact
+from graphkiln.runtime.tasks.graphs.readers.row_choice import Condition, conditions
 from graphkiln.runtime.tasks.graphs.regression import RegressionCodec, Target, named_values, real_targets
-from graphkiln.runtime.text.records import Record, find_field
+from graphkiln.runtime.text.records import ReadOptions, Record, find_field
 from graphkiln.train.data.batches import Batch
-from graphkiln.train.data.splits import labelled, with_targets
+from graphkiln.train.data.splits import SplitChoice, labelled, with_targets
 from graphkiln.train.networks.base import Network
 from graphkiln.train.settings import TrainSettings
-from graphkiln.train.task import Experiment, Score
+from graphkiln.train.task import Experiment, Predict, Score
 from graphkiln.train.tasks.graphs.data import GraphData, data_path, load_records, make_splits
 from graphkiln.train.tasks.graphs.measures import regression_measures
 from graphkiln.train.tasks.graphs.task import GraphTask, fit_encoding
@@ -30,6 +32,19 @@ class RegressionData(GraphData):
     # Targets that are nearly a sum over the nodes' labels, such as a total energy. That sum is fitted by
     # least squares and added on the host in float64, and the network learns only the rest.
     additive: tuple[str, ...] = ()
+    where: dict[str, Any] = field(default_factory=dict)  # By column, the value or values of the rows to learn from.
+
+    @property
+    def rows(self) -> tuple[Condition, ...]:
+        return conditions(self.where)
+
+    def check(self, records: Sequence[Record]) -> None:
+        require_exact(records, self.targets or _usual_targets(records), self.rows)
+
+
+@dataclass(frozen=True)
+class RowChoice(SplitChoice):
+    where: dict[str, Any] = field(default_factory=dict)  # For each column that it names, in place of the model's own.
 
 
 @dataclass(frozen=True)
@@ -37,6 +52,7 @@ class RegressionTask(GraphTask):
     Codec: ClassVar[Any] = RegressionCodec
     name: ClassVar[str] = Codec.name
     DataSettings: ClassVar[type[Any]] = RegressionData
+    EvaluationSettings: ClassVar[type[Any]] = RowChoice
 
     targets: tuple[Target, ...]
 
@@ -55,6 +71,21 @@ class RegressionTask(GraphTask):
             encoding = fit_encoding(records, model, data, train)
             targets = fit_targets(names, [records[k] for k in splits.train], encoding, data)
         return cls(model, encoding, targets, source=source).experiment(records, splits, data, train)
+
+    def examples(self, path: Path | None, options: ReadOptions, count: int) -> list[Record]:
+        flags = {**options.flags, "usual_where": self.source.where}
+        records = super().examples(path, replace(options, flags=flags), count)
+        if issubclass(self.DataSettings, RegressionData):  # An assay's result is no measured value.
+            with located(path):
+                names = [target.name for target in self.targets]
+                require_exact(records, names, (*self.source.where, *options.flags.get("where", ())))
+        return records
+
+    def evaluate(
+        self, predict: Predict, settings: Any, path: Path | None, options: ReadOptions, splits: Any
+    ) -> Iterator[Score]:
+        flags = {**options.flags, "where": conditions(settings.where)}
+        return super().evaluate(predict, settings, path, replace(options, flags=flags), splits)
 
     def target(self, record: Record) -> np.ndarray:
         return ((record.target - self.codec.offset(record.item)) / self.codec.scale).astype(np.float32)
@@ -85,9 +116,14 @@ def target_names(records: Sequence[Record], data: GraphData) -> list[str]:
         find_field(columns, name)  # A misspelt one would be passed over.
     if data.targets:
         return [find_field(columns, name) for name in data.targets]
-    if names := [name for name in columns if name == "target" or name.startswith("target_")]:
+    if "attribute_0" not in columns and (names := _usual_targets(records)):  # A TUDataset may have both.
         return names
     raise InputError(f"choose what to learn with --target; the columns are: {', '.join(columns) or 'none'}")
+
+
+def _usual_targets(records: Sequence[Record]) -> list[str]:
+    columns = {key: None for record in records[:1000] for key in named_values(record)}
+    return [name for name in columns if name == "target" or name.startswith("target_")]
 
 
 def fit_targets(
