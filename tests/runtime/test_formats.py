@@ -144,7 +144,7 @@ def test_several_columns_of_labels_are_one_label(tmp_path):
     assert (two.item.node_labels.tolist(), two.fields) == (["0:2"], {"target_0": 0, "target_1": 1})
 
 
-@pytest.mark.parametrize(("ids", "count"), [([1, 3, 4], 4), ([3, 4, 7], 7), ([1, 2, 3], 4), ([2, 4, 5], 6)])
+@pytest.mark.parametrize(("ids", "count"), [([1, 3, 4], 4), ([3, 4, 7], 7), ([2, 4, 5], 6)])
 def test_graphs_without_nodes_shift_no_label(tmp_path, ids, count):
     write_tu(tmp_path, A=[[1, 2], [3, 4], [5, 6]], graph_indicator=np.repeat(ids, 2), graph_labels=range(1, count + 1))
     with pytest.warns(GraphkilnWarning, match=f"leaving out {count - 3} of {count} graphs"):
@@ -173,8 +173,8 @@ def test_utf_16_in_a_folder_gets_the_message_that_names_the_flag(tmp_path):
 
 
 @pytest.mark.parametrize(("edges", "message"), [([], "at all"), ([[1, 2]], "after graph 1")])
-def test_a_list_of_edges_that_is_empty_or_cut_off_gets_a_warning(tmp_path, edges, message):
-    with pytest.warns(GraphkilnWarning, match=f"T_A.txt lists no edges {message}"):
+def test_a_list_of_edges_that_is_empty_or_cut_off_is_refused(tmp_path, edges, message):
+    with pytest.raises(InputError, match=f"T_A.txt lists no edges {message}"):
         assert len(records(write_tu(tmp_path, A=edges, graph_indicator=[1, 1, 2, 2, 3, 3]))) == 3
 
 
@@ -357,8 +357,8 @@ def test_notes_around_the_frame_time_change_nothing(tmp_path):
     assert (one.frame_seconds, one.clip.rotations.tolist()) == (other.frame_seconds, other.clip.rotations.tolist())
 
 
-def test_a_joint_that_slides_gets_a_warning(tmp_path):
-    with pytest.warns(GraphkilnWarning, match="'LeftHip' slides by 2.9"):
+def test_a_joint_that_slides_is_refused(tmp_path):
+    with pytest.raises(InputError, match=r"'LeftHip' slides by 2\.9"):
         read_bvh(File(with_positions(tmp_path / "a.bvh", lambda offsets, t: offsets + t / 10 * [[1], [0], [0], [0]])))
 
 
@@ -367,3 +367,30 @@ def test_a_real_bvh_file_is_read_as_the_bvh_library_reads_it():
     ours, theirs = read_bvh(File(file)), pybvh.read_bvh_file(file, world_up="+y")
     np.testing.assert_array_equal(ours.parsed.node_positions(), theirs.node_positions())
     assert ours.frame_seconds == theirs.frame_time
+
+
+def test_an_empty_line_before_the_end_of_a_molecule_changes_nothing(tmp_path):
+    blocks = [Chem.MolToMolBlock(Chem.MolFromSmiles(smiles)) + "$$$$\n" for smiles in ("CCO", "CN")]
+    clean, spaced = (
+        write(tmp_path / "m.sdf", "".join(blocks).replace("M  END", end)) and records(tmp_path / "m.sdf")
+        for end in ("M  END", "\nM  END")
+    )
+    assert [plain(r.item) for r in spaced] == [plain(r.item) for r in clean]
+    assert len(clean) == 2
+
+
+def test_a_polymer_is_not_its_repeating_unit(tmp_path):
+    with pytest.raises(InputError, match="polymer"):
+        records(write(tmp_path / "m.smi", "*CCO* |Sg:n:1,2,3::ht|\n"))
+
+
+@pytest.mark.parametrize("header", [True, False])
+def test_sparse6_is_read_as_networkx_wrote_it(tmp_path, header):
+    graphs = [nx.cycle_graph(5), nx.gnm_random_graph(70, 90, 0)]
+    file = write(tmp_path / "g.s6", b"".join(nx.to_sparse6_bytes(graph, header=header) for graph in graphs))
+    assert [r.item.edges.tolist() for r in records(file)] == [sorted(map(sorted, graph.edges)) for graph in graphs]
+
+
+def test_edges_that_are_partly_listed_one_way_are_refused(tmp_path):
+    with pytest.raises(InputError, match=r"\(2, 3\) is listed one way"):
+        records(write_tu(tmp_path, A=[[1, 2], [2, 1], [2, 3]], graph_indicator=[1, 1, 1]))

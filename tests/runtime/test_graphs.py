@@ -112,9 +112,10 @@ def test_labels_that_are_all_zero_mean_none():
         (GraphEncoding(), nx.Graph([(0, 1, {"weight": 2}), (1, 2)]), "has no 'weight'"),
         (
             GraphEncoding(),
-            Data(num_nodes=2, edge_index=torch.tensor([[0], [1]]), edge_weight=torch.ones(1) * 2),
+            Data(num_nodes=2, edge_index=torch.tensor([[0, 1], [1, 0]]), edge_weight=torch.ones(2) * 2),
             "never",
         ),
+        (GraphEncoding(), Data(num_nodes=2, edge_index=torch.tensor([[0], [1]])), "ToUndirected"),
         (LABELLED, Data(x=torch.ones(2, 3)), "one-hot"),
         (LABELLED, Batch.from_data_list([Data(x=torch.eye(3))] * 2), "to_data_list"),
         (LABELLED, np.eye(3), "give a Graph"),

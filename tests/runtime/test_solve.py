@@ -75,7 +75,7 @@ def test_impossible_evidence_gives_a_full_assignment_and_null(cli, tmp_path):
         (UAI.replace("\n6\n", "\n4\n"), "0", "where 6 is allowed"),
         (UAI.replace("2 1 0", "2 1 1"), "0", "lists 1 twice"),
         (UAI[:-3], "0", "ends before the table of factor 2"),
-        (UAI + "0", "0", "follows the last table"),
+        (UAI.rstrip() + " 0", "0", "follows the last table"),
         ("MARKOV 2 9999999 9999999 1 2 0 1", "0", "limit"),
         (UAI.replace("0 9", "0 9e-400"), "0", "would be read as 0"),
         (UAI, "1 1\n2 0\n", "a count and that many"),
@@ -89,6 +89,13 @@ def test_a_malformed_model_or_evidence_exits_2(cli, tmp_path, text, evidence, me
     result = cli("solve", tmp_path / "m.uai", "--evidence", tmp_path / "m.evid")
     assert result.status == 2
     assert message in result.err
+
+
+def test_lines_after_the_declared_end_are_passed_over_with_a_warning(cli, tmp_path):
+    (tmp_path / "m.uai").write_text("MARKOV\n2\n2 2\n1\n2 0 1\n4\n1 2 9 4\n\n2\n0.5 0.5\n")
+    (tmp_path / "m.evid").write_text("1 1 0\n7\n")
+    result = cli("solve", tmp_path / "m.uai", "--evidence", tmp_path / "m.evid")
+    assert (result.out.splitlines()[0], result.err.count("passing over")) == ("1 0", 2)
 
 
 @pytest.mark.slow

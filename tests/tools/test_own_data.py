@@ -319,9 +319,19 @@ def test_named_data_sets_are_downloaded_once(tmp_path, monkeypatch, graph_file):
         for name, message in (("tu:NONE", "404"), ("tu:PAGE", "not a whole zip")):
             with pytest.raises(InputError, match=message):
                 count(name)
+        whole = (cached := tmp_path / "cache/TOY.zip").read_bytes()
+        for damaged in (whole[:-30], whole[:100] + b"?" + whole[101:]):
+            cached.write_bytes(damaged)
+            assert (count("tu:TOY"), cached.read_bytes()) == (40, whole)
         server.shutdown()
     assert count("tu:TOY") == 40
     assert sorted(file.name for file in (tmp_path / "cache").iterdir()) == ["TOY.zip", "qm9.zip"]
+    for folder in (site, site.as_uri()):
+        monkeypatch.setenv("GRAPHKILN_MIRROR", str(folder))
+        monkeypatch.setenv("GRAPHKILN_CACHE", str(tmp_path / "empty"))
+        assert count("tu:TOY") == 40
+        with pytest.raises(InputError, match=r"there is no .*NONE\.zip"):
+            count("tu:NONE")
 
 
 @pytest.mark.parametrize(

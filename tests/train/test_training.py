@@ -161,3 +161,16 @@ def test_muon_takes_the_steps_of_pytorchs_own():
             optimiser.step()
     for a, b, first in zip(ours, theirs, start, strict=True):
         assert (a - b).norm() < 0.03 * (b - first).norm()  # Theirs rounds to bf16.
+
+
+@pytest.mark.parametrize(
+    ("prefix", "key"),
+    [("_orig_mod.", None), ("module._orig_mod.", "model_state_dict"), ("net._orig_mod.", "state_dict")],
+)
+def test_weights_that_a_wrapper_has_renamed_give_the_same_checkpoint(cli, tmp_path, prefix, key):
+    weights = {name: torch.randn_like(value) for name, value in authors_weights(4, (2,), 1, [(2, 4)]).items()}
+    wrapped = {prefix + name: value for name, value in weights.items()}
+    for name, content in (("plain", weights), ("wrapped", {key: wrapped, "epoch": 3} if key else wrapped)):
+        torch.save(content, tmp_path / f"{name}.pt")
+        assert cli("import", tmp_path / f"{name}.pt", "--out", tmp_path / name).status == 0
+    assert len({(tmp_path / name / "weights.safetensors").read_bytes() for name in ("plain", "wrapped")}) == 1

@@ -1,15 +1,15 @@
 """What a PyG `Data` holds. PyG is not imported: its objects are known by their attributes."""
 
 import math
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from graphkiln.runtime import limits
-from graphkiln.runtime.errors import GraphkilnWarning, InputError
+from graphkiln.runtime.errors import InputError
 from graphkiln.runtime.tasks import arrays
+from graphkiln.runtime.tasks.graphs.readers.directions import one_way_edges
 
 # The parts of a graph by their names in PyG. The later ones are what `from_networkx` makes of the names that we read.
 _NAMES = {
@@ -41,7 +41,8 @@ def geometric_parts(data: Any, labelled: set[str]) -> tuple[int, np.ndarray, dic
         raise InputError("the graph does not say how many nodes it has; set its num_nodes")
     limits.check_limit("the number of nodes", int(n), limits.NODES)
     edges, parts = _edges(held, n)
-    _check_directions(edges, n)
+    if len(one_way_edges(edges, n)) and 0 <= edges.min() <= edges.max() < n:  # `Graph` names one out of range.
+        raise InputError("the graph is directed, and its directions would be lost; apply ToUndirected() first")
     sources: dict[str, str] = {}
     for key, value in held.items():
         part = next((part for part, names in _NAMES.items() if key in names), None)
@@ -72,18 +73,6 @@ def _edges(held: dict[str, Any], n: int) -> tuple[np.ndarray, dict[str, Any]]:
         elif {*map(frozenset, found.tolist())} != {*map(frozenset, edges.tolist())}:
             raise InputError(f"{name} and the graph's other edges differ; keep one of them")
     return edges, parts
-
-
-def _check_directions(edges: np.ndarray, n: int) -> None:
-    if np.array_equal(np.sort(edges @ (n, 1)), np.sort(edges @ (1, n))):
-        return
-    u, v = edges[edges[:, 0] != edges[:, 1]].T
-    one_way = np.setdiff1d(u * n + v, v * n + u)
-    if len(one_way) and len(one_way) < len(np.unique(u * n + v)):
-        raise InputError("the graph is directed, and its directions would be lost; apply ToUndirected() first")
-    if len(one_way):
-        note = "a graph lists each edge one way, which to PyG is directed; it is read as undirected"
-        warnings.warn(note, GraphkilnWarning, stacklevel=2)
 
 
 def _entries(name: str, matrix: Any, n: int) -> tuple[np.ndarray, Any]:

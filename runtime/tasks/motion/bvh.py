@@ -12,7 +12,8 @@ from graphkiln.runtime.errors import InputError, located
 from graphkiln.runtime.text.cells import number
 from graphkiln.runtime.text.files import File
 from graphkiln.runtime.text.numbers import later_rows
-from graphkiln.runtime.text.tables import Line, Row, number_table
+from graphkiln.runtime.text.quotes import Line
+from graphkiln.runtime.text.tables import Row, number_table
 
 FRAMES = re.compile(r"^[ \t]*Frames[ \t]*:[ \t]*(\d{1,15})", re.IGNORECASE | re.MULTILINE)
 _FRAME_TIME = re.compile(r"\s*Frame\s*Time\s*:\s*(\S+)", re.IGNORECASE)

@@ -1,15 +1,15 @@
 """Motion capture: BVH, and the exponential-map files of the CMU and Human3.6M benchmarks."""
 
-import warnings
 from dataclasses import dataclass
 from typing import IO, Any
 
 import numpy as np
 
-from graphkiln.runtime.errors import ENCODING_HINT, UNDECODED, GraphkilnWarning, InputError, located
+from graphkiln.runtime.errors import InputError, located
 from graphkiln.runtime.tasks import arrays
 from graphkiln.runtime.tasks.motion.bvh import FRAMES, Joint, parse_bvh
 from graphkiln.runtime.tasks.motion.skeleton import Clip, Skeleton
+from graphkiln.runtime.text.cells import require_decoded
 from graphkiln.runtime.text.files import File
 from graphkiln.runtime.text.matrices import read_table
 
@@ -34,7 +34,7 @@ class Bvh:
     parsed: Any  # pybvh's own object.
     text: str
     joints: list[Joint]
-    last_frame: np.ndarray  # As the file has it.
+    frames: np.ndarray  # As the file has them.
 
     def stride(self, frame_seconds: float) -> int:
         """How many of the file's frames make one of a model's."""
@@ -48,21 +48,25 @@ class Bvh:
         """The clip and then `future`, at the clip's own rate. The root keeps its last speed and heading."""
         import pybvh
 
+        def onward(path: np.ndarray) -> np.ndarray:
+            return path[-1] + times[:, None] * (path[-1] - path[-1 - 4 * stride]) / (4 * stride)
+
         positions, known = self.parsed.to_axisangle()
         keys = np.concatenate([known[-1:], future[:, _moving(self.parsed)]])
         keys[:, 0] = known[-1, 0]
         times = np.arange(1, len(future) * stride + 1)
         before, share = (times - 1) // stride, (((times - 1) % stride + 1) / stride)[:, None, None]
         rotations = (1 - share) * keys[before] + share * keys[before + 1]
-        path = positions[-1] + times[:, None] * (positions[-1] - positions[-1 - 4 * stride]) / (4 * stride)
+        path = onward(positions)
         blank = pybvh.Bvh(self.parsed.nodes, path, np.zeros_like(rotations), self.frame_seconds, world_up="+y")
         angles = np.degrees(blank.from_axisangle(path, rotations).joint_angles)
-        added = np.tile(self.last_frame, (len(path), 1))
-        self.joints[0].write(added, "position", "xyz", path)
+        added = np.tile(self.frames[-1], (len(path), 1))
+        for joint in self.joints[: _carriers(self.joints)]:
+            joint.write(added, "position", "xyz", onward(joint.read(self.frames, "position", "xyz", [0] * 3)))
         for k, joint in enumerate(joint for joint in self.joints if not joint.end_site):
             joint.write(added, "rotation", joint.order, angles[:, k])
-        if UNDECODED in self.text:
-            warnings.warn(f"in the joints' names, {ENCODING_HINT}", GraphkilnWarning, stacklevel=2)
+        for joint in self.joints:
+            require_decoded("the joint's name", joint.name)
         # The user's own text is kept as it is, joint names and all.
         stream.write(FRAMES.sub(f"Frames: {len(known) + len(path)}", self.text.rstrip(), count=1).encode() + b"\n")
         np.savetxt(stream, added, "%.6f")
@@ -76,7 +80,7 @@ def read_bvh(file: File) -> Bvh:
     with located(file):
         arrays.reals("the frames", frames)
         arrays.reals("the offsets", [joint.offset for joint in joints])
-        offsets = _offsets(file, joints, frames)
+        offsets = _offsets(joints, frames)
         skeleton = Skeleton(tuple(joint.parent for joint in joints), tuple(map(tuple, offsets)))
     nodes: list[Any] = [BvhRoot("0", offsets[0], list("XYZ"), list(joints[0].order.upper()), [], None)]
     for k, joint in list(enumerate(joints))[1:]:
@@ -89,10 +93,10 @@ def read_bvh(file: File) -> Bvh:
     parsed = Motion(nodes, path, np.radians(np.stack(angles, axis=1)), frame_seconds, world_up="+y")
     rotations = np.zeros((len(frames), len(joints), 3))
     rotations[:, _moving(parsed)] = parsed.to_axisangle()[1]
-    return Bvh(skeleton, Clip(rotations), frame_seconds, parsed, text, joints, frames[-1])
+    return Bvh(skeleton, Clip(rotations), frame_seconds, parsed, text, joints, frames)
 
 
-def _offsets(file: File, joints: list[Joint], frames: np.ndarray) -> list[list[float]]:
+def _offsets(joints: list[Joint], frames: np.ndarray) -> list[list[float]]:
     """Below the root, position channels stand in the place of the offset; or they are zeros, and add nothing to it."""
     offsets = [joint.offset or [] for joint in joints]
     slides = dict.fromkeys(range(len(joints)), 0.0)
@@ -104,13 +108,18 @@ def _offsets(file: File, joints: list[Joint], frames: np.ndarray) -> list[list[f
         still = slides[k] <= _STILL * np.linalg.norm(positions[0])
         if k and still and positions[0].any() and not np.allclose(positions[0], offsets[k], atol=1e-3):
             offsets[k] = positions[0].tolist()
+    slides |= dict.fromkeys(range(_carriers(joints)), 0.0)
     k = max(slides, key=slides.__getitem__)
     if slides[k] > _STILL * np.linalg.norm(offsets, axis=1).mean():
-        note = (
-            f"{file}: the joint {joints[k].name!r} slides by {slides[k]:.3g}; only its rotation is read and predicted"
+        raise InputError(
+            f"the joint {joints[k].name!r} slides by {slides[k]:.3g}, which would be lost; export rotations only"
         )
-        warnings.warn(note, GraphkilnWarning, stacklevel=2)
     return offsets
+
+
+def _carriers(joints: list[Joint]) -> int:
+    """How many of the first joints have the whole body below them, as the hips have under a root on the floor."""
+    return 1 + min((joint.parent for k, joint in enumerate(joints) if joint.parent != k - 1), default=0)
 
 
 def _moving(parsed: Any) -> list[int]:

@@ -8,6 +8,8 @@ They hold weights but no configuration, so the architecture is read off the shap
 """
 
 import os
+import re
+from argparse import Namespace
 from collections.abc import Sequence
 from itertools import count, takewhile
 from pathlib import Path
@@ -36,6 +38,8 @@ from graphkiln.train.tasks.graphs.regression import RegressionTask
 from graphkiln.train.tasks.graphs.task import GraphTask
 
 _NOT_THEIRS = "is it a checkpoint of the PPGN authors' PyTorch code?"
+_FIRST_WEIGHT = "reg_blocks.0.mlp1.convs.0.weight"
+_WRAPPERS = ("module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")  # Around any part.
 
 
 # Their QM9 input is 13 atom features, distance, adjacency and 4 bond types. Ours has adjacency first, distance last.
@@ -134,13 +138,27 @@ def _load(file: Path) -> dict[str, Tensor]:
     if not file.is_file():
         raise InputError(f"{file} is not a file; give the .tar that the authors' code saved")
     try:
-        content = torch.load(file, map_location="cpu", weights_only=True)
+        with torch.serialization.safe_globals([Namespace]):  # Lightning keeps a script's arguments.
+            content = torch.load(file, map_location="cpu", weights_only=True)
     except Exception:  # The unpickler lets many kinds through.
         raise InputError(f"{file} is not a whole torch.save file of plain weights; {_NOT_THEIRS}") from None
-    weights = content.get("model_state_dict", content) if isinstance(content, dict) else None
+    weights = content.get("model_state_dict", content.get("state_dict", content)) if isinstance(content, dict) else None
     if not isinstance(weights, dict) or not all(isinstance(value, Tensor) for value in weights.values()):
         raise InputError(f"{file} holds no model_state_dict; {_NOT_THEIRS}")
-    return {str(name).removeprefix("module."): value for name, value in weights.items()}
+    with located(file):
+        return _unwrapped(weights)
+
+
+def _unwrapped(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """By the network's own names: less what DataParallel and torch.compile add, and its name in a Lightning module."""
+    bare = {name: ".".join(part for part in str(name).split(".") if part not in _WRAPPERS) for name in weights}
+    firsts = [name for name in weights if bare[name].endswith(_FIRST_WEIGHT)]
+    if len(firsts) > 1:
+        raise InputError(f"it holds several networks ({', '.join(firsts)}); save the state_dict of the one to import")
+    prefix = bare[firsts[0]].removesuffix(_FIRST_WEIGHT) if firsts else ""
+    # A loss beside the network may have weights for its classes, which change no answer.
+    kept = (name for name in weights if bare[name].startswith(prefix) or not re.match("loss|criterion", bare[name]))
+    return {bare[name].removeprefix(prefix): weights[name] for name in kept}
 
 
 def _architecture(weights: dict[str, Tensor]) -> tuple[PPGNConfig, int, int]:

@@ -12,6 +12,7 @@ import numpy as np
 from graphkiln.runtime import limits
 from graphkiln.runtime.errors import InputError, located
 from graphkiln.runtime.tasks.graphs.graph import Graph
+from graphkiln.runtime.tasks.graphs.readers.directions import require_undirected
 from graphkiln.runtime.text.files import File
 from graphkiln.runtime.text.numbers import rows
 from graphkiln.runtime.text.records import Record, attempt
@@ -30,7 +31,10 @@ def read_graph_text(file: File, most_nodes: int) -> Iterator[Record]:
     lines = rows(file)
     header = next(lines, None)
     if header is None:
-        raise InputError(f"{file} is empty; its first line must be the number of graphs")
+        raise InputError(
+            f"{file} is empty, or has no line of numbers. Its first must be the number of graphs; "
+            "for another format, end its name in .csv, .smi, .sdf, .jsonl, .g6 or .s6"
+        )
     [count] = header.expect(1, "the number of graphs").integers()
     for index in range(count):
         start = next(lines, None)
@@ -77,4 +81,6 @@ def _graph(n: int, rows: list[Row]) -> Graph:
         degrees.append(degree)
         neighbours += listed
     edges = np.column_stack([np.repeat(np.arange(len(degrees)), degrees), np.array(neighbours, np.int64)])
-    return Graph(n, edges, labels, attributes if any(attributes) else None)
+    graph = Graph(n, edges, labels, attributes if any(attributes) else None)
+    require_undirected(edges, n)
+    return graph

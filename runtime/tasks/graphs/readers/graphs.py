@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from graphkiln.runtime import limits
-from graphkiln.runtime.errors import InputError
+from graphkiln.runtime.errors import InputError, located
 from graphkiln.runtime.schema import unknown
 from graphkiln.runtime.tasks.graphs.graph import EDGE_PARTS, NODE_PARTS, Graph
 from graphkiln.runtime.tasks.graphs.molecules import MoleculeStyle
@@ -17,6 +17,7 @@ from graphkiln.runtime.tasks.graphs.readers.graph6 import read_graph6
 from graphkiln.runtime.tasks.graphs.readers.graph_text import is_graph_text, read_graph_text
 from graphkiln.runtime.tasks.graphs.readers.molecules import GraphOptions
 from graphkiln.runtime.tasks.graphs.readers.ogb import is_ogb, read_ogb
+from graphkiln.runtime.tasks.graphs.readers.row_choice import chosen_rows
 from graphkiln.runtime.tasks.graphs.readers.tudataset import read_tudataset, set_name
 from graphkiln.runtime.text.files import File, files_in
 from graphkiln.runtime.text.json_lines import read_json_lines
@@ -27,7 +28,7 @@ _SUFFIXES = {
     **dict.fromkeys([".smi", ".smiles", ".cxsmiles", ".cxsmi"], "smi"),
     **dict.fromkeys([".sdf", ".sd", ".mol"], "sdf"),
     **dict.fromkeys([".jsonl", ".ndjson", ".json"], "json"),
-    **dict.fromkeys([".g6", ".graph6"], "graph6"),
+    **dict.fromkeys([".g6", ".graph6", ".s6", ".sparse6", ".d6"], "graph6"),
     ".npz": "arrays",
 }
 _MOLECULES = ("table", "smi", "sdf", "arrays")
@@ -53,7 +54,11 @@ def read_graphs(
             raise unknown("--ignore value", name, parts)
     dropped = dict.fromkeys(parts[name] for name in chosen.ignore)
 
-    for record in checked(_records(locate(path), chosen, style, usual_column, options), path, options):
+    records = _records(locate(path), chosen, style, usual_column, options)
+    if (chosen.where or chosen.usual_where) and (rows := list(records)):
+        with located(path):
+            records = iter(chosen_rows(rows, chosen.where, chosen.usual_where))
+    for record in checked(records, path, options):
         graph = record.item
         changes = _mapped_labels(graph, chosen.label_map) | dropped if isinstance(graph, Graph) else {}
         yield dataclasses.replace(record, item=dataclasses.replace(graph, **changes)) if changes else record

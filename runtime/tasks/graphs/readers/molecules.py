@@ -11,31 +11,34 @@ from graphkiln.runtime import limits
 from graphkiln.runtime.errors import InputError, located
 from graphkiln.runtime.tasks.arrays import integers
 from graphkiln.runtime.tasks.graphs.graph import Graph, select_nodes
-from graphkiln.runtime.tasks.graphs.molecules import SMILES, Atoms, MoleculeStyle, check_atoms, scaffold
+from graphkiln.runtime.tasks.graphs.molecules import SMILES, Atoms, MoleculeStyle, scaffold
 from graphkiln.runtime.tasks.graphs.readers.gdb9 import without_spurious_charges
-from graphkiln.runtime.tasks.graphs.toolkit import quietly, rdkit
+from graphkiln.runtime.tasks.graphs.readers.row_choice import Condition
+from graphkiln.runtime.tasks.graphs.readers.sdf_text import properties, read_molfile, sdf_records
+from graphkiln.runtime.tasks.graphs.toolkit import rdkit
 from graphkiln.runtime.text.files import File
 from graphkiln.runtime.text.records import Record, attempt, field_name, find_field, normal
 from graphkiln.runtime.text.tables import read_columns
 
 _ID_COLUMNS = ("id", "mol_id", "molecule_id", "compound_id", "name", "title")
-_END = "\nM  END"
-_MOST_RECORD_LINES = 200_000
-_PROPERTY = re.compile(r"^>[^<\n]*<([^>\n]*)>.*\n((?:(?!> +<|\$\$\$\$).+\n?)*)", re.MULTILINE)
-_V3000_ATOM = re.compile(r"^M  V30 +\d+ +(\S+)", re.MULTILINE)
+_POLYMER_GROUPS = ("SRU", "MON", "MER", "COP", "CRO", "MOD", "GRA", "ANY")
+_ATOM = r"Cl|Br|[BCNOPSFIbcnops*]|\[\d*[A-Za-z*][^][\s]*]"
+_LIKE_SMILES = re.compile(rf"(?:{_ATOM})(?:{_ATOM}|[-=#$:/\\().%\d])*+")
 _ELEMENTS = np.array(["*", "H", "He", "Li", "Be", "B", "C", "N", "O", "F"])
 _BONDS = np.array(["", "single", "double", "triple", "aromatic"])
 
 
 @dataclass(frozen=True)
 class GraphOptions:
-    """How to read graphs. All but the last are the command-line flags of the same names."""
+    """How to read graphs. The first four are the command-line flags of the same names."""
 
     label_map: dict[str, str] = field(default_factory=dict)
     ignore: tuple[str, ...] = ()
     smiles_column: str = ""
     id_column: str = ""
     scaffolds: bool = False  # Work out each molecule's scaffold.
+    where: tuple[Condition, ...] = ()  # The rows to read.
+    usual_where: tuple[Condition, ...] = ()  # A model's own choice, which holds if the table has those columns.
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,7 @@ def read_smiles_table(file: File, style: MoleculeStyle, options: GraphOptions, u
     wanted = (
         f"the column {options.smiles_column!r}" if options.smiles_column else "a SMILES column (see --smiles-column)"
     )
-    for index, (row, fields) in enumerate(read_columns(file, lambda names: bool(smiles_columns(names)), wanted)):
+    for index, (row, fields) in enumerate(read_columns(file, smiles_columns, wanted, _LIKE_SMILES.fullmatch)):
         if isinstance(fields, InputError):
             yield Record(fields, None, index, row.place)
             continue
@@ -83,15 +86,15 @@ def read_smi(file: File, style: MoleculeStyle, options: GraphOptions) -> Iterato
 def read_sdf(file: File, table: File | None, style: MoleculeStyle, options: GraphOptions) -> Iterator[Record]:
     """A molecule's fields are its properties, and its row of `table`, which is in the same order."""
     rows = (
-        read_columns(table, lambda names: any(normal(n) in _ID_COLUMNS for n in names), "an id column")
+        read_columns(table, lambda names: [n for n in names if normal(n) in _ID_COLUMNS], "an id column")
         if table
         else None
     )
-    for index, (number, block) in enumerate(_sdf_blocks(file)):
+    for index, (number, block) in enumerate(sdf_records(file)):
         title, place = block.partition("\n")[0].strip(), f"{file}, line {number} (molecule {index})"
-        molecule = attempt(_read_molfile, without_spurious_charges(file, block))
+        molecule = attempt(read_molfile, without_spurious_charges(file, block))
         sound = not isinstance(molecule, InputError)
-        fields = _properties(block)
+        fields = properties(block)
         if rows:
             row, cells = next(rows, (None, {}))
             row_place = row.place if row else f"the end of {table}"
@@ -167,6 +170,8 @@ def _record(
 ) -> Record:
     convert = style.from_smiles if isinstance(molecule, str) else style.from_rdkit
     graph = molecule if isinstance(molecule, InputError) else attempt(convert, molecule)
+    if isinstance(graph, Graph) and _is_polymer(molecule):
+        graph = InputError("it is a polymer, and its brackets would be lost; remove it, or draw it without them")
     group = scaffold(molecule, style) if options.scaffolds and isinstance(graph, Graph) else None
     return MoleculeRecord(graph, None, name, place, fields, group, molecule)
 
@@ -178,42 +183,9 @@ def _id(fields: dict[str, str], options: GraphOptions, index: int) -> str | int:
     return next((by_name[name] for name in _ID_COLUMNS if by_name.get(name)), index)
 
 
-def _read_molfile(block: str) -> Any:
-    molfile = "".join(block.partition(_END)[:2]) + "\n"
-    symbols = _V3000_ATOM.findall(molfile.partition("END ATOM")[0])  # V2000 has room for 999 only.
-    check_atoms(sum(symbol not in ("H", "D", "T") for symbol in symbols), len(symbols))
-    with quietly():
-        molecule = rdkit("Chem").MolFromMolBlock(molfile, removeHs=False)
-    if molecule is None or not molecule.GetNumAtoms():
-        raise InputError("RDKit cannot read the molecule, or finds an impossible valence; correct or remove it")
-    return molecule
-
-
-def _properties(block: str) -> dict[str, str]:
-    return {name: value.strip() for name, value in _PROPERTY.findall(block.partition(_END)[2])}
-
-
-def _sdf_blocks(file: File) -> Iterator[tuple[int, str]]:
-    """Each record's first line number and text. Split here, so that a broken one cannot swallow the next."""
-    lines, size, ended = list[str](), 0, False
-    for number, line in file.lines():
-        lines.append(line)
-        if (size := size + len(line)) > limits.LINE_CHARACTERS or len(lines) > _MOST_RECORD_LINES:
-            raise InputError(f"{file}, line {number}: the record is over the limit for a molecule; is it an SDF file?")
-        if line.startswith("M  END"):
-            if ended:
-                raise InputError(f"{file}, line {number}: a second molecule in one record; put $$$$ between them")
-            ended = True
-        if line.startswith("$$$$"):
-            yield number - len(lines) + 1, _aligned(lines)
-            lines, size, ended = [], 0, False
-    if "".join(lines).strip():
-        yield number - len(lines) + 1, _aligned(lines)
-
-
-def _aligned(lines: list[str]) -> str:
-    """The counts must be on the fourth line. Joining files adds blank lines above, and trimming takes them away."""
-    counts = next((k for k, line in enumerate(lines[:10]) if line.rstrip().endswith(("V2000", "V3000"))), 3)
-    if "".join(lines[: max(0, counts - 3)]).strip():
-        return "".join(lines)
-    return "\n" * (3 - counts) + "".join(lines[max(0, counts - 3) :])
+def _is_polymer(molecule: Any) -> bool:
+    """Whether it has brackets around a part that repeats. Its atoms alone are another compound."""
+    if isinstance(molecule, str):
+        return bool(re.search(r"\s\|(.*,)?Sg:", molecule))
+    groups = rdkit("Chem").GetMolSubstanceGroups(molecule)
+    return any(groups[k].GetProp("TYPE") in _POLYMER_GROUPS for k in range(len(groups)))

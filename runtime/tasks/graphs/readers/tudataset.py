@@ -19,8 +19,9 @@ from graphkiln.runtime import limits
 from graphkiln.runtime.errors import GraphkilnWarning, InputError, located
 from graphkiln.runtime.tasks.graphs.graph import NODE_PARTS, Graph
 from graphkiln.runtime.tasks.graphs.readers.columns import Part, measure_targets, require_rows, targets
+from graphkiln.runtime.tasks.graphs.readers.directions import require_undirected
 from graphkiln.runtime.text.files import File
-from graphkiln.runtime.text.matrices import blocks, read_table, rows_with_gaps
+from graphkiln.runtime.text.matrices import blocks, read_table
 from graphkiln.runtime.text.records import Record, attempt
 
 _PARTS = {
@@ -82,11 +83,25 @@ def read_tudataset(edge_file: File, beside: list[File], most_nodes: int | None) 
         if role in files
     }
     labels = _targets(files.get("graph_labels") or files.get("graph_attributes"), files["graph_indicator"], nodes.ids)
+    if "graph_labels" in files and "graph_attributes" in files:
+        labels = map(_with_attributes, labels, _rows_of_graphs(files["graph_attributes"], nodes.ids)[0])
     for number, start, n, m, label in zip(nodes.ids, nodes.starts, nodes.sizes, edge_counts, labels, strict=False):
         own: dict[str, Any] = {part: rows.take(n if part in NODE_PARTS else m) for part, rows in parts.items()}
         own |= {part: _one_label(rows) for part, rows in own.items() if part.endswith("labels")}
-        graph = attempt(partial(Graph, **own), int(n), nodes.positions(edges.take(m)) - start)
+        graph = attempt(_graph, int(n), nodes.positions(edges.take(m)) - start, own)
         yield Record(graph, id=int(number) - 1, place=f"{edge_file}, graph {number}", **label)
+
+
+def _graph(n: int, edges: np.ndarray, parts: dict[str, Any]) -> Graph:
+    graph = Graph(n, edges, **parts)
+    with located("counting its own nodes from 1"):
+        require_undirected(edges, n, first=1)
+    return graph
+
+
+def _with_attributes(label: dict[str, Any], row: dict[str, Any]) -> dict[str, Any]:
+    values = row["fields"].values() if "fields" in row else [row["target"]]
+    return label | {"fields": label.get("fields", {}) | {f"attribute_{k}": value for k, value in enumerate(values)}}
 
 
 def _one_label(rows: np.ndarray) -> Any:
@@ -137,32 +152,37 @@ def _count_edges(file: File, nodes: _Nodes) -> tuple[np.ndarray, np.ndarray | No
     bare = (counts == 0) & (nodes.sizes > 1)
     if bare[reached:].sum() > bare[:reached].sum():
         where = f"after graph {nodes.ids[reached - 1]}" if reached else "at all"
-        warnings.warn(f"{file} lists no edges {where}; is it cut off?", GraphkilnWarning, stacklevel=2)
+        raise InputError(f"{file} lists no edges {where}; is it cut off? If not, give the graphs as JSON Lines")
     if in_order:
         return counts, None
     return counts, np.argsort(nodes.graphs_of(read_table(file, whole=True, width=2)[:, 0]), kind="stable")
 
 
 def _targets(file: File | None, indicator: File, ids: np.ndarray) -> Iterator[dict[str, Any]]:
-    """Those of the graphs that have nodes. A row is a graph's by its id, unless only those graphs have rows."""
-    count, width = measure_targets(file, empty=False) if file else (int(ids[-1]), 0)
-    gaps = int(ids[-1]) - len(ids)
-    if file and count != len(ids) and not 0 <= count - ids[-1] <= max(2, gaps):  # The last graphs may be empty too.
-        require_rows(file, count, int(ids[-1]), "graph")
-    if file and not gaps and count == len(ids) + 1:
-        first_row = next(rows_with_gaps(file, empty=False))
-        if first_row in (list(range(width)), [len(ids)]):  # As pandas heads its columns, or a count.
-            raise InputError(
-                f"{file} has {count} rows for {len(ids)} graphs. If its first row is a header, remove that; "
-                "if its last is for a graph without nodes, remove that"
-            )
+    rows, count = _rows_of_graphs(file, ids) if file else (repeat({}), 0)
     if empty := max(count, int(ids[-1])) - len(ids):
-        first = np.argmax(np.append(ids, [0]) != np.arange(1, len(ids) + 2)) + 1
+        first = np.argmax(ids != np.arange(1, len(ids) + 1)) + 1
         note = (
             f"{indicator}: leaving out {empty} of {empty + len(ids)} graphs, which have no nodes; the first is {first}"
         )
         warnings.warn(note, GraphkilnWarning, stacklevel=2)
-    if file is None:
-        return repeat({})
+    return rows
+
+
+def _rows_of_graphs(file: File, ids: np.ndarray) -> tuple[Iterator[dict[str, Any]], int]:
+    """Those of the graphs that have nodes, and how many the file has.
+
+    A row is a graph's by its id, unless only those graphs have rows. Where some have no nodes, the last may have none.
+    """
+    count, width = measure_targets(file, empty=False)
+    gaps = int(ids[-1]) - len(ids)
+    if not gaps and count > len(ids):
+        raise InputError(
+            f"{file} has {count} rows for {len(ids)} graphs. If its first row is a header, or a row stands twice, "
+            "remove that; if its last is for a graph without nodes, remove that"
+        )
+    if count != len(ids) and not 0 <= count - ids[-1] <= max(2, gaps):
+        require_rows(file, count, int(ids[-1]), "graph")
     rows = targets(file, width, empty=False)
-    return rows if count == len(ids) else (next(islice(rows, step - 1, None)) for step in np.diff(ids, prepend=0))
+    by_id = (next(islice(rows, step - 1, None)) for step in np.diff(ids, prepend=0))
+    return rows if count == len(ids) else by_id, count
