@@ -10,11 +10,12 @@ from importlib import metadata
 from graphkiln.runtime.backends import BACKENDS, NotRun
 from graphkiln.runtime.backends.cpu import cpu_name
 from graphkiln.runtime.parity.check import ParityReport
+from graphkiln.runtime.parity.readings import stored_readings
 from graphkiln.runtime.store.bundle import Bundle
 from graphkiln.runtime.tasks.graphs.codec import GraphCodec
 
 GOLDEN_CASES = "the original's answers on the golden cases, as export stored them"
-_PACKAGES = "graphkiln", "numpy", "torch"
+_PACKAGES = "graphkiln", "numpy", "torch", "rdkit"
 
 
 @dataclass(frozen=True)
@@ -75,11 +76,11 @@ def _left_open(bundle: Bundle | None, results: Sequence[ParityReport | NotRun]) 
             yield f"{each.backend} in {each.precision} on a GPU: its kernels were only emulated"
         if each.precision != "fp32":
             yield f"single answers in {each.precision}, short of a gross error: it is judged on the cases as a whole"
-        if each.precision == "int8":
+        if each.precision == "int8" and not each.criterion.startswith("rounding"):
             yield "in int8, labels and features that the data lacked: their answers need only be finite"
         if each.unreached:
             yield f"the weights of {', '.join(each.unreached)}: no case has them; export the bundle again"
-    if isinstance(bundle.codec, GraphCodec) and bundle.codec.source.molecules:
-        yield "how a molecule becomes a graph, which depends on RDKit's version: the cases are graphs already"
+    if isinstance(bundle.codec, GraphCodec) and bundle.codec.source.molecules and not stored_readings(bundle):
+        yield "how RDKit reads molecules: it is not installed here, or the bundle is older than that check"
     yield "inputs other than the cases: parity is a test, and no proof"
     yield "whether the original is a good model: `graphkiln evaluate` measures that"

@@ -1,5 +1,7 @@
 """What the molecule recipes see of a molecule."""
 
+import itertools
+
 import networkx
 import numpy as np
 import pytest
@@ -9,9 +11,11 @@ pytest.importorskip("rdkit")
 from rdkit import Chem
 from rdkit.Chem import Crippen, rdMolDescriptors
 
+from graphkiln.runtime import InputError
 from graphkiln.runtime.tasks.graphs.molecules import MoleculeStyle
+from graphkiln.runtime.tasks.graphs.rings import listed_rings, relevant_rings
 
-STYLE = MoleculeStyle("rich", drawn_hydrogens=False, salts="strip")
+STYLE = MoleculeStyle("rich", drawn_hydrogens=False, salts="strip", mixtures=True, redraw=True, rings="relevant")
 COMPOUNDS = [
     "C",
     "C[C@H](N)C(=O)O",
@@ -77,11 +81,54 @@ def test_a_salt_or_a_labelled_compound_is_its_neutral_parent(written, plain, lef
     assert STYLE.left_out(written) == STYLE.left_out(Chem.MolFromSmiles(written)) == left_out
 
 
+@pytest.mark.parametrize(
+    "smiles",
+    ["CC(=O)[O-].CC(=O)[O-].[Hg+2]", "CCCC(=O)[O-].[Ag+]", "c1ccccc1O.CCCCCN", "[Na+].[Cl-]", "CCCCO.[O-][As](=O)(O)O"],
+)
+def test_what_is_no_common_salt_is_kept_whole_or_refused(smiles):
+    assert STYLE.from_smiles(smiles).num_nodes == Chem.MolFromSmiles(smiles).GetNumAtoms()
+    assert STYLE.left_out(smiles) == ""
+    with pytest.raises(InputError, match="a mixture, a metal complex or an uncommon salt"):
+        MoleculeStyle("rich", drawn_hydrogens=False, salts="strip").from_smiles(smiles)
+
+
+@pytest.mark.parametrize(
+    "drawings",
+    [("O=S1CCC1", "[O-][S+]1CCC1"), ("CC(=O)O[Na]", "CC(=O)[O-].[Na+]"), ("CN=[N+]=[N-]", "C[N-][N+]#N")],
+)
+def test_two_drawings_of_a_group_are_one_graph(drawings):
+    assert contents(STYLE.from_smiles(drawings[0])) == contents(STYLE.from_smiles(drawings[1]))
+
+
+def test_a_racemate_is_not_the_enantiomer_that_is_drawn():
+    racemate, unknown, one = (STYLE.from_smiles(s) for s in ("C[C@H](N)CO |&1:1|", "CC(N)CO", "C[C@H](N)CO"))
+    assert contents(racemate) == contents(unknown) != contents(one)
+
+
+@pytest.mark.parametrize("smiles", ["C/C=C/CO", "C/C=C\\CO", "C[C@H](N)/C=N/O"])
+def test_a_molecule_that_was_never_sanitised_keeps_its_stereochemistry(smiles):
+    assert contents(STYLE.from_rdkit(Chem.MolFromSmiles(smiles, sanitize=False))) == contents(STYLE.from_smiles(smiles))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_the_rings_are_the_cycles_that_are_no_sum_of_shorter_ones(seed):
+    graph = networkx.gnm_random_graph(n := 6 + seed % 7, n + 1 + seed % 4, seed)
+    bit, sums, rings = {frozenset(edge): 1 << k for k, edge in enumerate(graph.edges)}, {0}, []
+    for _, cycles in itertools.groupby(sorted(networkx.simple_cycles(graph), key=len), len):
+        bonds = {sum(bit[frozenset(pair)] for pair in itertools.pairwise([*c, c[0]])): c for c in cycles}
+        rings += [cycle for own, cycle in bonds.items() if own not in sums]
+        for own in bonds:
+            sums |= {own ^ each for each in sums}
+    found, expected = relevant_rings(n, list(graph.edges)), listed_rings(n, rings)
+    np.testing.assert_array_equal(found.of_atoms, expected.of_atoms)
+    np.testing.assert_array_equal(found.shared, expected.shared)
+
+
 def test_salts_can_be_kept_and_a_complex_that_cannot_be_neutral_stays_charged():
     kept = MoleculeStyle("rich", drawn_hydrogens=False).from_smiles("CC(=O)[O-].[Na+]")
     assert kept.node_features[:, 0].tolist() == [0, 0, 0, -1, 1]
     assert 4 not in kept.edges
-    assert STYLE.from_smiles("F[Sb-](F)(F)(F)(F)F.[Na+]").node_features[:, 0].sum() == -1
+    assert STYLE.from_smiles("F[Sb-](F)(F)(F)(F)F.[Na+]").node_features[:, 0].tolist() == [0, -1, *[0] * 5, 1]
 
 
 @pytest.mark.parametrize("smiles", COMPOUNDS[:7])

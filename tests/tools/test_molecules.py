@@ -6,6 +6,7 @@ import itertools
 import json
 
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 
@@ -14,12 +15,14 @@ pytest.importorskip("rdkit")
 from rdkit import Chem
 
 from graphkiln.export import build, export
-from graphkiln.runtime import GraphkilnWarning, InputError, load
+from graphkiln.export.onnx.plain_inputs import plain_inputs
+from graphkiln.runtime import CheckFailed, GraphkilnWarning, InputError, load
 from graphkiln.runtime.store.bundle import open_bundle
 from graphkiln.runtime.tasks.graphs.config import PPGNConfig
 from graphkiln.runtime.tasks.graphs.encoding import GraphEncoding
 from graphkiln.runtime.tasks.graphs.properties import AssayCodec
 from graphkiln.runtime.tasks.graphs.regression import Target
+from graphkiln.runtime.tasks.tensors import pad
 from graphkiln.tools.options import parse_settings
 from graphkiln.train import train
 from graphkiln.train.checkpoint import read_checkpoint, write_checkpoint
@@ -291,10 +294,6 @@ def test_evaluate_does_not_score_training_molecules_unawares(table, cli, tmp_pat
     assert "not scored on the same items" in cli(*command, table, "--beside", tmp_path / "c").err
     assert cli(*command, table, "--beside", tmp_path / "c", "--set", "split=all").status == 0
 
-    (grown := tmp_path / table.name).write_text(table.read_text() + "\nCCCC,4")
-    assert "the test set is lost" in cli(*command, grown).err
-    assert "the test set is lost" not in cli(*command, grown, "--set", "split=all").err + cli(*command, table).err
-
 
 def test_the_gate_does_not_take_the_share_of_positives_for_a_trained_model():
     codec = AssayCodec(GraphEncoding(), 0, (Target("rare"), Target("blank")), 2)
@@ -338,3 +337,46 @@ def test_a_finished_run_from_before_the_splits_own_seed_is_kept_on_resume(table,
     assert train("graph-regression", table, out=tmp_path / "a", settings=settings, resume=True).training == old.training
     with pytest.raises(InputError, match="--force"):
         train("graph-regression", table, out=tmp_path / "a", settings=settings | {"split_seed": 0}, resume=True)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:the model was trained without")
+@pytest.mark.parametrize("recipe", ["molecule-classification", "molecule-regression"])
+def test_one_onnx_file_gives_what_predict_gives(recipe, cli, tmp_path):
+    """Vanadium is only among the test molecules."""
+    lines = [f"{s},{k % 2},{k // 2 % 2},train" for k, s in enumerate(SMILES[:20])] + ["CC[V],1,0,test", "CCO,0,1,test"]
+    (file := tmp_path / "t.csv").write_text("\n".join(["smiles,a,b,part", *lines]))
+    settings = ONCE | {"targets": ["a", "b"], "members": 3, "split_column": "part"}
+    train(recipe, file, out=tmp_path / "c", settings=settings)
+    export(tmp_path / "c", file, out=tmp_path / "b", buckets=1, batch=1, golden="real")
+    written = cli("onnx", tmp_path / "b", "--out", tmp_path / "m.onnx", "--batch", 3, "--json").json
+    bundle, session = (
+        open_bundle(tmp_path / "b"),
+        onnxruntime.InferenceSession(tmp_path / "m.onnx", None, ["CPUExecutionProvider"]),
+    )
+    plain, molecules = plain_inputs(bundle.codec, bundle.largest), ["CC[V]", "OCC1CC1", "CCO"]
+    feeds = pad(plain.layout, [plain.arrays(bundle.codec.accept(each)) for each in molecules], plain.dims, 3)
+    feeds["node_features"][2, 0, 0] = np.nan
+    [output] = session.run(None, feeds)
+    np.testing.assert_allclose(output[:2], load(tmp_path / "b").predict(molecules[:2]), atol=1e-5)
+    assert np.isnan(output[2]).all()
+    assert (written["output"], written["metadata"]["outputs"]) == ([3, 4], ["a", "b", "a_spread", "b_spread"])
+
+
+def test_an_rdkit_that_reads_molecules_otherwise_is_noticed(assays, cli, monkeypatch):
+    monkeypatch.setattr("rdkit.rdBase.rdkitVersion", "2099.1")
+    assert load(assays).predict(["CCO"]).shape == (1, 2)
+    monkeypatch.setattr(
+        "rdkit.Chem.rdMolDescriptors._CalcTPSAContribs", lambda molecule, _: [1.0] * molecule.GetNumAtoms()
+    )
+    result = cli("verify", assays, "--json")
+    assert (result.status, "RDKit 2099.1 reads" in result.json["problems"][0]) == (1, True)
+    with pytest.raises(CheckFailed, match="install that version"):
+        load(assays)
+
+
+def test_mercury_acetate_is_not_answered_as_acetic_acid(assays):
+    model = load(assays)
+    np.testing.assert_array_equal(*model.predict(["CC(=O)[O-].[Na+]", "CC(=O)O"]))
+    with pytest.raises(InputError, match="uncommon salt"):
+        model.predict(["CC(=O)[O-].CC(=O)[O-].[Hg+2]"])

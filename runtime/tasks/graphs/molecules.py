@@ -11,15 +11,16 @@ import numpy as np
 
 from graphkiln.runtime import limits
 from graphkiln.runtime.errors import InputError
-from graphkiln.runtime.tasks.graphs.chemistry import hybridisation, parent, rich_graph
+from graphkiln.runtime.tasks.graphs.chemistry import hybridisation, rich_graph
+from graphkiln.runtime.tasks.graphs.drawings import redrawn
 from graphkiln.runtime.tasks.graphs.graph import Graph
-from graphkiln.runtime.tasks.graphs.toolkit import quietly, rdkit
+from graphkiln.runtime.tasks.graphs.salts import parent
+from graphkiln.runtime.tasks.graphs.toolkit import quietly, rdkit, without_hydrogens
 
 # A SMILES, and perhaps the extension of CXSMILES.
 SMILES = re.compile(r"(\S+)(\s+\|[^|]*\|)?")
+_MAY_BE_A_SALT = re.compile(r"\.|Li|Na|K|Mg|Ca")
 _MOST_CHARACTERS = 100 * limits.ATOMS
-# The hydrogens that RDKit keeps as atoms unless it is told otherwise. H2, a lone proton and a hydride stay.
-_DRAWN = ("Isotopes", "DefiningBondStereo", "DummyNeighbors", "Mapped", "WithQuery", "NontetrahedralNeighbors")
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,10 @@ class MoleculeStyle:
     # Whether a stereo hydrogen or an isotope is a node even so. Only checkpoints that lack this field have it so.
     drawn_hydrogens: bool = True
     salts: Literal["keep", "strip"] = "keep"  # Every fragment as it is written, or the neutral parent alone.
+    # The molecule recipes set the next three. Their defaults are for checkpoints that lack the fields.
+    mixtures: bool = False  # Whether what has no one parent to strip it to is kept whole. Otherwise it is refused.
+    redraw: bool = False  # Whether a group that can be drawn in two ways is brought to one.
+    rings: Literal["rdkit", "relevant"] = "rdkit"  # RDKit's choice differs between its versions.
 
     def graph(self, atoms: Atoms, bonds: Any, kinds: Sequence[str], positions: np.ndarray | None) -> Graph:
         if self.features == "rich":
@@ -81,20 +86,28 @@ class MoleculeStyle:
 
     def kept(self, molecule: Any) -> Any:
         """A sanitised copy of what the model sees of a sound SMILES or molecule."""
-        molecule = _sanitised(molecule)
-        if self.salts == "keep":
-            return molecule
-        if molecule.GetNumAtoms() > molecule.GetNumHeavyAtoms() and not (self.hydrogens and self.coordinates):
-            molecule = _without_hydrogens(molecule)  # RDKit takes no proton away that is drawn as an atom.
-        return parent(molecule)[0]
+        return self._separated(molecule)[0]
 
     def left_out(self, molecule: Any) -> str:
         """The SMILES of the fragments that it does not see."""
-        if self.salts == "keep" or (isinstance(molecule, str) and "." not in molecule):
+        if self.salts == "keep" or (isinstance(molecule, str) and not _MAY_BE_A_SALT.search(molecule)):
             return ""
         with quietly():
-            rest = parent(_sanitised(molecule))[1]
-            return ".".join(rdkit("Chem").MolToSmiles(_without_hydrogens(fragment)) for fragment in rest)
+            return ".".join(rdkit("Chem").MolToSmiles(without_hydrogens(x)) for x in self._separated(molecule)[1])
+
+    def _separated(self, molecule: Any) -> tuple[Any, list[Any]]:
+        molecule = redrawn(_sanitised(molecule)) if self.redraw else _sanitised(molecule)
+        if self.salts == "keep":
+            return molecule, []
+        if molecule.GetNumAtoms() > molecule.GetNumHeavyAtoms() and not (self.hydrogens and self.coordinates):
+            molecule = without_hydrogens(molecule)  # RDKit takes no proton away that is drawn as an atom.
+        if not (found := parent(molecule)) and not self.mixtures:
+            raise InputError(
+                f"{rdkit('Chem').MolToSmiles(molecule)[:80]!r} is a mixture, a metal complex or an uncommon salt, and "
+                "the model was trained on single compounds; give the one compound that you mean, or train on a table "
+                "that has such entries"
+            )
+        return found or (molecule, [])
 
     def _convert(self, molecule: Any) -> Graph:
         chem = rdkit("Chem")
@@ -106,10 +119,10 @@ class MoleculeStyle:
         if self.hydrogens:
             molecule = chem.AddHs(molecule)
         else:
-            molecule = chem.RemoveHs(molecule) if self.drawn_hydrogens else _without_hydrogens(molecule)
+            molecule = chem.RemoveHs(molecule) if self.drawn_hydrogens else without_hydrogens(molecule)
         positions = molecule.GetConformer().GetPositions() if self.coordinates else None
         if self.features == "rich":
-            return rich_graph(molecule, positions)
+            return rich_graph(molecule, positions, self.rings == "rdkit")
         own = list(molecule.GetAtoms())
         roles = _roles(molecule) if self.features == "authors" else {}
         atoms = Atoms(
@@ -131,10 +144,14 @@ class MoleculeStyle:
 
 
 def _sanitised(molecule: Any) -> Any:
+    chem = rdkit("Chem")
     if isinstance(molecule, str):
-        return rdkit("Chem").MolFromSmiles(molecule.strip())
-    molecule = rdkit("Chem").Mol(molecule)
-    rdkit("Chem").SanitizeMol(molecule)  # A caller's own may be kekulised, or never have been checked.
+        return chem.MolFromSmiles(molecule.strip())
+    perceived, molecule = molecule.HasProp("_StereochemDone"), chem.Mol(molecule)
+    chem.SanitizeMol(molecule)  # A caller's own may be kekulised, or never have been checked.
+    # Unchecked, it has E and Z only as the directions of single bonds. Perceiving again could lose what a user set.
+    if not perceived and all(bond.GetStereo() <= chem.BondStereo.STEREOANY for bond in molecule.GetBonds()):
+        chem.AssignStereochemistry(molecule, cleanIt=True, force=True)
     return molecule
 
 
@@ -154,18 +171,10 @@ def check_atoms(heavy: int, total: int) -> None:
     limits.check_limit("the number of atoms", total, 3 * limits.ATOMS)
 
 
-def _without_hydrogens(molecule: Any) -> Any:
-    molecule, rules = rdkit("Chem").Mol(molecule), rdkit("Chem").RemoveHsParameters()
-    rdkit("Chem").ClearMolSubstanceGroups(molecule)  # RDKit keeps a hydrogen that a note is attached to.
-    for kind in _DRAWN:
-        setattr(rules, f"remove{kind}", True)
-    return rdkit("Chem").RemoveHs(molecule, rules)
-
-
 def compound(molecule: Any, style: MoleculeStyle) -> str:
     """One SMILES for all spellings of what the model sees."""
     with quietly():
-        molecule = _without_hydrogens(style.kept(molecule))
+        molecule = without_hydrogens(style.kept(molecule))
         for k in range(molecule.GetNumAtoms()):
             (atom := molecule.GetAtomWithIdx(k)).SetIsotope(0)
             atom.SetAtomMapNum(0)
@@ -175,7 +184,7 @@ def compound(molecule: Any, style: MoleculeStyle) -> str:
 def scaffold(molecule: Any, style: MoleculeStyle) -> str:
     """The Bemis-Murcko scaffold's SMILES; empty without a ring."""
     with quietly():
-        molecule = _without_hydrogens(style.kept(molecule))
+        molecule = without_hydrogens(style.kept(molecule))
         return str(rdkit("Chem.Scaffolds.MurckoScaffold").MurckoScaffoldSmiles(mol=molecule))
 
 

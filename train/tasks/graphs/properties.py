@@ -87,7 +87,9 @@ class PropertyTask(RegressionTask):
 
     @classmethod
     def prepare(cls, model: Any, data: Any, train: TrainSettings, path: Path | None) -> Experiment:
-        records, source = load_records(path, data, features="rich", salts=data.salts)
+        records, source = load_records(
+            path, data, features="rich", salts=data.salts, mixtures=True, redraw=True, rings="relevant"
+        )
         if source.molecules is None:
             raise InputError(f"{path} holds no molecules; give SMILES or SDF, or use a recipe for graphs")
         with located(path):
@@ -101,6 +103,9 @@ class PropertyTask(RegressionTask):
             targets = cls.fit_targets(names, fitted, encoding, data)
             molecules = [vars(record)["molecule"] for record in fitted]
             extras = standardised_descriptors(molecules, source.molecules) if data.descriptors else [()] * len(fitted)
+        # A network that never met several fragments at once has no answer for them.
+        style = dataclasses.replace(source.molecules, mixtures=any("." in smiles for smiles in compounds))
+        source = dataclasses.replace(source, molecules=style)
         task = cls(resized(model, model.members), encoding, targets, model.members, data.descriptors, source=source)
 
         experiment = task.experiment(records, splits, data, train)

@@ -1,0 +1,37 @@
+"""Notices an RDKit that makes other graphs of molecules than the one that trained the model.
+
+The golden cases cannot show that, since they are graphs already.
+"""
+
+from importlib.util import find_spec
+
+from graphkiln.runtime.errors import CheckFailed
+from graphkiln.runtime.store.bundle import Bundle
+from graphkiln.runtime.tasks.graphs.codec import GraphCodec
+from graphkiln.runtime.tasks.graphs.probes import Readings, readings
+from graphkiln.runtime.tasks.graphs.toolkit import rdkit
+
+
+def stored_readings(bundle: Bundle) -> Readings | None:
+    """If there are any, and an RDKit here to compare them with."""
+    molecules = isinstance(bundle.codec, GraphCodec) and bundle.codec.source.molecules
+    return bundle.checkpoint_manifest().readings if molecules and find_spec("rdkit") else None
+
+
+def other_readings(bundle: Bundle) -> str | None:
+    if not (then := stored_readings(bundle)):
+        return None
+    now = readings(bundle.codec.source.molecules, then.digests)  # type: ignore[attr-defined]
+    if not (moved := [smiles for smiles, digest in then.digests.items() if now.digests[smiles] != digest]):
+        return None
+    return (
+        f"RDKit {now.rdkit} reads {len(moved)} of {len(then.digests)} test molecules, such as {moved[0]}, otherwise "
+        f"than the RDKit {then.rdkit} that the model was made with; install that version, or train the model again"
+    )
+
+
+def require_same_readings(bundle: Bundle) -> None:
+    """It takes time only under another version."""
+    then = stored_readings(bundle)
+    if then and then.rdkit != rdkit("rdBase").rdkitVersion and (problem := other_readings(bundle)):
+        raise CheckFailed(f"{bundle.path}: {problem}")
