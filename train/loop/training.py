@@ -12,6 +12,7 @@ from graphkiln.runtime.progress import Report, silent
 from graphkiln.runtime.store.atomic import check_target, discard
 from graphkiln.runtime.store.manifest import is_ours
 from graphkiln.train.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
+from graphkiln.train.loop.claims import claim
 from graphkiln.train.loop.distributed import join, leading
 from graphkiln.train.loop.epochs import choose_device, fit, score
 from graphkiln.train.loop.state import with_split_seed
@@ -36,8 +37,17 @@ def train(
     loaded, out = load_recipe(os.fspath(recipe), settings or {}), Path(out)
     path = None if data is None else Path(data)
     check_target(out, force=force or resume, folder=True, inputs=[recipe, data])
-    experiment = task_class(loaded.task).prepare(loaded.model, loaded.data, loaded.train, path)
-    return run_experiment(loaded, experiment, path, out, resume=resume, force=force, report=report)
+    with claim(out):
+        experiment = task_class(loaded.task).prepare(loaded.model, loaded.data, loaded.train, path)
+        return run_experiment(loaded, experiment, path, out, resume=resume, force=force, report=report)
+
+
+def check_free(out: Path, *, resume: bool, force: bool) -> None:
+    """Refuse a path at which a run would replace another, finished or not."""
+    check_target(out, force=force, folder=True)
+    check_target(partial := _partial(out), force=True, folder=True)
+    if is_ours(partial) and not resume and not force:
+        raise InputError(f"{partial} holds an unfinished run; pass --resume to go on, or --force to restart")
 
 
 def run_experiment(
@@ -50,16 +60,12 @@ def run_experiment(
     force: bool,
     report: Report,
 ) -> Checkpoint:
-    partial = out.resolve().with_name(out.resolve().name + ".partial")
-    identity = _identity(recipe, experiment)
+    partial, identity = _partial(out), _identity(recipe, experiment)
     join(choose_device(recipe.train.device))
     done = read_checkpoint(out) if resume and is_ours(out) else None
     finished = done is not None and with_split_seed(done.training.get("settings", {})) == with_split_seed(identity)
     if not finished:
-        check_target(out, force=force, folder=True)
-        check_target(partial, force=True, folder=True)
-        if is_ours(partial) and not resume and not force:
-            raise InputError(f"{partial} holds an unfinished run; pass --resume to go on, or --force to restart")
+        check_free(out, resume=resume, force=force)
     with leading() as leader:
         if leader and (is_ours(partial) if finished else partial.exists() and not (resume and is_ours(partial))):
             discard(partial)
@@ -86,6 +92,10 @@ def run_experiment(
             write_checkpoint(checkpoint, out, force=force)
             discard(partial)
     return checkpoint
+
+
+def _partial(out: Path) -> Path:
+    return out.resolve().with_name(out.resolve().name + ".partial")
 
 
 def _identity(recipe: Recipe, experiment: Experiment) -> dict[str, Any]:

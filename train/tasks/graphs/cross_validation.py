@@ -11,9 +11,11 @@ import numpy as np
 
 from graphkiln.runtime.errors import InputError
 from graphkiln.runtime.progress import Report
+from graphkiln.runtime.store.atomic import check_target
 from graphkiln.runtime.text.records import ReadOptions
 from graphkiln.train.checkpoint import Checkpoint
-from graphkiln.train.loop.training import train
+from graphkiln.train.loop.claims import claim
+from graphkiln.train.loop.training import check_free, train
 from graphkiln.train.original import predict_batched
 from graphkiln.train.recipe import load_recipe
 from graphkiln.train.task import task_class
@@ -60,16 +62,19 @@ def cross_validate(
         raise InputError(f"cross-validation is for graphs and molecules, which {recipe} is not; leave it out")
     if (out / "manifest.json").exists():
         raise InputError(f"{out} is a checkpoint or a bundle, and the folds need a folder of their own; choose another")
-    runs = []
-    for fold in range(1, FOLDS + 1):
+    folders, runs = [out / f"fold-{fold}" for fold in range(1, FOLDS + 1)], []
+    for folder in folders:
+        check_target(folder, force=True, folder=True, inputs=[recipe, data])
+    with claim(out):
+        for folder in folders:  # Whether `resume` may keep a fold is known only once its data is read.
+            check_free(folder, resume=resume, force=force or resume)
+        for fold, folder in enumerate(folders, start=1):
 
-        def tell(what: str, done: int, total: int, fold: int = fold) -> None:
-            report(f"fold {fold}, {what}", (fold - 1) * total + done, FOLDS * total)
+            def tell(what: str, done: int, total: int, fold: int = fold) -> None:
+                report(f"fold {fold}, {what}", (fold - 1) * total + done, FOLDS * total)
 
-        changes = {**settings, "data.fold": fold}
-        runs.append(
-            train(recipe, data, out=out / f"fold-{fold}", settings=changes, resume=resume, force=force, report=tell)
-        )
+            changes = {**settings, "data.fold": fold}
+            runs.append(train(recipe, data, out=folder, settings=changes, resume=resume, force=force, report=tell))
     return summarise([run.training for run in runs]) if task is ClassificationTask else _fold_scores(runs, data)
 
 
