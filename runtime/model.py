@@ -1,21 +1,23 @@
 """A loaded bundle: items in, answers out."""
 
 import os
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
-from graphkiln.runtime.backends import open_backend
 from graphkiln.runtime.backends.base import Backend
-from graphkiln.runtime.errors import CheckFailed, GraphkilnError, InputError
+from graphkiln.runtime.errors import CheckFailed, GraphkilnError, GraphkilnWarning, InputError
+from graphkiln.runtime.parity.serving import open_backend
 from graphkiln.runtime.store.bundle import open_bundle
 from graphkiln.runtime.tasks.decoding.codec import DecoderCodec
 from graphkiln.runtime.tasks.graphs.convert import is_dataset
+from graphkiln.runtime.tasks.watch import SAMPLE, Watch
 from graphkiln.runtime.text.records import Record
 
 # Items are encoded and grouped this many at a time, which bounds the memory of a long stream.
@@ -34,7 +36,11 @@ class Model:
         self._options: dict[str, Any] = {"backend": backend.name, "precision": backend.precision}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_backend"}
+        return {name: value for name, value in vars(self).items() if name not in ("_backend", "_watch")}
+
+    @cached_property
+    def _watch(self) -> Watch:
+        return Watch(self._backend.codec)
 
     @cached_property
     def _backend(self) -> Backend:
@@ -72,7 +78,11 @@ class Model:
 
         Factor graphs differ in size, so they get a list with an array (variables, classes) for each. So do
         graphs, if the model answers for each node or pair: (n, outputs) or (n, n, outputs).
+
+        It warns once if its first 512 items are unlike those of training, as with another numbering of labels.
         """
+        if self._watch.open:
+            items = self._watched(items)
         if type(items) is list and (answers := self._backend.answer_compiled(items)) is not None:
             return self._backend.codec.results(answers)
         records = (Record(item, place=f"item {index}") for index, item in enumerate(_each_of(items)))
@@ -80,6 +90,12 @@ class Model:
         if output.varies:
             return outputs
         return self._backend.codec.results(np.array(outputs) if outputs else np.empty((0, *output.shape({}))))
+
+    def _watched(self, items: Iterable[Any]) -> Iterable[Any]:
+        first = list(islice(rest := _each_of(items), SAMPLE))
+        for warning in self._watch.warnings(first):
+            warnings.warn(warning, GraphkilnWarning, stacklevel=3)
+        return items if type(items) is list else chain(first, rest)
 
     def is_codeword(self, outputs: Any) -> np.ndarray:
         """For each row of a decoder's `predict`, whether all checks hold on its bits. If not, decoding has failed."""
@@ -117,8 +133,8 @@ def load(
 
     "auto" takes the fastest backend that works here and has its engines; a named one never falls back to
     another. `threads` limits a backend on the CPU. `engine_dir` is where `build` was told to put the engines.
-    A backend never runs a lower precision that `export` refused it, or that failed `verify` on this kind of CPU.
-    "auto" prefers what has passed on this kind.
+    A backend never runs what `export` refused it, or what has failed `verify` on this kind of device. If it has not
+    passed on this kind yet, it first answers a few golden cases.
     """
     model = Model(open_backend(open_bundle(path), backend, precision, threads, engine_dir))
     folder = None if engine_dir is None else Path(engine_dir).resolve()

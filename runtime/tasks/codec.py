@@ -138,6 +138,10 @@ class Codec(ABC):
     def read(self, path: Path, options: ReadOptions) -> Iterator[Record]:
         """The items in a user's file, in order."""
 
+    @property
+    def has_data_warnings(self) -> bool:
+        return type(self).data_warnings is not Codec.data_warnings
+
     def data_warnings(self, items: Sequence[Any]) -> list[str]:
         """Warnings about items that are valid, but unlike those that the model was trained on."""
         return []

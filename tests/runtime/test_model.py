@@ -1,22 +1,24 @@
 import itertools
 import subprocess
 import sys
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
-from graphkiln.runtime import Graph, InputError, Word, load
-from graphkiln.runtime.backends import open_backend
+from graphkiln.export import export
+from graphkiln.runtime import Graph, GraphkilnWarning, InputError, Word, load
 from graphkiln.runtime.backends.routing import Forms, Router
 from graphkiln.runtime.model import stream
+from graphkiln.runtime.parity.serving import open_backend
 from graphkiln.runtime.store.bundle import Bucket, open_bundle
 from graphkiln.runtime.tasks.graphs.graph import select_nodes
 from graphkiln.runtime.tasks.tensors import dims_of, pad
 from graphkiln.runtime.text.records import Record
-from graphkiln.train.checkpoint import read_checkpoint
+from graphkiln.train.checkpoint import read_checkpoint, write_checkpoint
 from graphkiln.train.original import Original
-from support import random_graph, ring
+from support import random_classifier, random_graph, ring
 
 
 def assert_close(outputs, expected):
@@ -137,3 +139,16 @@ sys.exit(main(["verify", sys.argv[1]]))
     assert done.returncode == 0, done.stderr
     assert "parity passed" in done.stdout
     assert "pip install '.[train]'" in done.stderr
+
+
+def test_another_numbering_of_labels_is_noticed_in_python_too(tmp_path):
+    graphs = [ring(10, [0] * 9 + [k % 3]) for k in range(12)]
+    write_checkpoint(random_classifier(graphs, width=4, blocks=1), tmp_path / "c", force=False)
+    export(tmp_path / "c", graphs, out=tmp_path / "b", buckets=1, batch=1)
+    with warnings.catch_warnings(action="error"):
+        load(tmp_path / "b").predict(graphs)
+    model = load(tmp_path / "b")
+    with pytest.warns(GraphkilnWarning, match="may not mean what the model's do") as told:
+        for _ in range(100):
+            model.predict([ring(10, [2] * 10)])
+    assert len(told) == 1

@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import warnings
 
 import numpy as np
 import pytest
@@ -55,6 +56,9 @@ def test_a_channel_of_ones_own_needs_only_its_llrs(cli, alist, decoder_checkpoin
     small = "--set", "epochs=1", "--set", "repeats=2", "--set", "words_per_epoch=64"
     assert cli("train", "ldpc-llr", *own, *small, "--out", tmp_path / "c").status == 0
     assert str(tmp_path) not in (tmp_path / "c/manifest.json").read_text()
+    [score, *_] = cli("evaluate", tmp_path / "c", *own, "--json").json["scores"]
+    assert (score["items"], score["condition"]["left_out"]) == (27, 273)
+    own += "--set", "split=all"
     scores = cli("evaluate", tmp_path / "c", *own, "--beside", decoder_checkpoint, "--json").json["scores"]
     assert [score["method"] for score in scores] == ["model", "hard decisions", "sum-product", "min-sum", "fgnn"]
     assert scores[1]["metrics"]["bit_error_rate"] == pytest.approx(np.mean(llr > 0))
@@ -149,8 +153,9 @@ def test_predict_warns_of_llrs_that_lose_much_in_the_reading(cli, shipped_decode
     sent, llr = transmit(seeded_code(), 20, 2, 0, np.random.default_rng(0))
     signs, first = 2.0 * sent - 1, np.arange(96) < 40
     for words, warning in (
-        ((256 * llr).round(), "beyond ±127"),
-        (llr > 0, "hard decisions"),
+        ((256 * llr).round(), None),
+        (np.sign(llr), "20 of 20 words have one magnitude"),
+        (llr / 4, "seem to be scaled down"),
         (127 * signs * ~first, "±inf if none is"),
         (llr, None),
         ((32 * llr).round().clip(-128, 127), None),
@@ -160,7 +165,38 @@ def test_predict_warns_of_llrs_that_lose_much_in_the_reading(cli, shipped_decode
     ):
         np.save(tmp_path / "llr.npy", words.astype(float))
         err = cli("predict", shipped_decoder, tmp_path / "llr.npy", "--llr").err
-        assert "20 of 20 words" in err and warning in err if warning else "warning" not in err
+        assert warning in err if warning else "warning" not in err
+        with warnings.catch_warnings(record=True, action="always") as told:
+            model = load(shipped_decoder)
+            model.predict(map(Word, words))
+            model.predict(list(map(Word, words)))
+        assert [warning in str(each.message) for each in told] == [True] * bool(warning)
+
+
+@pytest.mark.parametrize("backend", ["native-cpu", "onnxruntime-cpu"])
+def test_llrs_far_off_their_scale_decode_as_well_as_true_ones(shipped_decoder, backend):
+    sent, llr = transmit(seeded_code(), 400 if backend == "native-cpu" else 60, 3, 0, np.random.default_rng(0))
+    model = load(shipped_decoder, backend)
+
+    def lost(words):
+        return ((model.predict(list(map(Word, words))) > 0) != sent).any(axis=1).sum()
+
+    allowed = 1.2 * lost(llr) + 1
+    assert allowed < 0.15 * len(sent)
+    for words in (1000 * llr, (256 * llr).round(), (4096 * llr).round().clip(-32768, 32767), llr / 1000):
+        assert lost(words) <= allowed
+
+
+def test_the_papers_decoder_reads_llrs_far_off_their_scale_at_a_usual_one(decoder_bundle):
+    llr = np.array([-3.1, -2.2, 1.5, -4.0, -3.3, -5.2, -2.9])
+    true, large = load(decoder_bundle).predict([Word(llr), Word(1024 * llr)])
+    np.testing.assert_allclose(large, true, rtol=1e-5)
+
+
+@pytest.mark.parametrize("read", [Word, lambda bits: Word.received(bits, 2)])
+def test_bits_are_no_llrs(read):
+    with pytest.raises(InputError, match="only 0s and 1s"):
+        read([0, 1, 1, 0, 1, 0, 0])
 
 
 def test_puncturing_raises_the_rate():

@@ -14,20 +14,21 @@ from typing import Annotated, Any
 import numpy as np
 from typer import Argument, Option
 
-from graphkiln.runtime.backends import open_backend
 from graphkiln.runtime.errors import GraphkilnError, InputError
 from graphkiln.runtime.model import Model, attempts, stream
+from graphkiln.runtime.parity.serving import open_backend
 from graphkiln.runtime.store.atomic import check_target, publish
 from graphkiln.runtime.store.bundle import open_bundle
 from graphkiln.runtime.tasks.codec import Codec
 from graphkiln.runtime.tasks.decoding.codec import SumProductCodec
 from graphkiln.runtime.tasks.motion.codec import MotionCodec
+from graphkiln.runtime.tasks.watch import SAMPLE
 from graphkiln.runtime.text.records import Record
 from graphkiln.tools import options as flags
 from graphkiln.tools.answers import Answers, writer_for
 from graphkiln.tools.console import complain, print_json
 from graphkiln.tools.plots import check_picture, plot_motion
-from graphkiln.tools.unfamiliar_data import SAMPLE, warn_if_unfamiliar
+from graphkiln.tools.unfamiliar_data import warn_if_unfamiliar
 
 
 class OnError(StrEnum):

@@ -1,6 +1,5 @@
 """Decoding: channel LLRs in, posterior LLRs out. Both are log p(1)/p(0)."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
@@ -15,8 +14,9 @@ from graphkiln.runtime.tasks.codec import Codec
 from graphkiln.runtime.tasks.decoding.code import Code
 from graphkiln.runtime.tasks.decoding.config import INFINITE, SATURATED, DecoderConfig
 from graphkiln.runtime.tasks.decoding.rounds import sum_product_decoder
+from graphkiln.runtime.tasks.decoding.scale import FEWEST, rescaled
 from graphkiln.runtime.tasks.decoding.steps import decoder
-from graphkiln.runtime.tasks.decoding.word import OneRound, Word
+from graphkiln.runtime.tasks.decoding.word import OneRound, Word, as_read
 from graphkiln.runtime.tasks.factors.config import FGNNConfig
 from graphkiln.runtime.tasks.steps import Network
 from graphkiln.runtime.tasks.tensors import Layout, Tensors, TensorSpec
@@ -25,7 +25,7 @@ from graphkiln.runtime.text.json_lines import SUFFIXES, read_json_lines
 from graphkiln.runtime.text.matrices import row_records
 from graphkiln.runtime.text.records import ReadOptions, Record, allow_flags, attempt, checked
 
-_FEWEST = 16  # Values, from which to judge a word. Fewer can be alike by chance.
+_SURE, _CLEARLY = 8, 0.1  # In standard errors of independent checks, which they are not quite; and for each check.
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,8 @@ class DecoderCodec(Codec):
 
     def encode(self, item: Word) -> Tensors:
         # The network takes its own hard decisions from the float32 values, and the two must agree.
-        return {"llr": item.llr, "syndrome": self.code.syndrome(item.llr.astype(np.float32) > 0)}
+        llr = rescaled(item.llr, whole=False)
+        return {"llr": llr, "syndrome": self.code.syndrome(llr.astype(np.float32) > 0)}
 
     def decide(self, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return outputs > 0, np.abs(outputs)
@@ -106,6 +107,29 @@ class DecoderCodec(Codec):
 
         return checked(map(as_word, row_records(path)), path, options)
 
+    def data_warnings(self, items: Sequence[Word]) -> list[str]:
+        found = []
+        if hard := sum(map(_is_hard, items)):
+            found.append(
+                f"{hard} of {len(items)} words have one magnitude, so they are read as hard decisions of unknown "
+                "quality, and each 0 as erased; give ±log((1 - p)/p) if a share p of the bits is wrong, "
+                "or ±inf if none is"
+            )
+        if self._are_too_modest([w.llr for w in items if len(w.llr) == self.code.bits and as_read(w) is w.llr]):
+            found.append(
+                "far fewer checks fail on these words than LLRs of their size imply, so they seem to be scaled down, "
+                "which costs frames; give log p(1)/p(0), or whole numbers up to ±127, whose scale is inferred"
+            )
+        return found
+
+    def _are_too_modest(self, words: list[np.ndarray]) -> bool:
+        """True LLRs tell how likely each check is to hold on the hard decisions."""
+        llr = np.reshape([word for word in words[:64] if (word % 1).any()], (-1, self.code.bits))
+        signs = np.tanh(np.abs(llr) / 2)
+        expected = np.array([signs[:, list(check)].prod(axis=1) for check in self.code.checks]).T
+        excess = 1 - 2.0 * self.code.syndrome(llr > 0) - expected
+        return bool(excess.sum() > max(_SURE * np.sqrt(excess.size), _CLEARLY * excess.size))
+
     def dump_item(self, item: Word) -> dict[str, Any]:
         return {"llr": item.llr.tolist()}
 
@@ -131,16 +155,12 @@ class SumProductCodec(DecoderCodec):
 
     def encode(self, item: Word) -> Tensors:
         # The network looks for equal values and whole ones, so the original must see the same float32 as the rest.
-        llr = {"llr": item.llr.astype(np.float32).astype(np.float64)}
+        llr = {"llr": as_read(item).astype(np.float32).astype(np.float64)}
         if not isinstance(item, OneRound):
             return llr | self._start
         if np.shape(item.messages) != (self.code.tanner.slots,):
             raise InputError("its messages are those of another code; export the bundle again")
         return llr | {"messages": np.asarray(item.messages, np.float64), "only": np.array([float(item.number)])}
-
-    def data_warnings(self, items: Sequence[Word]) -> list[str]:
-        found = Counter(filter(None, map(_loss_in_reading, items)))
-        return [f"{count} of {len(items)} words {what}" for what, count in found.items()]
 
     def dump_item(self, item: Word) -> dict[str, Any]:
         return {field.name: np.asarray(getattr(item, field.name)).tolist() for field in fields(item)}
@@ -149,20 +169,11 @@ class SumProductCodec(DecoderCodec):
         return OneRound(**value) if "messages" in value else Word(**value)
 
 
-def _loss_in_reading(word: Word) -> str:
-    """Why the decoder would do far worse on this word than it could."""
+def _is_hard(word: Word) -> bool:
+    """Whether it has one magnitude, and that is hardly a true LLR."""
     size = np.abs(word.llr)
     size = size[(size > 0) & (size < INFINITE)]
-    if len(size) < _FEWEST:
-        return ""
-    if np.mean((size > SATURATED) & (size < size.max())) > 0.25:
-        return f"have many LLRs beyond ±{SATURATED:g}, which all count as that; divide them by their scale"
-    if size.min() == size.max() and (size[0] % 1 == 0 or size[0] > SATURATED):
-        return (
-            "have one magnitude, so they are read as hard decisions of unknown quality, and each 0 as erased; "
-            "give ±log((1 - p)/p) if a share p of the bits is wrong, or ±inf if none is"
-        )
-    return ""
+    return bool(len(size) >= FEWEST and size.min() == size.max() and (size[0] % 1 == 0 or size[0] > SATURATED))
 
 
 @dataclass(frozen=True)

@@ -106,20 +106,25 @@ class GraphCodec(Codec):
     def label(self, record: Record) -> Any:
         """The record's target for this task, or None if it has none."""
 
+    @property
+    def has_data_warnings(self) -> bool:
+        """An element's symbol has one meaning."""
+        return bool(self.encoding.node_label_counts) and not self.source.molecules
+
     def data_warnings(self, items: Sequence[Graph]) -> list[str]:
         labelled = (graph.node_labels.tolist() for graph in items if graph.node_labels is not None)
         here = Counter(str(label) for labels in labelled for label in labels)
         known = zip(self.encoding.node_labels, self.encoding.node_label_counts, strict=False)
         trained = Counter({str(label): count for label, count in known})
-        if not trained or self.source.molecules or here.total() < _ENOUGH_NODES:
+        if not self.has_data_warnings or here.total() < _ENOUGH_NODES:
             return []
         shared = sum(min(here[k] / here.total(), trained[k] / trained.total()) for k in trained)
         if 1 - shared < _GROSS_DIFFERENCE:
             return []
         return [
             f"these node labels may not mean what the model's do. The commonest here are {_commonest(here)}; "
-            f"in training they were {_commonest(trained)}. If the numbering differs, translate it with "
-            "--label-map FILE_LABEL=MODEL_LABEL,..."
+            f"in training they were {_commonest(trained)}. If the numbering differs, translate it "
+            "(in a command, with --label-map FILE_LABEL=MODEL_LABEL,...)"
         ]
 
     def dump_item(self, item: Graph) -> dict[str, Any]:

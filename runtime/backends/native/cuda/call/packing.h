@@ -85,7 +85,7 @@ class Words {
     for (int64_t k = start; k < std::min(end, start + most_words); k++) {
       PyObject* word = PyList_GetItem(items, k);
       expect(word && (PyObject*)Py_TYPE(word) == type);
-      const Array& llr = llrs.emplace_back(Object(PyObject_GetAttrString(word, "llr")));
+      const Array& llr = llrs.emplace_back(Object(PyObject_GetAttrString(word, "_read")));
       expect(llr.has_reals() && llr.dimensions == 1 && llr.rows == outputs);
     }
   }
