@@ -4,6 +4,7 @@ import dataclasses
 import json
 import os
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -23,12 +24,12 @@ from graphkiln.runtime.store.manifest import (
     read_manifest,
     write_manifest,
 )
-from graphkiln.train.data.splits import Splits
+from graphkiln.runtime.tasks.graphs.codec import GraphCodec
+from graphkiln.runtime.tasks.graphs.probes import Readings, readings
+from graphkiln.train.data.splits import SPLITS, Splits, read_splits
 from graphkiln.train.networks.base import Network
 from graphkiln.train.networks.live import Absent, Live
 from graphkiln.train.task import Task, task_class
-
-SPLITS = "splits.json"
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Checkpoint:
     network: Network
     training: dict[str, Any] = dataclasses.field(default_factory=dict)
     splits: Splits | None = None
+    readings: Readings | None = None  # By the RDKit that it was first stored with.
 
 
 def write_tensors(file: Path, tensors: dict[str, Tensor]) -> None:
@@ -64,7 +66,13 @@ def write_checkpoint(checkpoint: Checkpoint, out: Path, *, force: bool) -> None:
         if checkpoint.splits:
             (folder / SPLITS).write_text(json.dumps(dataclasses.asdict(checkpoint.splits), separators=(",", ":")))
         count = sum(parameter.numel() for parameter in checkpoint.network.parameters())
-        write_manifest(folder, "checkpoint", CheckpointManifest(described, count, checkpoint.training))
+        read = checkpoint.readings or _readings(task)
+        write_manifest(folder, "checkpoint", CheckpointManifest(described, count, checkpoint.training, read))
+
+
+def _readings(task: Task) -> Readings | None:
+    style = isinstance(task.codec, GraphCodec) and task.codec.source.molecules
+    return readings(style) if style and find_spec("rdkit") else None
 
 
 def read_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
@@ -79,13 +87,13 @@ def read_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
             raise InputError(f"it has no hash for {WEIGHTS}; copy the checkpoint again")
         settings = dict(manifest.task)
         kind = task_class(settings.pop("name", None))
+        kept = manifest.training, read_splits(path), manifest.readings
         if module := manifest.module:
-            return Checkpoint(parse(kind, settings | {"model": kind.like_a_module}, "task"), Absent(module))
+            return Checkpoint(parse(kind, settings | {"model": kind.like_a_module}, "task"), Absent(module), *kept)
         task = parse(kind, settings, "task")
         network = task.network().eval()
         try:
             network.load_state_dict(read_tensors(path / WEIGHTS))
         except RuntimeError as error:
             raise InputError(f"it does not describe {WEIGHTS} ({error}); copy the checkpoint again") from None
-    splits = parse(Splits, json.loads((path / SPLITS).read_bytes())) if SPLITS in files else None
-    return Checkpoint(task, network, manifest.training, splits)
+    return Checkpoint(task, network, *kept)

@@ -11,11 +11,12 @@ from typing import Any
 from graphkiln.runtime.errors import CheckFailed, GraphkilnWarning, InputError
 from graphkiln.runtime.model import load, stream
 from graphkiln.runtime.schema import parse
-from graphkiln.runtime.store.bundle import open_bundle
-from graphkiln.runtime.store.manifest import kind_of
+from graphkiln.runtime.store.bundle import CHECKPOINT, open_bundle
+from graphkiln.runtime.store.manifest import WEIGHTS, kind_of, sha256
 from graphkiln.runtime.tasks.codec import dump_codec
 from graphkiln.runtime.text.records import ReadOptions
-from graphkiln.train.checkpoint import Checkpoint, read_checkpoint
+from graphkiln.train.checkpoint import read_checkpoint
+from graphkiln.train.data.splits import Splits, read_splits
 from graphkiln.train.original import predict_batched
 from graphkiln.train.task import Predict, Score
 
@@ -37,8 +38,14 @@ def evaluate(
     precision: str | None = None,
     engine_dir: Path | None = None,
     beside: Sequence[Path] = (),
+    source: Path | None = None,
 ) -> Evaluation:
+    """`source` is the checkpoint of a bundle, which knows the items that it was trained on."""
     checkpoint = read_checkpoint(path)
+    if source:
+        if _weights(source) != _weights(path):
+            raise InputError(f"{source} has other weights than {path}; give the checkpoint that it was exported from")
+        checkpoint = dataclasses.replace(checkpoint, splits=read_splits(source))
     chosen = parse(checkpoint.task.EvaluationSettings, dict(settings))
     with ExitStack() as stack:
         predict: Predict
@@ -54,15 +61,17 @@ def evaluate(
             backend, predict = "pytorch", partial(predict_batched, checkpoint)
         scores = tuple(checkpoint.task.evaluate(predict, chosen, data, options, checkpoint.splits))
     split = scores[0].condition.get("split") if scores and checkpoint.splits else None
-    if split == "all" and "split" not in settings and data and data.resolve().name == checkpoint.training.get("data"):
-        note = f"{data} has the training data's name, but its items differ, so the test set is lost"
-        warnings.warn(f"{note}. The scores are of all items, trained on or not", GraphkilnWarning, stacklevel=2)
+    if split == "all" and "split" not in settings and checkpoint.splits and not checkpoint.splits.seen:
+        cause = f"{path} is from a release that kept no record of its training items, and {data} is not that very data"
+        if data and data.resolve().name == checkpoint.training.get("data"):
+            raise InputError(f"{cause}, though it has its name; train it again, or pass --set split=all")
+        warnings.warn(f"{cause}. The scores are of all items, trained on or not", GraphkilnWarning, stacklevel=2)
     own = [score for score in scores if score.method == "model"]
     for other in beside:
         alone = {**settings, "baselines": False} if hasattr(chosen, "baselines") else settings
         theirs = [score for score in evaluate(other, data, alone, options).scores if score.method == "model"]
         alike = [(s.condition, s.items) for s in theirs] == [(s.condition, s.items) for s in own]
-        if not alike or _positions(read_checkpoint(other), split) != _positions(checkpoint, split):
+        if not alike or _chosen_by(read_splits(other), split) != _chosen_by(checkpoint.splits, split):
             raise InputError(f"{other} is not scored on the same items as {path}; choose them with --set")
         scores += tuple(dataclasses.replace(score, method=other.resolve().name) for score in theirs)
     conditions = [score.condition for score in scores]
@@ -70,6 +79,10 @@ def evaluate(
     return Evaluation(checkpoint.task.name, backend, scores)
 
 
-def _positions(checkpoint: Checkpoint, split: str | None) -> tuple[int, ...]:
+def _chosen_by(splits: Splits | None, split: str | None) -> object:
     """Two splits of one data set may have the same size, and other items."""
-    return tuple(getattr(checkpoint.splits, split or "all", ()))
+    return getattr(splits, "seen" if split == "unseen" else split or "all", None)
+
+
+def _weights(path: Path) -> str:
+    return sha256((path / CHECKPOINT if kind_of(path) == "bundle" else path) / WEIGHTS)

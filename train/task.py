@@ -1,9 +1,10 @@
 """The PyTorch half of a task: all that training, export, evaluation and the benchmark need to know of it."""
 
 import pkgutil
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from pathlib import Path
 from typing import Any, ClassVar, Self, TypeAlias
@@ -11,13 +12,15 @@ from typing import Any, ClassVar, Self, TypeAlias
 import numpy as np
 from torch import Tensor
 
+from graphkiln.runtime.errors import GraphkilnWarning
 from graphkiln.runtime.store.golden import Case
 from graphkiln.runtime.tasks.codec import Codec
 from graphkiln.runtime.tasks.registry import registered
 from graphkiln.runtime.tasks.tensors import Dims
 from graphkiln.runtime.text.records import ReadOptions, Record
 from graphkiln.train.data.batches import Batch, Batches, Collator, Shuffled
-from graphkiln.train.data.splits import Splits
+from graphkiln.train.data.seen import Seen
+from graphkiln.train.data.splits import Splits, read_splits
 from graphkiln.train.networks.base import Network
 from graphkiln.train.settings import TrainSettings
 
@@ -64,6 +67,7 @@ class Task(ABC):
     selection: ClassVar[tuple[str, ...]] = ("loss",)
     # Added to the golden cases, if invented items are unlike real ones: they wake units that the data leaves at 0.
     invented_cases: ClassVar[int] = 0
+    data_holds_items: ClassVar[bool] = True  # A decoder's `--data` is its code, and it draws its own words.
     like_a_module: ClassVar[dict[str, Any]] = {}  # The [model] by whose costs a user's module gets its buckets.
 
     @property
@@ -124,6 +128,11 @@ class Task(ABC):
 
     # Export.
 
+    @property
+    def amplifies_rounding(self) -> bool:
+        """Whether the network's own rounding may grow past the tolerance on an item that is unlike its data."""
+        return bool(self.invented_cases)
+
     def bind(self, path: Path | None) -> Self:
         """The task with whatever structure `--data` fixes, such as a code."""
         return self
@@ -158,7 +167,7 @@ class Task(ABC):
 
     @abstractmethod
     def invent(self, shapes: Sequence[Dims], count: int, rng: np.random.Generator) -> list[Record]:
-        """Items for the first form's `shapes`, made from nothing but what the checkpoint holds."""
+        """Items that fill the first form's `shapes` in turn, made from nothing but what the checkpoint holds."""
 
     @abstractmethod
     def edge_cases(self, items: Sequence[Any], shapes: Sequence[Dims]) -> Iterator[tuple[str, Any]]:
@@ -174,10 +183,23 @@ def task_class(name: object) -> type[Task]:
     return found
 
 
+def seen_by(start_from: str) -> Seen:
+    """What the weights that a run starts from have learnt."""
+    splits = read_splits(Path(start_from)) if start_from else None
+    return (splits and splits.seen) or Seen()
+
+
 def finite_experiment(
     task: Task, collator: Collator, records: Sequence[Record], splits: Splits, train: TrainSettings
 ) -> Experiment:
     """For a data set that is encoded once, and shuffled in each epoch."""
+    seen = seen_by(train.start_from)
+    test = tuple(splits.test[k] for k in seen.unseen([records[k] for k in splits.test]))
+    if lost := len(splits.test) - len(test):
+        note = f"leaving out {lost} of {len(splits.test)} test items, on which {train.start_from} was trained"
+        warnings.warn(note, GraphkilnWarning, stacklevel=2)
+    seen = seen.with_items([records[k].item for k in splits.train + splits.validation], [records[k] for k in test])
+    splits = replace(splits, test=test, seen=seen)
     parts = {
         name: [collator.encode(records[k]) for k in getattr(splits, name)] for name in ("train", "validation", "test")
     }

@@ -100,7 +100,8 @@ def test_evaluate_scores_only_held_out_items_of_the_training_data(cli, graph_fil
     assert (model["condition"], model["items"], baseline["metrics"]["accuracy"]) == ({"split": "test"}, 4, 0.5)
     assert model["metrics"]["error_rate"] == trained["training"]["scores"]["test"]["error_rate"]
     write_graph_text(tmp_path / "new.txt", labelled_records(10, seed=1))
-    assert cli("evaluate", tmp_path / "c", "--data", tmp_path / "new.txt", "--json").json["scores"][0]["items"] == 10
+    [model, _] = cli("evaluate", tmp_path / "c", "--data", tmp_path / "new.txt", "--json").json["scores"]
+    assert (model["items"], model["condition"]) == (9, {"split": "unseen", "left_out": 1})  # One ring was drawn twice.
 
 
 def test_a_decoders_bundle_scores_as_its_checkpoint(cli, decoder_bundle, decoder_checkpoint, alist):

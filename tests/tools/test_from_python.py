@@ -82,7 +82,8 @@ def test_a_model_pickles_as_its_path_and_options(graph_bundle, decoder_bundle, c
     ],
 )
 def test_training_finds_the_classes_and_drops_drawn_hydrogens(tmp_path, cells, classes):
-    (tmp_path / "t.csv").write_text("smiles,target\n" + "".join(f"[2H]OC,{cell}\n" for cell in cells * 5), "utf-8")
+    rows = (f"[2H]OC{'C' * k},{cell}\n" for k, cell in enumerate(cells * 5))
+    (tmp_path / "t.csv").write_text("smiles,target\n" + "".join(rows), "utf-8")
     task = train("graph-classification", tmp_path / "t.csv", out=tmp_path / "c", settings=TINY).task
     assert (task.classes, task.encoding.node_labels) == (classes, ("C", "O"))
 

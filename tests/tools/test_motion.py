@@ -23,7 +23,7 @@ TINY = {"width": 16, "layers": 1, "epochs": 3, "windows_per_epoch": 1600, "learn
 def served(tmp_path_factory):
     folder = tmp_path_factory.mktemp("motion")
     write_bvh(folder / "clips/walk.bvh")
-    write_bvh(folder / "clips/test/walk.bvh", 200, phase=1)
+    write_bvh(folder / "clips/test/walk.bvh", 200, phase=0.7)
     train("motion", folder / "clips", out=folder / "c", settings=TINY)
     export(folder / "c", folder / "clips", out=folder / "b", batch=2)
     return folder
@@ -41,6 +41,14 @@ def test_a_dct_network_learns_and_is_scored_on_every_window(cli, served, tmp_pat
     [*_, model, last] = result.json["scores"]
     assert model["items"] == 200 // 2 - 35 + 1
     assert model["metrics"]["position_10"] < last["metrics"]["position_10"] / 3
+
+
+def test_a_test_take_that_is_part_of_a_training_take_is_left_out(cli, served, tmp_path):
+    write_bvh(tmp_path / "test/again.bvh", 200)
+    assert "trained on all" in cli("evaluate", served / "c", "--data", tmp_path).err
+    write_bvh(tmp_path / "test/new.bvh", 200, phase=0.7)
+    scores = cli("evaluate", served / "c", "--data", tmp_path, "--json").json["scores"]
+    assert {(s["condition"]["action"], s["condition"]["left_out"]) for s in scores} == {("new", 7), ("mean", 7)}
 
 
 def test_rotations_and_euler_angles_are_scipys():

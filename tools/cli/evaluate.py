@@ -27,6 +27,9 @@ def evaluate(
     beside: Annotated[
         list[Path] | None, Option(metavar="CKPT", help="Score this model too, on the same items.")
     ] = None,
+    checkpoint: Annotated[
+        Path | None, Option(metavar="CKPT", help="A bundle's checkpoint, which knows the items that it was trained on.")
+    ] = None,
     plot: flags.Plot = None,
     force: flags.Force = False,
     backend: flags.Backend = "auto",
@@ -39,7 +42,7 @@ def evaluate(
 ) -> None:
     """The task's own metrics, beside its baselines.
 
-    Graphs: on the data that the model was trained on, only the held-out items count; --set split=all changes that.
+    Items that the model was trained on are left out, in any file; --set split=all changes that.
     Decoders: --set snr_db=0,2,4 --set burst=0,5 --set words=2000. MAP: --set sets=d3 --set instances=10000.
     """
     from graphkiln.train.evaluation import evaluate as run
@@ -57,6 +60,7 @@ def evaluate(
         precision=precision,
         engine_dir=engine_dir,
         beside=beside or (),
+        source=checkpoint,
     )
     outcomes = apply_thresholds(thresholds, result.scores)
     plot_scores(result.scores, plot)

@@ -1,7 +1,7 @@
 """Which items of a data set are held out."""
 
 import dataclasses
-import hashlib
+import json
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -11,37 +11,40 @@ from typing import Any, Literal
 import numpy as np
 
 from graphkiln.runtime.errors import GraphkilnWarning, InputError, located
-from graphkiln.runtime.schema import require
+from graphkiln.runtime.schema import parse, require
+from graphkiln.runtime.store.bundle import CHECKPOINT
+from graphkiln.runtime.store.manifest import CheckpointManifest, kind_of, read_manifest
 from graphkiln.runtime.text.records import Record
+from graphkiln.train.data.digests import content_hash
+from graphkiln.train.data.seen import Seen
+
+SPLITS = "splits.json"
 
 
 @dataclass(frozen=True)
 class Splits:
-    """Positions in the data set that has this fingerprint."""
+    """Positions in the data set that has this fingerprint; and the items themselves, to be known in any other."""
 
-    fingerprint: str
-    train: tuple[int, ...]
-    validation: tuple[int, ...]
-    test: tuple[int, ...]
+    fingerprint: str = ""
+    train: tuple[int, ...] = ()
+    validation: tuple[int, ...] = ()
+    test: tuple[int, ...] = ()
+    seen: Seen | None = dataclasses.field(default=None, kw_only=True)  # Since format 3.
+
+    def for_a_bundle(self) -> "Splits":
+        return dataclasses.replace(self, seen=self.seen and self.seen.sketched())
+
+
+def read_splits(folder: Path) -> Splits | None:
+    """Of a checkpoint, or of the one inside a bundle."""
+    folder = folder / CHECKPOINT if kind_of(folder) == "bundle" else folder
+    listed = SPLITS in read_manifest(folder, "checkpoint", CheckpointManifest)[1]
+    return parse(Splits, json.loads((folder / SPLITS).read_bytes())) if listed else None
 
 
 def fingerprint(records: Sequence[Record]) -> str:
     """A hash of the items in order, the same from a zip, a folder or a file."""
-    digest = hashlib.sha256()
-
-    def add(value: Any) -> None:
-        if dataclasses.is_dataclass(value):
-            for field in dataclasses.fields(value):
-                add(getattr(value, field.name))
-        elif isinstance(value, tuple | dict):
-            for entry in value.items() if isinstance(value, dict) else value:
-                add(entry)
-        elif value is not None:
-            digest.update(np.asarray(value).tobytes())
-
-    for record in records:
-        add(record.item)
-    return digest.hexdigest()
+    return content_hash(record.item for record in records).hex()
 
 
 def random_split(strata: Sequence[Any], validation: float, test: float, seed: int) -> list[tuple[int, ...]]:
@@ -62,16 +65,34 @@ def random_split(strata: Sequence[Any], validation: float, test: float, seed: in
     return [tuple(sorted(part.tolist())) for part in (trained, held, tested)]
 
 
-def choose_split(records: list[Record], splits: Splits | None, name: str) -> tuple[str, list[Record]]:
-    """The items to score. For "auto": the held-out ones if this is the training data, and otherwise all."""
+def choose_split(records: list[Record], splits: Splits | None, name: str) -> tuple[dict[str, Any], list[Record]]:
+    """The items to score, and a score's condition. For "auto": the held-out ones, or those that training never met."""
     known = splits is not None and splits.fingerprint == fingerprint(records)
+    if name == "auto" and not (splits and known):
+        condition, kept = leave_out_seen(records, splits)
+        return {"split": "unseen" if condition else "all"} | condition, [records[k] for k in kept]
     if name == "auto":
-        name = ("test" if splits.test else "validation") if splits and known else "all"
+        name = "test" if splits and splits.test else "validation"
     if name == "all":
-        return name, records
+        return {"split": name}, records
     if not known or not getattr(splits, name):
-        raise InputError(f"the model has no {name} split of this data; use --set split=all")
-    return name, [records[k] for k in getattr(splits, name)]
+        raise InputError(f"the model has no {name} split of this data; leave out --set split, or use split=all")
+    return {"split": name}, [records[k] for k in getattr(splits, name)]
+
+
+def leave_out_seen(records: Sequence[Record], splits: Splits | None) -> tuple[dict[str, int], list[int]]:
+    """How many training has met, if any; and the positions of the others."""
+    if not (seen := splits and splits.seen):
+        return {}, list(range(len(records)))
+    remedy = "to score them anyway, pass --set split=all"
+    if not (kept := seen.unseen(records)):
+        raise InputError(f"the model was trained on all {len(records)} of these items; {remedy}")
+    if seen.may_overlap([records[k] for k in kept]):
+        raise InputError(
+            "the model was trained on many of these items, and a bundle cannot tell which. To leave them out, give "
+            f"the checkpoint that it was exported from, with --checkpoint; {remedy}"
+        )
+    return {"left_out": len(records) - len(kept)} if len(kept) < len(records) else {}, kept
 
 
 @dataclass(frozen=True)

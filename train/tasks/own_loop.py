@@ -1,5 +1,6 @@
 """For people who train in a loop of their own."""
 
+import dataclasses
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,6 +25,8 @@ from graphkiln.train.networks.ppgn.network import PPGN, dense_inputs
 from graphkiln.train.task import task_class
 from graphkiln.train.tasks.factors.encoding import FactorEncoding
 from graphkiln.train.tasks.graphs.task import GraphTask
+
+_ORIGIN = "_graphkiln_origin"
 
 
 def collate(graphs: Any, encoding: GraphEncoding | FactorEncoding, *, dense: bool = False) -> Any:
@@ -70,7 +73,11 @@ def save_checkpoint(
     remedy = "pass the network itself to graphkiln.export.export, which takes any module as it is"
     if not isinstance(network, PPGN):
         raise InputError(f"a checkpoint holds a PPGN, and this is a {type(network).__name__}; {remedy}")
-    task = graph_task(network.config, encoding, network.per, classes, targets, Source())
+    origin = origin_of(network)
+    source = getattr(origin.task, "source", Source()) if origin and _described(origin)[0] == encoding else Source()
+    task = graph_task(network.config, encoding, network.per, classes, targets, source)
+    if origin and isinstance(origin.task, GraphTask) and _described(origin) == _described(Checkpoint(task, network)):
+        task = dataclasses.replace(origin.task, model=network.config)  # A molecule recipe stays one.
     rebuilt = task.network()
     if lost := next(changes(network, rebuilt), None):
         raise InputError(f"a checkpoint holds only a config and weights, so it would lose {lost}; {remedy}")
@@ -81,7 +88,20 @@ def save_checkpoint(
             f"build it as PPGN(config, encoding.channels, outputs), or if you have resized a layer, {remedy}"
         )
     rebuilt.load_state_dict(network.state_dict())
-    write_checkpoint(Checkpoint(task, rebuilt), Path(out), force=force)
+    write_checkpoint(with_its_past(Checkpoint(task, rebuilt), network), Path(out), force=force)
+
+
+def origin_of(module: nn.Module) -> Checkpoint | None:
+    """What `load_checkpoint` read this module from, or a part of it."""
+    return next((vars(each)[_ORIGIN] for each in module.modules() if _ORIGIN in vars(each)), None)
+
+
+def with_its_past(checkpoint: Checkpoint, module: nn.Module) -> Checkpoint:
+    """The items that the weights have learnt from stay known, and so does the RDKit that read them."""
+    if not (origin := origin_of(module)):
+        return checkpoint
+    alike = getattr(origin.task, "source", None) == getattr(checkpoint.task, "source", None)
+    return dataclasses.replace(checkpoint, splits=origin.splits, readings=origin.readings if alike else None)
 
 
 def graph_task(
@@ -126,7 +146,12 @@ def load_checkpoint(path: str | os.PathLike[str]) -> Trained:
     found = read_checkpoint(path)
     if isinstance(found.network, Absent):
         raise found.network.error()
-    codec = found.task.codec
+    vars(found.network)[_ORIGIN] = dataclasses.replace(found, network=Absent(""), training={})
+    return Trained(found.network, *_described(found))
+
+
+def _described(checkpoint: Checkpoint) -> tuple[Any, Any, Any]:
+    codec = checkpoint.task.codec
     encoding = getattr(codec, "encoding", None)
     encoding = FactorEncoding(codec.variable_features, codec.types) if isinstance(codec, FactorCodec) else encoding
-    return Trained(found.network, encoding, getattr(codec, "classes", None), getattr(codec, "targets", None))
+    return encoding, getattr(codec, "classes", None), getattr(codec, "targets", None)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 import torch
@@ -25,11 +25,12 @@ from graphkiln.runtime.tasks.factors.config import FGNNConfig
 from graphkiln.runtime.tasks.tensors import Dims
 from graphkiln.runtime.text.records import ReadOptions, Record
 from graphkiln.train.data.batches import Batch, Collator
-from graphkiln.train.data.splits import Splits, fingerprint
+from graphkiln.train.data.seen import Seen
+from graphkiln.train.data.splits import Splits, fingerprint, leave_out_seen
 from graphkiln.train.networks.fgnn.layer import EdgeKind
 from graphkiln.train.networks.fgnn.network import fgnn_cost
 from graphkiln.train.settings import TrainSettings
-from graphkiln.train.task import Experiment, Predict, Score, Stream, Task
+from graphkiln.train.task import Experiment, Predict, Score, Stream, Task, seen_by
 from graphkiln.train.tasks.decoding.baselines import min_sum, sum_product
 from graphkiln.train.tasks.decoding.channel import BURST_PROBABILITY, mixture_llr, read_recorded, transmit
 from graphkiln.train.tasks.decoding.codes import code_inputs, seeded_code, varied_code
@@ -83,6 +84,7 @@ class Sweep:
     llrs: str = ""  # As in training: a channel of your own, in place of the sweep.
     sent: str = ""
     seed: int = 0
+    split: Literal["auto", "all"] = "auto"  # "all" scores the recorded words that training has met, too.
 
     def __post_init__(self) -> None:
         _require_channel(self)
@@ -128,6 +130,7 @@ class DecodingTask(Task):
     DataSettings: ClassVar[type[Any]] = ChannelData
     EvaluationSettings: ClassVar[type[Any]] = Sweep
     Batches: ClassVar[type[Any]] = _Transmissions
+    data_holds_items: ClassVar[bool] = False
 
     model: FGNNConfig
     channel: ChannelData
@@ -160,7 +163,7 @@ class DecodingTask(Task):
         code = task.codec.code
         collator = Collator(task.codec, "word", task.cost, lambda record: record.target)
         held_out, recorded = {}, read_recorded(code, data.llrs, data.sent) if data.llrs else None
-        identity = fingerprint([Record(code), Record(recorded)])
+        identity, seen = fingerprint([Record(code), Record(recorded)]), seen_by(train.start_from)
         for name, stream in (("validation", Stream.VALIDATION), ("test", Stream.TEST)):
             if recorded:
                 require(len(recorded[0]) >= 3, "the number of recorded words", len(recorded[0]), "larger")
@@ -169,7 +172,11 @@ class DecodingTask(Task):
             else:
                 drawn = data.draw(code, data.held_out_words, np.random.default_rng([train.seed, 0, stream]))
             held_out[name] = collator.passes([collator.encode(record) for record in word_records(*drawn)])
-        return Experiment(task, cls.Batches(code, data, train.batch_size, recorded), held_out, identity)
+        if recorded:
+            chosen_on = [example.record for batch in held_out["validation"] for example in batch.examples]
+            seen = seen.with_items([record.item for record in (*word_records(*recorded), *chosen_on)])
+        splits = Splits(seen=seen) if seen != Seen() else None
+        return Experiment(task, cls.Batches(code, data, train.batch_size, recorded), held_out, identity, splits)
 
     def loss(self, network: Decoder, batch: Batch) -> tuple[Tensor, Tensor]:
         """In training, each layer of the later half is asked for the answer, which keeps a deep stack stable."""
@@ -190,7 +197,7 @@ class DecodingTask(Task):
         code = self._own_code(path, options)
         name = path.name if path else "the bundle's" if self.code else "seeded (3, 6)"
         counted = code.message_bits if settings.info_bits else slice(None)
-        for condition, sent, llr, true_llr in self._channels(code, settings):
+        for condition, sent, llr, true_llr in self._channels(code, settings, splits):
             decoded = {"model": np.array(predict(word_records(sent, llr))), "hard decisions": llr}
             if settings.baselines:
                 decoded["sum-product"] = sum_product(code, llr, settings.iterations)
@@ -202,11 +209,13 @@ class DecodingTask(Task):
                 yield Score(method, len(sent), error_rates(wrong), {"code": name} | condition)
 
     def _channels(
-        self, code: Code, sweep: Sweep
+        self, code: Code, sweep: Sweep, splits: Splits | None
     ) -> Iterator[tuple[dict[str, Any], np.ndarray, np.ndarray, np.ndarray | None]]:
         """Each condition, with the words sent, the LLRs received, and the true LLRs if they are known."""
         if sweep.llrs:
-            yield {"channel": Path(sweep.llrs).name}, *read_recorded(code, sweep.llrs, sweep.sent), None
+            sent, llr = read_recorded(code, sweep.llrs, sweep.sent)
+            left_out, kept = leave_out_seen(word_records(sent, llr), splits if sweep.split == "auto" else None)
+            yield {"channel": Path(sweep.llrs).name} | left_out, sent[kept], llr[kept], None
             return
         probability = self.channel.burst_probability
         for burst, snr_db in itertools.product(sweep.burst, sweep.snr_db):
@@ -237,6 +246,7 @@ class DecodingTask(Task):
         yield "one wrong bit", Word(np.where(np.arange(len(llr)) == 0, 1.0, -5.0))
         yield "erased bits", Word(np.where(np.arange(len(llr)) % 16 == 0, 0, llr))
         yield "a huge burst", Word(np.where(np.arange(len(llr)) == 1, 1e9, llr))
+        yield "16-bit LLRs", Word((1000 * llr).round())
 
     def _own_code(self, path: Path | None, options: ReadOptions) -> Code:
         options.allow("a code")

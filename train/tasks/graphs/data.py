@@ -16,9 +16,11 @@ from graphkiln.runtime.tasks.graphs.encoding import Style
 from graphkiln.runtime.tasks.graphs.readers.downloads import locate
 from graphkiln.runtime.tasks.graphs.readers.graphs import new_style, read_graphs
 from graphkiln.runtime.tasks.graphs.readers.molecules import MoleculeRecord
+from graphkiln.runtime.tasks.graphs.readers.row_choice import Condition
 from graphkiln.runtime.text.files import files_in
 from graphkiln.runtime.text.matrices import read_table
 from graphkiln.runtime.text.records import ReadOptions, Record, find_field
+from graphkiln.train.data.digests import digests
 from graphkiln.train.data.splits import Splits, fingerprint, random_split
 
 FOLDS = 10
@@ -57,6 +59,14 @@ class GraphData:
         ways += self.split == "ordered" and bool(self.fold)
         require(ways <= 1, "the number of splits chosen", ways, "one: data.split, data.split_column or data.fold")
 
+    @property
+    def rows(self) -> tuple[Condition, ...]:
+        """Which of a table's rows to read."""
+        return ()
+
+    def check(self, records: Sequence[Record]) -> None:
+        """Refuse items that cannot be learnt from together."""
+
 
 def data_path(path: Path | None) -> Path:
     if path is None:
@@ -69,8 +79,11 @@ def load_records(path: Path | None, data: GraphData, **of_molecules: Any) -> tup
     style = new_style(path, data.hydrogens, data.coordinates)
     style = style and replace(style, **of_molecules)
     flags = {"ignore": data.ignore, "smiles_column": data.smiles_column, "id_column": data.id_column}
-    options = ReadOptions(flags | {"scaffolds": data.split == "scaffold"}, keep_bad=data.skip_invalid)
-    return without_bad(list(read_graphs(path, options, style))), Source(style, data.smiles_column, data.skip_invalid)
+    options = ReadOptions(flags | {"scaffolds": data.split == "scaffold", "where": data.rows}, data.skip_invalid)
+    records = without_bad(list(read_graphs(path, options, style)))
+    with located(path):
+        data.check(records)
+    return records, Source(style, data.smiles_column, data.skip_invalid, data.rows)
 
 
 def without_bad(records: list[Record]) -> list[Record]:
@@ -88,9 +101,11 @@ def make_splits(
 ) -> Splits:
     """Whatever way is chosen, a missing validation part is taken from the training items.
 
-    What is drawn at random keeps the items of each of the `compounds` together.
+    What is drawn at random keeps the items of each of the `compounds` together, or else each molecule's.
     """
     seed, keys = data.split_seed, compounds or range(len(records))
+    if not compounds and isinstance(records[0], MoleculeRecord):
+        keys = digests(record.item for record in records).tolist()
 
     def drawn(positions: Iterable[int], test: float) -> list[list[int]]:
         groups = _groups(keys, positions)

@@ -22,11 +22,11 @@ from graphkiln.runtime.tasks.motion.skeleton import Clip
 from graphkiln.runtime.tasks.tensors import Dims
 from graphkiln.runtime.text.records import ReadOptions, Record
 from graphkiln.train.data.batches import Batch, Collator, structure_inputs
-from graphkiln.train.data.splits import Splits, fingerprint
+from graphkiln.train.data.splits import Splits, fingerprint, leave_out_seen
 from graphkiln.train.networks.fgnn.layer import EdgeKind
 from graphkiln.train.networks.fgnn.network import fgnn_cost
 from graphkiln.train.settings import TrainSettings
-from graphkiln.train.task import Experiment, Predict, Score, Task
+from graphkiln.train.task import Experiment, Predict, Score, Task, seen_by
 from graphkiln.train.tasks.motion.body_parts import body_parts, bones, mirror_partners
 from graphkiln.train.tasks.motion.data import Recordings, read_recordings
 from graphkiln.train.tasks.motion.network import Forecaster
@@ -60,6 +60,7 @@ class MotionData:
 @dataclass(frozen=True)
 class MotionEvaluation:
     windows: Literal["protocol", "all"] = "protocol"  # Mao et al.'s eight for each action, or every one.
+    split: Literal["auto", "all"] = "auto"  # "all" scores the test windows that training has met, too.
 
 
 @dataclass(frozen=True)
@@ -159,7 +160,9 @@ class MotionTask(Task):
         ]
         validation = collator.passes([collator.encode(record) for record in task._records(windows)])
         batches = _Windows(torch.from_numpy(poses), starts, data, train.batch_size)
-        return Experiment(task, batches, {"validation": validation}, fingerprint([Record(take) for take in takes]))
+        identity = fingerprint([Record(take) for take in takes])
+        seen = seen_by(train.start_from).with_items([frame for take in (*takes, *held) for frame in _known_as(take)])
+        return Experiment(task, batches, {"validation": validation}, identity, Splits(seen=seen))
 
     def loss(self, network: Forecaster, batch: Batch) -> tuple[Tensor, Tensor]:
         """The mean distance of the joints, which is the measure, and a little of the same for their rotations."""
@@ -178,10 +181,13 @@ class MotionTask(Task):
     ) -> Iterator[Score]:
         by_action = defaultdict(list)
         found = self._recordings(path, options)
-        for action, window in found.test_windows(self.codec.past, self.codec.future, every=settings.windows == "all"):
-            by_action[action].append((action, window))
-        if not by_action:
+        tested = list(found.test_windows(self.codec.past, self.codec.future, every=settings.windows == "all"))
+        if not tested:
             raise InputError(f"{path} has no test takes; put them in a folder called test")
+        last_frames = [Record(_known_as(window)[-1]) for _, window in tested]
+        left_out, kept = leave_out_seen(last_frames, splits if settings.split == "auto" else None)
+        for k in kept:
+            by_action[tested[k][0]].append(tested[k])
         means = defaultdict(list)
         for action, windows in by_action.items():
             records = self._records(windows)
@@ -191,10 +197,10 @@ class MotionTask(Task):
                 ("last frame", self.codec.trivial_outputs(items, targets)),
             ):
                 means[method].append(self.codec.errors(outputs, targets))
-                yield Score(method, len(records), means[method][-1], {"action": action})
+                yield Score(method, len(records), means[method][-1], {"action": action} | left_out)
         for method, errors in means.items():
             mean = {name: float(np.mean([each[name] for each in errors])) for name in errors[0]}
-            yield Score(method, sum(map(len, by_action.values())), mean, {"action": "mean"})
+            yield Score(method, sum(map(len, by_action.values())), mean, {"action": "mean"} | left_out)
 
     def examples(self, path: Path | None, options: ReadOptions, count: int) -> list[Record]:
         found, length = self._recordings(path, options), self.codec.past + self.codec.future
@@ -213,7 +219,7 @@ class MotionTask(Task):
         """Each joint swings about its mean rotation."""
         mean, deviation = np.array(self.mean)[:, :3], np.array(self.deviation)[:, :3]
         phases = rng.uniform(0, 7, (count, 1, *mean.shape)) + 0.05 * np.arange(self.codec.past)[:, None, None]
-        return [Record(Clip(mean + deviation * np.sin(phase)), id=k) for k, phase in enumerate(phases)]
+        return [Record(Clip(mean + deviation * np.sin(phase))) for phase in phases]
 
     def edge_cases(self, items: Sequence[Clip], shapes: Sequence[Dims]) -> Iterator[tuple[str, Clip]]:
         rotations = items[0].rotations
@@ -233,6 +239,11 @@ class MotionTask(Task):
         if abs(stride - round(stride)) > RATE_TOLERANCE * stride:
             raise InputError(f"{path} has another frame rate than the model's {1 / self.codec.frame_seconds:.4g}")
         return dataclasses.replace(found, stride=round(stride))
+
+
+def _known_as(frames: np.ndarray) -> np.ndarray:
+    """A window counts as trained on if its last frame was."""
+    return frames.astype("<f4")
 
 
 def _hold_out(found: Recordings, share: float, window: int) -> tuple[list[np.ndarray], list[np.ndarray]]:
