@@ -9,9 +9,9 @@ from pathlib import Path
 from graphkiln.export.builders.base import Builder, Trial
 from graphkiln.export.tuning import time_backends, time_buckets
 from graphkiln.runtime.backends import BACKENDS, NotRun, backend_class, checker, ready_class, resolve
-from graphkiln.runtime.backends.gating import require_not_refused
 from graphkiln.runtime.errors import BackendUnavailable, GraphkilnWarning, InputError
 from graphkiln.runtime.parity.check import ParityReport, check_parity
+from graphkiln.runtime.parity.serving import note_report
 from graphkiln.runtime.progress import Report, silent
 from graphkiln.runtime.schema import unknown
 from graphkiln.runtime.store.atomic import publish
@@ -60,7 +60,7 @@ def build_opened(
 ) -> BuildReport:
     try:
         kind: type[Builder] = resolve(BACKENDS[backend].builder, "graphkiln.export.builders")
-        require_not_refused(bundle, checker(backend, precision), precision)
+        bundle.require_not_refused(checker(backend, precision), precision)
         if tune:
             kind.require_tuning(backend)
         target, not_run = _target(kind, backend, precision, arch)
@@ -80,8 +80,8 @@ def build_opened(
                 report("measuring", 0, 1)
                 built.route_by(seconds := time_buckets(built))
                 speeds = {} if built.emulated else time_backends(built)
-                built.note_verdict(parity.passed)
             write_manifest(folder, "engines", EnginesManifest(key, layers, speeds, seconds))
+            note_report(built, parity)
     except BackendUnavailable as error:
         raise type(error)(f"{backend} cannot build: {error}") from None
     return BuildReport(key, str(key.folder(root)), engines, layers, speeds, parity, trials)

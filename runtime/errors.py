@@ -39,6 +39,10 @@ class BackendUnavailable(GraphkilnError):
     exit_status = 3
 
 
+class PassedOver(BackendUnavailable):
+    """For a reason of which `auto` warns, since the user expects this backend."""
+
+
 class GraphkilnWarning(UserWarning):
     """Something works, but not as the user may expect."""
 

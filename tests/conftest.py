@@ -42,6 +42,18 @@ def pytest_runtest_makereport(item):
     return report
 
 
+@pytest.fixture(scope="session", autouse=True)
+def cache_of_the_run(tmp_path_factory):
+    os.environ["GRAPHKILN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path_factory, monkeypatch):
+    """Or a failure that one test plants would bar the same bundle in the next."""
+    monkeypatch.setenv("GRAPHKILN_CACHE", str(folder := tmp_path_factory.mktemp("cache")))
+    return folder
+
+
 @pytest.fixture(scope="session")
 def shared(tmp_path_factory, request):
     """One folder for the whole run. Each worker's own temporary folder lies in the run's."""

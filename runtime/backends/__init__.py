@@ -4,20 +4,21 @@ import logging
 import os
 import pkgutil
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from operator import methodcaller
 from pathlib import Path
 from typing import Any, Literal
 
 from graphkiln.runtime import limits
-from graphkiln.runtime.backends import gating
 from graphkiln.runtime.backends.base import Backend
 from graphkiln.runtime.backends.cuda.presence import require_gpu
-from graphkiln.runtime.errors import BackendUnavailable, GraphkilnWarning, InputError
+from graphkiln.runtime.errors import BackendUnavailable, GraphkilnWarning, InputError, PassedOver
 from graphkiln.runtime.schema import require, unknown
 from graphkiln.runtime.store.bundle import Bundle
-from graphkiln.runtime.store.engines import StaleEngines, built_engines, engine_root, find_engines
+from graphkiln.runtime.store.engines import built_engines, engine_root, find_engines
+from graphkiln.runtime.store.verdicts import checker_of_files
 
 ALL = "all"
 
@@ -78,73 +79,47 @@ def ready_class(name: str) -> type[Backend]:
 
 def checker(name: str, precision: str) -> str:
     """The backend whose verdict stands for this one's."""
-    return gating.checker_of_files(precision) if name in BACKENDS and BACKENDS[name].onnx else name
+    return checker_of_files(precision) if name in BACKENDS and BACKENDS[name].onnx else name
 
 
-def needs_a_verdict(name: str) -> bool:
-    """Engines are checked as they are built, and a GPU owes nothing to the kind of CPU."""
-    return name not in BACKENDS or not (BACKENDS[name].gpu or BACKENDS[name].builder)
-
-
-def doubt(bundle: Bundle, name: str, precision: str) -> str | None:
-    """Why the bundle's verdicts do not vouch for this backend here, if so."""
-    if failure := gating.failure_here(bundle, name, precision):
-        return f"{name} has failed in {precision} on this kind of CPU ({failure.reason})"
-    checkers = {name, checker(name, precision)}
-    if not needs_a_verdict(name) or any(gating.has_passed_here(bundle, each, precision) for each in checkers):
-        return None
-    return f"{name} has not passed in {precision} on this kind of CPU; run graphkiln verify {bundle.path}"
-
-
-def open_backend(
-    bundle: Bundle,
-    name: str,
-    precision: str | None,
-    threads: int | None,
-    engine_dir: str | os.PathLike[str] | None = None,
-) -> Backend:
-    """To serve from. It refuses what has failed on this kind of CPU, and warns of what has not passed."""
-    backend = _open_chosen(bundle, name, precision, threads, engine_dir, serving=True)
-    if why := doubt(bundle, backend.name, backend.precision):
-        warnings.warn(why, GraphkilnWarning, stacklevel=3)
-    return backend
-
-
-def _open_chosen(
+def open_chosen(
     bundle: Bundle,
     name: str,
     precision: str | None,
     threads: int | None,
     engine_dir: str | os.PathLike[str] | None,
-    *,
-    serving: bool,
+    admit: Callable[[Backend], None] = lambda backend: None,
 ) -> Backend:
+    """`admit` may refuse a backend that has opened."""
     fine = threads is None or (isinstance(threads, int) and 1 <= threads <= limits.THREADS)
     require(fine, "threads", threads, f"1 to {limits.THREADS}")
     root = engine_root(bundle, engine_dir)
     if engine_dir is not None and not root.is_dir():
         raise InputError(f"the engine folder {root} does not exist; check the path, or build into it first")
     if name == "auto":
-        return _open_fastest(bundle, precision, threads, root)
+        return _open_fastest(bundle, precision, threads, root, admit)
     try:
-        chosen = bundle.choose_precision(precision)
-        if serving:
-            gating.require_not_failed_here(bundle, name, chosen)
-        return _open(bundle, name, chosen, threads, root)
+        return _open(bundle, name, bundle.choose_precision(precision), threads, root, [admit])
     except BackendUnavailable as error:
         raise BackendUnavailable(f"{name} cannot run: {error}") from None
 
 
-def _open(bundle: Bundle, name: str, precision: str, threads: int | None, root: Path) -> Backend:
+def _open(
+    bundle: Bundle, name: str, precision: str, threads: int | None, root: Path, checks: list[Callable[[Backend], None]]
+) -> Backend:
     chosen = ready_class(name)
     warning = chosen.check_precision(precision)
-    gating.require_not_refused(bundle, checker(name, precision), precision)
+    bundle.require_not_refused(checker(name, precision), precision)
     folder, built = None, None
     if BACKENDS[name].builder:
         folder, built = find_engines(bundle, chosen.engine_key(bundle, precision), root)
-    backend = chosen(bundle, precision, threads, folder)
-    if built:
-        backend.route_by(built.seconds)
+    with ExitStack() as on_failure:
+        backend = on_failure.enter_context(closing(chosen(bundle, precision, threads, folder)))
+        if built:
+            backend.route_by(built.seconds)
+        for check in checks:
+            check(backend)
+        on_failure.pop_all()
     if warning:
         warnings.warn(warning, GraphkilnWarning, stacklevel=2)
     return backend
@@ -155,15 +130,15 @@ def open_each(
 ) -> Iterator[Backend | NotRun]:
     """The named backend; or for "all", each backend in each precision, or the reason why it cannot run.
 
-    They are to be checked, so one that has failed on this kind of CPU gets another try.
+    They are to be checked, so one that has failed on this kind of device gets another try.
     """
     if name != ALL:
-        yield _open_chosen(bundle, name, precision, threads, engine_dir, serving=False)
+        yield open_chosen(bundle, name, precision, threads, engine_dir)
         return
     for chosen in _precisions(bundle, precision):
         for each in BACKENDS:
             try:
-                yield _open_chosen(bundle, each, chosen, threads, engine_dir, serving=False)
+                yield open_chosen(bundle, each, chosen, threads, engine_dir)
             except BackendUnavailable as error:
                 yield NotRun(each, chosen, str(error).removeprefix(f"{each} cannot run: "))
 
@@ -189,30 +164,20 @@ def _ranking(bundle: Bundle, precision: str, root: Path) -> list[str]:
     return sorted(speeds, key=lambda name: -speeds[name])
 
 
-def _open_fastest(bundle: Bundle, precision: str | None, threads: int | None, root: Path) -> Backend:
-    """Of the backends that work here and have their engines; in the first precision that any can run.
-
-    One that has not passed on this kind of CPU comes after all that have, and one that has failed is left out.
-    """
+def _open_fastest(
+    bundle: Bundle, precision: str | None, threads: int | None, root: Path, admit: Callable[[Backend], None]
+) -> Backend:
+    """Of the backends that work here and have their engines; in the first precision that any can run."""
     causes = []
-    ranked = [(name, each) for each in _precisions(bundle, precision) for name in _ranking(bundle, each, root)]
-    doubts = {choice: doubt(bundle, *choice) for choice in ranked}
-    for name, chosen in sorted(ranked, key=lambda choice: bool(doubts[choice])):
-        try:
-            gating.require_not_failed_here(bundle, name, chosen)
-            with ExitStack() as on_failure:
-                backend = on_failure.enter_context(closing(_open(bundle, name, chosen, threads, root)))
-                backend.check_for_auto()
-                on_failure.pop_all()
-        except BackendUnavailable as error:
-            causes.append(f"\n  {name}, {chosen}: {error}")
-            if isinstance(error, StaleEngines):
-                warnings.warn(f"{name} is passed over: {error}", GraphkilnWarning, stacklevel=2)
-        else:
-            passed = {(each.backend, each.precision) for each in bundle.manifest.verdicts if each.passed}
-            better = ranked[: ranked.index((name, chosen))] if not doubts[name, chosen] else []
-            if why := next((doubts[each] for each in better if each in passed and doubts[each]), None):
-                warnings.warn(f"auto takes {name} in {chosen}, since {why}", GraphkilnWarning, stacklevel=2)
-            logging.getLogger("graphkiln").info("auto chose %s in %s for %s", name, chosen, bundle.path)
-            return backend
+    for chosen in _precisions(bundle, precision):
+        for name in _ranking(bundle, chosen, root):
+            try:
+                backend = _open(bundle, name, chosen, threads, root, [methodcaller("check_for_auto"), admit])
+            except BackendUnavailable as error:
+                causes.append(f"\n  {name}, {chosen}: {error}")
+                if isinstance(error, PassedOver):
+                    warnings.warn(f"{name} is passed over: {error}", GraphkilnWarning, stacklevel=2)
+            else:
+                logging.getLogger("graphkiln").info("auto chose %s in %s for %s", name, chosen, bundle.path)
+                return backend
     raise BackendUnavailable(f"no backend can run {bundle.path} here:{''.join(causes)}")

@@ -65,10 +65,6 @@ class Backend(ABC):
         """Raises if `auto` must pass it over, though it has opened."""
         return None
 
-    def note_verdict(self, passed: bool) -> None:
-        """It has been checked on the bundle's golden cases."""
-        return None
-
     # Answering.
 
     def answer(self, items: Sequence[Any]) -> list[np.ndarray | InputError]:

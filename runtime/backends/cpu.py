@@ -56,7 +56,7 @@ def has_bf16() -> bool:
 
 
 def cpu_kind() -> str:
-    """CPUs of one kind do a lower precision's arithmetic alike."""
+    """CPUs of one kind do their arithmetic alike."""
     return " ".join([platform.machine(), *sorted(cpu_flags() & _ARITHMETIC)])
 
 

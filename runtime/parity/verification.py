@@ -6,18 +6,20 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from graphkiln.runtime.backends import ALL, BACKENDS, NotRun, needs_a_verdict, open_each
+from graphkiln.runtime.backends import ALL, BACKENDS, NotRun, open_each
 from graphkiln.runtime.backends.base import Backend
 from graphkiln.runtime.backends.cpu import cpu_name
-from graphkiln.runtime.backends.gating import EMULATION, note_verdict, require_not_refused
 from graphkiln.runtime.backends.native.cuda.library import import_triton
 from graphkiln.runtime.errors import BackendUnavailable, InputError
 from graphkiln.runtime.parity.audit import GOLDEN_CASES, Audit, audit
 from graphkiln.runtime.parity.check import Failure, ParityReport, check_parity
 from graphkiln.runtime.parity.fingerprints import Fingerprints
+from graphkiln.runtime.parity.readings import other_readings
+from graphkiln.runtime.parity.serving import note_report
 from graphkiln.runtime.progress import Report, silent
 from graphkiln.runtime.schema import unknown
 from graphkiln.runtime.store.bundle import Bundle, open_bundle
+from graphkiln.runtime.store.verdicts import EMULATION
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,7 @@ class Verification:
     bundle: str
     status: Literal["passed", "failed", "emulated"]
     results: tuple[ParityReport | NotRun, ...]
-    problems: tuple[str, ...]  # What had to run and did not.
+    problems: tuple[str, ...]  # What had to run and did not, and an RDKit that reads otherwise.
     audit: Audit | None = None
 
     @property
@@ -58,6 +60,7 @@ def verify(
 ) -> Verification:
     """Check a bundle against its golden cases: by default on every backend and precision that can run here.
 
+    What fails is refused by `load` on this kind of device, until it passes.
     It fails if a backend in `require` did not run. `budget` replaces the one that it was exported with.
     `emulate` runs native-cuda's kernels with no GPU; if they agree, the status is "emulated", never "passed".
     """
@@ -71,10 +74,8 @@ def golden_check(bundle: Bundle, budget: float | None) -> Callable[[Backend], Pa
 
     def check(backend: Backend) -> ParityReport:
         report = check_parity(backend, cases, budget=budget, fingerprints=fingerprints)
-        backend.note_verdict(report.passed)
-        if budget is None and needs_a_verdict(backend.name):
-            reason = str(report.failures[0]) if report.failures else ""
-            note_verdict(bundle, backend.name, backend.precision, report.passed, reason)
+        if budget is None:
+            note_report(backend, report)
         return report
 
     return check
@@ -101,7 +102,7 @@ def backends_to_verify(
             try:
                 from graphkiln.runtime.backends.onnxruntime.emulation import Emulation
 
-                require_not_refused(bundle, EMULATION, chosen)
+                bundle.require_not_refused(EMULATION, chosen)
             except BackendUnavailable as error:
                 yield NotRun(EMULATION, chosen, str(error))
             except ImportError:
@@ -158,6 +159,7 @@ def verify_each(
         for p in precisions
         if (name, p) not in ran - emulated
     ]
+    problems += filter(None, [other_readings(bundle)])
     failed = problems or any(result.status == "failed" for result in results)
     status: Any = "failed" if failed else "emulated" if emulated else "passed"
     return Verification(

@@ -7,14 +7,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from graphkiln.runtime.errors import BackendUnavailable, InputError
+from graphkiln.runtime.errors import BackendUnavailable, InputError, PassedOver
 from graphkiln.runtime.store.bundle import Bundle
 from graphkiln.runtime.store.manifest import NAME, read_manifest
 
 ENGINES = "engines"
 
 
-class StaleEngines(BackendUnavailable):
+class StaleEngines(PassedOver):
     """There are engines, but for another library, device or bundle."""
 
 

@@ -1,6 +1,4 @@
-"""Each backend passes or fails a lower precision by itself, and on one kind of CPU."""
-
-import warnings
+"""Each backend passes or fails a precision by itself, and on one kind of device."""
 
 import numpy as np
 import pytest
@@ -9,7 +7,8 @@ from graphkiln.export import build, export
 from graphkiln.runtime import BackendUnavailable, CheckFailed, GraphkilnWarning, load, verify
 from graphkiln.runtime.backends.native.cpu.backend import NativeCpu
 from graphkiln.runtime.backends.onnxruntime.emulation import Emulation
-from graphkiln.runtime.store.bundle import open_bundle
+from graphkiln.runtime.store import notes
+from graphkiln.runtime.store.bundle import Bundle
 from graphkiln.train.checkpoint import write_checkpoint
 from support import edit_manifest, random_classifier, ring
 
@@ -84,52 +83,80 @@ def test_fp32_must_pass_everywhere(exported, monkeypatch):
         exported("fp32")
 
 
-def test_another_kind_of_cpu_must_verify_for_itself(exported, monkeypatch):
-    bundle = exported("bf16", "fp32")
-    assert chosen(bundle) == ("native-cpu", "bf16")
-    monkeypatch.setattr("graphkiln.runtime.backends.gating.cpu_kind", lambda: "abacus")
-    assert verify(bundle, budget=0.5).passed  # Another budget than the bundle's settles nothing.
-    with pytest.warns(GraphkilnWarning, match="auto takes native-cpu in fp32, since native-cpu has not passed in bf16"):
-        assert chosen(bundle) == ("native-cpu", "fp32")
-    for options in ({"precision": "bf16"}, {"backend": "native-cpu"}):
-        with pytest.warns(GraphkilnWarning, match="not passed in bf16 on this kind of CPU; run graphkiln verify"):
-            assert chosen(bundle, **options) == ("native-cpu", "bf16")
-
-    assert verify(bundle).passed
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*has not passed")
-        assert chosen(bundle) == ("native-cpu", "bf16")
-    spoil(monkeypatch, NativeCpu, "bf16")
-    assert not verify(bundle).passed
-    with pytest.warns(GraphkilnWarning, match="has failed"):
-        assert chosen(bundle) == ("native-cpu", "fp32")
+def on_another_cpu(monkeypatch):
+    monkeypatch.setattr("graphkiln.runtime.parity.serving.cpu_kind", lambda: "abacus")
 
 
-def test_what_fails_verify_on_another_kind_of_cpu_is_refused_until_it_passes(exported, monkeypatch):
-    bundle = exported("bf16")
-    monkeypatch.setattr("graphkiln.runtime.backends.gating.cpu_kind", lambda: "abacus")
+@pytest.fixture
+def read_only(monkeypatch):
+    """Permissions would not hold for root."""
+    honest = notes.publish
+
+    def publish(file, **options):
+        if file.name == ".verdicts.json":
+            raise PermissionError
+        return honest(file, **options)
+
+    monkeypatch.setattr(notes, "publish", publish)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_another_kind_of_cpu_answers_golden_cases_once_before_it_serves(exported, monkeypatch, precision, read_only):
+    bundle = exported(precision)
+    on_another_cpu(monkeypatch)
     with monkeypatch.context() as broken:
-        spoil(broken, NativeCpu, "bf16")
-        assert not verify(bundle, "native-cpu").passed
-    for backend in ("auto", "native-cpu"):
-        with pytest.raises(BackendUnavailable, match=r"verify failed it in bf16 on this kind of CPU \(.+\)"):
-            load(bundle, backend)
+        spoil(broken, NativeCpu, precision)
+        with pytest.raises(
+            BackendUnavailable, match=f"answers golden cases wrongly in {precision} on this kind of CPU"
+        ):
+            load(bundle, "native-cpu")
+    assert chosen(bundle) == ("native-cpu", precision)
+    monkeypatch.setattr(Bundle, "cases", lambda *_: pytest.fail("it has passed here"))
+    assert chosen(bundle) == ("native-cpu", precision)
+    monkeypatch.setattr(NativeCpu, "identify", classmethod(lambda cls: ("newer kernels", "")))
+    with pytest.raises(pytest.fail.Exception):
+        load(bundle)
+
+
+@pytest.mark.parametrize("kept_in", ["the cache", "the bundle"])
+def test_what_fails_verify_is_refused_until_it_passes(exported, monkeypatch, request, tmp_path, kept_in):
+    bundle = exported("fp32")
+    if kept_in == "the cache":
+        request.getfixturevalue("read_only")
+    with monkeypatch.context() as broken:
+        spoil(broken, NativeCpu, "fp32")
+        assert not verify(bundle).passed
+    if kept_in == "the bundle":
+        monkeypatch.setenv("GRAPHKILN_CACHE", str(tmp_path / "another user's"))
+    with pytest.warns(GraphkilnWarning, match="native-cpu is passed over"):
+        assert chosen(bundle) == ("onnxruntime-cpu", "fp32")
+    with pytest.raises(BackendUnavailable, match=r"verify failed it in fp32 on this kind of CPU \(.+\)"):
+        load(bundle, "native-cpu")
+    with monkeypatch.context() as elsewhere:
+        on_another_cpu(elsewhere)
+        assert chosen(bundle) == ("native-cpu", "fp32")
     assert verify(bundle, "native-cpu").passed
-    assert chosen(bundle) == ("native-cpu", "bf16")
+    assert chosen(bundle) == ("native-cpu", "fp32")
 
 
-def test_predict_warns_of_what_has_not_passed_on_this_kind_of_cpu(exported, monkeypatch, cli, tmp_path):
-    bundle = exported("bf16")
-    (file := tmp_path / "a.jsonl").write_text('{"num_nodes": 2, "edges": [[0, 1]], "node_labels": [0, 1]}')
-    assert "has not passed" not in cli("predict", bundle, file).err
-    monkeypatch.setattr("graphkiln.runtime.backends.gating.cpu_kind", lambda: "abacus")
-    result = cli("predict", bundle, file)
-    assert result.status == 0
-    assert "native-cpu has not passed in bf16 on this kind of CPU" in result.err
+def test_a_failure_on_the_data_is_kept_without_its_ids_until_data_passes(exported, monkeypatch, cli, tmp_path, cache):
+    bundle = exported("fp32")
+    (file := tmp_path / "a.jsonl").write_text(
+        '{"id": "SECRET", "num_nodes": 2, "edges": [[0, 1]], "node_labels": [0, 1]}'
+    )
+    with monkeypatch.context() as broken:
+        spoil(broken, NativeCpu, "fp32")
+        assert "SECRET" in cli("verify", bundle, "--data", file).out
+    kept = [bundle / ".verdicts.json", *cache.rglob("*.json")]
+    assert ["SECRET" in each.read_text() for each in kept] == [False, False]
+    assert verify(bundle).passed
+    assert "verify --data again" in cli("predict", bundle, file, "--backend", "native-cpu").err
+    assert cli("verify", bundle, "--data", file).status == 0
+    assert chosen(bundle) == ("native-cpu", "fp32")
 
 
-def test_a_bundle_without_verdicts_allows_every_backend_on_any_cpu(exported, monkeypatch):
+def test_a_bundle_without_verdicts_is_tried_like_any_other(exported, monkeypatch):
     edit_manifest(bundle := exported("bf16", "fp32"), lambda manifest: manifest.pop("verdicts"))
-    monkeypatch.setattr("graphkiln.runtime.backends.gating.cpu_kind", lambda: "abacus")
-    assert open_bundle(bundle).manifest.verdicts == ()
-    assert chosen(bundle) == ("native-cpu", "bf16")
+    spoil(monkeypatch, NativeCpu, "bf16")
+    with pytest.warns(GraphkilnWarning, match="answers golden cases wrongly in bf16"):
+        assert chosen(bundle) == ("native-cpu", "fp32")

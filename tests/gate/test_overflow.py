@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from graphkiln.export import export
-from graphkiln.runtime.backends import open_backend
+from graphkiln.runtime.parity.serving import open_backend
 from graphkiln.runtime.store.bundle import open_bundle
 from graphkiln.train.checkpoint import read_checkpoint, write_checkpoint
 from graphkiln.train.original import Original

@@ -95,7 +95,8 @@ def test_it_builds_with_no_gpu_and_its_engines_hold_no_weights(cli, tiny_bundle,
     assert (refused.status, "of shared memory, and sm_120 has 1 KB" in refused.err) == (3, True)
 
 
-def test_auto_takes_it_only_where_it_has_passed_and_a_call_is_one_launch(driver, tiny_bundle, tmp_path, monkeypatch):
+def test_auto_takes_it_only_where_it_passes_and_a_call_is_one_launch(driver, tiny_bundle, copy, tmp_path, monkeypatch):
+    tiny_bundle = copy(tiny_bundle)
     driver.pose_as_a_gpu((12, 0))
     monkeypatch.setattr("graphkiln.export.building.time_backends", lambda backend: {})
     assert build(tiny_bundle, "native-cuda", engine_dir=tmp_path).parity.passed
@@ -110,16 +111,16 @@ def test_auto_takes_it_only_where_it_has_passed_and_a_call_is_one_launch(driver,
         model.warmup()
         np.testing.assert_array_equal(model.predict([graph]), first)
 
-    driver.settings.uuid = b"another GPU"
-    with pytest.warns(GraphkilnWarning, match="has not passed on this GPU yet; run `graphkiln verify"):
+    driver.settings.name = b"Another GPU"
+    with monkeypatch.context() as patch:
+        patch.setattr(ppgn, "_bias", lambda layer: np.ones(len(layer.weight), np.float32))
+        with pytest.warns(GraphkilnWarning, match="answers golden cases wrongly in fp32 on this kind of GPU"):
+            assert load(tiny_bundle, engine_dir=tmp_path).backend != "native-cuda"
+        assert not verify(tiny_bundle, "native-cuda", engine_dir=tmp_path).passed
+    with pytest.warns(GraphkilnWarning, match="verify failed it"):
         assert load(tiny_bundle, engine_dir=tmp_path).backend != "native-cuda"
     assert verify(tiny_bundle, "native-cuda", engine_dir=tmp_path).passed
     assert load(tiny_bundle, engine_dir=tmp_path).backend == "native-cuda"
-    with monkeypatch.context() as patch:
-        patch.setattr(ppgn, "_bias", lambda layer: np.ones(len(layer.weight), np.float32))
-        assert not verify(tiny_bundle, "native-cuda", engine_dir=tmp_path).passed
-    with pytest.warns(GraphkilnWarning, match="has not passed"):
-        assert load(tiny_bundle, engine_dir=tmp_path).backend != "native-cuda"
 
     driver.pose_as_a_gpu((8, 9))
     with pytest.raises(BackendUnavailable, match="built for device sm_120, not sm_89"):

@@ -11,7 +11,8 @@ import pytest
 pytest.importorskip("cuda.bindings.driver")
 
 from graphkiln.export import build
-from graphkiln.runtime import BackendUnavailable, InputError, Model, load, verify
+from graphkiln.runtime import BackendUnavailable, GraphkilnWarning, InputError, Model, load, verify
+from graphkiln.runtime.backends import backend_class
 from graphkiln.runtime.backends.cuda.lane import Lane
 from graphkiln.runtime.backends.inductor.cuda import InductorCuda
 from graphkiln.runtime.backends.onnxruntime import cuda as onnxruntime_cuda
@@ -22,9 +23,9 @@ from support import ring
 
 
 @pytest.fixture
-def engines(driver, decoder_bundle, tmp_path):
-    build(decoder_bundle, "tensorrt", engine_dir=tmp_path)
-    return {"path": decoder_bundle, "backend": "tensorrt", "engine_dir": tmp_path}
+def engines(driver, decoder_bundle, copy, tmp_path):
+    build(bundle := copy(decoder_bundle), "tensorrt", engine_dir=tmp_path)
+    return {"path": bundle, "backend": "tensorrt", "engine_dir": tmp_path}
 
 
 @pytest.fixture(params=["tensorrt", "tensorrt-rtx", "onnxruntime-cuda", "inductor-cuda"])
@@ -128,6 +129,22 @@ def test_short_and_misaligned_buffers_are_caught(driver, engines, monkeypatch):
     with pytest.raises(BackendUnavailable, match="LAUNCH_FAILED"):
         verify(**engines)
     assert "misaligned" in driver.fault
+
+
+@pytest.mark.parametrize("name", ["onnxruntime-cuda", "tensorrt-rtx"])
+def test_a_gpu_that_has_not_been_checked_answers_golden_cases_first(
+    driver, decoder_bundle, tmp_path, monkeypatch, name
+):
+    if name == "tensorrt-rtx":
+        monkeypatch.setattr("graphkiln.export.building.time_backends", lambda backend: {})
+        build(decoder_bundle, name, engine_dir=tmp_path)
+    driver.settings.name = b"Another GPU"
+    with monkeypatch.context() as patch:
+        kind = backend_class(name)
+        patch.setattr(kind, "answer", lambda self, items, honest=kind.answer: [-x for x in honest(self, items)])
+        with pytest.warns(GraphkilnWarning, match="is passed over: it answers golden cases wrongly .* kind of GPU"):
+            assert load(decoder_bundle, engine_dir=tmp_path).backend != name
+    assert load(decoder_bundle, engine_dir=tmp_path).backend == name
 
 
 def test_every_driver_status_is_checked(driver, engines):

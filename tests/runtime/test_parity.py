@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from graphkiln.runtime import verify
-from graphkiln.runtime.backends import open_backend
 from graphkiln.runtime.parity.check import check_parity
 from graphkiln.runtime.parity.comparison import compare, measure_spread
+from graphkiln.runtime.parity.serving import open_backend
 from graphkiln.runtime.store.bundle import open_bundle
 from graphkiln.runtime.store.golden import Case
 from support import edit_manifest

@@ -18,7 +18,6 @@ class Settings(ctypes.Structure):
         *((name, ctypes.c_int) for name in ("present", "major", "minor", "version")),
         *((name, ctypes.c_int) for name in ("runs_kernels", "keeps_a_log", "failing_call")),
         ("name", ctypes.c_char * 64),
-        ("uuid", ctypes.c_char * 16),
     )
 
 

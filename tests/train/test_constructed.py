@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from graphkiln.runtime import InputError, load
-from graphkiln.runtime.backends import open_backend
+from graphkiln.runtime.parity.serving import open_backend
 from graphkiln.runtime.store.bundle import open_bundle
 from graphkiln.runtime.tasks.factors.model import GraphicalModel
 from graphkiln.runtime.tasks.tensors import dims_of

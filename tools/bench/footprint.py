@@ -12,7 +12,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from graphkiln.runtime.backends import BACKENDS, open_backend
+from graphkiln.runtime.backends import BACKENDS, open_chosen
 from graphkiln.runtime.errors import WorkFailed
 from graphkiln.runtime.store.bundle import open_bundle
 from graphkiln.runtime.tasks.codec import Codec
@@ -59,7 +59,7 @@ def _serve(job: Job) -> tuple[float, float, float | None]:
     bundle = open_bundle(job.bundle)
     contender: Contender
     if job.name in BACKENDS:
-        contender = Ours(open_backend(bundle, job.name, job.precision, job.threads, job.engine_dir))
+        contender = Ours(open_chosen(bundle, job.name, job.precision, job.threads, job.engine_dir))
     elif job.name in ON_PLAIN_ONNX:
         contender = ON_PLAIN_ONNX[job.name](bundle.codec, Path(job.plain), job.threads)
     else:

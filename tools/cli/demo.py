@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from graphkiln.runtime.backends import open_backend
+from graphkiln.runtime.parity.serving import open_backend
 from graphkiln.runtime.store.atomic import tidying_up
 from graphkiln.runtime.store.bundle import open_bundle
 from graphkiln.runtime.text.records import ReadOptions

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +12,7 @@ from graphkiln.runtime.model import load, stream
 from graphkiln.runtime.parity.check import ParityReport, check_parity
 from graphkiln.runtime.parity.comparison import measure_spread
 from graphkiln.runtime.parity.fingerprints import Fingerprints
+from graphkiln.runtime.parity.serving import note_report
 from graphkiln.runtime.progress import Report
 from graphkiln.runtime.store.bundle import Bundle, open_bundle
 from graphkiln.runtime.store.golden import Case
@@ -40,13 +40,22 @@ def check_against(
     cases = [dataclasses.replace(case, expected=x, names=codec.names_in_answer(x)) for case, x in answered]
     if isinstance(codec, SumProductCodec) and (data or kind_of(other or bundle.path) != "bundle"):
         cases = _held_by(other or bundle.path, codec, cases)
-    spread = np.maximum(bundle.manifest.spread, measure_spread(bundle.codec, cases))
+    spread = np.array(bundle.manifest.spread)
+    if not cases[0].invented:
+        spread = np.maximum(spread, measure_spread(bundle.codec, cases))
     fingerprints = Fingerprints(bundle.path)
     if data:  # Those are of the golden cases.
         from graphkiln.tools.gate.blocks import OriginalBlocks
 
         fingerprints = OriginalBlocks(bundle, checkpoint, cases)
-    return partial(check_parity, cases=cases, spread=spread, budget=budget, fingerprints=fingerprints)
+
+    def check(backend: Backend) -> ParityReport:
+        found = check_parity(backend, cases, spread, budget, fingerprints)
+        if not other and budget is None:  # Another reference or budget says nothing against the backend.
+            note_report(backend, found, on_data=True)
+        return found
+
+    return check
 
 
 def describe_reference(other: Path | None, data: Path | None) -> str:

@@ -69,10 +69,6 @@ class Driver:
         )
         return major, minor
 
-    def uuid(self) -> str:
-        found = self.call(self.api.cuDeviceGetUuid, self.device)
-        return bytes(found.bytes).hex()
-
     def describe(self) -> str:
         name = self.call(self.api.cuDeviceGetName, 256, self.device).partition(b"\0")[0].decode()
         return "{} sm{}{}".format(name, *self.capability())

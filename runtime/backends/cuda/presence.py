@@ -19,12 +19,16 @@ def driver_library() -> ctypes.CDLL:
 
 def is_stand_in() -> bool:
     """Whether the driver is that of `make stand-in`, which simulates a GPU. A pass there is no pass on a GPU."""
-    if gpu_problem():
-        return False
+    return not gpu_problem() and gpu_kind() == "graphkiln stand-in"
+
+
+def gpu_kind() -> str:
+    """The model of the first visible GPU, on which all backends run."""
+    require_gpu()
     driver, device, name = driver_library(), ctypes.c_int(), ctypes.create_string_buffer(256)
-    driver.cuDeviceGet(ctypes.byref(device), 0)
-    driver.cuDeviceGetName(name, len(name), device)
-    return name.value == b"graphkiln stand-in"
+    if status := driver.cuDeviceGet(ctypes.byref(device), 0) or driver.cuDeviceGetName(name, len(name), device):
+        raise BackendUnavailable(f"the NVIDIA driver cannot name its GPU (CUDA error {status}); check nvidia-smi")
+    return name.value.decode(errors="replace")
 
 
 def gpu_problem() -> str | None:

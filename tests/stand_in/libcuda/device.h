@@ -39,7 +39,7 @@ struct Settings {
   int runs_kernels = 1;
   int keeps_a_log = 0;
   int failing_call = 0;  // The one of this number in the log fails.
-  char name[64] = "graphkiln stand-in", uuid[16] = "";
+  char name[64] = "graphkiln stand-in";
 };
 
 struct Module {

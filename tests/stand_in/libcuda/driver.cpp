@@ -123,7 +123,6 @@ Status cuDeviceGet(int* found, int number) CALL(NOTHING, {
   require(!number, INVALID_VALUE, "there is one GPU"), *found = 0;
 })
 Status cuDeviceGetName(char* name, int room, int) CALL(NOTHING, std::snprintf(name, room, "%s", device.settings.name))
-Status cuDeviceGetUuid(char* uuid, int) CALL(NOTHING, std::memcpy(uuid, device.settings.uuid, 16))
 
 Status cuDeviceGetAttribute(int* value, int attribute, int) CALL(NOTHING, {
   constexpr int MAJOR = 75, MINOR = 76;

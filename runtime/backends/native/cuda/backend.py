@@ -5,7 +5,6 @@ import json
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
@@ -23,10 +22,9 @@ from graphkiln.runtime.backends.native.cuda.packing import HEADER, WORDS_A_ROW, 
 from graphkiln.runtime.backends.native.cuda.ppgn import Program
 from graphkiln.runtime.backends.native.cuda.tiles import Tiling
 from graphkiln.runtime.backends.pool import Pool
-from graphkiln.runtime.errors import BackendUnavailable
+from graphkiln.runtime.errors import BackendUnavailable, PassedOver
 from graphkiln.runtime.schema import parse
 from graphkiln.runtime.store.bundle import Bundle
-from graphkiln.runtime.store.engines import StaleEngines
 from graphkiln.runtime.tasks.decoding.rounds import Decode
 from graphkiln.runtime.tasks.decoding.word import Word
 from graphkiln.runtime.tasks.steps import Pairs
@@ -161,17 +159,7 @@ class NativeCuda(PackingBackend):
 
     def check_for_auto(self) -> None:
         if self.emulated:
-            raise StaleEngines("the driver is the stand-in; to run on that, name the backend")
-        if not self._stamp().exists():
-            remedy = f"run `graphkiln verify {self.bundle.path} --backend native-cuda`"
-            raise StaleEngines(f"it has not passed on this GPU yet; {remedy}")
-
-    def note_verdict(self, passed: bool) -> None:
-        with suppress(OSError):  # Where the engines are read-only, it is used only by name.
-            self._stamp().touch() if passed else self._stamp().unlink()
-
-    def _stamp(self) -> Path:
-        return self.engines / f".passed-on-{self._device.driver.uuid()}"
+            raise PassedOver("the driver is the stand-in; to run on that, name the backend")
 
     def warmup(self) -> None:
         with self.workers.borrowed(self.new_worker) as one, self.workers.borrowed(self.new_worker) as other:

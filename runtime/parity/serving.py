@@ -1,0 +1,66 @@
+"""What may serve. What has failed on this kind of device is refused, and what has not passed on it is tried first."""
+
+import os
+import time
+
+import numpy as np
+
+from graphkiln.runtime.backends import BACKENDS, open_chosen
+from graphkiln.runtime.backends.base import Backend
+from graphkiln.runtime.backends.cpu import cpu_kind
+from graphkiln.runtime.backends.cuda.presence import gpu_kind, is_stand_in
+from graphkiln.runtime.errors import PassedOver
+from graphkiln.runtime.parity.audit import installed
+from graphkiln.runtime.parity.check import ParityReport, deviations
+from graphkiln.runtime.parity.criteria import first_complaint
+from graphkiln.runtime.parity.readings import require_same_readings
+from graphkiln.runtime.store.bundle import Bundle
+from graphkiln.runtime.store.manifest import NAME, sha256
+from graphkiln.runtime.store.notes import Note, read_notes, write_note
+
+_FEW_CASES = 4
+
+
+def open_backend(
+    bundle: Bundle,
+    name: str,
+    precision: str | None,
+    threads: int | None,
+    engine_dir: str | os.PathLike[str] | None = None,
+) -> Backend:
+    require_same_readings(bundle)
+    return open_chosen(bundle, name, precision, threads, engine_dir, _admit)
+
+
+def note_report(backend: Backend, report: ParityReport, *, on_data: bool = False) -> None:
+    """An emulation says nothing of any device, but the stand-in is a kind of its own."""
+    if backend.name in BACKENDS and (not backend.emulated or is_stand_in()):
+        write_note(backend.bundle, _note(backend, report.anonymous_reason, on_data=on_data))
+
+
+def _admit(backend: Backend) -> None:
+    bundle, passed = backend.bundle, _note(backend, "")
+    here = backend.name, backend.precision, passed.cpu
+    where = f"in {backend.precision} on this kind of {'GPU' if BACKENDS[backend.name].gpu else 'CPU'}"
+    notes = [note for note in read_notes(bundle) if (note.backend, note.precision, note.cpu) == here]
+    for note in notes:
+        if not note.passed:
+            raise PassedOver(
+                f"graphkiln verify failed it {where} ({note.reason}); use another backend or precision, or mend the "
+                f"cause and run graphkiln verify{' --data' * note.on_data} again"
+            )
+    at_export = any((each.backend, each.precision, each.cpu) == here for each in bundle.manifest.verdicts)
+    if at_export or any(note.software == passed.software for note in notes):
+        return
+    cases, spread = bundle.cases(_FEW_CASES), np.array(bundle.manifest.spread)
+    found = deviations(backend, cases, spread) + deviations(backend, cases[:1], spread)  # One item has its own path.
+    if complaint := first_complaint(backend.precision, found):
+        raise PassedOver(f"it answers golden cases wrongly {where} ({complaint}); use another backend or precision")
+    write_note(bundle, passed)
+
+
+def _note(backend: Backend, failure: str, *, on_data: bool = False) -> Note:
+    entry = BACKENDS[backend.name]
+    software = [installed(["graphkiln"]), backend.identify(), entry.builder and sha256(backend.engines / NAME)]
+    device = gpu_kind() if entry.gpu else cpu_kind()
+    return Note(backend.name, backend.precision, device, not failure, failure, repr(software), on_data, time.time())
