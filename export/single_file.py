@@ -3,7 +3,7 @@
 import json
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ import torch
 from onnx_ir.passes import common
 from torch import Tensor, nn
 
-from graphkiln.export.cases import make_cases
+from graphkiln.export.cases import make_cases, steady
 from graphkiln.export.int8 import calibrate
 from graphkiln.export.onnx.plain_inputs import PlainInputs, plain_inputs
 from graphkiln.export.onnx.traced import specialise, taps, to_onnx
@@ -22,7 +22,6 @@ from graphkiln.export.onnx.writers import writer
 from graphkiln.export.static import capture_at
 from graphkiln.runtime import limits
 from graphkiln.runtime.backends.base import Backend
-from graphkiln.runtime.backends.gating import checker_of_files, require_not_refused
 from graphkiln.runtime.backends.onnxruntime.cpu import OnnxRuntimeCpu
 from graphkiln.runtime.backends.onnxruntime.emulation import emulated
 from graphkiln.runtime.backends.onnxruntime.library import ort
@@ -33,13 +32,17 @@ from graphkiln.runtime.progress import Report, silent
 from graphkiln.runtime.schema import require
 from graphkiln.runtime.store.atomic import check_target, publish
 from graphkiln.runtime.store.bundle import OUTPUT, Bucket, Bundle, any_shape_name, open_bundle
-from graphkiln.runtime.store.golden import Case
+from graphkiln.runtime.store.golden import INVENTED, Case
+from graphkiln.runtime.store.verdicts import checker_of_files
+from graphkiln.runtime.tasks.codec import Codec
+from graphkiln.runtime.tasks.graphs.properties import AssayCodec, PropertyCodec
 from graphkiln.runtime.tasks.tensors import Dims, Tensors, corner, dims_of, pad
 from graphkiln.runtime.text.records import Record
 from graphkiln.train.checkpoint import Checkpoint, read_checkpoint
 from graphkiln.train.networks.live import Absent
 
-_UNSCALED = "unscaled"
+_UNSCALED, _SCALED = "unscaled", "plain.outputs"
+_GRAPH_BYTES = 1 << 24  # Kept free for all but the weights.
 _ROUNDING = 8 * np.finfo(np.float32).eps  # Of the largest term: what the scaling's few float32 operations may lose.
 
 
@@ -60,13 +63,15 @@ def write_single_file(
     require(out.suffix.lower() == ".onnx", "--out", str(out), "a file that ends in .onnx")
     bundle = open_bundle(path)
     precision, checkpoint = bundle.choose_precision(precision), read_checkpoint(path)
-    require_not_refused(bundle, checker_of_files(precision), precision)
+    bundle.require_not_refused(checker_of_files(precision), precision)
     plain = plain_inputs(bundle.codec, _dims(bundle, nodes, isinstance(checkpoint.network, Absent)))
     bucket = Bucket(next(iter(bundle.codec.forms)), batch, plain.dims, 0.0)
+    _require_one_file(ir.load(bundle.onnx_file(bundle.manifest.buckets[0], precision)))
     cases = _cases(bundle, checkpoint, bucket, plain, report)
 
     report("writing the file", 0, 1)
     model = _joined(plain, _network(bundle, checkpoint, bucket, precision), bucket)
+    _require_one_file(model)
     metadata = _metadata(bundle, plain, precision)
     model.metadata_props.update({key: json.dumps(value, ensure_ascii=False) for key, value in metadata.items()})
     with publish(out, force=force, folder=False) as draft:
@@ -79,8 +84,17 @@ def write_single_file(
         note = f"the answers are so large that float32 rounds them by up to {runner.rounding:.2g} standard deviations"
         warnings.warn(f"{note}; predict scales them in float64", GraphkilnWarning, stacklevel=2)
     inputs = {name: {"type": x.dtype, "shape": (batch, *x.shape(plain.dims))} for name, x in plain.layout.items()}
-    shape = batch, *bundle.codec.output.shape(plain.dims)
+    shape = bundle.codec.results(np.zeros((batch, *bundle.codec.output.shape(plain.dims)))).shape
     return SingleFile(str(out), out.stat().st_size, inputs, shape, metadata, parity)
+
+
+def _require_one_file(model: ir.Model) -> None:
+    size = sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value)
+    if size + _GRAPH_BYTES > limits.ONNX_BYTES:
+        raise InputError(
+            f"the weights take {size / 1e9:.2f} GB, and one ONNX file holds under {limits.ONNX_BYTES / 1e9:.2f} GB; "
+            "choose a lower --precision, or serve the bundle itself"
+        )
 
 
 def _dims(bundle: Bundle, nodes: int | None, module: bool) -> Dims:
@@ -106,10 +120,17 @@ def _cases(bundle: Bundle, checkpoint: Checkpoint, bucket: Bucket, plain: PlainI
     cases = [case for case in golden if fits(case.item) and plain.arrays(case.item)]
     real = any(not case.edge for case in cases)
     if bucket.dims and not isinstance(checkpoint.network, Absent):
-        invented = [] if real else checkpoint.task.invent([bucket.dims], 32, np.random.default_rng(0))
+        drawn = [] if real else checkpoint.task.invent([bucket.dims], 32, np.random.default_rng(0))
+        invented = [replace(r, id=(name := f"{INVENTED} item {k}"), place=name) for k, r in enumerate(drawn)]
         made = checkpoint.task.edge_cases([case.item for case in golden if not case.edge], [bucket.dims])
         edges = [Record(item, id=name, place=name) for name, item in made if fits(item)]
-        return cases + make_cases(checkpoint, [record for record in invented if fits(record.item)], edges, report)
+        new = make_cases(checkpoint, [record for record in invented if fits(record.item)], edges, report)
+        # Export has not met these, so they may round as the worst of their kind did.
+        for case in steady(checkpoint, new, np.array(bundle.manifest.spread)):
+            kin = [each.rounding for each in golden if each.edge == case.edge]
+            rounding = {precision: max(each[precision] for each in kin) for precision in golden[0].rounding}
+            cases.append(replace(case, rounding=rounding, invented=case.invented or golden[0].invented))
+        return cases
     if not real:
         raise InputError("no golden case is that small, so the file could not be checked; raise --nodes")
     return cases
@@ -121,15 +142,15 @@ def _network(bundle: Bundle, checkpoint: Checkpoint, bucket: Bucket, precision: 
 
     if bucket in bundle.manifest.buckets:
         return loaded(bundle.onnx_file(bucket, precision))
-    if not isinstance(checkpoint.network, Absent):
-        int8 = calibrate(checkpoint, bundle.cases()) if precision == "int8" else {}
-        return writer(checkpoint, bucket.form, precision, int8).write(bucket)
-    if not (file := bundle.path / any_shape_name(precision)).exists():
+    if (file := bundle.path / any_shape_name(precision)).exists():
+        return specialise(loaded(file), bundle.codec.forms[bucket.form], bucket)
+    if isinstance(checkpoint.network, Absent):
         raise InputError(
             f"the code of {checkpoint.network.name} needs its sizes as numbers, so it has been traced at the bundle's "
             "shapes alone; replace its loops over the batch or the nodes by tensor operations, and export it again"
         )
-    return specialise(loaded(file), bundle.codec.forms[bucket.form], bucket)
+    int8 = calibrate(checkpoint, bundle.cases()) if precision == "int8" else {}  # Before format 3.
+    return writer(checkpoint, bucket.form, precision, int8).write(bucket)
 
 
 class _Front(nn.Module):
@@ -166,14 +187,34 @@ def _joined(plain: PlainInputs, network: ir.Model, bucket: Bucket) -> ir.Model:
     raw.name = _UNSCALED
     for value in weights:
         graph.register_initializer(value)
-    scaled, cleared, output = (
-        ir.Value(name=name, shape=raw.shape, type=raw.type) for name in ("plain.scaled", "plain.cleared", OUTPUT)
-    )
-    last = ("Mul", [raw, scale], scaled), ("Where", [real, scaled, zero], cleared), ("Add", [cleared, offset], output)
-    graph.extend([*nodes, *(ir.node(op, inputs, outputs=[value], name=value.name) for op, inputs, value in last)])
+    tape = ir.tape.Tape(graph)
+    graph.extend(nodes)
+    scaled = tape.op("Add", [tape.op("Where", [real, tape.op("Mul", [raw, scale]), zero]), offset])
+    scaled.name, scaled.shape, scaled.type = _SCALED, raw.shape, raw.type
+    output = tape.op("Identity", [_results(plain.codec, tape, scaled)])
+    shape = plain.codec.results(np.zeros((bucket.batch, *plain.codec.output.shape(plain.dims)))).shape
+    output.name, output.shape, output.type = OUTPUT, ir.Shape(shape), raw.type
     graph.outputs[:], graph.name = [output], bucket.form
+    common.NameFixPass()(model)
     common.RemoveUnusedNodesPass()(model)
     return model
+
+
+def _results(codec: Codec, tape: ir.tape.Tape, outputs: ir.Value) -> ir.Value:
+    """`codec.results`, as operators."""
+
+    def constant(value: Any, dtype: str = "int64") -> ir.Value:
+        return tape.op("Constant", [], {"value": ir.tensor(np.array(value, dtype))})
+
+    if isinstance(codec, AssayCodec):  # A sigmoid may turn NaN into a probability, so that is added again.
+        outputs = tape.op("Add", [tape.op("Sigmoid", [outputs]), tape.op("Sub", [outputs, outputs])])
+    if not isinstance(codec, PropertyCodec) or codec.members == 1:
+        return outputs
+    each, axis = tape.op("Reshape", [outputs, constant([0, codec.members, len(codec.targets)])]), constant([1])
+    mean = tape.op("ReduceMean", [each, axis])
+    squares = tape.op("ReduceSumSquare", [tape.op("Sub", [each, mean]), axis])
+    spread = tape.op("Sqrt", [tape.op("Div", [squares, constant(codec.members - 1, "float32")])])
+    return tape.op("Flatten", [tape.op("Concat", [mean, spread], {"axis": 2})])
 
 
 def _metadata(bundle: Bundle, plain: PlainInputs, precision: str) -> dict[str, Any]:
@@ -183,6 +224,7 @@ def _metadata(bundle: Bundle, plain: PlainInputs, precision: str) -> dict[str, A
         "precision": precision,
         "classes": getattr(codec, "classes", None),
         "targets": [{"name": target.name, "unit": target.unit} for target in getattr(codec, "targets", ())],
+        "outputs": getattr(codec, "result_names", None),
         "members": getattr(codec, "members", 1),
         **plain.metadata,
         **bundle.hashes,
@@ -194,7 +236,7 @@ class _Runner(Backend):
     """The file, as another program would run it.
 
     Parity is held on the network's output before its scaling, since float32 cannot hold a large offset and a small
-    spread together. The file's own output must then be that, scaled, to float32's rounding.
+    spread together. The file's own output must then be what `predict` makes of that, to float32's rounding.
     """
 
     name = "onnxruntime-cpu"
@@ -206,7 +248,8 @@ class _Runner(Backend):
         data = emulated(ir.load(file)) if precision in ("fp16", "bf16") else file.read_bytes()
         options = ort.SessionOptions()
         options.log_severity_level = 3
-        self.session = ort.InferenceSession(data + taps((_UNSCALED,)), options, providers=["CPUExecutionProvider"])
+        data += taps((_SCALED, _UNSCALED))
+        self.session = ort.InferenceSession(data, options, providers=["CPUExecutionProvider"])
 
     @classmethod
     def identify(cls) -> tuple[str, str]:
@@ -217,9 +260,11 @@ class _Runner(Backend):
         for start in range(0, len(items), self.batch):
             own = [self.codec.accept(item) for item in items[start : start + self.batch]]
             feeds = pad(self.plain.layout, [self.plain.arrays(item) or {} for item in own], self.plain.dims, self.batch)
-            for item, output, raw in zip(own, *self.session.run([OUTPUT, _UNSCALED], feeds), strict=False):
+            outputs = self.session.run([OUTPUT, _SCALED, _UNSCALED], feeds)
+            for item, results, output, raw in zip(own, *outputs, strict=False):
                 answers.append(exact := self.codec.finish(item, self.encode(item)[1], raw))
                 self._require_scaled(output[corner(exact.shape)], exact, self.codec.offset(item))
+                self._require_results(results, output)
         return answers
 
     def _require_scaled(self, output: np.ndarray, exact: np.ndarray, offset: np.ndarray | float) -> None:
@@ -228,6 +273,12 @@ class _Runner(Backend):
         if not (error <= allowed).all():
             raise CheckFailed(f"the file scales an output {error.max():.3g} away from predict's, so it was not written")
         self.rounding = max(self.rounding, float(np.nan_to_num(np.abs(output - exact) / spread).max()))
+
+    def _require_results(self, results: np.ndarray, output: np.ndarray) -> None:
+        exact = self.codec.results(output.astype(np.float64))
+        allowed = _ROUNDING * max(np.abs(output).max(), np.abs(exact).max())
+        if np.isfinite(allowed) and not (error := np.abs(results - exact).max()) <= allowed:
+            raise CheckFailed(f"the file gives a result {error:.3g} away from predict's, so it was not written")
 
     def run_encoded(self, items: Sequence[Tensors]) -> Sequence[np.ndarray]:
         raise NotImplementedError("the file has its own encoder")

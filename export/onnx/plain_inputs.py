@@ -3,6 +3,7 @@
 A file cannot raise an error. Where the encoder would refuse an item, all of that item's outputs are NaN.
 """
 
+import math
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
@@ -13,7 +14,9 @@ from torch.nn import functional
 
 from graphkiln.runtime.errors import InputError
 from graphkiln.runtime.tasks.codec import Codec
+from graphkiln.runtime.tasks.decoding import scale
 from graphkiln.runtime.tasks.decoding.codec import DecoderCodec
+from graphkiln.runtime.tasks.decoding.config import INFINITE, SATURATED
 from graphkiln.runtime.tasks.decoding.word import Word
 from graphkiln.runtime.tasks.factors.codec import NO_FACTORS, FactorCodec
 from graphkiln.runtime.tasks.factors.graph import FactorGraph
@@ -23,6 +26,8 @@ from graphkiln.runtime.tasks.motion.codec import MotionCodec
 from graphkiln.runtime.tasks.motion.skeleton import Clip
 from graphkiln.runtime.tasks.scaling import Scaling
 from graphkiln.runtime.tasks.tensors import Dims, Layout, Tensors, TensorSpec, corner
+
+_VOCABULARY = "node_labels", "edge_labels", "unknown_label"
 
 
 class Encoded(NamedTuple):
@@ -137,7 +142,7 @@ class _Graphs(PlainInputs):
         for name, spec in self.layout.items():
             values: Any = getattr(item, name, 1)
             if name.endswith("labels") and values is not None:
-                values = [self.codec.encoding.slots[name][str(label)] for label in values.tolist()]
+                values = self.codec.encoding.label_slots(name, values, len(values))
             found[name] = array = np.zeros(spec.shape({"nodes": n}))
             if spec.axes[:2] == ("nodes", "nodes"):
                 if len(u):
@@ -151,7 +156,7 @@ class _Graphs(PlainInputs):
     @property
     def metadata(self) -> dict[str, Any]:
         encoding, style = self.codec.encoding, self.codec.source.molecules
-        found: dict[str, Any] = {name: getattr(encoding, name) for name in ("node_labels", "edge_labels")}
+        found: dict[str, Any] = {name: getattr(encoding, name) for name in _VOCABULARY}
         return found | {"molecules": style and vars(style)}
 
 
@@ -164,14 +169,18 @@ class _Words(PlainInputs):
         self.layout = {"llr": TensorSpec("float32", (codec.code.bits,))}
 
     def encode(self, given: dict[str, Tensor]) -> Encoded:
-        if "syndrome" not in next(iter(self.codec.forms.values())):
-            return Encoded(given)
+        iterates = "syndrome" not in next(iter(self.codec.forms.values()))
+        llr = given["llr"]
+        bits = ((llr == 0) | (llr == 1)).float().amin(1, keepdim=True) * (llr.amax(1, True) - llr.amin(1, True))
+        given, refusal = {"llr": _rescaled(llr, whole=iterates)}, _unless([bits > 0])
+        if iterates:
+            return Encoded(given, refusal)
         code = self.codec.code
         width = max(map(len, code.checks))
         members = torch.tensor([[*check, *[code.bits] * (width - len(check))] for check in code.checks])
         hard = functional.pad((given["llr"] > 0).float(), (0, 1))
         ones = hard.index_select(1, members.flatten()).unflatten(1, members.shape).sum(2)
-        return Encoded(given | {"syndrome": ones - 2 * (ones / 2).floor()})
+        return Encoded(given | {"syndrome": ones - 2 * (ones / 2).floor()}, refusal)
 
     def arrays(self, item: Word) -> Tensors | None:
         return {"llr": item.llr} if type(item) is Word else None
@@ -269,6 +278,18 @@ class _FactorGraphs(PlainInputs):
     def metadata(self) -> dict[str, Any]:
         types = enumerate(self.codec.types)
         return {"factor_types": [{"name": kind.name, "degree": self.dims[f"degree{k}"]} for k, kind in types]}
+
+
+def _rescaled(llr: Tensor, *, whole: bool) -> Tensor:
+    size = llr.abs()
+    finite = size < INFINITE
+    inner = (size > 0) & (size < torch.where(finite, size, 0.0).amax(1, keepdim=True))
+    count, squares = inner.float().sum(1, keepdim=True), size.clamp(max=1e9).square().mean(1, keepdim=True)
+    level = torch.where(inner, size, 1.0).log().sum(1, keepdim=True) / count.clamp(min=1) / math.log(2)
+    usual = (squares > scale.USUAL_SQUARES[0]) & (squares < scale.USUAL_SQUARES[1])
+    off = (level > math.log2(scale.LARGEST)) | ((level < math.log2(scale.SMALLEST)) & (count >= scale.FEWEST))
+    scaled = llr * 2.0 ** (math.log2(scale.FIXED_POINT if whole else scale.TYPICAL) - level).round()
+    return torch.where(off & ~usual & finite, (scaled.round() if whole else scaled).clamp(-SATURATED, SATURATED), llr)
 
 
 def _one_hot(positions: Tensor, count: int, real: Tensor) -> Tensor:

@@ -29,7 +29,7 @@ class Writer:
 
     write: Callable[[Bucket], ir.Model]
     blocks: tuple[str, ...] = ()
-    any_shape: ir.Model | None = None  # A module's graph with symbolic sizes, since nothing else can give it again.
+    any_shape: ir.Model | None = None  # With symbolic sizes, where the checkpoint could not give the graph again.
 
 
 def writer(checkpoint: Checkpoint, form: str, precision: str, int8: Mapping[str, nn.Module]) -> Writer:
@@ -43,7 +43,9 @@ def writer(checkpoint: Checkpoint, form: str, precision: str, int8: Mapping[str,
         blocks = tuple(f"block{t}" for t in range(len(steps.blocks)))
         return Writer(partial(lean_graph, steps, layout, precision=precision), blocks)
     symbolic = convert(StaticNetwork(checkpoint, form, precision, int8))
-    return Writer(partial(specialise, symbolic, layout), block_names(symbolic))
+    return Writer(
+        partial(specialise, symbolic, layout), block_names(symbolic), symbolic if precision == "int8" else None
+    )
 
 
 def _of_a_module(network: StaticNetwork, live: Live) -> Writer:

@@ -147,6 +147,22 @@ def test_the_other_tasks(cli, task, tmp_path):
         require_tensorrt_builds(tmp_path / "m.onnx")
 
 
+def test_llrs_far_off_their_scale_and_bits_are_read_as_predict_reads_them(cli, decoder_bundle, tmp_path):
+    assert cli("onnx", decoder_bundle, "--out", tmp_path / "m.onnx", "--batch", 4).status == 0
+    llr = np.random.default_rng(0).normal(-3, 2, 7)
+    words = np.array([llr, 1000 * llr, np.append(3e4 * llr[1:], -np.inf), np.arange(7) % 2], np.float32)
+    [output] = run(tmp_path / "m.onnx", {"llr": words})
+    np.testing.assert_allclose(output[:3], load(decoder_bundle).predict([*map(Word, words[:3])]), atol=1e-4)
+    assert np.isnan(output[3]).all()
+
+
+def test_a_file_past_the_limit_of_onnx_is_refused_before_the_work(cli, labelled, tmp_path, monkeypatch):
+    monkeypatch.setattr("graphkiln.runtime.limits.ONNX_BYTES", (1 << 24) + 100)
+    monkeypatch.setattr("graphkiln.export.single_file._cases", lambda *_: pytest.fail("it began"))
+    result = cli("onnx", labelled, "--out", tmp_path / "m.onnx")
+    assert (result.status, "one ONNX file holds under" in result.err) == (2, True)
+
+
 def test_a_file_that_would_be_wrong_is_not_written(cli, labelled, tmp_path, monkeypatch):
     honest = plain_inputs._one_hot
     monkeypatch.setattr(plain_inputs, "_one_hot", lambda *arguments: honest(*arguments).flip(-1))

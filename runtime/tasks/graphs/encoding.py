@@ -141,11 +141,11 @@ class GraphEncoding:
             edges[:, 0] = 1
         else:
             edges[:, :features_at] = (1 / np.sqrt(degree[u] * degree[v]))[:, None]
-        slots = self._label_slots("node_labels", graph.node_labels, n)
+        slots = self.label_slots("node_labels", graph.node_labels, n)
         if features_at > labels_at:
             nodes[np.arange(n), labels_at + slots] = 1
         nodes[:, features_at:edge_labels_at] = self._scaled("node_features", graph.node_features, n)
-        slots = self._label_slots("edge_labels", graph.edge_labels, m)
+        slots = self.label_slots("edge_labels", graph.edge_labels, m)
         if self.edge_labels:
             edges[np.arange(m), edge_labels_at + slots] = 1
         edges[:, edge_features_at:degrees_at] = self._scaled("edge_features", graph.edge_features, m)
@@ -162,7 +162,7 @@ class GraphEncoding:
 
     def count_labels(self, graph: Graph) -> np.ndarray:
         """How many nodes have each label; for an unlabelled model, the number of nodes."""
-        slots = self._label_slots("node_labels", graph.node_labels, graph.num_nodes)
+        slots = self.label_slots("node_labels", graph.node_labels, graph.num_nodes)
         return np.bincount(slots, minlength=len(self.node_labels))
 
     def _distance(self, graph: Graph) -> Tensors:
@@ -175,7 +175,7 @@ class GraphEncoding:
         offsets = graph.positions[:, None] - graph.positions
         return {"distance": np.sqrt(np.einsum("ijk,ijk->ij", offsets, offsets))}
 
-    def _label_slots(self, name: str, labels: np.ndarray | None, count: int) -> np.ndarray:
+    def label_slots(self, name: str, labels: np.ndarray | None, count: int) -> np.ndarray:
         slots = self.slots[name]
         if not slots or not count:
             if labels is not None and any(str(label) != "0" for label in labels.tolist()):
