@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from itertools import chain
 
 import numpy as np
@@ -10,9 +11,10 @@ from graphkiln.runtime.backends.routing import Forms
 from graphkiln.runtime.errors import CheckFailed, located
 from graphkiln.runtime.parity.comparison import FP32_TOLERANCE, compare, measure_spread
 from graphkiln.runtime.parity.coverage import all_columns, columns_of
-from graphkiln.runtime.progress import Report
+from graphkiln.runtime.progress import Report, silent
 from graphkiln.runtime.store.bundle import Bucket
 from graphkiln.runtime.store.golden import INVENTED, Case
+from graphkiln.runtime.tasks.codec import Codec
 from graphkiln.runtime.tasks.tensors import Dims, dims_of
 from graphkiln.runtime.text.records import Record
 from graphkiln.train.checkpoint import Checkpoint
@@ -21,8 +23,45 @@ from graphkiln.train.original import Original
 from graphkiln.train.task import Task
 
 CASES_FOR_A_BUDGET = 1024  # An error rate needs more items than a tolerance does.
-_SPARE = f"{INVENTED} item"  # These only wake more units, so the check can do without some.
-_STEADY = FP32_TOLERANCE / 32  # Another implementation may round many times worse on the same item.
+_INVENTED_CASES, _INVENTED_SIZES = (32, 128), 16
+# Another implementation may round many times worse on the same item. One that is drawn at random is easily spared.
+_STEADY, _STEADY_CORNER = FP32_TOLERANCE / 32, FP32_TOLERANCE / 4
+
+
+def choose_cases(
+    checkpoint: Checkpoint,
+    records: Sequence[Record],
+    sizes: dict[str, list[Dims]],
+    buckets: Sequence[Bucket],
+    count: int,
+    report: Report,
+    *,
+    private: bool,
+) -> tuple[list[Case], list[Case]]:
+    """The cases to check and not store, which are none unless the records are `private`; and those to store."""
+    task, real = checkpoint.task, sample(records, count)
+    edges = _edge_records(task, records, sizes, buckets, spares=0 if private else task.invented_cases)
+    if not private:
+        cases = make_cases(checkpoint, real, edges, report)
+        return [], steady(checkpoint, cases, measure_spread(task.codec, cases))
+    own = make_cases(checkpoint, real, [edge for edge in edges if not _is_drawn(edge)], report)
+    wanted = max(task.invented_cases, int(np.clip(len(records), *_INVENTED_CASES)))
+    drawn = [each for each in _invented(task, sizes, wanted) if _is_held(task.codec, each.item, buckets)]
+    edges = _edge_records(task, drawn, sizes_of(task.codec, drawn, silent), buckets, spares=0)
+    made = [replace(case, invented=True) for case in make_cases(checkpoint, drawn, edges, report)]
+    cases = steady(checkpoint, own + made, measure_spread(task.codec, own))
+    return [case for case in cases if not case.invented], [case for case in cases if case.invented]
+
+
+def sizes_of(codec: Codec, records: Sequence[Record], report: Report) -> dict[str, list[Dims]]:
+    """In each form."""
+    sizes: dict[str, list[Dims]] = {form: [] for form in codec.forms}
+    for k, record in enumerate(records):
+        report("planning buckets", k, len(records))
+        tensors = codec.encode(codec.accept(record.item))
+        for form, layout in codec.forms.items():
+            sizes[form].append(dims_of(layout, codec.convert(tensors, form)))
+    return sizes
 
 
 def sample(records: Sequence[Record], count: int) -> list[Record]:
@@ -30,23 +69,35 @@ def sample(records: Sequence[Record], count: int) -> list[Record]:
     return [records[k] for k in sorted(np.random.default_rng(0).permutation(len(records))[:count])]
 
 
-def edge_records(
-    checkpoint: Checkpoint, records: Sequence[Record], sizes: dict[str, list[Dims]], buckets: Sequence[Bucket]
+def _invented(task: Task, sizes: dict[str, list[Dims]], count: int) -> list[Record]:
+    """Items of the data's sizes, of which they know only a few quantiles."""
+    form, rng = next(iter(sizes)), np.random.default_rng(1)
+    by_cost = sorted(sizes[form], key=lambda dims: task.cost(form, dims))
+    shapes = [by_cost[int((k + 0.5) * len(by_cost) / _INVENTED_SIZES)] for k in rng.permutation(_INVENTED_SIZES)]
+    named = ((f"{INVENTED} item {k}", record) for k, record in enumerate(task.invent(shapes, count, rng)))
+    return [replace(record, id=name, place=name) for name, record in named]
+
+
+def _is_drawn(record: Record) -> bool:
+    return record.place.startswith(INVENTED) and record.place == record.id
+
+
+def _is_held(codec: Codec, item: object, buckets: Sequence[Bucket]) -> bool:
+    form, layout = next(iter(codec.forms.items()))
+    dims = dims_of(layout, codec.encode(codec.accept(item)))
+    return any(bucket.form == form and bucket.holds(dims) for bucket in buckets)
+
+
+def _edge_records(
+    task: Task, records: Sequence[Record], sizes: dict[str, list[Dims]], buckets: Sequence[Bucket], spares: int
 ) -> list[Record]:
-    """The task's corner cases, and the real items nearest to each limit of each bucket, on either side."""
-    made = checkpoint.task.edge_cases([record.item for record in records], [bucket.dims for bucket in buckets])
-    nearest = {k for bucket in buckets for k in _nearest(bucket, sizes[bucket.form])}
-    codec, (form, layout) = checkpoint.task.codec, next(iter(checkpoint.task.codec.forms.items()))
-    if count := checkpoint.task.invented_cases:
-        singles = [bucket for bucket in buckets if (bucket.form, bucket.batch) == (form, 1)]
-        typical = int(np.median([next(k for k, b in enumerate(singles) if b.holds(dims)) for dims in sizes[form]]))
-        shapes = [bucket.dims for bucket in singles[: typical + 2]]  # `invent` takes the last for a reserve.
-        invented = checkpoint.task.invent(shapes, count, np.random.default_rng(1))
-        made = chain(made, ((f"{_SPARE} {k}", record.item) for k, record in enumerate(invented)))
-    sized = ((name, item, dims_of(layout, codec.encode(item))) for name, item in made)
-    held = [(name, item) for name, item, dims in sized if any(b.form == form and b.holds(dims) for b in buckets)]
-    edges = [Record(item, id=name, place=name) for name, item in held] + [records[k] for k in sorted(nearest)]
-    return edges + list(_filling_gaps(checkpoint.task, edges, buckets))
+    """The task's corner cases, and the records nearest to each limit of each bucket, on either side."""
+    made = task.edge_cases([record.item for record in records], [bucket.dims for bucket in buckets])
+    if spares:
+        made = chain(made, ((record.place, record.item) for record in _invented(task, sizes, spares)))
+    edges = [Record(item, id=name, place=name) for name, item in made if _is_held(task.codec, item, buckets)]
+    edges += [records[k] for k in sorted({k for bucket in buckets for k in _nearest(bucket, sizes[bucket.form])})]
+    return edges + list(_filling_gaps(task, edges, buckets))
 
 
 def _filling_gaps(task: Task, records: Sequence[Record], buckets: Sequence[Bucket]) -> Iterator[Record]:
@@ -56,9 +107,11 @@ def _filling_gaps(task: Task, records: Sequence[Record], buckets: Sequence[Bucke
     for bucket in sorted((b for b in buckets if b.form == buckets[0].form), key=lambda bucket: bucket.cost):
         if missing := all_columns(codec).difference(*(columns_of(item) for item in items if item.fits(bucket))):
             [made] = task.invent([bucket.dims], 1, rng)
-            if (item := Forms(codec, codec.encode(made.item))).fits(bucket) and missing & columns_of(item):
+            if (item := Forms(codec, codec.encode(codec.accept(made.item)))).fits(bucket) and missing & columns_of(
+                item
+            ):
                 items.append(item)
-                yield Record(made.item, id=f"{INVENTED} for {bucket.name}", place="an invented item")
+                yield Record(made.item, id=(name := f"{INVENTED} for {bucket.name}"), place=name)
 
 
 def _nearest(bucket: Bucket, sizes: list[Dims]) -> Iterator[int]:
@@ -87,23 +140,27 @@ def make_cases(checkpoint: Checkpoint, real: Sequence[Record], edges: Sequence[R
             answers[id(record)] = expected
             name = record.id if isinstance(record.id, str) else f"item {record.id}"
             names = checkpoint.task.codec.names_in_answer(expected)
-            cases.append(Case(name, record.item, expected, record.target, k >= len(real), names))
-    if real and edges and checkpoint.task.invented_cases:
-        cases = _steady(checkpoint, cases)
+            edge = k >= len(real)
+            cases.append(Case(name, record.item, expected, record.target, edge, names, invented=_is_drawn(record)))
     return checkpoint.task.golden(checkpoint.network, cases, extend=bool(edges))
 
 
-def _steady(checkpoint: Checkpoint, cases: list[Case]) -> list[Case]:
-    """Without the invented items on which PyTorch's own rounding grows, and by more than on any other case.
+def steady(checkpoint: Checkpoint, cases: list[Case], spread: np.ndarray) -> list[Case]:
+    """Without the made cases on which PyTorch's own rounding grows, and by more than on any item of the data.
 
-    A network that repeats a layer may never settle on an item unlike its data. Every backend would fail there.
+    A repeated layer may never settle on such an item, and a normalisation may divide by next to nothing. Every
+    backend would fail there. One run can be lucky, so there are two.
     """
-    codec = checkpoint.task.codec
-    spread, spare = measure_spread(codec, cases), [case.name.startswith(_SPARE) for case in cases]
+    if not (checkpoint.task.amplifies_rounding or isinstance(checkpoint.network, Live)):
+        return cases
+    codec, rng = checkpoint.task.codec, np.random.default_rng(0)
     with _original(checkpoint, "float32") as single:
-        errors = np.array([compare(codec, spread, case, single(case.item)).worst for case in cases])
-    limit = max(_STEADY, errors[np.logical_not(spare)].max())
-    return [case for case, error in zip(cases, errors, strict=True) if error <= limit]
+        errors = [max(compare(codec, spread, c, single(c.item, nudge)).worst for nudge in (None, rng)) for c in cases]
+    typical = [(case.invented, error) for case, error in zip(cases, errors, strict=True) if not case.edge]
+    drawn = sorted(error for invented, error in typical if invented)  # A quarter of them stay in any case.
+    least = max([0, *(error for invented, error in typical if not invented), *drawn[: 1 + len(drawn) // 4]])
+    limits = (max(least, _STEADY if c.invented and c.name.startswith(INVENTED) else _STEADY_CORNER) for c in cases)
+    return [case for case, error, limit in zip(cases, errors, limits, strict=True) if error <= limit]
 
 
 @contextmanager

@@ -8,10 +8,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-import numpy as np
 from torch import nn
 
-from graphkiln.export.cases import CASES_FOR_A_BUDGET, edge_records, make_cases, sample
+from graphkiln.export.cases import CASES_FOR_A_BUDGET, choose_cases, sample, sizes_of
 from graphkiln.export.gate import gate
 from graphkiln.export.int8 import calibrate
 from graphkiln.export.module import accepted, open_module, require_one_scale
@@ -50,6 +49,7 @@ from graphkiln.train.checkpoint import Checkpoint, read_checkpoint, write_checkp
 from graphkiln.train.networks.live import Live, borrowed
 from graphkiln.train.task import Task
 from graphkiln.train.tasks.factors.encoding import FactorEncoding
+from graphkiln.train.tasks.own_loop import with_its_past
 
 _REAL_CASES = 128
 _PLANNED_ITEMS = 5000
@@ -65,7 +65,7 @@ def export(
     max_nodes: int | None = None,
     buckets: int = 16,
     batch: int = 16,
-    golden: str = "real",
+    golden: str = "generated",
     force: bool = False,
     options: ReadOptions | None = None,
     report: Report = silent,
@@ -78,7 +78,7 @@ def export(
     The bundle holds each `precision`, and the result has a report for each backend that checked one. A lower
     one may raise the task's error by the share `budget`, and is kept for the backends that pass in it. If fp32 fails
     anywhere, or a lower one everywhere, this raises CheckFailed and writes nothing.
-    With `golden="generated"` it still checks on `data`, but the cases that it stores are invented.
+    It checks on `data`, but the cases that it stores are invented. `golden="real"` stores a sample of `data`.
     `options` and `report` are the command line's own: its flags for reading `data`, and its progress bar.
 
     `checkpoint` may be any `nn.Module`, with its `encoding` and its `classes` or `targets`. The original is then that
@@ -100,6 +100,7 @@ def export(
         if isinstance(checkpoint, nn.Module):
             stack.enter_context(borrowed(checkpoint))
             loaded, records = open_module(checkpoint, data, encoding, classes, targets)
+            loaded = with_its_past(loaded, checkpoint)
         elif (encoding, classes, targets) != (None, None, None):
             raise InputError("a checkpoint has its own encoding, classes and targets; give them only with a module")
         else:
@@ -108,21 +109,19 @@ def export(
         require(not live or "int8" not in precisions, "precision", "int8", "fp32, fp16 or bf16 for your own module")
         largest, records, sizes = _measure(task, records, max_nodes, report)
         planned = plan_buckets(sizes, largest, task, buckets, batch)
-        cases = make_cases(loaded, sample(records, count), edge_records(loaded, records, sizes, planned), report)
+        theirs = task.data_holds_items and data is not None if isinstance(data, str | os.PathLike | None) else True
+        private, cases = choose_cases(
+            loaded, records, sizes, planned, count, report, private=theirs and golden == "generated"
+        )
         if live:
-            require_one_scale(task.codec, cases)
+            require_one_scale(task.codec, private or cases)
             with borrowed(live.module):
-                require_independence(task, live, cases, largest, report)
-        private = cases if golden == "generated" else []
-        if private:
-            shapes = [bucket.dims for bucket in planned if bucket.form == planned[0].form and bucket.batch == 1]
-            invented = task.invent(shapes, count, np.random.default_rng(0))
-            _, invented, sizes = _measure(task, invented, None, silent)
-            cases = make_cases(loaded, invented, edge_records(loaded, invented, sizes, planned), report)
-        spread = tuple(measure_spread(task.codec, cases).tolist())
+                require_independence(task, live, [*private, *cases], largest, report)
+        spread = tuple(measure_spread(task.codec, private or cases).tolist())
 
         folder = stack.enter_context(publish(out, force=force, folder=True))
-        write_checkpoint(loaded, folder / CHECKPOINT, force=False)
+        splits = loaded.splits and loaded.splits.for_a_bundle()
+        write_checkpoint(dataclasses.replace(loaded, splits=splits), folder / CHECKPOINT, force=False)
         write_cases(folder / GOLDEN, task.codec, cases)
         int8 = calibrate(loaded, private or cases) if "int8" in precisions else {}
         blocks = _write_onnx(folder, loaded, planned, precisions, int8, report)
@@ -163,14 +162,7 @@ def _measure(
     if not held:
         raise InputError(f"no item of the data is within --max-nodes {max_nodes}; raise it")
     held = sample(held, _PLANNED_ITEMS)
-
-    sizes: dict[str, list[Dims]] = {form: [] for form in codec.forms}
-    for k, record in enumerate(held):
-        report("planning buckets", k, len(held))
-        tensors = codec.encode(record.item)
-        for form, layout in codec.forms.items():
-            sizes[form].append(dims_of(layout, codec.convert(tensors, form)))
-    return largest, held, sizes
+    return largest, held, sizes_of(codec, held, report)
 
 
 def _write_onnx(
@@ -191,7 +183,7 @@ def _write_onnx(
         for bucket in buckets:
             if bucket.form == form:
                 weights.save(own.write(bucket), folder / onnx_name(bucket, precision))
-        if own.any_shape:
+        if own.any_shape and form == buckets[0].form:
             weights.save(own.any_shape, folder / any_shape_name(precision))
     (folder / TAPS).write_bytes(taps(blocks))
     return blocks

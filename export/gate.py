@@ -2,42 +2,51 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
+
+import numpy as np
 
 from graphkiln.runtime.backends.base import Backend
 from graphkiln.runtime.backends.cpu import cpu_kind
-from graphkiln.runtime.backends.gating import EMULATION, checker_of_files
 from graphkiln.runtime.backends.native.cpu.backend import NativeCpu
 from graphkiln.runtime.backends.onnxruntime.cpu import OnnxRuntimeCpu
 from graphkiln.runtime.backends.onnxruntime.emulation import Emulation
 from graphkiln.runtime.errors import BackendUnavailable, CheckFailed, GraphkilnWarning
-from graphkiln.runtime.parity.check import ParityReport, check_parity
-from graphkiln.runtime.parity.comparison import measure_spread
+from graphkiln.runtime.parity.check import ParityReport, check_parity, deviations
 from graphkiln.runtime.parity.fingerprints import Fingerprints
+from graphkiln.runtime.parity.readings import require_same_readings
 from graphkiln.runtime.progress import Report
-from graphkiln.runtime.store.bundle import Bundle
-from graphkiln.runtime.store.golden import Case
-from graphkiln.runtime.store.verdicts import Verdict
+from graphkiln.runtime.store.bundle import GOLDEN, Bundle
+from graphkiln.runtime.store.golden import Case, write_cases
+from graphkiln.runtime.store.verdicts import EMULATION, Verdict, checker_of_files
 
 
 def gate(
     bundle: Bundle, private: Sequence[Case], report: Report
 ) -> tuple[tuple[ParityReport, ...], tuple[Verdict, ...]]:
-    """fp32 must pass on all, and a lower precision on one at least. `private` cases are checked, but not stored."""
+    """fp32 must pass on all, and a lower precision on one at least.
+
+    `private` cases are checked, but not stored. They then decide a lower precision, whose rounding is recorded.
+    """
+    require_same_readings(bundle)
     cases, fingerprints = bundle.cases(), Fingerprints(bundle.path, recording=True)
-    reports, verdicts, precisions = list[ParityReport](), list[Verdict](), bundle.manifest.precisions
+    reports, precisions = list[ParityReport](), bundle.manifest.precisions
     for k, precision in enumerate(precisions):
         report(f"verifying {precision}", k, len(precisions))
-        failed: list[ParityReport] = []
-        for backend in _backends(bundle, precision):
-            with closing(backend):
-                found = [check_parity(backend, private, measure_spread(bundle.codec, private))] if private else []
-                found.append(check_parity(backend, cases, fingerprints=fingerprints))
-            reports += found
-            failed += [each for each in found if not each.passed][:1]
-            verdicts.append(_verdict(found))
-        if len(failed) == sum(each.precision == precision for each in verdicts) or (failed and precision == "fp32"):
+        with ExitStack() as stack:
+            backends = [stack.enter_context(closing(backend)) for backend in _backends(bundle, precision)]
+            on_data = {each: check_parity(each, private, every_bucket=False) for each in backends if private}
+            sound = [each for each in backends if not private or on_data[each].passed]
+            if private and sound and precision != "fp32":
+                cases = _with_rounding(cases, sound)
+                write_cases(bundle.path / GOLDEN, bundle.codec, cases)
+            stored = {each: check_parity(each, cases, fingerprints=fingerprints) for each in sound}
+        reports += (found := [_merged(on_data.get(each), stored.get(each)) for each in backends])
+        failed = [each for each in found if not each.passed]
+        if len(failed) == len(found) or (failed and precision == "fp32"):
             raise CheckFailed("\n".join(each.complaint("so no bundle was written") for each in failed))
+    verdicts = [Verdict(r.backend, r.precision, cpu_kind(), r.passed, r.anonymous_reason) for r in reports]
     for verdict in verdicts:
         if not verdict.passed:
             who = "the ONNX files" if verdict.backend == checker_of_files(verdict.precision) else verdict.backend
@@ -47,11 +56,32 @@ def gate(
     return tuple(reports), tuple(verdicts)
 
 
-def _verdict(found: Sequence[ParityReport]) -> Verdict:
-    """A failure names its case, and nothing of a private one may leave with the bundle. The stored ones come last."""
-    stored, passed = found[-1], all(each.passed for each in found)
-    reason = "" if passed else str(stored.failures[0]) if stored.failures else "it failed on the data"
-    return Verdict(stored.backend, stored.precision, cpu_kind(), passed, reason)
+def _with_rounding(cases: Sequence[Case], backends: Sequence[Backend]) -> list[Case]:
+    """An output that is not finite is no rounding, and is left to fail."""
+    bundle, precision = backends[0].bundle, backends[0].precision
+    errors = [[d.errors.mean() for d in deviations(each, cases, np.array(bundle.manifest.spread))] for each in backends]
+    worst = np.nan_to_num(errors, posinf=0).max(axis=0)
+    return [
+        replace(case, rounding=case.rounding | {precision: float(f"{error:.3g}")})
+        for case, error in zip(cases, worst, strict=True)
+    ]
+
+
+def _merged(on_data: ParityReport | None, stored: ParityReport | None) -> ParityReport:
+    """The criterion and the means are those of the data."""
+    if not on_data or not stored:
+        return next(filter(None, (on_data, stored)))
+    return replace(
+        on_data,
+        status=stored.status,
+        cases=on_data.cases + stored.cases,
+        buckets=stored.buckets,
+        max_error=max(on_data.max_error, stored.max_error),
+        failures=stored.failures,
+        bucket_errors=stored.bucket_errors,
+        case_errors=on_data.case_errors + stored.case_errors,
+        unreached=stored.unreached,
+    )
 
 
 def _backends(bundle: Bundle, precision: str) -> Iterator[Backend]:

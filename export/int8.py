@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from graphkiln.runtime.parity.comparison import measure_spread
-from graphkiln.runtime.store.golden import INVENTED, Case
+from graphkiln.runtime.store.golden import Case
 from graphkiln.train.checkpoint import Checkpoint
 from graphkiln.train.original import Original
 
@@ -94,7 +94,7 @@ def calibrate(checkpoint: Checkpoint, cases: Sequence[Case]) -> dict[str, Int8Li
     exact: dict[str, Any] = {name: original.network.get_submodule(name) for name in original.network.bulk_layers()}
     if not exact:
         return {}
-    edges = [case for case in cases if case.edge and not case.name.startswith(INVENTED)]  # They reach the largest size.
+    edges = [case for case in cases if case.edge and not case.invented]  # They reach the largest size.
     seen = _watch(original, exact, [*_evenly(real, _CALIBRATED_CASES), *edges])
     layers = {name: Int8Linear(layer, seen[name]) for name, layer in exact.items() if name in seen}
     tried, spread = _evenly(real, _TRIED_CASES), measure_spread(checkpoint.task.codec, cases)

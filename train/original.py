@@ -23,10 +23,16 @@ class Original:
         self.layout = next(iter(self.task.codec.forms.values()))
 
     @torch.inference_mode()
-    def __call__(self, item: Any) -> np.ndarray:
+    def __call__(self, item: Any, nudge: np.random.Generator | None = None) -> np.ndarray:
+        """`nudge` raises some of the inputs by float32's last bit, so that all rounding falls out otherwise."""
         codec = self.task.codec
         item = codec.accept(item)
         tensors = codec.encode(item)
+        if nudge:
+            reals = (name for name, spec in self.layout.items() if spec.dtype == "float32" and "mask" not in name)
+            tensors |= {
+                name: tensors[name] * (1 + 2.0**-23 * nudge.integers(2, size=tensors[name].shape)) for name in reals
+            }
         inputs = self.task.unpadded(to_torch(self.layout, [tensors], self.real))
         output = self.network(self.task.with_structure(inputs))
         return codec.finish(item, dims_of(self.layout, tensors), output[0].numpy())

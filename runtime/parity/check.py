@@ -11,10 +11,10 @@ import numpy as np
 from graphkiln.runtime.backends.base import Backend
 from graphkiln.runtime.backends.routing import Forms
 from graphkiln.runtime.backends.static import StaticBackend
-from graphkiln.runtime.errors import CheckFailed, located
+from graphkiln.runtime.errors import CheckFailed, InputError, located
 from graphkiln.runtime.parity.comparison import Deviation, compare
 from graphkiln.runtime.parity.coverage import covering, unreached
-from graphkiln.runtime.parity.criteria import TaskError, agreement, judge, mean_error, wrong_cases
+from graphkiln.runtime.parity.criteria import TaskError, agreement, as_at_export, judge, mean_error, wrong_cases
 from graphkiln.runtime.parity.fingerprints import Fingerprints
 from graphkiln.runtime.schema import require
 from graphkiln.runtime.store.bundle import OUTPUT, Bucket, explain_bucket
@@ -73,6 +73,12 @@ class ParityReport:
             raise CheckFailed(self.complaint(consequence))
         return self
 
+    @property
+    def anonymous_reason(self) -> str:
+        """Why it failed, with nothing of any one case."""
+        whole = (failure.message for failure in self.failures if failure.case is None)
+        return next(whole, f"errors of up to {self.max_error:.2g} standard deviations") if self.failures else ""
+
     def complaint(self, consequence: str) -> str:
         shown = "".join(f"\n  {failure}" for failure in self.failures[:5])
         return f"parity failed in {self.precision} on {self.backend}, {consequence}:{shown}"
@@ -84,24 +90,25 @@ def check_parity(
     spread: np.ndarray | None = None,
     budget: float | None = None,
     fingerprints: Fingerprints | None = None,
+    *,
+    every_bucket: bool = True,
 ) -> ParityReport:
     """Run the cases as `predict` would, together and some alone; then every bucket on the cases that fill it best."""
     codec, manifest, precision = backend.bundle.codec, backend.bundle.manifest, backend.precision
     spread = np.array(manifest.spread) if spread is None else spread
     budget = manifest.budget if budget is None else budget
     require(0 <= budget < math.inf, "the budget", budget, "a share, such as 0.02")
+    if budget < manifest.budget and as_at_export(precision, [case for case in cases if not case.edge]):
+        raise InputError(
+            f"{precision} was exported with a budget of {manifest.budget:g}, and the bundle's invented cases have no "
+            "labels to check a smaller one on; pass --data too"
+        )
     items = [_encoded(backend, case) for case in cases]
-
-    def answered(chosen: Sequence[Case]) -> list[Deviation]:
-        runs = groupby((case.item for case in chosen), type)  # A probe among plain items would keep all off their path.
-        outputs: list[Any] = [output for _, items in runs for output in backend.answer(list(items))]
-        return [compare(codec, spread, case, output) for case, output in zip(chosen, outputs, strict=True)]
-
-    routed = answered(cases)
-    alone = [deviation for case in cases[::-_ONE_ALONE_IN] for deviation in answered([case])]
+    routed = deviations(backend, cases, spread)
+    alone = [deviation for case in cases[::-_ONE_ALONE_IN] for deviation in deviations(backend, [case], spread)]
     real = [k for k, case in enumerate(cases) if not case.edge]
     verdict = judge(codec, precision, [routed[k] for k in real], [_size(items[k]) for k in real], budget)
-    failures = [] if real else [Failure("there are no real cases, so nothing was compared")]
+    failures = [] if real else [Failure("there are no typical cases, so nothing was compared")]
     failures += map(Failure, verdict.complaints)
     failures += _misnamed(codec, cases)
 
@@ -116,9 +123,9 @@ def check_parity(
         # A case that failed runs again in its own bucket, where its blocks can be seen.
         failed = {id(wrong) for wrong in wrong_cases(precision, routed, one_bucket=False)}
         suspects = {homes[id(deviation)]: [[k]] for k, deviation in enumerate(routed) if id(deviation) in failed}
-        for bucket in backend.buckets:
+        for bucket in (each for each in backend.buckets if every_bucket or each.name in suspects):
             backend.forget()  # Or all buckets' memory would be held at once.
-            batches = [*_batches(bucket, items), *suspects.get(bucket.name, ())]
+            batches = [*_batches(bucket, items if every_bucket else []), *suspects.get(bucket.name, ())]
             bucket_errors[bucket.name], found = _check_bucket(
                 backend, bucket, batches, cases, items, spread, fingerprints
             )
@@ -146,6 +153,13 @@ def check_parity(
         case_errors=case_errors,
         unreached=tuple(unreached(codec, items)),
     )
+
+
+def deviations(backend: Backend, cases: Sequence[Case], spread: np.ndarray) -> list[Deviation]:
+    """Of the cases as `predict` would run them."""
+    runs = groupby((case.item for case in cases), type)  # A probe among plain items would keep all off their path.
+    outputs: list[Any] = [output for _, items in runs for output in backend.answer(list(items))]
+    return [compare(backend.codec, spread, case, output) for case, output in zip(cases, outputs, strict=True)]
 
 
 def _check_bucket(

@@ -14,7 +14,7 @@ FP32_TOLERANCE = 1e-4
 _SPREAD_FLOOR = 0.05
 # But the floor is at most this many times the output's own size, or one in small units would go unchecked.
 _FLOOR_OVER_OWN = 10
-# An edge case is measured against its own size once that is this many times the spread.
+# An edge case or an invented one is measured against its own size once that is this many times the spread.
 _FAR_LARGER = 10
 
 
@@ -47,7 +47,7 @@ class Deviation:
 
 
 def measure_spread(codec: Codec, cases: Sequence[Case]) -> np.ndarray:
-    """Each output column's standard deviation on the real cases, without the host's offsets, with a floor."""
+    """Each output column's standard deviation on the typical cases, without the host's offsets, with a floor."""
     real = [(case.expected - codec.offset(case.item)) / codec.scale for case in cases if not case.edge]
     pooled = isinstance(codec.output.axes[-1], str)  # Items differ in their number of columns.
     raw = np.concatenate([output.reshape(-1, 1 if pooled else output.shape[-1]) for output in real])
@@ -58,7 +58,7 @@ def measure_spread(codec: Codec, cases: Sequence[Case]) -> np.ndarray:
 
 def compare(codec: Codec, spread: np.ndarray, case: Case, outputs: np.ndarray) -> Deviation:
     unit = spread
-    if case.edge:
+    if case.edge or case.invented:
         size = np.abs((case.expected - codec.offset(case.item)) / codec.scale).max() * np.abs(codec.scale)
         unit = np.where(size > _FAR_LARGER * spread, size, spread)
     finite = np.isfinite(outputs)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from graphkiln.runtime.parity.comparison import FP32_TOLERANCE, Deviation
-from graphkiln.runtime.store.golden import INVENTED
+from graphkiln.runtime.store.golden import Case
 from graphkiln.runtime.tasks.codec import Codec
 
 DEFAULT_BUDGET = 0.02
@@ -15,6 +15,8 @@ _LEAST_AGREEMENT = 0.99
 _LARGEST_MEAN_ERROR = 0.02
 # Rounding cannot explain an error of this share of the spread on an edge case, or on most cases of a bucket.
 _GROSS_ERROR = 0.25
+# An invented case may err by so many times what it did at export: in the mean over all, and by itself.
+_AS_AT_EXPORT, _GROSSLY_MORE = 2, 4
 # A model counts as trained if one of its errors is under this share of the trivial answer's.
 _TRAINED = 0.9
 
@@ -41,22 +43,37 @@ def mean_error(deviations: Sequence[Deviation]) -> float:
     return float(np.mean([deviation.errors.mean() for deviation in deviations])) if deviations else np.nan
 
 
+def as_at_export(precision: str, cases: Sequence[Case]) -> bool:
+    """Whether these are invented cases, which stand in for the data on which `export` has judged the precision."""
+    return bool(cases) and all(precision in case.rounding for case in cases)
+
+
 def wrong_cases(precision: str, deviations: Sequence[Deviation], *, one_bucket: bool) -> Iterator[Deviation]:
     """The cases that fail by themselves."""
     if precision == "fp32":
         yield from (d for d in deviations if d.worst > FP32_TOLERANCE or d.flipped)
         return
     if precision == "int8":  # It is calibrated on the data, and may saturate on what is unlike that.
-        deviations = [
-            d for d in deviations if d.worst == np.inf or not (d.case.edge and d.case.name.startswith(INVENTED))
-        ]
-    gross = [d for d in deviations if d.errors.mean() > _GROSS_ERROR]
+        deviations = [d for d in deviations if d.worst == np.inf or not d.case.invented or precision in d.case.rounding]
+    allowed = (max(_GROSS_ERROR, _GROSSLY_MORE * d.case.rounding.get(precision, 0)) for d in deviations)
+    gross = [d for d, limit in zip(deviations, allowed, strict=True) if d.errors.mean() > limit]
     most = one_bucket and 2 * len(gross) > len(deviations)
     yield from (d for d in gross if most or d.case.edge or d.worst == np.inf)
 
 
+def first_complaint(precision: str, few: Sequence[Deviation]) -> str | None:
+    """So few cases tell nothing of a task's error, and little of a mean."""
+    for wrong in wrong_cases(precision, few, one_bucket=True):
+        return wrong.describe()
+    if as_at_export(precision, [d.case for d in few]):
+        then = float(np.mean([d.case.rounding[precision] for d in few]))
+        if not (error := mean_error(few)) < _GROSSLY_MORE * max(_LARGEST_MEAN_ERROR, then):
+            return f"the mean error is {error:.2%} of the outputs' standard deviation, and at export it was {then:.2%}"
+    return None
+
+
 def judge(codec: Codec, precision: str, real: Sequence[Deviation], sizes: Sequence[float], budget: float) -> Verdict:
-    """The real cases as a whole. A lower precision must hold on all of them, and on the largest tenth alone."""
+    """The typical cases as a whole. A lower precision must hold on all of them, and on the largest tenth alone."""
     if precision == "fp32" and any(d.case.held != "outputs" for d in real):
         return _judge_iteration(codec, real, budget)
     if precision == "fp32" or not real:
@@ -66,6 +83,14 @@ def judge(codec: Codec, precision: str, real: Sequence[Deviation], sizes: Sequen
         groups["on the largest items, "] = [d for d, size in zip(real, sizes, strict=True) if size >= cut]
 
     complaints, share = [], "of the outputs' standard deviation"
+    if as_at_export(precision, [d.case for d in real]):
+        for where, group in groups.items():
+            then = float(np.mean([d.case.rounding[precision] for d in group]))
+            if not (error := mean_error(group)) < max(_LARGEST_MEAN_ERROR, _AS_AT_EXPORT * then):
+                complaints.append(f"{where}the mean error is {error:.2%} {share}, and at export it was {then:.2%}")
+        rule = f"a mean error under {_LARGEST_MEAN_ERROR:.0%} {share}, or under {_AS_AT_EXPORT} times that at export"
+        return Verdict(f"rounding as at export, where it passed on the data: {rule}", complaints)
+
     if excuse := _why_not_task_error(codec, real):
         for where, group in groups.items():
             if (agreed := agreement(group)) is not None and agreed < _LEAST_AGREEMENT:

@@ -4,13 +4,14 @@ import hashlib
 import os
 import re
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from graphkiln.runtime.errors import BackendUnavailable, InputError, located
 from graphkiln.runtime.store.golden import Case, read_cases
 from graphkiln.runtime.store.manifest import NAME, WEIGHTS, CheckpointManifest, read_manifest, sha256
-from graphkiln.runtime.store.verdicts import Verdict
+from graphkiln.runtime.store.verdicts import EMULATION, Verdict, checker_of_files
 from graphkiln.runtime.tasks.codec import Codec, load_codec
 from graphkiln.runtime.tasks.steps import Network
 from graphkiln.runtime.tasks.tensors import Dims, cover
@@ -70,14 +71,16 @@ class Bundle:
             if _stamp(file) != stamp:
                 raise InputError(f"{file} was replaced or removed after the bundle was loaded; load it again")
 
+    def checkpoint_manifest(self) -> CheckpointManifest:
+        """The bundle's own manifest has hashed its files."""
+        self.require_unchanged()
+        return read_manifest(self.path / CHECKPOINT, "checkpoint", CheckpointManifest, check=False)[0]
+
     def network(self) -> Network:
         """The checkpoint as a list of steps. It raises BackendUnavailable for a network that has none."""
         import safetensors.numpy
 
-        self.require_unchanged()
-        folder = self.path / CHECKPOINT
-        # The bundle's own manifest has hashed these files.
-        checkpoint = read_manifest(folder, "checkpoint", CheckpointManifest, check=False)[0]
+        folder, checkpoint = self.path / CHECKPOINT, self.checkpoint_manifest()
         if checkpoint.module:
             raise BackendUnavailable(
                 f"it has no kernels for the module {checkpoint.module}; use ONNX Runtime or TensorRT"
@@ -105,8 +108,18 @@ class Bundle:
     def onnx_file(self, bucket: Bucket, precision: str) -> Path:
         return self.path / onnx_name(bucket, precision)
 
-    def cases(self) -> list[Case]:
-        return read_cases(self.path / GOLDEN, self.codec)
+    def cases(self, most: int | None = None) -> list[Case]:
+        """The typical ones come first."""
+        return list(islice(read_cases(self.path / GOLDEN, self.codec), most))
+
+    def require_not_refused(self, backend: str, precision: str) -> None:
+        """By `export`. A bundle without verdicts was written only if all its backends passed."""
+        own = [each for each in self.manifest.verdicts if each.precision == precision]
+        for verdict in own:
+            if verdict.backend == backend and not verdict.passed:
+                others = " or ".join(each.backend for each in own if each.passed).replace(EMULATION, "a GPU backend")
+                what = "the ONNX files" if backend == checker_of_files(precision) else "it"
+                raise BackendUnavailable(f"export refused {what} in {precision} ({verdict.reason}); use {others}")
 
     def choose_precision(self, precision: str | None) -> str:
         held = self.manifest.precisions
@@ -129,7 +142,7 @@ def onnx_name(bucket: Bucket, precision: str) -> str:
 
 
 def any_shape_name(precision: str) -> str:
-    """A user's module with symbolic sizes, from which `graphkiln onnx` makes its file."""
+    """A user's module, or int8 as it was fitted, with symbolic sizes. `graphkiln onnx` makes its file from that."""
     return f"onnx/any-shape-{precision}.onnx"
 
 

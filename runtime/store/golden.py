@@ -2,8 +2,8 @@
 
 import gzip
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from graphkiln.runtime.tasks.codec import Codec
 
-INVENTED = "invented"  # Starts the name of an edge case that owes nothing to the data.
+INVENTED = "invented"  # Starts the name of a case that is drawn at random, and not made from another.
 # What a case is held to. Only where an iteration makes rounding grow is it less than its outputs.
 Held = Literal["outputs", "decisions", "errors"]
 
@@ -25,6 +25,9 @@ class Case:
     edge: bool = False  # Chosen or made to probe a limit, and so no fair sample of the data.
     names: str | None = None  # In the original's answer: see Codec.names_in_answer.
     held: Held = "outputs"
+    invented: bool = False  # Not from the data, so its outputs may be of quite another size.
+    # In each lower precision, its mean error at export: the largest on the backends that passed on the data.
+    rounding: dict[str, float] = field(default_factory=dict)
 
 
 def write_cases(file: Path, codec: Codec, cases: Sequence[Case]) -> None:
@@ -37,6 +40,8 @@ def write_cases(file: Path, codec: Codec, cases: Sequence[Case]) -> None:
             "edge": case.edge,
             "wording": case.names,
             "held": case.held,
+            "invented": case.invented,
+            "rounding": case.rounding,
         }
         for case in cases
     ]
@@ -44,18 +49,17 @@ def write_cases(file: Path, codec: Codec, cases: Sequence[Case]) -> None:
     file.write_bytes(gzip.compress(text.encode(), compresslevel=6, mtime=0))
 
 
-def read_cases(file: Path, codec: Codec) -> list[Case]:
+def read_cases(file: Path, codec: Codec) -> Iterator[Case]:
     with gzip.open(file) as stream:
-        lines = [json.loads(line) for line in stream]
-    return [
-        Case(
-            c["name"],
-            codec.load_item(c["item"]),
-            np.array(c["expected"]),
-            c["target"],
-            c["edge"],
-            c.get("wording"),
-            c.get("held", "outputs"),
-        )
-        for c in lines
-    ]
+        for c in map(json.loads, stream):
+            yield Case(
+                c["name"],
+                codec.load_item(c["item"]),
+                np.array(c["expected"]),
+                c["target"],
+                c["edge"],
+                c.get("wording"),
+                c.get("held", "outputs"),
+                c.get("invented", c["edge"] and c["name"].startswith(INVENTED)),
+                c.get("rounding", {}),
+            )

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from graphkiln.runtime.errors import InputError, located
 from graphkiln.runtime.schema import parse
+from graphkiln.runtime.tasks.graphs.probes import Readings
 
 T = TypeVar("T")
 
@@ -15,7 +16,7 @@ NAME = "manifest.json"
 SEAL = "sha256"
 MODULE = "module"
 WEIGHTS = "weights.safetensors"
-VERSIONS = {"checkpoint": 2, "bundle": 2, "engines": 1, "training state": 1, "triton model": 1}
+VERSIONS = {"checkpoint": 3, "bundle": 3, "engines": 1, "training state": 1, "triton model": 1}
 _REMEDY = "copy it again, or make it anew"
 
 
@@ -24,6 +25,7 @@ class CheckpointManifest:
     task: dict[str, Any]
     parameters: int
     training: dict[str, Any]  # How it was made, and its scores. Nothing depends on this part.
+    readings: Readings | None = None  # Of a model of molecules.
 
     @property
     def module(self) -> str | None:

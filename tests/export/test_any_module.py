@@ -11,6 +11,7 @@ from torch import nn
 import own_modules as own
 from graphkiln.export import build, export
 from graphkiln.runtime import BackendUnavailable, CheckFailed, GraphkilnWarning, InputError, load, read_graphs, verify
+from graphkiln.runtime.store.bundle import open_bundle
 from graphkiln.train import PPGN, FactorEncoding, GraphEncoding, PPGNConfig, Target, collate, load_checkpoint
 from support import long_only, random_graph, randomised
 
@@ -228,7 +229,8 @@ def test_an_unchanged_ppgn_keeps_our_kernels_and_a_data_sets_molecules_stay_mole
     )
     with load(tmp_path / "b", "native-cpu") as model:
         np.testing.assert_allclose(model.predict(["OCC"]), network(collate(data[:1], encoding)).detach(), atol=1e-5)
-    assert any("molecule" in each for each in verify(tmp_path / "b", "native-cpu", threads=1).audit.not_checked)
+    assert open_bundle(tmp_path / "b").checkpoint_manifest().readings
+    assert verify(tmp_path / "b", "native-cpu", threads=1).passed
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,7 @@ def lowered(request, tmp_path_factory, decoder_checkpoint, alist):
 @pytest.mark.slow
 def test_the_precision_is_in_the_file_while_the_ends_stay_fp32(lowered):
     kinds = {"fp16": onnx.TensorProto.FLOAT16, "bf16": onnx.TensorProto.BFLOAT16, "int8": onnx.TensorProto.INT8}
-    for file in lowered.glob("onnx/*.onnx"):
+    for file in lowered.glob("onnx/[!a]*.onnx"):  # Not any-shape-int8.
         onnx.checker.check_model(file, full_check=True)
         graph, kind = onnx.load(file, load_external_data=False).graph, kinds[file.name[:4]]
         assert {tensor.data_type for tensor in graph.initializer if len(tensor.dims) >= 2} >= {

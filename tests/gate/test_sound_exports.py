@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 import pytest
+import torch
 
 from graphkiln.export import export
 from graphkiln.runtime import FactorGraph, verify
@@ -14,6 +15,7 @@ from graphkiln.runtime.tasks.scaling import Scaling
 from graphkiln.train.checkpoint import Checkpoint, write_checkpoint
 from graphkiln.train.tasks.decoding.task import ChannelData, DecodingTask
 from graphkiln.train.tasks.factors.task import FactorTask
+from graphkiln.train.tasks.graphs.generated import molecule_like_graphs
 from support import LONG, random_classifier, random_graph, randomised
 
 pytestmark = pytest.mark.slow
@@ -62,13 +64,14 @@ def test_a_sound_export_of_a_random_architecture_passes(seed, tmp_path, recwarn)
     assert verify(tmp_path / "b", threads=1).passed
 
 
-def test_generated_golden_cases_hold_nothing_of_the_data(tmp_path):
-    rng = np.random.default_rng(0)
-    graphs = [random_graph(rng, n) for n in range(8, 14)]
-    graphs = [dataclasses.replace(g, node_features=rng.normal(size=g.num_nodes)) for g in graphs]
-    write_checkpoint(random_classifier(graphs, width=4, blocks=1), tmp_path / "c", force=False)
-    secrets = {value for graph in graphs for value in graph.node_features.ravel()}
-    for golden, leaked in (("real", secrets), ("generated", set())):
-        export(tmp_path / "c", graphs, out=tmp_path / golden, buckets=1, batch=1, golden=golden)
-        stored = {value for case in open_bundle(tmp_path / golden).cases() for value in case.item.node_features.ravel()}
-        assert stored & secrets == leaked
+def test_corner_cases_on_which_pytorch_itself_is_unsteady_are_left_out(tmp_path):
+    """Two alike nodes leave a normalisation next to no variance to divide by."""
+    graphs = [record.item for record in molecule_like_graphs(6)]
+    checkpoint = random_classifier(graphs, width=96, normalise=True)
+    torch.manual_seed(0)
+    write_checkpoint(
+        dataclasses.replace(checkpoint, network=checkpoint.task.network().eval()), tmp_path / "c", force=False
+    )
+    reports = export(tmp_path / "c", graphs, out=tmp_path / "b", buckets=1, batch=1)
+    assert all(report.passed and not report.unreached for report in reports)
+    assert len(open_bundle(tmp_path / "b").cases()) > 40

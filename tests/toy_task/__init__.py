@@ -59,7 +59,7 @@ class Energy(Network):
 @dataclass(frozen=True)
 class SeriesTask(Task):
     name, codec = "series", SeriesCodec()
-    prepare = loss = evaluate = invent = None  # It is not trained here.
+    prepare = loss = evaluate = None  # It is not trained here.
 
     def network(self):
         return Energy()
@@ -69,6 +69,9 @@ class SeriesTask(Task):
 
     def cost(self, form, dims):
         return float(dims["length"])
+
+    def invent(self, shapes, count, rng):
+        return [Record(Series(rng.normal(size=shapes[k % len(shapes)]["length"]).tolist())) for k in range(count)]
 
     def edge_cases(self, items, shapes):
         yield "one value", Series([1.0])

@@ -35,8 +35,8 @@ def export(
     ] = 16,
     batch: Annotated[int, Option(min=1, help="The larger batch size; 1 for none.")] = 16,
     golden: Annotated[
-        str, Option(help="The cases to store: real, a sample of --data; or generated, so that none of it leaves.")
-    ] = "real",
+        str, Option(help="The cases to store: generated, so that none of --data leaves; or real, a sample of it.")
+    ] = "generated",
     label_map: flags.LabelMap = None,
     ignore: flags.Ignore = None,
     smiles_column: flags.SmilesColumn = "",
@@ -67,7 +67,7 @@ def export(
     if json:
         return print_json(described | {"parity": parity})
     say(f"wrote {out}: {counted(len(described['buckets']), 'bucket')}, {described['bytes'] / 1e6:.1f} MB")
-    if golden.lower() == "generated":
-        say("each backend is checked twice: on your data, and then on the invented cases that the bundle holds")
+    if golden.lower() == "real" and data:
+        say(f"it holds a sample of {data}, with ids and labels")
     for each in parity:
         show_parity(each)

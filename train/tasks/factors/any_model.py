@@ -157,8 +157,8 @@ class AnyModelTask(Task):
         return with_one_more(dims, _WITH_THE_VARIABLES)
 
     def invent(self, shapes: Sequence[Dims], count: int, rng: np.random.Generator) -> list[Record]:
-        shapes = shapes[:-1] or shapes  # The last one is a reserve, and no typical size.
-        return [Record(_invented(shapes[k % len(shapes)], rng), id=k) for k in range(count)]
+        each = (shapes[k % len(shapes)] for k in range(count))
+        return [Record(next(self.mixed(dims, 1, rng), None) or _invented(dims, rng)) for dims in each]
 
     def edge_cases(self, items: Sequence[GraphicalModel], shapes: Sequence[Dims]) -> Iterator[tuple[str, Any]]:
         typical = sorted(items, key=lambda item: len(item.cardinalities))[len(items) // 2]
@@ -189,15 +189,16 @@ class AnyModelTask(Task):
         if not extend:
             return cases
         single, spread = Original(Checkpoint(self, network), "float32"), measure_spread(self.codec, cases)
-        rng, own = np.random.default_rng(0), [case for case in cases if not case.name.startswith(INVENTED)]
+        rng, own = np.random.default_rng(0), [case for case in cases if not case.invented]
 
         def is_steady(case: Case) -> bool:
             """An invented model can be spared, so it must bear a nudge of many times the rounding too."""
-            item = _nudged(case.item, rng) if case.name.startswith(INVENTED) else case.item
+            item = _nudged(case.item, rng) if case.invented else case.item
             return compare(self.codec, spread, case, single(item)).worst < FP32_TOLERANCE / 4
 
         steady = list(filter(is_steady, cases))
-        if left_out := len(own) - sum(not case.name.startswith(INVENTED) for case in steady):
+        left_out = len(own) - sum(not case.invented for case in steady)
+        if left_out and not all(case.edge for case in own):
             outcome = "they are left out of the check" if any(not c.edge for c in steady) else "the check may fail"
             warnings.warn(
                 f"on {left_out} of {len(own)} models the messages do not settle, and PyTorch's own scores differ "

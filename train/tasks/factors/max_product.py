@@ -1,7 +1,7 @@
 """The constructed max-product FGNN as a task, so that it is exported and verified like a trained one."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -20,14 +20,14 @@ from graphkiln.train.data.splits import Splits
 from graphkiln.train.settings import TrainSettings
 from graphkiln.train.task import Experiment, Predict, Score
 from graphkiln.train.tasks.factors.constructed import MaxProductNetwork
-from graphkiln.train.tasks.factors.task import FactorTask
+from graphkiln.train.tasks.factors.task import FactorTask, random_scopes
 
 
 @dataclass(frozen=True)
 class MaxProductTask(FactorTask):
     """Of `model` only `repeats` is read: the number of iterations."""
 
-    invented_cases: ClassVar[int] = 0  # Random numbers are no tables or edge types.
+    invented_cases: ClassVar[int] = 0  # It has no units that could be asleep.
     name: ClassVar[str] = PotentialCodec.name
     encoding: PotentialCodec
 
@@ -57,6 +57,17 @@ class MaxProductTask(FactorTask):
                 Record(self.codec.accept(each), None, k, f"{path}, copy {k}")
                 for k, each in enumerate([model, *shuffled])
             ]
+
+    def invent(self, shapes: Sequence[Dims], count: int, rng: np.random.Generator) -> list[Record]:
+        """Random tables, whose ranges add up to no more than the network can hold."""
+        c, records = self.encoding.capacity, []
+        for k in range(count):
+            n = (dims := shapes[k % len(shapes)])["variables"]
+            arity, degree = min(n, c.arity, dims["arity0"]), min(c.degree, dims["degree0"])
+            scopes = [*zip(range(n)), *map(tuple, random_scopes(n, dims["factors0"], arity, degree, rng))]
+            tables = (rng.uniform(0, (c.floor - 1) / 2 / len(scopes), (c.states,) * len(scope)) for scope in scopes)
+            records.append(Record(self.codec.accept(GraphicalModel((c.states,) * n, tuple(scopes), tuple(tables)))))
+        return records
 
     def evaluate(
         self, predict: Predict, settings: Any, path: Path | None, options: ReadOptions, splits: Splits | None

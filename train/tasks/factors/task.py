@@ -100,12 +100,12 @@ class FactorTask(Task):
     def evaluate(
         self, predict: Predict, settings: Any, path: Path | None, options: ReadOptions, splits: Splits | None
     ) -> Iterator[Score]:
-        split, records = choose_split(labelled(_read(path, options), path), splits, settings.split)
+        condition, records = choose_split(labelled(_read(path, options), path), splits, settings.split)
         items, targets = [record.item for record in records], [record.target for record in records]
         found = {"model": predict(records), "commonest class": self.codec.trivial_outputs(items, targets)}
         for method, outputs in found.items():
             error = self.codec.errors(outputs, targets)["error_rate"]
-            yield Score(method, len(records), {"accuracy": 1 - error, "error_rate": error}, {"split": split})
+            yield Score(method, len(records), {"accuracy": 1 - error, "error_rate": error}, condition)
 
     def examples(self, path: Path | None, options: ReadOptions, count: int) -> list[Record]:
         return _read(path, options)
@@ -126,8 +126,7 @@ class FactorTask(Task):
         return with_one_more(dims, (axis for axis in dims if axis.startswith("factors")))
 
     def invent(self, shapes: Sequence[Dims], count: int, rng: np.random.Generator) -> list[Record]:
-        shapes = shapes[:-1] or shapes  # The last one is a reserve, and no typical size.
-        return [Record(_invented(self.codec, shapes[k % len(shapes)], rng), id=k) for k in range(count)]
+        return [Record(_invented(self.codec, shapes[k % len(shapes)], rng)) for k in range(count)]
 
     def edge_cases(self, items: Sequence[FactorGraph], shapes: Sequence[Dims]) -> Iterator[tuple[str, FactorGraph]]:
         sizes = sorted({dims["variables"] for dims in shapes})
@@ -159,14 +158,8 @@ def _invented(codec: FactorCodec, dims: Dims, rng: np.random.Generator) -> Facto
     """As many random factors as the shape has room for."""
     n, factors = dims["variables"], {}
     for k, kind in enumerate(codec.types):
-        arity, room, scopes = (
-            min(n, kind.positions or dims[f"arity{k}"]),
-            np.full(n, dims[f"degree{k}"]),
-            list[list[int]](),
-        )
-        while len(scopes) < dims[f"factors{k}"] and np.count_nonzero(room) >= arity:
-            scopes.append(rng.choice(np.flatnonzero(room), arity, replace=False).tolist())
-            room[scopes[-1]] -= 1
+        arity = min(n, kind.positions or dims[f"arity{k}"])
+        scopes = random_scopes(n, dims[f"factors{k}"], arity, dims[f"degree{k}"], rng)
         edges = [kind.edge_features.invent(arity, rng) for _ in scopes]
         factors[kind.name] = {
             "scopes": scopes,
@@ -174,6 +167,14 @@ def _invented(codec: FactorCodec, dims: Dims, rng: np.random.Generator) -> Facto
             "edge_features": edges,
         }
     return FactorGraph(n, factors, codec.variable_features.invent(n, rng))
+
+
+def random_scopes(variables: int, most: int, arity: int, degree: int, rng: np.random.Generator) -> list[list[int]]:
+    room, scopes = np.full(variables, degree), list[list[int]]()
+    while len(scopes) < most and np.count_nonzero(room) >= arity:
+        scopes.append(rng.choice(np.flatnonzero(room), arity, replace=False).tolist())
+        room[scopes[-1]] -= 1
+    return scopes
 
 
 def _on_variables(graph: FactorGraph, variables: list[int]) -> FactorGraph:

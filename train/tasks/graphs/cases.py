@@ -1,11 +1,14 @@
 """Graphs for the parity check: corner cases, made from others so that their labels are known; and invented ones."""
 
+from bisect import bisect
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from graphkiln.runtime.tasks.graphs.codec import GraphCodec
 from graphkiln.runtime.tasks.graphs.encoding import GraphEncoding
 from graphkiln.runtime.tasks.graphs.graph import NODE_PARTS, Graph, parts_of, select_nodes
+from graphkiln.runtime.tasks.tensors import Dims, dims_of
 
 
 def graph_edge_cases(
@@ -70,6 +73,22 @@ def invented_graph(encoding: GraphEncoding, n: int, rng: np.random.Generator) ->
         for k, (parent, step) in enumerate(zip(parents, rng.normal(size=(n - 1, 3)), strict=True), start=1):
             parts["positions"][k] = parts["positions"][parent] + 1.4 * step / np.linalg.norm(step)
     return Graph(n, edges, **parts)
+
+
+def graph_of_colours(codec: GraphCodec, dims: Dims, rng: np.random.Generator) -> Graph | None:
+    """With all the nodes of a colour bucket, and nearly all its colours: copies of a graph that is as large as fits."""
+    n = dims["nodes"]
+    whole = invented_graph(codec.encoding, n, rng)
+
+    def copies(size: int) -> Graph:
+        return resized(resized(whole, size), n)
+
+    def overflows(size: int) -> bool:
+        own = dims_of(codec.forms["colour"], codec.convert(codec.encode(copies(size)), "colour"))
+        return any(own[axis] > dims[axis] for axis in dims)
+
+    size = bisect(range(1, n + 1), False, key=overflows)
+    return copies(size) if size else None
 
 
 def resized(graph: Graph, n: int) -> Graph:

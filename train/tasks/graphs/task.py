@@ -13,7 +13,7 @@ import numpy as np
 from torch import Tensor, cuda
 
 from graphkiln.runtime import limits
-from graphkiln.runtime.errors import located
+from graphkiln.runtime.errors import InputError, located
 from graphkiln.runtime.schema import require
 from graphkiln.runtime.store.golden import INVENTED
 from graphkiln.runtime.tasks.graphs.codec import GraphCodec, Source
@@ -28,7 +28,7 @@ from graphkiln.train.data.splits import SplitChoice, Splits, choose_split, label
 from graphkiln.train.networks.ppgn.network import PER, PPGN
 from graphkiln.train.settings import TrainSettings
 from graphkiln.train.task import Experiment, Predict, Score, Task, finite_experiment
-from graphkiln.train.tasks.graphs.cases import covering_graphs, graph_edge_cases, invented_graph
+from graphkiln.train.tasks.graphs.cases import covering_graphs, graph_edge_cases, graph_of_colours, invented_graph
 from graphkiln.train.tasks.graphs.data import GraphData, data_path, without_bad
 from graphkiln.train.tasks.graphs.warm_start import matched_by_name, scaled_alike
 
@@ -86,6 +86,10 @@ class GraphTask(Task):
         gpu = train.device != "cpu" and cuda.is_available()
         collators = [Collator(self.codec, f, self.cost, self.target, gpu) for f in forms if data.form in ("auto", f)]
         experiment = finite_experiment(self, min(collators, key=cost_of_sample), records, splits, train)
+        if data.fold and not experiment.held_out["test"]:
+            raise InputError(
+                f"{train.start_from} was trained on all of fold {data.fold}; start from another checkpoint"
+            )
         return dataclasses.replace(experiment, watch_test=bool(data.fold))
 
     def examples(self, path: Path | None, options: ReadOptions, count: int) -> list[Record]:
@@ -99,11 +103,15 @@ class GraphTask(Task):
     def evaluate(
         self, predict: Predict, settings: SplitChoice, path: Path | None, options: ReadOptions, splits: Splits | None
     ) -> Iterator[Score]:
-        split, records = choose_split(labelled(self.examples(path, options, 0), path), splits, settings.split)
+        condition, records = choose_split(labelled(self.examples(path, options, 0), path), splits, settings.split)
         outputs = predict(records)
         with located(path):
             for score in self.scores(outputs, records):
-                yield dataclasses.replace(score, condition={"split": split} | score.condition)
+                yield dataclasses.replace(score, condition=condition | score.condition)
+
+    @property
+    def amplifies_rounding(self) -> bool:
+        return self.model.normalise
 
     def cost(self, form: str, dims: Dims) -> float:
         n, total = dims["nodes"], 0.0
@@ -140,8 +148,7 @@ class GraphTask(Task):
         return self.rounded(form, above) if form == "dense" else above  # Rounding each step would inflate the colours.
 
     def invent(self, shapes: Sequence[Dims], count: int, rng: np.random.Generator) -> list[Record]:
-        sizes = [dims["nodes"] for dims in shapes[:-1] or shapes]  # The last shape is a reserve, and no typical size.
-        return [Record(invented_graph(self.encoding, sizes[k % len(sizes)], rng), id=k) for k in range(count)]
+        return [Record(invented_graph(self.encoding, shapes[k % len(shapes)]["nodes"], rng)) for k in range(count)]
 
     def edge_cases(self, items: Sequence[Graph], shapes: Sequence[Dims]) -> Iterator[tuple[str, Graph]]:
         node_limits = sorted({dims["nodes"] for dims in shapes})
@@ -156,6 +163,9 @@ class GraphTask(Task):
         encodings = self.encoding, dataclasses.replace(self.encoding, node_label_counts=())
         for k in range(min(len(items), 128) // 4):
             yield f"{INVENTED} graph {k} of {n} nodes", invented_graph(encodings[k % 2], n, rng)
+        for dims in {tuple(dims.values()): dims for dims in shapes if "rows1" in dims}.values():
+            if full := graph_of_colours(self.codec, dims, rng):
+                yield f"{INVENTED}, to fill {dims['nodes']} nodes and {max(dims.values())} colours", full
 
 
 def fit_encoding(records: Sequence[Record], model: PPGNConfig, data: GraphData, train: TrainSettings) -> GraphEncoding:
