@@ -86,13 +86,18 @@ build/server/installed: $(shell find runtime tools -name '*.py') .venv/installed
 		cp python_backend_stubs/$$(ls $(CURDIR)/build/server/lib | sed s/python//)/* backends/python/
 	touch $@
 
-# The demo outside the checkout: from that wheel, and from the last commit by its git URL, in which pip 23 wants a host.
+# The demo outside the checkout: from the last commit by its git URL, in which pip 23 wants a host. Then from that wheel,
+# with the newest torch, which is what pip takes without constraints; and with the oldest that is allowed.
+OLDEST_TORCH := $(shell sed -n 's/^train = ."torch>=\([0-9.]*\)".*/\1/p' pyproject.toml)
 install-check: server
-	set -e; folder=$$(mktemp -d); trap 'rm -rf $$folder' EXIT; cd $$folder; $(PYTHON) -m venv env; \
-	for source in file://$$(ls $(CURDIR)/build/wheel/*.whl) git+file://localhost$(CURDIR); do \
-		env/bin/pip install --quiet -c $(CURDIR)/constraints.txt "graphkiln[train] @ $$source"; \
-		env/bin/graphkiln demo; env/bin/pip uninstall --quiet --yes graphkiln; \
-	done
+	set -e; folder=$$(mktemp -d); trap 'rm -rf $$folder' EXIT; cd $$folder; wheel=file://$$(ls $(CURDIR)/build/wheel/*.whl); \
+	check() { \
+		source=$$1; shift; $(PYTHON) -m venv --clear env; env/bin/pip install --quiet "graphkiln[train] @ $$source" "$$@"; \
+		env/bin/pip list | grep '^torch '; env/bin/graphkiln demo; \
+	}; \
+	check git+file://localhost$(CURDIR) -c $(CURDIR)/constraints.txt; \
+	check $$wheel; \
+	check $$wheel 'torch==$(OLDEST_TORCH)'
 
 # These need no `make install`. They use .venv if there is one, and otherwise the Python that they find.
 GPU_PYTHON ?= $(if $(wildcard .venv/installed),$(BIN)/python,$(PYTHON))

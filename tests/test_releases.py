@@ -88,6 +88,7 @@ def test_a_releases_triton_model_answers_under_a_stand_in_for_the_server(monkeyp
         InferenceResponse=lambda output_tensors: dict(output_tensors),
     )
     monkeypatch.setitem(sys.modules, "triton_python_backend_utils", server)
+    monkeypatch.setattr("graphkiln.tools.triton.served._require_sound_tensors", lambda: None)
     folder, stored = RELEASE / "triton/stored", stored_predictions("graph-classification")
     pairs = re.findall(r'key: "(\w+)" value { string_value: "(\w*)"', (folder / "config.pbtxt").read_text())
     config = {"parameters": {key: {"string_value": value} for key, value in pairs}}

@@ -7,7 +7,9 @@ from graphkiln.runtime.backends import BACKENDS, backend_class, ready_class
 from graphkiln.runtime.backends.base import Backend
 from graphkiln.runtime.backends.cpu import cpu_name
 from graphkiln.runtime.backends.cuda.presence import is_stand_in
+from graphkiln.runtime.backends.native.cpu.library import missing_variant
 from graphkiln.runtime.errors import BackendUnavailable
+from graphkiln.runtime.extensions import why_missing
 from graphkiln.runtime.parity.audit import installed
 from graphkiln.runtime.store.bundle import PRECISIONS
 from graphkiln.runtime.tasks.graphs.graph import HOST
@@ -54,7 +56,9 @@ def diagnose(names: Collection[str] = BACKENDS) -> Diagnosis:
         both = "onnxruntime and onnxruntime-gpu are both installed, and overwrite each other; keep only onnxruntime-gpu"
         warnings.append(package_problem() or both)
     if HOST is None:
-        warnings.append("it was installed without a C++ compiler, so graphs are encoded by NumPy, which is slower")
+        warnings.append(f"graphs are encoded by NumPy, which is slower than C++; {why_missing('tasks/graphs/_host')}")
+    if (variant := missing_variant()) not in (None, "portable") and HOST:
+        warnings.append(f"native-cpu lacks its {variant} kernels; {why_missing(f'backends/native/cpu/_{variant}')}")
     if any(BACKENDS[name].gpu for name in names) and is_stand_in():
         warnings.append("the GPU's driver is the stand-in, which only simulates one; check LD_LIBRARY_PATH")
     return Diagnosis(found, tuple(map(_state, names)), tuple(warnings))

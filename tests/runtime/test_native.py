@@ -267,7 +267,7 @@ def test_without_the_kernels_auto_takes_onnxruntime_and_a_named_backend_says_why
     monkeypatch.setattr(library, "find_spec", lambda name: None)
     monkeypatch.setattr(library, "usable_variants", library.usable_variants.__wrapped__)
     assert load(graph_bundle).backend == "onnxruntime-cpu"
-    with pytest.raises(BackendUnavailable, match="not compiled"):
+    with pytest.raises(BackendUnavailable, match="it has no kernels"):
         load(graph_bundle, "native-cpu")
 
 

@@ -3,6 +3,7 @@
 import http.client
 import json
 import os
+import runpy
 import shutil
 import socket
 import subprocess
@@ -11,6 +12,8 @@ import sysconfig
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -24,14 +27,34 @@ SERVER = ROOT / "build/server"
 needs_the_server = pytest.mark.skipif(not (SERVER / "installed").exists(), reason="run `make server` first")
 
 
+def server_for(models, port):
+    [packages] = SERVER.glob("lib/python*/site-packages")
+    home = packages / "pytriton/tritonserver"
+    command = [home / "bin/tritonserver", f"--model-repository={models}", f"--backend-directory={home / 'backends'}"]
+    command += ["--http-address=127.0.0.1", f"--http-port={port}", "--allow-grpc=false", "--allow-metrics=false"]
+    environment = {
+        "PATH": f"{SERVER / 'bin'}:/usr/bin:/bin",
+        "PYTHONPATH": str(packages),
+        "PYTHONHOME": sys.base_prefix,
+    }
+    return command, environment | {
+        "LD_LIBRARY_PATH": sysconfig.get_config_var("LIBDIR"),
+        "GRAPHKILN_CACHE": str(models.parent),
+    }
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
+
+
 @pytest.fixture(scope="module")
 def call(tmp_path_factory, graph_bundle, decoder_bundle):
     folder = tmp_path_factory.mktemp("triton")
     shutil.copytree(RELEASE / "triton", folder / "models")
     for bundle in (graph_bundle, decoder_bundle):
         assert main(["triton", str(bundle), "--out", str(folder / "models"), "--max-delay-us", "20000"]) == 0
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
 
     def request(path, items=None):
         body = items and {"inputs": [{"name": "item", "datatype": "BYTES", "shape": [len(items), 1], "data": items}]}
@@ -40,20 +63,7 @@ def call(tmp_path_factory, graph_bundle, decoder_bundle):
             response = connection.getresponse()
             return response.status, json.loads(response.read() or "{}")
 
-    [packages] = SERVER.glob("lib/python*/site-packages")
-    home = packages / "pytriton/tritonserver"
-    command = [
-        home / "bin/tritonserver",
-        f"--model-repository={folder / 'models'}",
-        f"--backend-directory={home / 'backends'}",
-    ]
-    command += ["--http-address=127.0.0.1", f"--http-port={port}", "--allow-grpc=false", "--allow-metrics=false"]
-    environment = {
-        "PATH": f"{SERVER / 'bin'}:/usr/bin:/bin",
-        "PYTHONPATH": str(packages),
-        "PYTHONHOME": sys.base_prefix,
-    }
-    environment["LD_LIBRARY_PATH"] = sysconfig.get_config_var("LIBDIR")
+    command, environment = server_for(folder / "models", port)
     with (
         (folder / "log").open("w") as log,
         subprocess.Popen(command, env=environment, stdout=log, stderr=log) as server,
@@ -126,6 +136,34 @@ def test_the_wheels_base_install_predicts_and_verifies_outside_the_checkout_with
         run("graphkiln", "verify", graph_bundle, "--require", "native-cpu", "--report", "report.html").returncode == 0
     )
     assert len(run("graphkiln", "predict", graph_bundle, graph_file).stdout.splitlines()) == 41
+
+
+@pytest.mark.slow
+@needs_the_server
+@pytest.mark.skipif(np.__version__ < "2", reason="it lends the server this NumPy")
+def test_under_numpy_2_the_server_does_not_start_and_gives_the_remedy(decoder_bundle, tmp_path):
+    assert main(["triton", str(decoder_bundle), "--out", str(tmp_path / "models"), "--name", "m"]) == 0
+    for folder in Path(np.__file__).parent.parent.glob("numpy*"):
+        (tmp_path / folder.name).symlink_to(folder)
+    script = tmp_path / "models/m/1/model.py"
+    script.write_text(f"import sys; sys.path.insert(0, {str(tmp_path)!r})\n{script.read_text()}")
+    command, environment = server_for(tmp_path / "models", free_port())
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=60)
+    assert done.returncode and "pip install 'numpy<2'" in done.stderr + done.stdout
+
+
+def test_the_servers_log_says_what_the_command_line_would(cli, shipped_decoder, tmp_path, monkeypatch):
+    server = mock.MagicMock()
+    server.Tensor.from_dlpack = lambda name, capsule: mock.Mock(as_numpy=np.arange(3.0).copy)
+    server.get_input_tensor_by_name = lambda request, name: mock.Mock(as_numpy=request.copy)
+    monkeypatch.setitem(sys.modules, "triton_python_backend_utils", server)
+    assert cli("triton", shipped_decoder, "--out", tmp_path, "--name", "m").status == 0
+    served = runpy.run_path(str(ROOT / "tools/triton/served.py"))["Served"]()
+    config = {"parameters": {key: {"string_value": ""} for key in ("precision", "threads")}}
+    config["parameters"]["backend"] = {"string_value": "native-cpu"}
+    served.initialize({"model_config": json.dumps(config), "model_repository": tmp_path / "m", "model_version": "1"})
+    served.execute([np.array([json.dumps({"llr": [1, *[-1] * 95]}).encode()], object)])
+    assert "hard decisions" in server.Logger.log_warn.call_args.args[0]
 
 
 def test_no_text_of_the_users_reaches_the_configuration(cli, decoder_bundle, tmp_path):

@@ -1,4 +1,9 @@
-"""Makes each bundle, backend and precision a test. pytest loads it in every run, so it imports nothing until asked."""
+"""Makes each bundle, backend and precision a test.
+
+pytest loads it in every run, whatever its version. So until it is asked, it imports nothing and does nothing.
+"""
+
+from __future__ import annotations
 
 import glob
 
@@ -21,6 +26,10 @@ def pytest_configure(config: pytest.Config) -> None:
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(session: pytest.Session, config: pytest.Config, items: list[pytest.Item]) -> None:
     """The configured bundles join every run, except one that names only single files or tests."""
+    if not any([*map(config.getoption, ["graphkiln_bundle", "graphkiln_require"]), config.getini("graphkiln_bundles")]):
+        return
+    if not hasattr(config, "args_source"):
+        raise pytest.UsageError(f"graphkiln's checks need pytest 7.2 or later, and this is {pytest.__version__}")
     paths = [config.invocation_params.dir / path for path in config.getoption("graphkiln_bundle")]
     named = config.args_source == pytest.Config.ArgsSource.ARGS
     whole = not named or not all(argument.partition("::")[0].endswith(".py") for argument in config.args)

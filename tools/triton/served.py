@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 import triton_python_backend_utils as triton
 
-from graphkiln.runtime.backends import open_backend
-from graphkiln.runtime.errors import GraphkilnError, InputError
+from graphkiln.runtime.errors import BackendUnavailable, GraphkilnError, InputError
 from graphkiln.runtime.model import Model, attempts
+from graphkiln.runtime.parity.serving import open_backend
 from graphkiln.runtime.store.bundle import open_bundle
+from graphkiln.runtime.tasks.watch import Watch
 from graphkiln.runtime.text.records import Record, attempt
 from graphkiln.tools.plain import plain
 from graphkiln.tools.triton.repository import BUNDLE
@@ -19,10 +20,11 @@ from graphkiln.tools.triton.repository import BUNDLE
 
 class Served:
     def initialize(self, arguments: dict[str, str]) -> None:
+        _require_sound_tensors()
         parameters = json.loads(arguments["model_config"])["parameters"]
         backend, precision, threads = (parameters[key]["string_value"] for key in ("backend", "precision", "threads"))
         bundle = open_bundle(Path(arguments["model_repository"], arguments["model_version"], BUNDLE))
-        self.codec = bundle.codec
+        self.codec, self.watch = bundle.codec, Watch(bundle.codec)
         self.model = Model(open_backend(bundle, backend, precision or None, int(threads) if threads else None))
         self.model.warmup()
         triton.Logger.log_info(f"graphkiln serves from {self.model.backend} in {self.model.precision}")
@@ -30,7 +32,9 @@ class Served:
     def execute(self, requests: list[Any]) -> list[Any]:
         """The items of all requests run together. A bad item fails its own request, and no other."""
         texts = [triton.get_input_tensor_by_name(request, "item").as_numpy().ravel() for request in requests]
-        records = (Record(attempt(self._item, text), place=f"item {k}") for own in texts for k, text in enumerate(own))
+        records = [Record(attempt(self._item, text), place=f"item {k}") for own in texts for k, text in enumerate(own)]
+        for warning in self.watch.warnings([record.item for record in records]):
+            triton.Logger.log_warn(plain(warning))
         found = attempts(self.model, records)
         return [self._response(list(islice(found, len(own)))) for own in texts]
 
@@ -53,3 +57,15 @@ class Served:
         if not self.codec.output.varies:
             tensors.append(triton.Tensor("output", self.codec.results(np.array([outputs for _, outputs in found]))))
         return triton.InferenceResponse(output_tensors=tensors)
+
+
+def _require_sound_tensors() -> None:
+    """A Python backend that was built for NumPy 1 starts under NumPy 2, and then garbles every array."""
+    if np.lib.NumpyVersion(np.__version__) < "2.0.0":
+        return
+    sent = triton.Tensor("sent", np.arange(3.0))
+    if triton.Tensor.from_dlpack("received", sent.to_dlpack()).as_numpy().tolist() != [0, 1, 2]:
+        raise BackendUnavailable(
+            f"this Triton server's Python backend cannot work with NumPy {np.__version__}; "
+            "in its Python, run pip install 'numpy<2'"
+        )

@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from graphkiln.runtime import limits
 from graphkiln.runtime.backends.cpu import cpu_name, usable_cores
 from graphkiln.runtime.backends.onnxruntime import memory
 from graphkiln.runtime.backends.onnxruntime.library import ort
@@ -61,9 +62,11 @@ class OnnxRuntimeCpu(StaticBackend):
         options = ort.SessionOptions()
         options.log_severity_level = 3
         small = bucket.batch * bucket.cost < _WORTH_SHARING
-        options.intra_op_num_threads = 1 if small else self.threads or usable_cores()
+        options.intra_op_num_threads = 1 if small else min(self.threads or limits.THREADS, usable_cores())
         # Each session has its own thread pool, which by default spins on after a run and starves the next
         # bucket's. Spinning within a run is still wanted: it saves a wake-up for every operator.
+        # But only briefly, since on busy cores the thread that it waits for may not be running.
+        options.add_session_config_entry("session.intra_op.spin_duration_us", "20")
         options.add_session_config_entry("session.force_spinning_stop", "1")
         memory.share_arena(options)
         weights = self.opened(SHARED_WEIGHTS, partial(memory.read_aligned, self.bundle.path / SHARED_WEIGHTS))

@@ -8,6 +8,7 @@ from typing import Any
 
 from graphkiln.runtime.backends.cpu import cpu_flags
 from graphkiln.runtime.errors import BackendUnavailable
+from graphkiln.runtime.extensions import why_missing
 
 _AVX2 = {"avx2", "fma"}
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
@@ -28,8 +29,16 @@ def usable_variants() -> dict[str, str]:
     specs = {name: find_spec(f"{__package__}._{name}") for name, needs in VARIANTS.items() if needs <= cpu_flags()}
     found = {name: spec.origin for name, spec in specs.items() if spec and spec.origin}
     if not found:
-        raise BackendUnavailable("its kernels were not compiled; install g++ or clang, and then graphkiln again")
+        raise BackendUnavailable(
+            f"it has no kernels, which need g++ or clang; {why_missing('backends/native/cpu/_portable')}"
+        )
     return found
+
+
+def missing_variant() -> str | None:
+    """The one that would be faster on this CPU than any that is installed."""
+    fastest = next(name for name, needs in VARIANTS.items() if needs <= cpu_flags())
+    return None if find_spec(f"{__package__}._{fastest}") else fastest
 
 
 def best_variant() -> str:

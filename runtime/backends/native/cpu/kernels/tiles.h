@@ -111,7 +111,7 @@ int64_t tile(const Strip& strip, int64_t row) {
     const int32_t* const end = strip.x.live(row / TILE_ROWS<P>, ceil_div(strip.end, LINE));
     count = end - live;
     const uint32_t* next = strip.ahead.next;
-    for (const int32_t* until = live + std::min(count, (strip.ahead.end - next) / LINE); live < until; next += LINE)
+    for (const int32_t* until = live + std::min<int64_t>(count, (strip.ahead.end - next) / LINE); live < until; next += LINE)
       __builtin_prefetch(next, 0, 2), add_word(*live++);
     strip.ahead.next = next;
     while (live < end) add_word(*live++);
