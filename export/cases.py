@@ -9,7 +9,7 @@ import numpy as np
 
 from graphkiln.runtime.backends.routing import Forms
 from graphkiln.runtime.errors import CheckFailed, located
-from graphkiln.runtime.parity.comparison import FP32_TOLERANCE, compare, measure_spread
+from graphkiln.runtime.parity.comparison import FP32_TOLERANCE, compare, measure_spread, reach_of
 from graphkiln.runtime.parity.coverage import all_columns, columns_of
 from graphkiln.runtime.progress import Report, silent
 from graphkiln.runtime.store.bundle import Bucket
@@ -48,8 +48,10 @@ def choose_cases(
     wanted = max(task.invented_cases, int(np.clip(len(records), *_INVENTED_CASES)))
     drawn = [each for each in _invented(task, sizes, wanted) if _is_held(task.codec, each.item, buckets)]
     edges = _edge_records(task, drawn, sizes_of(task.codec, drawn, silent), buckets, spares=0)
-    made = [replace(case, invented=True) for case in make_cases(checkpoint, drawn, edges, report)]
-    cases = steady(checkpoint, own + made, measure_spread(task.codec, own))
+    spread = measure_spread(task.codec, own)
+    reach = float(f"{max(1, *(reach_of(task.codec, spread, case) for case in own if not case.edge)):.2g}")
+    made = [replace(case, invented=True, reach=reach) for case in make_cases(checkpoint, drawn, edges, report)]
+    cases = steady(checkpoint, own + made, spread)
     return [case for case in cases if not case.invented], [case for case in cases if case.invented]
 
 

@@ -126,7 +126,9 @@ def _cases(bundle: Bundle, checkpoint: Checkpoint, bucket: Bucket, plain: PlainI
         edges = [Record(item, id=name, place=name) for name, item in made if fits(item)]
         new = make_cases(checkpoint, [record for record in invented if fits(record.item)], edges, report)
         # Export has not met these, so they may round as the worst of their kind did.
-        for case in steady(checkpoint, new, np.array(bundle.manifest.spread)):
+        for case in steady(
+            checkpoint, [replace(case, reach=golden[0].reach) for case in new], np.array(bundle.manifest.spread)
+        ):
             kin = [each.rounding for each in golden if each.edge == case.edge]
             rounding = {precision: max(each[precision] for each in kin) for precision in golden[0].rounding}
             cases.append(replace(case, rounding=rounding, invented=case.invented or golden[0].invented))

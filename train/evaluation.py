@@ -15,7 +15,8 @@ from graphkiln.runtime.store.bundle import CHECKPOINT, open_bundle
 from graphkiln.runtime.store.manifest import WEIGHTS, kind_of, sha256
 from graphkiln.runtime.tasks.codec import dump_codec
 from graphkiln.runtime.text.records import ReadOptions
-from graphkiln.train.checkpoint import read_checkpoint
+from graphkiln.train.checkpoint import Checkpoint, read_checkpoint
+from graphkiln.train.data.seen import FEWEST_TO_NOTICE
 from graphkiln.train.data.splits import Splits, read_splits
 from graphkiln.train.original import predict_batched
 from graphkiln.train.task import Predict, Score
@@ -39,8 +40,12 @@ def evaluate(
     engine_dir: Path | None = None,
     beside: Sequence[Path] = (),
     source: Path | None = None,
+    gating: bool = False,
 ) -> Evaluation:
-    """`source` is the checkpoint of a bundle, which knows the items that it was trained on."""
+    """`source` is the checkpoint of a bundle, which knows the items that it was trained on.
+
+    With `gating` the scores decide a release, so data that may well be the training data is refused.
+    """
     checkpoint = read_checkpoint(path)
     if source:
         if _weights(source) != _weights(path):
@@ -61,11 +66,8 @@ def evaluate(
             backend, predict = "pytorch", partial(predict_batched, checkpoint)
         scores = tuple(checkpoint.task.evaluate(predict, chosen, data, options, checkpoint.splits))
     split = scores[0].condition.get("split") if scores and checkpoint.splits else None
-    if split == "all" and "split" not in settings and checkpoint.splits and not checkpoint.splits.seen:
-        cause = f"{path} is from a release that kept no record of its training items, and {data} is not that very data"
-        if data and data.resolve().name == checkpoint.training.get("data"):
-            raise InputError(f"{cause}, though it has its name; train it again, or pass --set split=all")
-        warnings.warn(f"{cause}. The scores are of all items, trained on or not", GraphkilnWarning, stacklevel=2)
+    if split == "all" and "split" not in settings and checkpoint.splits:
+        _doubt_all(path, data, checkpoint, scores[0].items, gating=gating)
     own = [score for score in scores if score.method == "model"]
     for other in beside:
         alone = {**settings, "baselines": False} if hasattr(chosen, "baselines") else settings
@@ -77,6 +79,23 @@ def evaluate(
     conditions = [score.condition for score in scores]
     scores = tuple(sorted(scores, key=lambda score: conditions.index(score.condition)))
     return Evaluation(checkpoint.task.name, backend, scores)
+
+
+def _doubt_all(path: Path, data: Path | None, checkpoint: Checkpoint, items: int, *, gating: bool) -> None:
+    """No training item was found in the data. That proves something only where their digests are at hand."""
+    if not (seen := checkpoint.splits and checkpoint.splits.seen):
+        doubt = f"{path} is from a release that kept no record of its training items, so {data} may hold them"
+        refused = gating or bool(data and data.resolve().name == checkpoint.training.get("data"))
+        remedy = "train it again"
+    elif seen.sketches:
+        doubt = f"{path} can notice only a large overlap with its training items, so {data} may hold some"
+        refused, remedy = gating and items < FEWEST_TO_NOTICE, "give its checkpoint with --checkpoint"
+    else:
+        return
+    message = f"{doubt}; {remedy}, or pass --set split=all"
+    if refused:
+        raise InputError(message)
+    warnings.warn(message, GraphkilnWarning, stacklevel=3)
 
 
 def _chosen_by(splits: Splits | None, split: str | None) -> object:

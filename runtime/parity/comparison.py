@@ -14,7 +14,7 @@ FP32_TOLERANCE = 1e-4
 _SPREAD_FLOOR = 0.05
 # But the floor is at most this many times the output's own size, or one in small units would go unchecked.
 _FLOOR_OVER_OWN = 10
-# An edge case or an invented one is measured against its own size once that is this many times the spread.
+# An edge case is measured against its own size once that is this many times the spread.
 _FAR_LARGER = 10
 
 
@@ -56,11 +56,16 @@ def measure_spread(codec: Codec, cases: Sequence[Case]) -> np.ndarray:
     return np.maximum(raw.std(axis=0), floor) * np.abs(codec.scale)
 
 
+def reach_of(codec: Codec, spread: np.ndarray, case: Case) -> float:
+    return float((np.abs(case.expected - codec.offset(case.item)) / spread).max())
+
+
 def compare(codec: Codec, spread: np.ndarray, case: Case, outputs: np.ndarray) -> Deviation:
-    unit = spread
-    if case.edge or case.invented:
+    # Rounding grows with the outputs, so an invented case gets as much more room as it is larger than any real one.
+    unit = spread * max(1, reach_of(codec, spread, case) / case.reach) if case.reach else spread
+    if case.edge:
         size = np.abs((case.expected - codec.offset(case.item)) / codec.scale).max() * np.abs(codec.scale)
-        unit = np.where(size > _FAR_LARGER * spread, size, spread)
+        unit = np.where(size > _FAR_LARGER * spread, np.maximum(size, unit), unit)
     finite = np.isfinite(outputs)
     errors = np.where(finite, np.abs(np.where(finite, outputs, 0) - case.expected) / unit, np.inf)
     wanted, margin = codec.decide(case.expected)

@@ -2,6 +2,7 @@
 
 import os
 import time
+from pathlib import Path
 
 import numpy as np
 
@@ -32,9 +33,14 @@ def open_backend(
     return open_chosen(bundle, name, precision, threads, engine_dir, _admit)
 
 
-def note_report(backend: Backend, report: ParityReport, *, on_data: bool = False) -> None:
-    """An emulation says nothing of any device, but the stand-in is a kind of its own."""
-    if backend.name in BACKENDS and (not backend.emulated or is_stand_in()):
+def note_report(backend: Backend, report: ParityReport, budget: float | None = None, *, on_data: bool = False) -> None:
+    """An emulation says nothing of any device, but the stand-in is a kind of its own.
+
+    Another budget than the bundle's settles only what the bundle's would have settled alike.
+    """
+    looser = 0.0 if budget is None else budget - backend.bundle.manifest.budget
+    settled = looser <= 0 if not report.failures else looser >= 0 or any(each.case for each in report.failures)
+    if settled and backend.name in BACKENDS and (not backend.emulated or is_stand_in()):
         write_note(backend.bundle, _note(backend, report.anonymous_reason, on_data=on_data))
 
 
@@ -49,8 +55,7 @@ def _admit(backend: Backend) -> None:
                 f"graphkiln verify failed it {where} ({note.reason}); use another backend or precision, or mend the "
                 f"cause and run graphkiln verify{' --data' * note.on_data} again"
             )
-    at_export = any((each.backend, each.precision, each.cpu) == here for each in bundle.manifest.verdicts)
-    if at_export or any(note.software == passed.software for note in notes):
+    if any(note.software == passed.software for note in notes):
         return
     cases, spread = bundle.cases(_FEW_CASES), np.array(bundle.manifest.spread)
     found = deviations(backend, cases, spread) + deviations(backend, cases[:1], spread)  # One item has its own path.
@@ -61,6 +66,7 @@ def _admit(backend: Backend) -> None:
 
 def _note(backend: Backend, failure: str, *, on_data: bool = False) -> Note:
     entry = BACKENDS[backend.name]
-    software = [installed(["graphkiln"]), backend.identify(), entry.builder and sha256(backend.engines / NAME)]
+    install = installed(["graphkiln"]), Path(__file__).stat().st_mtime_ns  # Two commits may have one version.
+    software = [install, backend.identify(), entry.builder and sha256(backend.engines / NAME)]
     device = gpu_kind() if entry.gpu else cpu_kind()
     return Note(backend.name, backend.precision, device, not failure, failure, repr(software), on_data, time.time())

@@ -74,8 +74,7 @@ def golden_check(bundle: Bundle, budget: float | None) -> Callable[[Backend], Pa
 
     def check(backend: Backend) -> ParityReport:
         report = check_parity(backend, cases, budget=budget, fingerprints=fingerprints)
-        if budget is None:
-            note_report(backend, report)
+        note_report(backend, report, budget)
         return report
 
     return check

@@ -25,7 +25,8 @@ class Case:
     edge: bool = False  # Chosen or made to probe a limit, and so no fair sample of the data.
     names: str | None = None  # In the original's answer: see Codec.names_in_answer.
     held: Held = "outputs"
-    invented: bool = False  # Not from the data, so its outputs may be of quite another size.
+    invented: bool = False
+    reach: float = 0.0  # Of an invented case: the largest output on the data, in spreads. 0 if it is not known.
     # In each lower precision, its mean error at export: the largest on the backends that passed on the data.
     rounding: dict[str, float] = field(default_factory=dict)
 
@@ -41,6 +42,7 @@ def write_cases(file: Path, codec: Codec, cases: Sequence[Case]) -> None:
             "wording": case.names,
             "held": case.held,
             "invented": case.invented,
+            "reach": case.reach,
             "rounding": case.rounding,
         }
         for case in cases
@@ -61,5 +63,6 @@ def read_cases(file: Path, codec: Codec) -> Iterator[Case]:
                 c.get("wording"),
                 c.get("held", "outputs"),
                 c.get("invented", c["edge"] and c["name"].startswith(INVENTED)),
+                c.get("reach", 0.0),
                 c.get("rounding", {}),
             )

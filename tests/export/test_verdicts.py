@@ -8,7 +8,7 @@ from graphkiln.runtime import BackendUnavailable, CheckFailed, GraphkilnWarning,
 from graphkiln.runtime.backends.native.cpu.backend import NativeCpu
 from graphkiln.runtime.backends.onnxruntime.emulation import Emulation
 from graphkiln.runtime.store import notes
-from graphkiln.runtime.store.bundle import Bundle
+from graphkiln.runtime.store.bundle import Bundle, open_bundle
 from graphkiln.train.checkpoint import write_checkpoint
 from support import edit_manifest, random_classifier, ring
 
@@ -103,6 +103,7 @@ def read_only(monkeypatch):
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_another_kind_of_cpu_answers_golden_cases_once_before_it_serves(exported, monkeypatch, precision, read_only):
     bundle = exported(precision)
+    assert chosen(bundle) == ("native-cpu", precision)
     on_another_cpu(monkeypatch)
     with monkeypatch.context() as broken:
         spoil(broken, NativeCpu, precision)
@@ -137,6 +138,29 @@ def test_what_fails_verify_is_refused_until_it_passes(exported, monkeypatch, req
         assert chosen(bundle) == ("native-cpu", "fp32")
     assert verify(bundle, "native-cpu").passed
     assert chosen(bundle) == ("native-cpu", "fp32")
+
+
+@pytest.mark.parametrize("budget", [0.001, 0.02, 0.5])
+def test_a_wrong_answer_is_a_failure_under_any_budget(exported, monkeypatch, budget):
+    bundle = exported("fp32")
+    with monkeypatch.context() as broken:
+        spoil(broken, NativeCpu, "fp32")
+        assert not verify(bundle, budget=budget).passed
+    with pytest.raises(BackendUnavailable, match="verify failed it"):
+        load(bundle, "native-cpu")
+
+
+def test_invented_cases_are_held_as_tightly_as_real_ones(tmp_path, monkeypatch):
+    """Its outputs hardly vary, so all are many spreads from 0."""
+    checkpoint = random_classifier(GRAPHS, width=4, blocks=1)
+    [*checkpoint.network.parameters()][-1].data += 50
+    write_checkpoint(checkpoint, tmp_path / "c", force=False)
+    export(tmp_path / "c", GRAPHS, out=tmp_path / "b", buckets=1, batch=1)
+    bundle, honest = open_bundle(tmp_path / "b"), NativeCpu.answer
+    typical, spread = [case for case in bundle.cases() if not case.edge], np.array(bundle.manifest.spread)
+    assert min(np.abs(case.expected / spread).max() for case in typical) > 10
+    monkeypatch.setattr(NativeCpu, "answer", lambda self, items: [x + 2e-4 * spread for x in honest(self, items)])
+    assert not verify(tmp_path / "b", "native-cpu").passed
 
 
 def test_a_failure_on_the_data_is_kept_without_its_ids_until_data_passes(exported, monkeypatch, cli, tmp_path, cache):

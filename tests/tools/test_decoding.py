@@ -155,6 +155,7 @@ def test_predict_warns_of_llrs_that_lose_much_in_the_reading(cli, shipped_decode
     for words, warning in (
         ((256 * llr).round(), None),
         (np.sign(llr), "20 of 20 words have one magnitude"),
+        ((8 * llr + 128).round().clip(0, 255), "has a negative value"),
         (llr / 4, "seem to be scaled down"),
         (127 * signs * ~first, "±inf if none is"),
         (llr, None),

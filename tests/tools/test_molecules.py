@@ -313,7 +313,7 @@ def test_a_compound_that_was_measured_again_is_never_on_both_sides(tmp_path):
         return [(len(part), len({k % 30 for k in part})) for part in (found.train, found.validation, found.test)]
 
     assert splits() == splits(fold=3) == [(72, 24), (9, 3), (9, 3)]
-    with pytest.warns(GraphkilnWarning, match="27 of 30 test molecules are among the training ones"):
+    with pytest.warns(GraphkilnWarning, match=r"leaving out \d+ of 30 test molecules"):
         splits(split_column="part")
 
 

@@ -18,7 +18,14 @@ def table(folder, header, cells):
 @pytest.mark.parametrize("recipe", ["molecule-regression", "graph-regression"])
 @pytest.mark.parametrize(
     ("column", "cells", "good"),
-    [("Relation", ["'='", "'>'"], "="), ("flag", ["", "<="], ""), ("Units", ["nM", "ug.mL-1"], "nM")],
+    [
+        ("Relation", ["'='", "'>'"], "="),
+        ("flag", ["", "<="], ""),
+        ("Units", ["nM", "ug.mL-1"], "nM"),
+        ("note", ["exact", ">"], "exact"),
+        ("relation", ["0", ">"], "0"),
+        ("qualifier", ["", "<LOQ"], ""),
+    ],
 )
 def test_the_column_is_named_with_its_values_and_the_setting(recipe, column, cells, good, tmp_path):
     file = table(tmp_path, column, cells)
@@ -56,3 +63,9 @@ def test_values_in_python_take_a_list_and_refuse_bounds(tmp_path):
     assert read_graphs(file, where={"relation": "="}).values("Value").ravel().tolist() == [
         k + 0.5 for k in range(0, 24, 2)
     ]
+
+
+def test_only_a_column_of_numbers_can_own_the_units(tmp_path):
+    with pytest.raises(InputError, match="several units"):
+        read_graphs(table(tmp_path, "assay;assay_unit", ["A;nM", "A;uM"])).values("Value")
+    assert len(read_graphs(table(tmp_path, "dose;dose_unit", ["1;nM", "2;uM"])).values("Value")) == 24

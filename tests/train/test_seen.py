@@ -83,6 +83,9 @@ def test_a_bundle_notices_an_overlap_and_asks_for_its_checkpoint(
     assert "other weights" in cli("evaluate", trained / "b", "--data", respelt, "--checkpoint", graph_checkpoint).err
     fresh = write(tmp_path / "new.csv", [f"C{row[1:]}" for row in ROWS[:24]])
     assert scored(trained / "b", fresh)[:2] == (24, None)
+    assert "may hold some" in cli("evaluate", trained / "b", "--data", fresh).err
+    gate = "evaluate", trained / "b", "--data", fresh, "--min", "roc_auc=0"
+    assert (cli(*gate).status, cli(*gate, "--checkpoint", trained / "c").status) == (2, 0)
 
 
 def test_an_older_checkpoint_refuses_a_changed_table_of_the_same_name(trained, cli, copy, tmp_path):
@@ -92,6 +95,16 @@ def test_an_older_checkpoint_refuses_a_changed_table_of_the_same_name(trained, c
     assert cli("evaluate", old, "--data", trained / "t.csv").status == 0
     assert "kept no record" in (refused := cli("evaluate", old, "--data", write(tmp_path / "t.csv", ROWS[1:]))).err
     assert refused.status == 2
+    renamed = "evaluate", old, "--data", write(tmp_path / "u.csv", ROWS[1:])
+    assert (cli(*renamed).status, cli(*renamed, "--min", "roc_auc=0").status) == (0, 2)
+
+
+def test_a_split_column_makes_no_test_item_of_a_training_molecule(tmp_path):
+    rows = [f"{row},train" for row in ROWS[:40]] + [f"{row},test" for row in ROWS[30:50]]
+    (file := tmp_path / "t.csv").write_text("\n".join(["smiles,y,part", *rows]))
+    with pytest.warns(GraphkilnWarning, match="leaving out 10 of 20 test molecules"):
+        found = train("molecule-classification", file, out=tmp_path / "c", settings=TINY | {"split_column": "part"})
+    assert found.splits.test == tuple(range(50, 60))
 
 
 def test_what_the_first_weights_have_learnt_is_no_test_item(trained, tmp_path):

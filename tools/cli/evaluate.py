@@ -61,6 +61,7 @@ def evaluate(
         engine_dir=engine_dir,
         beside=beside or (),
         source=checkpoint,
+        gating=bool(thresholds),
     )
     outcomes = apply_thresholds(thresholds, result.scores)
     plot_scores(result.scores, plot)

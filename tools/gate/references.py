@@ -51,8 +51,8 @@ def check_against(
 
     def check(backend: Backend) -> ParityReport:
         found = check_parity(backend, cases, spread, budget, fingerprints)
-        if not other and budget is None:  # Another reference or budget says nothing against the backend.
-            note_report(backend, found, on_data=True)
+        if not other:  # Another model's answers say nothing against the backend.
+            note_report(backend, found, budget, on_data=True)
         return found
 
     return check

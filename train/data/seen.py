@@ -18,6 +18,7 @@ from graphkiln.runtime.text.records import Record
 from graphkiln.train.data.digests import DIGEST, digests
 
 _BITS_AN_ITEM, _FLIPPED, _FALSE_ALARMS = 4, 0.25, 1e-3
+FEWEST_TO_NOTICE = 30  # Training items, which a sketch then shows nine times in ten.
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ from graphkiln.runtime.text.json_lines import SUFFIXES, read_json_lines
 from graphkiln.runtime.text.matrices import row_records
 from graphkiln.runtime.text.records import ReadOptions, Record, allow_flags, attempt, checked
 
+_SEVERAL = 4  # Words. One may be all ones.
 _SURE, _CLEARLY = 8, 0.1  # In standard errors of independent checks, which they are not quite; and for each check.
 
 
@@ -115,7 +116,12 @@ class DecoderCodec(Codec):
                 "quality, and each 0 as erased; give ±log((1 - p)/p) if a share p of the bits is wrong, "
                 "or ±inf if none is"
             )
-        if self._are_too_modest([w.llr for w in items if len(w.llr) == self.code.bits and as_read(w) is w.llr]):
+        if len(items) >= _SEVERAL and all((word.llr >= 0).all() for word in items):
+            found.append(
+                f"none of {len(items)} words has a negative value, so all bits are read as 1; give log p(1)/p(0), and "
+                "not probabilities or values with an offset"
+            )
+        elif self._are_too_modest([w.llr for w in items if len(w.llr) == self.code.bits and as_read(w) is w.llr]):
             found.append(
                 "far fewer checks fail on these words than LLRs of their size imply, so they seem to be scaled down, "
                 "which costs frames; give log p(1)/p(0), or whole numbers up to ±127, whose scale is inferred"

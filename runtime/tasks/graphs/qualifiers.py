@@ -12,10 +12,13 @@ from graphkiln.runtime.text.cells import number
 from graphkiln.runtime.text.records import Record, field_name, normal
 
 _BOUND = re.compile(r"=?[<>]+ ?=?|[≤≥≦≧⩽⩾~≈]|[gl][te]|(greater|less)[ _]than", re.IGNORECASE)
+_SIGN = re.compile(r"=?[<>≤≥≦≧⩽⩾]")
+_RELATION_WORDS = {"relation", "qualifier", "operator", "modifier"}
+_FEW_KINDS = 4
 _EXACT = re.compile(r"=*|eq|equals?", re.IGNORECASE)
 _UNIT = re.compile(r"[pnuμm]?(M|(mol|g) ?[/.] ?[uμmdk]?[Llg](-1)?)|%")  # Enough to know the column under any name.
 _UNIT_WORDS = {"unit", "units", "uom"}
-_ROLE_WORDS = _UNIT_WORDS | {"value", "values", "relation", "qualifier", "operator", "modifier", "of", "measure"}
+_ROLE_WORDS = _UNIT_WORDS | _RELATION_WORDS | {"value", "values", "of", "measure"}
 
 
 def require_exact(
@@ -47,18 +50,18 @@ def _faults(records: Sequence[Record], targets: Sequence[str]) -> Iterator[tuple
     names = list({key: None for record in records for key in record.fields})
     others = [name for name in names if not field_name(targets, name) and not _numeric(records, name)]
     columns = {name: cells(records, name) for name in others}
-    relations = [name for name in others if _mostly(columns[name], _is_relation)]
+    relations = [name for name in others if _holds_relations(name, columns[name])]
     units = [n for n in others if n not in relations and (_names_units(n) or _mostly(columns[n], _UNIT.fullmatch))]
-    measured = [name for name in names if name not in (*relations, *units)]
+    measured = [*targets, *(name for name in names if name not in others)]
     for target in targets if relations or units else ():
         values = (named_values(record) for record in records)
         rows = [k for k, own in enumerate(values) if spelling(own.get(field_name(own, target) or ""))]
         # A bound stays one in a value that is worked out from it, as pIC50 is from IC50. A unit need not.
         for name in _of_target(target, relations, targets):
             counts = Counter(columns[name][k] for k in rows)
-            if not all(map(_EXACT.fullmatch, counts)):
+            if any(map(_is_bound, counts)):
                 fault = f"the column {name!r} holds {listed(counts)}, so not every {target} is an exact value"
-                yield name, fault, [cell for cell in dict.fromkeys(columns[name]) if _EXACT.fullmatch(cell)] or ["="]
+                yield name, fault, [cell for cell in dict.fromkeys(columns[name]) if not _is_bound(cell)] or ["="]
         for name in _of_target(target, units, measured):
             if len(counts := Counter(columns[name][k] for k in rows)) > 1:
                 fault = f"the column {name!r} holds {listed(counts)}, so {target} is in several units"
@@ -76,7 +79,9 @@ def _numeric(records: Sequence[Record], name: str) -> bool:
     """To judge by its first cell, which spares a large table of numbers any further work."""
     found = (record.fields.get(name) for record in records)
     first: object = next((cell for cell in found if isinstance(cell, list) or spelling(cell)), [])
-    return isinstance(first, list) or (number(str(first)) is not None and not _names_units(name))
+    return isinstance(first, list) or (
+        number(str(first)) is not None and (_UNIT_WORDS | _RELATION_WORDS).isdisjoint(_words(name))
+    )
 
 
 def _mostly(column: list[str], test: Callable[[str], object]) -> bool:
@@ -84,8 +89,16 @@ def _mostly(column: list[str], test: Callable[[str], object]) -> bool:
     return 2 * sum(count for cell, count in counts.items() if test(cell)) >= counts.total() > 0
 
 
-def _is_relation(cell: str) -> bool:
-    return bool(_BOUND.fullmatch(cell) or _EXACT.fullmatch(cell))
+def _holds_relations(name: str, column: list[str]) -> bool:
+    """To judge by its name; or by signs among few other words, such as `exact`."""
+    kinds = set(column)
+    signs = len(kinds) <= _FEW_KINDS and any(_SIGN.match(cell) and _BOUND.fullmatch(cell) for cell in kinds)
+    named = not _RELATION_WORDS.isdisjoint(_words(name))
+    return named or signs or _mostly(column, lambda cell: _BOUND.fullmatch(cell) or _EXACT.fullmatch(cell))
+
+
+def _is_bound(cell: str) -> bool:
+    return bool(_BOUND.fullmatch(cell) or _SIGN.match(cell))
 
 
 def _names_units(name: str) -> bool:

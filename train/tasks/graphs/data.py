@@ -136,11 +136,11 @@ def make_splits(
     if data.limit:
         rng, sizes = np.random.default_rng(seed), [data.limit, *[max(1, data.limit // 5)] * 2]
         parts = [sorted(rng.permutation(part)[:size].tolist()) for part, size in zip(parts, sizes, strict=True)]
-    trained = {keys[k] for k in parts[0]}
-    if repeats := [k for k in parts[2] if keys[k] in trained]:
-        note = f"{len(repeats)} of {len(parts[2])} test molecules are among the training ones too"
-        first = records[repeats[0]].place
-        warnings.warn(f"{note}, which flatters the scores. The first is {first}", GraphkilnWarning, stacklevel=2)
+    learnt = {keys[k] for k in (*parts[0], *parts[1])}
+    if repeats := [k for k in parts[2] if keys[k] in learnt]:
+        note = f"leaving out {len(repeats)} of {len(parts[2])} test molecules, which are among the training ones too"
+        warnings.warn(f"{note}. The first is {records[repeats[0]].place}", GraphkilnWarning, stacklevel=2)
+        parts[2] = [k for k in parts[2] if keys[k] not in learnt]
     return Splits(fingerprint(records), *map(tuple, parts))
 
 

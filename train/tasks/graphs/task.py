@@ -88,7 +88,7 @@ class GraphTask(Task):
         experiment = finite_experiment(self, min(collators, key=cost_of_sample), records, splits, train)
         if data.fold and not experiment.held_out["test"]:
             raise InputError(
-                f"{train.start_from} was trained on all of fold {data.fold}; start from another checkpoint"
+                f"every item of fold {data.fold} has been trained on; use other folds, or another start_from"
             )
         return dataclasses.replace(experiment, watch_test=bool(data.fold))
 
