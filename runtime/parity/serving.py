@@ -62,6 +62,7 @@ def _admit(backend: Backend) -> None:
     if complaint := first_complaint(backend.precision, found):
         raise PassedOver(f"it answers golden cases wrongly {where} ({complaint}); use another backend or precision")
     write_note(bundle, passed)
+    backend.forget()  # Real items may need other buckets.
 
 
 def _note(backend: Backend, failure: str, *, on_data: bool = False) -> Note:

@@ -116,7 +116,7 @@ class DecoderCodec(Codec):
                 "quality, and each 0 as erased; give ±log((1 - p)/p) if a share p of the bits is wrong, "
                 "or ±inf if none is"
             )
-        if len(items) >= _SEVERAL and all((word.llr >= 0).all() for word in items):
+        if len(items) >= _SEVERAL and all(word.llr.min() >= 0 < word.llr.max() for word in items):
             found.append(
                 f"none of {len(items)} words has a negative value, so all bits are read as 1; give log p(1)/p(0), and "
                 "not probabilities or values with an offset"
