@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 from packaging.requirements import Requirement
 
-from graphkiln.runtime import extensions
+from graphkiln.runtime import extensions, verify
 from graphkiln.runtime.backends.native.cpu import library
 from graphkiln.runtime.backends.onnxruntime import cpu
 from graphkiln.runtime.store.bundle import open_bundle
@@ -82,3 +82,9 @@ def test_onnxruntime_gets_no_more_threads_than_there_are_cores(graph_bundle, mon
     monkeypatch.setattr(cpu, "usable_cores", lambda: 2)
     backend = cpu.OnnxRuntimeCpu(open_bundle(graph_bundle), "fp32", 8)
     assert backend._session(backend.buckets[0]).get_session_options().intra_op_num_threads == 2
+
+
+def test_an_onnxruntime_that_takes_no_weights_from_memory_reads_their_file(graph_bundle, monkeypatch):
+    [owner] = (each for each in cpu.ort.SessionOptions.__mro__ if "add_external_initializers" in vars(each))
+    monkeypatch.delattr(owner, "add_external_initializers_from_files_in_memory")
+    assert verify(graph_bundle, "onnxruntime-cpu").passed

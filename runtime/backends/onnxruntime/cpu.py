@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from graphkiln.runtime import limits
@@ -70,7 +69,7 @@ class OnnxRuntimeCpu(StaticBackend):
         options.add_session_config_entry("session.force_spinning_stop", "1")
         memory.share_arena(options)
         weights = self.opened(SHARED_WEIGHTS, partial(memory.read_aligned, self.bundle.path / SHARED_WEIGHTS))
-        memory.read_in_place(options, Path(SHARED_WEIGHTS).name, weights)
+        memory.read_in_place(options, self.bundle.path / SHARED_WEIGHTS, weights)
         # Joining two protobuf messages merges them, so the taps add the blocks to the file's outputs. Every session
         # has them, so that one run shows the parity check both the blocks and the very answer that is served.
         model = self.model_bytes(bucket) + (self.bundle.path / TAPS).read_bytes()

@@ -22,10 +22,12 @@ def read_aligned(file: Path) -> mmap.mmap | bytes:
     return content
 
 
-def read_in_place(options: Any, name: str, content: mmap.mmap | bytes) -> None:
-    """The session takes `content` for the external file of that name, so it must outlive the session."""
-    if content:
-        options.add_external_initializers_from_files_in_memory([name], [content], [len(content)])
+def read_in_place(options: Any, file: Path, content: mmap.mmap | bytes) -> None:
+    """The session takes `content` for that external file, so it must outlive the session."""
+    if not hasattr(options, "add_external_initializers_from_files_in_memory"):  # 1.23, the last for Intel Macs.
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(file.parent))
+    elif content:
+        options.add_external_initializers_from_files_in_memory([file.name], [content], [len(content)])
         options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
 
 
