@@ -9,7 +9,7 @@ import numpy as np
 
 from graphkiln.runtime.backends.routing import Forms
 from graphkiln.runtime.errors import CheckFailed, located
-from graphkiln.runtime.parity.comparison import FP32_TOLERANCE, compare, measure_spread, reach_of
+from graphkiln.runtime.parity.comparison import FAR_LARGER, FP32_TOLERANCE, compare, measure_spread, reach_of
 from graphkiln.runtime.parity.coverage import all_columns, columns_of
 from graphkiln.runtime.progress import Report, silent
 from graphkiln.runtime.store.bundle import Bucket
@@ -45,11 +45,11 @@ def choose_cases(
         cases = make_cases(checkpoint, real, edges, report)
         return [], steady(checkpoint, cases, measure_spread(task.codec, cases))
     own = make_cases(checkpoint, real, [edge for edge in edges if not _is_drawn(edge)], report)
-    wanted = max(task.invented_cases, int(np.clip(len(records), *_INVENTED_CASES)))
+    wanted = task.invented_cases + int(np.clip(len(records), *_INVENTED_CASES))
     drawn = [each for each in _invented(task, sizes, wanted) if _is_held(task.codec, each.item, buckets)]
     edges = _edge_records(task, drawn, sizes_of(task.codec, drawn, silent), buckets, spares=0)
     spread = measure_spread(task.codec, own)
-    reach = float(f"{max(1, *(reach_of(task.codec, spread, case) for case in own if not case.edge)):.2g}")
+    reach = float(f"{max(FAR_LARGER, *(reach_of(task.codec, spread, case) for case in own if not case.edge)):.2g}")
     made = [replace(case, invented=True, reach=reach) for case in make_cases(checkpoint, drawn, edges, report)]
     cases = steady(checkpoint, own + made, spread)
     return [case for case in cases if not case.invented], [case for case in cases if case.invented]

@@ -15,7 +15,7 @@ _SPREAD_FLOOR = 0.05
 # But the floor is at most this many times the output's own size, or one in small units would go unchecked.
 _FLOOR_OVER_OWN = 10
 # An edge case is measured against its own size once that is this many times the spread.
-_FAR_LARGER = 10
+FAR_LARGER = 10
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ def compare(codec: Codec, spread: np.ndarray, case: Case, outputs: np.ndarray) -
     unit = spread * max(1, reach_of(codec, spread, case) / case.reach) if case.reach else spread
     if case.edge:
         size = np.abs((case.expected - codec.offset(case.item)) / codec.scale).max() * np.abs(codec.scale)
-        unit = np.where(size > _FAR_LARGER * spread, np.maximum(size, unit), unit)
+        unit = np.where(size > FAR_LARGER * spread, np.maximum(size, unit), unit)
     finite = np.isfinite(outputs)
     errors = np.where(finite, np.abs(np.where(finite, outputs, 0) - case.expected) / unit, np.inf)
     wanted, margin = codec.decide(case.expected)

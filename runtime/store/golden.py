@@ -26,7 +26,7 @@ class Case:
     names: str | None = None  # In the original's answer: see Codec.names_in_answer.
     held: Held = "outputs"
     invented: bool = False
-    reach: float = 0.0  # Of an invented case: the largest output on the data, in spreads. 0 if it is not known.
+    reach: float = 0.0  # Of an invented case: up to how many spreads its outputs are of a usual size; or 0.
     # In each lower precision, its mean error at export: the largest on the backends that passed on the data.
     rounding: dict[str, float] = field(default_factory=dict)
 

@@ -70,7 +70,7 @@ def other_inputs(folder):
     bundle, checkpoint, rng = open_bundle(folder), read_checkpoint(folder), np.random.default_rng(12)
     buckets, task = bundle.manifest.buckets, checkpoint.task
     shapes = [bucket.dims for bucket in buckets if (bucket.form, bucket.batch) == (buckets[0].form, 1)]
-    items = [record.item for record in task.invent(shapes, 1000, rng)]
+    items = [record.item for record in task.invent(shapes[:-1] or shapes, 1000, rng)]  # The last is a reserve.
     if task.name != "decoder":
         return items
     items[:500] = [Word(each.llr) for each in invented_rounds(task.codec.code, 1, 500, rng)]

@@ -216,10 +216,11 @@ class MotionTask(Task):
         )
 
     def invent(self, shapes: Sequence[Dims], count: int, rng: np.random.Generator) -> list[Record]:
-        """Each joint swings about its mean rotation."""
+        """Each joint swings about its mean rotation: in some clips gently, and in others far and fast."""
         mean, deviation = np.array(self.mean)[:, :3], np.array(self.deviation)[:, :3]
-        phases = rng.uniform(0, 7, (count, 1, *mean.shape)) + 0.05 * np.arange(self.codec.past)[:, None, None]
-        return [Record(Clip(mean + deviation * np.sin(phase))) for phase in phases]
+        sizes, speeds = rng.uniform(0.5, 2.5, (count, 1, 1, 1)), np.exp(rng.uniform(-4, -1, (count, 1, 1, 1)))
+        phases = rng.uniform(0, 7, (count, 1, *mean.shape)) + speeds * np.arange(self.codec.past)[:, None, None]
+        return [Record(Clip(mean + swing)) for swing in sizes * deviation * np.sin(phases)]
 
     def edge_cases(self, items: Sequence[Clip], shapes: Sequence[Dims]) -> Iterator[tuple[str, Clip]]:
         rotations = items[0].rotations
