@@ -143,7 +143,7 @@ def test_a_bug_is_no_failed_check(cli, monkeypatch, failure):
 @pytest.mark.slow
 @pytest.mark.parametrize("command", ["predict", "inspect", "doctor"])
 def test_a_closed_pipe_ends_a_command_quietly(decoder_bundle, tmp_path, command):
-    np.save(tmp_path / "words.npy", np.ones((20000, 7)))
+    np.save(tmp_path / "words.npy", -np.ones((20000, 7)))
     arguments = {"predict": [decoder_bundle, tmp_path / "words.npy", "--llr"], "inspect": [decoder_bundle]}
     with started(command, *arguments.get(command, ())) as process:
         process.stdout.close()
