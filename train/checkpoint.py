@@ -26,7 +26,7 @@ from graphkiln.runtime.store.manifest import (
 )
 from graphkiln.runtime.tasks.graphs.codec import GraphCodec
 from graphkiln.runtime.tasks.graphs.probes import Readings, readings
-from graphkiln.train.data.splits import SPLITS, Splits, read_splits
+from graphkiln.train.data.splits import SPLITS, Splits, listed_splits
 from graphkiln.train.networks.base import Network
 from graphkiln.train.networks.live import Absent, Live
 from graphkiln.train.task import Task, task_class
@@ -87,7 +87,7 @@ def read_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
             raise InputError(f"it has no hash for {WEIGHTS}; copy the checkpoint again")
         settings = dict(manifest.task)
         kind = task_class(settings.pop("name", None))
-        kept = manifest.training, read_splits(path), manifest.readings
+        kept = manifest.training, listed_splits(path, files), manifest.readings
         if module := manifest.module:
             return Checkpoint(parse(kind, settings | {"model": kind.like_a_module}, "task"), Absent(module), *kept)
         task = parse(kind, settings, "task")

@@ -47,6 +47,8 @@ class Seen:
 
     def unseen(self, records: Sequence[Record]) -> list[int]:
         """The positions of those whose digest is not here. A test item stays one, though it has a twin."""
+        if not self.learnt:
+            return list(range(len(records)))
         own = digests(record.item for record in records)
         kept, tickets = ~np.isin(own, _array(self.learnt)), Counter(_array(self.tested).tolist())
         twins = np.flatnonzero(~kept & bool(tickets)).tolist()
@@ -57,12 +59,14 @@ class Seen:
 
     def may_overlap(self, records: Sequence[Record]) -> bool:
         """Whether more of them meet a set bit of a sketch than chance allows."""
+        if not self.sketches:
+            return False
         from scipy.special import bdtrc
 
-        own = np.unique(digests(record.item for record in records)) if self.sketches else np.zeros(0, DIGEST)
+        own = np.unique(digests(record.item for record in records))
         each = (np.unpackbits(_array(sketch, np.uint8)) for sketch in self.sketches)
         chances = (bdtrc(int(bits[own % np.uint64(len(bits))].sum()) - 1, len(own), bits.mean()) for bits in each)
-        return bool(min(chances, default=1) < _FALSE_ALARMS)
+        return bool(min(chances) < _FALSE_ALARMS)
 
 
 def _labelled(own: np.ndarray, records: Sequence[Record]) -> np.ndarray:

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -38,8 +38,12 @@ class Splits:
 def read_splits(folder: Path) -> Splits | None:
     """Of a checkpoint, or of the one inside a bundle."""
     folder = folder / CHECKPOINT if kind_of(folder) == "bundle" else folder
-    listed = SPLITS in read_manifest(folder, "checkpoint", CheckpointManifest)[1]
-    return parse(Splits, json.loads((folder / SPLITS).read_bytes())) if listed else None
+    return listed_splits(folder, read_manifest(folder, "checkpoint", CheckpointManifest)[1])
+
+
+def listed_splits(folder: Path, files: Container[str]) -> Splits | None:
+    """Of a checkpoint whose manifest has been read, and has these `files`."""
+    return parse(Splits, json.loads((folder / SPLITS).read_bytes())) if SPLITS in files else None
 
 
 def fingerprint(records: Sequence[Record]) -> str:

@@ -121,7 +121,7 @@ class DecoderCodec(Codec):
                 f"none of {len(items)} words has a negative value, so all bits are read as 1; give log p(1)/p(0), and "
                 "not probabilities or values with an offset"
             )
-        elif self._are_too_modest([w.llr for w in items if len(w.llr) == self.code.bits and as_read(w) is w.llr]):
+        elif self._are_too_modest([w.llr for w in items if as_read(w) is w.llr]):
             found.append(
                 "far fewer checks fail on these words than LLRs of their size imply, so they seem to be scaled down, "
                 "which costs frames; give log p(1)/p(0), or whole numbers up to ±127, whose scale is inferred"

@@ -19,10 +19,12 @@ def is_usual(llr: np.ndarray) -> bool:
 
 
 def rescaled(llr: np.ndarray, *, whole: bool) -> np.ndarray:
+    if is_usual(llr):
+        return llr
     size = np.abs(llr.astype(np.float32))
     finite = size < INFINITE
     inner = size[(size > 0) & (size < size[finite].max(initial=0))]
-    if is_usual(llr) or not len(inner):
+    if not len(inner):
         return llr
     level = np.log2(inner).mean()
     if not (level > np.log2(LARGEST) or (level < np.log2(SMALLEST) and len(inner) >= FEWEST)):
