@@ -76,6 +76,11 @@ def _invented(task: Task, sizes: dict[str, list[Dims]], count: int) -> list[Reco
     form, rng = next(iter(sizes)), np.random.default_rng(1)
     by_cost = sorted(sizes[form], key=lambda dims: task.cost(form, dims))
     shapes = [by_cost[int((k + 0.5) * len(by_cost) / _INVENTED_SIZES)] for k in rng.permutation(_INVENTED_SIZES)]
+    return invented_records(task, shapes, count, rng)
+
+
+def invented_records(task: Task, shapes: Sequence[Dims], count: int, rng: np.random.Generator) -> list[Record]:
+    """Named so that their cases are known for invented ones."""
     named = ((f"{INVENTED} item {k}", record) for k, record in enumerate(task.invent(shapes, count, rng)))
     return [replace(record, id=name, place=name) for name, record in named]
 
@@ -109,9 +114,8 @@ def _filling_gaps(task: Task, records: Sequence[Record], buckets: Sequence[Bucke
     for bucket in sorted((b for b in buckets if b.form == buckets[0].form), key=lambda bucket: bucket.cost):
         if missing := all_columns(codec).difference(*(columns_of(item) for item in items if item.fits(bucket))):
             [made] = task.invent([bucket.dims], 1, rng)
-            if (item := Forms(codec, codec.encode(codec.accept(made.item)))).fits(bucket) and missing & columns_of(
-                item
-            ):
+            item = Forms(codec, codec.encode(codec.accept(made.item)))
+            if item.fits(bucket) and missing & columns_of(item):
                 items.append(item)
                 yield Record(made.item, id=(name := f"{INVENTED} for {bucket.name}"), place=name)
 

@@ -109,7 +109,7 @@ def export(
         require(not live or "int8" not in precisions, "precision", "int8", "fp32, fp16 or bf16 for your own module")
         largest, records, sizes = _measure(task, records, max_nodes, report)
         planned = plan_buckets(sizes, largest, task, buckets, batch)
-        theirs = task.data_holds_items and data is not None if isinstance(data, str | os.PathLike | None) else True
+        theirs = task.data_holds_items if isinstance(data, str | os.PathLike) else data is not None
         private, cases = choose_cases(
             loaded, records, sizes, planned, count, report, private=theirs and golden == "generated"
         )

@@ -14,7 +14,7 @@ import torch
 from onnx_ir.passes import common
 from torch import Tensor, nn
 
-from graphkiln.export.cases import make_cases, steady
+from graphkiln.export.cases import invented_records, make_cases, steady
 from graphkiln.export.int8 import calibrate
 from graphkiln.export.onnx.plain_inputs import PlainInputs, plain_inputs
 from graphkiln.export.onnx.traced import specialise, taps, to_onnx
@@ -32,7 +32,7 @@ from graphkiln.runtime.progress import Report, silent
 from graphkiln.runtime.schema import require
 from graphkiln.runtime.store.atomic import check_target, publish
 from graphkiln.runtime.store.bundle import OUTPUT, Bucket, Bundle, any_shape_name, open_bundle
-from graphkiln.runtime.store.golden import INVENTED, Case
+from graphkiln.runtime.store.golden import Case
 from graphkiln.runtime.store.verdicts import checker_of_files
 from graphkiln.runtime.tasks.codec import Codec
 from graphkiln.runtime.tasks.graphs.properties import AssayCodec, PropertyCodec
@@ -84,8 +84,7 @@ def write_single_file(
         note = f"the answers are so large that float32 rounds them by up to {runner.rounding:.2g} standard deviations"
         warnings.warn(f"{note}; predict scales them in float64", GraphkilnWarning, stacklevel=2)
     inputs = {name: {"type": x.dtype, "shape": (batch, *x.shape(plain.dims))} for name, x in plain.layout.items()}
-    shape = bundle.codec.results(np.zeros((batch, *bundle.codec.output.shape(plain.dims)))).shape
-    return SingleFile(str(out), out.stat().st_size, inputs, shape, metadata, parity)
+    return SingleFile(str(out), out.stat().st_size, inputs, _output_shape(plain, batch), metadata, parity)
 
 
 def _require_one_file(model: ir.Model) -> None:
@@ -120,22 +119,28 @@ def _cases(bundle: Bundle, checkpoint: Checkpoint, bucket: Bucket, plain: PlainI
     cases = [case for case in golden if fits(case.item) and plain.arrays(case.item)]
     real = any(not case.edge for case in cases)
     if bucket.dims and not isinstance(checkpoint.network, Absent):
-        drawn = [] if real else checkpoint.task.invent([bucket.dims], 32, np.random.default_rng(0))
-        invented = [replace(r, id=(name := f"{INVENTED} item {k}"), place=name) for k, r in enumerate(drawn)]
+        invented = [] if real else invented_records(checkpoint.task, [bucket.dims], 32, np.random.default_rng(0))
         made = checkpoint.task.edge_cases([case.item for case in golden if not case.edge], [bucket.dims])
         edges = [Record(item, id=name, place=name) for name, item in made if fits(item)]
         new = make_cases(checkpoint, [record for record in invented if fits(record.item)], edges, report)
-        # Export has not met these, so they may round as the worst of their kind did.
-        for case in steady(
-            checkpoint, [replace(case, reach=golden[0].reach) for case in new], np.array(bundle.manifest.spread)
-        ):
-            kin = [each.rounding for each in golden if each.edge == case.edge]
-            rounding = {precision: max(each[precision] for each in kin) for precision in golden[0].rounding}
-            cases.append(replace(case, rounding=rounding, invented=case.invented or golden[0].invented))
-        return cases
+        new = [replace(case, reach=golden[0].reach) for case in new]
+        return cases + [
+            _like_its_kind(case, golden) for case in steady(checkpoint, new, np.array(bundle.manifest.spread))
+        ]
     if not real:
         raise InputError("no golden case is that small, so the file could not be checked; raise --nodes")
     return cases
+
+
+def _like_its_kind(case: Case, golden: Sequence[Case]) -> Case:
+    """Export has not met this case, so it may round as the worst golden one of its kind did."""
+    kin = [each.rounding for each in golden if each.edge == case.edge]
+    rounding = {precision: max(each[precision] for each in kin) for precision in golden[0].rounding}
+    return replace(case, rounding=rounding, invented=case.invented or golden[0].invented)
+
+
+def _output_shape(plain: PlainInputs, batch: int) -> tuple[int, ...]:
+    return tuple(plain.codec.results(np.zeros((batch, *plain.codec.output.shape(plain.dims)))).shape)
 
 
 def _network(bundle: Bundle, checkpoint: Checkpoint, bucket: Bucket, precision: str) -> ir.Model:
@@ -194,8 +199,7 @@ def _joined(plain: PlainInputs, network: ir.Model, bucket: Bucket) -> ir.Model:
     scaled = tape.op("Add", [tape.op("Where", [real, tape.op("Mul", [raw, scale]), zero]), offset])
     scaled.name, scaled.shape, scaled.type = _SCALED, raw.shape, raw.type
     output = tape.op("Identity", [_results(plain.codec, tape, scaled)])
-    shape = plain.codec.results(np.zeros((bucket.batch, *plain.codec.output.shape(plain.dims)))).shape
-    output.name, output.shape, output.type = OUTPUT, ir.Shape(shape), raw.type
+    output.name, output.shape, output.type = OUTPUT, ir.Shape(_output_shape(plain, bucket.batch)), raw.type
     graph.outputs[:], graph.name = [output], bucket.form
     common.NameFixPass()(model)
     common.RemoveUnusedNodesPass()(model)

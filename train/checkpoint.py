@@ -24,7 +24,7 @@ from graphkiln.runtime.store.manifest import (
     read_manifest,
     write_manifest,
 )
-from graphkiln.runtime.tasks.graphs.codec import GraphCodec
+from graphkiln.runtime.tasks.graphs.codec import molecule_style
 from graphkiln.runtime.tasks.graphs.probes import Readings, readings
 from graphkiln.train.data.splits import SPLITS, Splits, listed_splits
 from graphkiln.train.networks.base import Network
@@ -71,7 +71,7 @@ def write_checkpoint(checkpoint: Checkpoint, out: Path, *, force: bool) -> None:
 
 
 def _readings(task: Task) -> Readings | None:
-    style = isinstance(task.codec, GraphCodec) and task.codec.source.molecules
+    style = molecule_style(task.codec)
     return readings(style) if style and find_spec("rdkit") else None
 
 

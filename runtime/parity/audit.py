@@ -12,7 +12,7 @@ from graphkiln.runtime.backends.cpu import cpu_name
 from graphkiln.runtime.parity.check import ParityReport
 from graphkiln.runtime.parity.readings import stored_readings
 from graphkiln.runtime.store.bundle import Bundle
-from graphkiln.runtime.tasks.graphs.codec import GraphCodec
+from graphkiln.runtime.tasks.graphs.codec import molecule_style
 
 GOLDEN_CASES = "the original's answers on the golden cases, as export stored them"
 _PACKAGES = "graphkiln", "numpy", "torch", "rdkit"
@@ -80,7 +80,7 @@ def _left_open(bundle: Bundle | None, results: Sequence[ParityReport | NotRun]) 
             yield "in int8, labels and features that the data lacked: their answers need only be finite"
         if each.unreached:
             yield f"the weights of {', '.join(each.unreached)}: no case has them; export the bundle again"
-    if isinstance(bundle.codec, GraphCodec) and bundle.codec.source.molecules and not stored_readings(bundle):
+    if molecule_style(bundle.codec) and not stored_readings(bundle):
         yield "how RDKit reads molecules: it is not installed here, or the bundle is older than that check"
     yield "inputs other than the cases: parity is a test, and no proof"
     yield "whether the original is a good model: `graphkiln evaluate` measures that"

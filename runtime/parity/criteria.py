@@ -66,10 +66,15 @@ def first_complaint(precision: str, few: Sequence[Deviation]) -> str | None:
     for wrong in wrong_cases(precision, few, one_bucket=True):
         return wrong.describe()
     if as_at_export(precision, [d.case for d in few]):
-        then = float(np.mean([d.case.rounding[precision] for d in few]))
-        if not (error := mean_error(few)) < _GROSSLY_MORE * max(_LARGEST_MEAN_ERROR, then):
-            return f"the mean error is {error:.2%} of the outputs' standard deviation, and at export it was {then:.2%}"
+        return _worse_than_at_export(precision, few, _GROSSLY_MORE, _GROSSLY_MORE * _LARGEST_MEAN_ERROR)
     return None
+
+
+def _worse_than_at_export(precision: str, group: Sequence[Deviation], times: float, least: float) -> str | None:
+    then, error = float(np.mean([d.case.rounding[precision] for d in group])), mean_error(group)
+    if error < max(least, times * then):
+        return None
+    return f"the mean error is {error:.2%} of the outputs' standard deviation, and at export it was {then:.2%}"
 
 
 def judge(codec: Codec, precision: str, real: Sequence[Deviation], sizes: Sequence[float], budget: float) -> Verdict:
@@ -85,9 +90,8 @@ def judge(codec: Codec, precision: str, real: Sequence[Deviation], sizes: Sequen
     complaints, share = [], "of the outputs' standard deviation"
     if as_at_export(precision, [d.case for d in real]):
         for where, group in groups.items():
-            then = float(np.mean([d.case.rounding[precision] for d in group]))
-            if not (error := mean_error(group)) < max(_LARGEST_MEAN_ERROR, _AS_AT_EXPORT * then):
-                complaints.append(f"{where}the mean error is {error:.2%} {share}, and at export it was {then:.2%}")
+            if worse := _worse_than_at_export(precision, group, _AS_AT_EXPORT, _LARGEST_MEAN_ERROR):
+                complaints.append(where + worse)
         rule = f"a mean error under {_LARGEST_MEAN_ERROR:.0%} {share}, or under {_AS_AT_EXPORT} times that at export"
         return Verdict(f"rounding as at export, where it passed on the data: {rule}", complaints)
 

@@ -7,21 +7,21 @@ from importlib.util import find_spec
 
 from graphkiln.runtime.errors import CheckFailed
 from graphkiln.runtime.store.bundle import Bundle
-from graphkiln.runtime.tasks.graphs.codec import GraphCodec
+from graphkiln.runtime.tasks.graphs.codec import molecule_style
 from graphkiln.runtime.tasks.graphs.probes import Readings, readings
 from graphkiln.runtime.tasks.graphs.toolkit import rdkit
 
 
 def stored_readings(bundle: Bundle) -> Readings | None:
     """If there are any, and an RDKit here to compare them with."""
-    molecules = isinstance(bundle.codec, GraphCodec) and bundle.codec.source.molecules
-    return bundle.checkpoint_manifest().readings if molecules and find_spec("rdkit") else None
+    return bundle.checkpoint_manifest().readings if molecule_style(bundle.codec) and find_spec("rdkit") else None
 
 
 def other_readings(bundle: Bundle) -> str | None:
-    if not (then := stored_readings(bundle)):
+    style, then = molecule_style(bundle.codec), stored_readings(bundle)
+    if not style or not then:
         return None
-    now = readings(bundle.codec.source.molecules, then.digests)  # type: ignore[attr-defined]
+    now = readings(style, then.digests)
     if not (moved := [smiles for smiles, digest in then.digests.items() if now.digests[smiles] != digest]):
         return None
     return (

@@ -14,10 +14,6 @@ from graphkiln.runtime.store.manifest import NAME, read_manifest
 ENGINES = "engines"
 
 
-class StaleEngines(PassedOver):
-    """There are engines, but for another library, device or bundle."""
-
-
 class CannotBuild(BackendUnavailable):
     """A tool that only the build needs is missing."""
 
@@ -72,5 +68,5 @@ def find_engines(bundle: Bundle, key: EngineKey, root: Path) -> tuple[Path, Engi
                 for name, value in dataclasses.asdict(key).items()
                 if getattr(other, name) != value
             ]
-            raise StaleEngines(f"its engines are stale: they were built for {'; '.join(changes)}; {remedy}")
+            raise PassedOver(f"its engines are stale: they were built for {'; '.join(changes)}; {remedy}")
     raise BackendUnavailable(f"it has no {key.precision} engines in {root}; {remedy}")

@@ -13,7 +13,6 @@ from graphkiln.runtime.errors import BackendUnavailable, CheckFailed, GraphkilnE
 from graphkiln.runtime.parity.verification import EMULATION, backends_to_verify, verify
 from graphkiln.runtime.schema import unknown
 from graphkiln.runtime.store.bundle import Bundle, open_bundle
-from graphkiln.tools.gate.reports import in_full
 from graphkiln.tools.plain import plain
 
 
@@ -65,7 +64,7 @@ def _check_parity(bundle: Bundle, backend: str, precision: str, engine_dir: str 
             raise
         pytest.skip(f"not run: {plain(error)}")
     if not result.passed:
-        raise CheckFailed("\n".join(map(in_full, result.failures)))
+        raise CheckFailed("\n".join(map(str, result.failures)))
 
 
 def _check_any_runs(bundle: Bundle, precision: str, engine_dir: str | None) -> None:

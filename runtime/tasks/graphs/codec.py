@@ -132,5 +132,10 @@ class GraphCodec(Codec):
         return {"num_nodes": item.num_nodes, "edges": item.edges.tolist(), **parts}
 
 
+def molecule_style(codec: Codec) -> MoleculeStyle | None:
+    """How any codec reads molecules, if it does."""
+    return codec.source.molecules if isinstance(codec, GraphCodec) else None
+
+
 def _commonest(counts: Counter[str]) -> str:
     return ", ".join(f"{label} ({count / counts.total():.0%})" for label, count in counts.most_common(3))
