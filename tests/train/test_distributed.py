@@ -12,7 +12,7 @@ import torch
 from graphkiln.runtime import BackendUnavailable
 from graphkiln.train import train
 from graphkiln.train.checkpoint import read_checkpoint
-from graphkiln.train.loop.epochs import choose_device
+from graphkiln.train.loop.devices import choose_device
 
 pytestmark = pytest.mark.slow
 

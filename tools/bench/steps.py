@@ -9,10 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from graphkiln.train.loop.distributed import Gradients
-from graphkiln.train.loop.epochs import take_step
 from graphkiln.train.loop.optimisers import make_optimisers
 from graphkiln.train.loop.state import Progress, State
+from graphkiln.train.loop.updates import Eager
 from graphkiln.train.recipe import load_recipe
 from graphkiln.train.task import task_class
 
@@ -24,16 +23,13 @@ def seconds_per_step(data: Path, steps: int) -> dict[str, float]:
         experiment = task_class(recipe.task).prepare(recipe.model, recipe.data, recipe.train, data)
         network = experiment.task.network()
         state = State(network, make_optimisers(network, recipe.train), Progress({}))
-        runs[form] = (
-            Gradients(experiment.task, network, bf16=False),
-            state,
-            list(experiment.batches.epoch(np.random.default_rng(0))),
-        )
+        updates = Eager(experiment.task, experiment.batches, state, recipe.train)
+        runs[form] = updates, list(experiment.batches.epoch(np.random.default_rng(0)))
     seconds: dict[str, list[float]] = {form: [] for form in runs}
-    for step in [0, *range(len(runs["dense"][2]))]:  # The first one warms up.
-        for form, (gradients, state, batches) in runs.items():
+    for step in [0, *range(len(runs["dense"][1]))]:  # The first one warms up.
+        for form, (updates, batches) in runs.items():
             started = time.perf_counter()
-            take_step(gradients, state, batches[step], recipe.train)
+            updates.step(batches[step])
             seconds[form].append(time.perf_counter() - started)
     return {form: float(np.mean(times[1:])) for form, times in seconds.items()}
 

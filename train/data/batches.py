@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -14,6 +15,7 @@ from graphkiln.runtime.errors import located
 from graphkiln.runtime.tasks.codec import Codec
 from graphkiln.runtime.tasks.tensors import Dims, Layout, Tensors, corner, cover, dims_of, pad
 from graphkiln.runtime.text.records import Record
+from graphkiln.train.data.memo import once
 
 # In the unit of Task.cost: the padding that costs as much as one more pass, and the most that a pass may hold.
 _CPU_PASS = 2e8, 2e10
@@ -67,9 +69,12 @@ class Collator:
 
     def encode(self, record: Record) -> Example:
         with located(record.place):
-            tensors = self.codec.convert(self.codec.encode(self.codec.accept(record.item)), self.form)
+            tensors = once(record.item, self.form, partial(self._tensors, record.item), self.codec)
             target = np.asarray(self.target(record))
         return Example(record, tensors, dims_of(self.codec.forms[self.form], tensors), target)
+
+    def _tensors(self, item: Any) -> Tensors:
+        return self.codec.convert(self.codec.encode(self.codec.accept(item)), self.form)
 
     def passes(self, examples: Sequence[Example]) -> list[Batch]:
         """From the largest down, an item joins the open pass unless its padding costs more than a new one."""
@@ -106,8 +111,12 @@ class Shuffled:
     def steps(self) -> int:
         return math.ceil(len(self.examples) / self.batch_size)
 
+    def positions(self, rng: np.random.Generator) -> list[np.ndarray]:
+        """Of each step's examples."""
+        return np.array_split(rng.permutation(len(self.examples)), self.steps)
+
     def epoch(self, rng: np.random.Generator) -> Iterator[list[Batch]]:
-        for positions in np.array_split(rng.permutation(len(self.examples)), self.steps):
+        for positions in self.positions(rng):
             yield self.collator.passes([self.examples[k] for k in positions])
 
 

@@ -4,11 +4,13 @@ import dataclasses
 import hashlib
 import zlib
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from graphkiln.runtime.tasks.graphs.graph import Graph
+from graphkiln.train.data.memo import once
 
 DIGEST = np.dtype("<u8")
 _ROUNDS = 3
@@ -35,8 +37,11 @@ def content_hash(values: Iterable[Any]) -> bytes:
 
 def digests(items: Iterable[Any]) -> np.ndarray:
     """One number for each. A graph's does not depend on the order of its nodes, nor a molecule's on its spelling."""
-    each = (content_hash([_colours(item) if isinstance(item, Graph) else item]) for item in items)
-    return np.frombuffer(b"".join(digest[: DIGEST.itemsize] for digest in each), DIGEST)
+    return np.frombuffer(b"".join(once(item, "digest", partial(_digest, item)) for item in items), DIGEST)
+
+
+def _digest(item: Any) -> bytes:
+    return content_hash([_colours(item) if isinstance(item, Graph) else item])[: DIGEST.itemsize]
 
 
 def _colours(graph: Graph) -> np.ndarray:
@@ -57,6 +62,8 @@ def _colours(graph: Graph) -> np.ndarray:
 
 
 def _of_rows(count: int, labels: np.ndarray | None, features: np.ndarray | None) -> np.ndarray:
+    if labels is None and features is None:
+        return np.full(count, zlib.crc32(b"0") + 1, np.uint64)
     names = [0] * count if labels is None else labels.tolist()
     rows = np.zeros((count, 0), "<f4") if features is None else features.astype("<f4") + 0.0  # No -0.
     found = [zlib.crc32(row.tobytes(), zlib.crc32(str(name).encode())) for name, row in zip(names, rows, strict=False)]

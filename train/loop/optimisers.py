@@ -28,14 +28,16 @@ class Muon(torch.optim.Optimizer):
         (group,), by_shape = self.param_groups, defaultdict(list)
         for weight in group["params"]:
             if weight.grad is not None:
-                momentum = self.state[weight].setdefault("momentum_buffer", torch.zeros_like(weight))
-                momentum.lerp_(weight.grad, 1 - _MOMENTUM)
-                by_shape[weight.shape].append((weight, weight.grad.lerp(momentum, _MOMENTUM)))
-        for shape, pairs in by_shape.items():
-            weights, updates = zip(*pairs, strict=True)
-            for weight, update in zip(weights, _orthogonalised(torch.stack(updates)), strict=True):
-                weight.mul_(1 - group["lr"] * group["weight_decay"])
-                weight.add_(update, alpha=-0.2 * max(shape) ** 0.5 * group["lr"])  # AdamW's root mean square.
+                by_shape[weight.shape].append(weight)
+                if not self.state[weight]:
+                    self.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+        for shape, weights in by_shape.items():
+            gradients, momenta = [x.grad for x in weights], [self.state[x]["momentum_buffer"] for x in weights]
+            torch._foreach_lerp_(momenta, gradients, 1 - _MOMENTUM)
+            updates = _orthogonalised(torch.stack(gradients).lerp_(torch.stack(momenta), _MOMENTUM))
+            updates = updates.contiguous() * (0.2 * max(shape) ** 0.5 * group["lr"])  # AdamW's root mean square.
+            torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
+            torch._foreach_sub_(weights, updates.unbind())
 
 
 def _orthogonalised(x: torch.Tensor) -> torch.Tensor:

@@ -13,8 +13,9 @@ from graphkiln.runtime.store.atomic import check_target, discard
 from graphkiln.runtime.store.manifest import is_ours
 from graphkiln.train.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from graphkiln.train.loop.claims import claim
-from graphkiln.train.loop.distributed import join, leading
-from graphkiln.train.loop.epochs import choose_device, fit, score
+from graphkiln.train.loop.devices import Run, finish
+from graphkiln.train.loop.distributed import leading
+from graphkiln.train.loop.epochs import fit, score
 from graphkiln.train.loop.state import with_split_seed
 from graphkiln.train.recipe import Recipe, load_recipe
 from graphkiln.train.task import Experiment, task_class
@@ -34,12 +35,18 @@ def train(
 
     Until then the run's state is in `OUT.partial`, from which `resume` goes on.
     """
-    loaded, out = load_recipe(os.fspath(recipe), settings or {}), Path(out)
-    path = None if data is None else Path(data)
-    check_target(out, force=force or resume, folder=True, inputs=[recipe, data])
+    loaded, path = load_recipe(os.fspath(recipe), settings or {}), None if data is None else Path(data)
+    check_target(Path(out), force=force or resume, folder=True, inputs=[recipe, data])
+    run = training_run(loaded, path, Path(out), resume=resume, force=force, report=report)
+    return finish([run], loaded.train)[0]
+
+
+def training_run(
+    recipe: Recipe, data: Path | None, out: Path, *, resume: bool, force: bool, report: Report
+) -> Run[Checkpoint]:
     with claim(out):
-        experiment = task_class(loaded.task).prepare(loaded.model, loaded.data, loaded.train, path)
-        return run_experiment(loaded, experiment, path, out, resume=resume, force=force, report=report)
+        experiment = task_class(recipe.task).prepare(recipe.model, recipe.data, recipe.train, data)
+        return (yield from _run_experiment(recipe, experiment, data, out, resume=resume, force=force, report=report))
 
 
 def check_free(out: Path, *, resume: bool, force: bool) -> None:
@@ -50,7 +57,7 @@ def check_free(out: Path, *, resume: bool, force: bool) -> None:
         raise InputError(f"{partial} holds an unfinished run; pass --resume to go on, or --force to restart")
 
 
-def run_experiment(
+def _run_experiment(
     recipe: Recipe,
     experiment: Experiment,
     data: Path | None,
@@ -59,9 +66,8 @@ def run_experiment(
     resume: bool,
     force: bool,
     report: Report,
-) -> Checkpoint:
+) -> Run[Checkpoint]:
     partial, identity = _partial(out), _identity(recipe, experiment)
-    join(choose_device(recipe.train.device))
     done = read_checkpoint(out) if resume and is_ours(out) else None
     finished = done is not None and with_split_seed(done.training.get("settings", {})) == with_split_seed(identity)
     if not finished:
@@ -72,7 +78,7 @@ def run_experiment(
     if done and finished:
         return done
 
-    network, progress = fit(experiment, recipe.train, identity, partial, report)
+    network, progress = yield from fit(experiment, recipe.train, identity, partial, report)
     scores = {
         name: {"items": sum(len(batch.examples) for batch in batches)} | score(experiment.task, network, batches)
         for name, batches in experiment.held_out.items()
@@ -86,7 +92,7 @@ def run_experiment(
         "scores": scores,
         "history": list(progress.history),
     }
-    checkpoint = Checkpoint(experiment.task, network, training, experiment.splits)
+    checkpoint = Checkpoint(experiment.task, network.cpu(), training, experiment.splits)
     with leading() as leader:
         if leader:
             write_checkpoint(checkpoint, out, force=force)

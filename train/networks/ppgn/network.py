@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
 from itertools import pairwise
 
 import torch
@@ -97,7 +98,7 @@ class PPGN(Network):
         return [name for name in self.linear_layers("blocks.") if not name.startswith(INPUT_LAYERS)]
 
     def _dense(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, list[Tensor]]:
-        pairs = DensePairs(x, mask)
+        pairs = _dense_pairs(x, mask)
         x = pairs.clear(x.flatten(1, 2))
         if self.config.radial_basis:
             x = torch.cat([x, _radial(x[..., -1:], self.config.radial_basis)], dim=-1)
@@ -110,7 +111,11 @@ class PPGN(Network):
         features = []
         for block, pairs, width in zip(self.blocks, rounds, self.config.widths, strict=True):
             recompute = self.training and pairs.size.numel() / 2 * width > _TOO_MANY_TO_KEEP
-            x = checkpoint(block, x, pairs, use_reentrant=False) if recompute else block(x, pairs)
+            x = (
+                checkpoint(block, x, pairs, use_reentrant=False, preserve_rng_state=False)
+                if recompute
+                else block(x, pairs)
+            )
             features.append(x)
         read = -len(self.heads)
         with torch.autocast(x.device.type, enabled=False):  # bf16 outputs would be too coarse for a regression.
@@ -150,6 +155,14 @@ def dense_inputs(inputs: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
     x = _expanded(inputs)
     mask = inputs["node_mask"] if "node_mask" in inputs else x.new_ones(x.shape[:2])
     return torch.where((mask[:, :, None] * mask[:, None, :] > 0)[..., None], x, 0.0), mask
+
+
+def _dense_pairs(x: Tensor, mask: Tensor | None) -> DensePairs:
+    if x.is_cuda and torch.is_grad_enabled() and torch.is_autocast_enabled("cuda") and find_spec("triton"):
+        from graphkiln.train.networks.ppgn.fused import FusedPairs
+
+        return FusedPairs(x, mask)
+    return DensePairs(x, mask)
 
 
 def _expanded(inputs: Mapping[str, Tensor]) -> Tensor:

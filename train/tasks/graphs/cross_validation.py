@@ -15,7 +15,8 @@ from graphkiln.runtime.store.atomic import check_target
 from graphkiln.runtime.text.records import ReadOptions
 from graphkiln.train.checkpoint import Checkpoint
 from graphkiln.train.loop.claims import claim
-from graphkiln.train.loop.training import check_free, train
+from graphkiln.train.loop.devices import Run, finish
+from graphkiln.train.loop.training import check_free, training_run
 from graphkiln.train.original import predict_batched
 from graphkiln.train.recipe import load_recipe
 from graphkiln.train.task import task_class
@@ -58,24 +59,28 @@ def cross_validate(
     recipe: str, data: Path | None, out: Path, settings: Mapping[str, Any], *, resume: bool, force: bool, report: Report
 ) -> CrossValidation | FoldScores:
     """Train into `out`/fold-1 to fold-10. With `resume`, finished folds are kept and an unfinished one goes on."""
-    if not issubclass(task := task_class(load_recipe(recipe, settings).task), GraphTask):
+    if not issubclass(task := task_class((loaded := load_recipe(recipe, settings)).task), GraphTask):
         raise InputError(f"cross-validation is for graphs and molecules, which {recipe} is not; leave it out")
     if (out / "manifest.json").exists():
         raise InputError(f"{out} is a checkpoint or a bundle, and the folds need a folder of their own; choose another")
-    folders, runs = [out / f"fold-{fold}" for fold in range(1, FOLDS + 1)], []
-    for folder in folders:
+    folders = {fold: out / f"fold-{fold}" for fold in range(1, FOLDS + 1)}
+    for folder in folders.values():
         check_target(folder, force=True, folder=True, inputs=[recipe, data])
+    steps = dict[int, int]()
+
+    def of_fold(fold: int) -> Run[Checkpoint]:
+        def tell(what: str, done: int, total: int) -> None:
+            steps[fold] = done
+            report(f"fold {fold}, {what}", sum(steps.get(k, total) for k in range(1, max(steps) + 1)), FOLDS * total)
+
+        own = load_recipe(recipe, {**settings, "data.fold": fold})
+        return training_run(own, data, folders[fold], resume=resume, force=force, report=tell)
+
     with claim(out):
-        for folder in folders:  # Whether `resume` may keep a fold is known only once its data is read.
+        for folder in folders.values():  # Whether `resume` may keep a fold is known only once its data is read.
             check_free(folder, resume=resume, force=force or resume)
-        for fold, folder in enumerate(folders, start=1):
-
-            def tell(what: str, done: int, total: int, fold: int = fold) -> None:
-                report(f"fold {fold}, {what}", (fold - 1) * total + done, FOLDS * total)
-
-            changes = {**settings, "data.fold": fold}
-            runs.append(train(recipe, data, out=folder, settings=changes, resume=resume, force=force, report=tell))
-    return summarise([run.training for run in runs]) if task is ClassificationTask else _fold_scores(runs, data)
+        runs = finish(list(map(of_fold, folders)), loaded.train)
+    return summarise([each.training for each in runs]) if task is ClassificationTask else _fold_scores(runs, data)
 
 
 def _fold_scores(runs: list[Checkpoint], data: Path | None) -> FoldScores:

@@ -21,6 +21,7 @@ from graphkiln.runtime.text.files import files_in
 from graphkiln.runtime.text.matrices import read_table
 from graphkiln.runtime.text.records import ReadOptions, Record, find_field
 from graphkiln.train.data.digests import digests
+from graphkiln.train.data.memo import once
 from graphkiln.train.data.splits import Splits, fingerprint, random_split
 
 FOLDS = 10
@@ -80,7 +81,7 @@ def load_records(path: Path | None, data: GraphData, **of_molecules: Any) -> tup
     style = style and replace(style, **of_molecules)
     flags = {"ignore": data.ignore, "smiles_column": data.smiles_column, "id_column": data.id_column}
     options = ReadOptions(flags | {"scaffolds": data.split == "scaffold", "where": data.rows}, data.skip_invalid)
-    records = without_bad(list(read_graphs(path, options, style)))
+    records = once(read_graphs, "records", lambda: without_bad(list(read_graphs(path, options, style))), path)
     with located(path):
         data.check(records)
     return records, Source(style, data.smiles_column, data.skip_invalid, data.rows)

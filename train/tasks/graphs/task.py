@@ -84,6 +84,8 @@ class GraphTask(Task):
         forms = list(self.codec.forms)
         require(data.form in ("auto", *forms), "data.form", data.form, f"auto or {forms[0]} for this network")
         gpu = train.device != "cpu" and cuda.is_available()
+        if gpu and data.form == "auto":  # Colour classes need a scatter, which a GPU does slowly in a fixed order.
+            forms = forms[:1]
         collators = [Collator(self.codec, f, self.cost, self.target, gpu) for f in forms if data.form in ("auto", f)]
         experiment = finite_experiment(self, min(collators, key=cost_of_sample), records, splits, train)
         if data.fold and not experiment.held_out["test"]:

@@ -1,4 +1,4 @@
-"""`normalise` in two Triton kernels. As separate operations in fp32, it moves more bytes than the rest of a block."""
+"""`normalise` in two Triton kernels, for bf16 training on a GPU. Unfused, it moves most of a block's bytes."""
 
 from typing import Any
 
