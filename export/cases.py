@@ -1,7 +1,7 @@
 """Chooses the golden cases, and asks the original for their answers."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain
 
@@ -18,7 +18,6 @@ from graphkiln.runtime.tasks.codec import Codec
 from graphkiln.runtime.tasks.tensors import Dims, dims_of
 from graphkiln.runtime.text.records import Record
 from graphkiln.train.checkpoint import Checkpoint
-from graphkiln.train.networks.live import Live, borrowed
 from graphkiln.train.original import Original
 from graphkiln.train.task import Task
 
@@ -157,7 +156,7 @@ def steady(checkpoint: Checkpoint, cases: list[Case], spread: np.ndarray) -> lis
     A repeated layer may never settle on such an item, and a normalisation may divide by next to nothing. Every
     backend would fail there. One run can be lucky, so there are two.
     """
-    if not (checkpoint.task.amplifies_rounding or isinstance(checkpoint.network, Live)):
+    if not (checkpoint.task.amplifies_rounding or checkpoint.network.own is not checkpoint.network):
         return cases
     codec, rng = checkpoint.task.codec, np.random.default_rng(0)
     with _original(checkpoint, "float32") as single:
@@ -171,6 +170,5 @@ def steady(checkpoint: Checkpoint, cases: list[Case], spread: np.ndarray) -> lis
 
 @contextmanager
 def _original(checkpoint: Checkpoint, real: str) -> Iterator[Original]:
-    network = checkpoint.network
-    with borrowed(network.module) if isinstance(network, Live) else nullcontext():
+    with checkpoint.network.borrowed():
         yield Original(checkpoint, real)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from torch import nn
 
+from graphkiln.export.capture.raising import raise_program
 from graphkiln.export.cases import CASES_FOR_A_BUDGET, choose_cases, sample, sizes_of
 from graphkiln.export.gate import gate
 from graphkiln.export.int8 import calibrate
@@ -17,13 +18,15 @@ from graphkiln.export.module import accepted, open_module, require_one_scale
 from graphkiln.export.onnx.submodules import explained_in_onnx_runtime, warn_of_what_tensorrt_lacks
 from graphkiln.export.onnx.traced import taps
 from graphkiln.export.onnx.weights import SharedWeights
-from graphkiln.export.onnx.writers import writer
+from graphkiln.export.onnx.writers import lean_writer, traced_writer
 from graphkiln.export.padding import require_independence
 from graphkiln.export.planning import plan_buckets
 from graphkiln.runtime.errors import InputError, located
 from graphkiln.runtime.parity.check import ParityReport
 from graphkiln.runtime.parity.comparison import measure_spread
 from graphkiln.runtime.parity.criteria import DEFAULT_BUDGET
+from graphkiln.runtime.program.program import Program
+from graphkiln.runtime.program.types import Declined
 from graphkiln.runtime.progress import Report, silent
 from graphkiln.runtime.schema import require, unknown
 from graphkiln.runtime.store.atomic import check_target, publish
@@ -37,6 +40,7 @@ from graphkiln.runtime.store.bundle import (
     any_shape_name,
     onnx_name,
     open_bundle,
+    write_program,
 )
 from graphkiln.runtime.store.golden import write_cases
 from graphkiln.runtime.store.manifest import write_manifest
@@ -46,7 +50,7 @@ from graphkiln.runtime.tasks.graphs.regression import Target
 from graphkiln.runtime.tasks.tensors import Dims, cover, dims_of
 from graphkiln.runtime.text.records import ReadOptions, Record
 from graphkiln.train.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
-from graphkiln.train.networks.live import Live, borrowed
+from graphkiln.train.networks.own_module import borrowed
 from graphkiln.train.task import Task
 from graphkiln.train.tasks.factors.encoding import FactorEncoding
 from graphkiln.train.tasks.own_loop import with_its_past
@@ -105,18 +109,19 @@ def export(
             raise InputError("a checkpoint has its own encoding, classes and targets; give them only with a module")
         else:
             loaded, records = _open(read_checkpoint(checkpoint), data, options or ReadOptions(), count)
-        task, live = loaded.task, loaded.network if isinstance(loaded.network, Live) else None
-        require(not live or "int8" not in precisions, "precision", "int8", "fp32, fp16 or bf16 for your own module")
+        task, network = loaded.task, loaded.network
+        for name in set(precisions) & set(network.refused):
+            raise InputError(f"precision is {name!r}, but {network.refused[name]}")
         largest, records, sizes = _measure(task, records, max_nodes, report)
         planned = plan_buckets(sizes, largest, task, buckets, batch)
         theirs = task.data_holds_items if isinstance(data, str | os.PathLike) else data is not None
         private, cases = choose_cases(
             loaded, records, sizes, planned, count, report, private=theirs and golden == "generated"
         )
-        if live:
+        if network.own is not network:  # Ours are tested for these.
             require_one_scale(task.codec, private or cases)
-            with borrowed(live.module):
-                require_independence(task, live, [*private, *cases], largest, report)
+            with network.borrowed():
+                require_independence(task, network, [*private, *cases], largest, report)
         spread = tuple(measure_spread(task.codec, private or cases).tolist())
 
         folder = stack.enter_context(publish(out, force=force, folder=True))
@@ -124,11 +129,18 @@ def export(
         write_checkpoint(dataclasses.replace(loaded, splits=splits), folder / CHECKPOINT, force=False)
         write_cases(folder / GOLDEN, task.codec, cases)
         int8 = calibrate(loaded, private or cases) if "int8" in precisions else {}
-        blocks = _write_onnx(folder, loaded, planned, precisions, int8, report)
-        if live:
-            stack.enter_context(explained_in_onnx_runtime())
+        try:
+            write_program(folder, program := raise_program(task, network))
+            declined = ""
+        except Declined as error:
+            program, declined = None, str(error)
+        blocks = _write_onnx(folder, loaded, program, planned, precisions, int8, report)
+        stack.enter_context(explained_in_onnx_runtime())
+        if declined:
             warn_of_what_tensorrt_lacks(folder / onnx_name(planned[0], precisions[0]))
-        manifest = BundleManifest(dump_codec(task.codec), precisions, tuple(planned), blocks, budget, spread)
+        manifest = BundleManifest(
+            dump_codec(task.codec), precisions, tuple(planned), blocks, budget, spread, (), declined
+        )
         write_manifest(folder, "bundle", manifest)
         reports, verdicts = gate(open_bundle(folder), private, report)
         write_manifest(folder, "bundle", dataclasses.replace(manifest, verdicts=verdicts))
@@ -168,6 +180,7 @@ def _measure(
 def _write_onnx(
     folder: Path,
     checkpoint: Checkpoint,
+    program: Program | None,
     buckets: list[Bucket],
     precisions: tuple[str, ...],
     int8: Mapping[str, nn.Module],
@@ -178,11 +191,12 @@ def _write_onnx(
     blocks = tuple[str, ...]()
     for k, (precision, form) in enumerate(jobs):
         report(f"writing ONNX files in {precision}", k, len(jobs))
-        own = writer(checkpoint, form, precision, int8)
+        first, *_ = shapes = [bucket for bucket in buckets if bucket.form == form]
+        own = program and lean_writer(program, checkpoint.task.codec, first, precision)
+        own = own or traced_writer(checkpoint, form, precision, int8)
         blocks = own.blocks
-        for bucket in buckets:
-            if bucket.form == form:
-                weights.save(own.write(bucket), folder / onnx_name(bucket, precision))
+        for bucket in shapes:
+            weights.save(own.write(bucket), folder / onnx_name(bucket, precision))
         if own.any_shape and form == buckets[0].form:
             weights.save(own.any_shape, folder / any_shape_name(precision))
     (folder / TAPS).write_bytes(taps(blocks))

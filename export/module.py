@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from graphkiln.runtime.errors import CheckFailed, InputError, located
-from graphkiln.runtime.schema import parse
 from graphkiln.runtime.store.golden import Case
 from graphkiln.runtime.tasks.codec import Codec
 from graphkiln.runtime.tasks.dataset import Dataset
@@ -26,7 +25,7 @@ from graphkiln.train.checkpoint import Checkpoint
 from graphkiln.train.data.batches import to_torch
 from graphkiln.train.data.splits import with_targets
 from graphkiln.train.networks.changes import alike_in_shape, changes
-from graphkiln.train.networks.live import Arguments, Live
+from graphkiln.train.networks.own_module import Arguments, OwnModule
 from graphkiln.train.networks.ppgn.network import PER, PPGN, dense_inputs
 from graphkiln.train.task import Task
 from graphkiln.train.tasks.factors.encoding import FactorEncoding
@@ -60,7 +59,7 @@ def open_module(
             raise InputError("a module on factor graphs gives each variable a class; give classes, and no targets")
         task, arguments = FactorTask(FGNNConfig(), encoding.codec(named(classes))), lambda x: (dict(x),)
     elif isinstance(encoding, GraphEncoding):
-        config, arguments = parse(PPGNConfig, GraphTask.like_a_module), dense_inputs
+        config, arguments = PPGNConfig(product=False), dense_inputs  # It sets the costs, and has no colour form.
         task = graph_task(config, encoding, "graph", classes, targets, source)
     else:
         raise InputError("a module needs the encoding that it was trained with: a GraphEncoding or a FactorEncoding")
@@ -80,7 +79,7 @@ def open_module(
         stock = dataclasses.replace(task, model=module.config)
         if not any(changes(module, rebuilt := stock.network())) and alike_in_shape(module, rebuilt):
             return Checkpoint(stock, module), records
-    return Checkpoint(task, Live(module, arguments, output.ndim)), records
+    return Checkpoint(task, OwnModule(module, arguments, output.ndim)), records
 
 
 def require_one_scale(codec: Codec, cases: Sequence[Case]) -> None:

@@ -20,7 +20,7 @@ from graphkiln.runtime.parity.comparison import FP32_TOLERANCE, compare, measure
 from graphkiln.runtime.progress import Report
 from graphkiln.runtime.store.golden import Case
 from graphkiln.runtime.tasks.tensors import Dims, Tensors, cover, dims_of, pad
-from graphkiln.train.networks.live import Live
+from graphkiln.train.networks.base import Network
 from graphkiln.train.task import Task
 
 _LEAK = FP32_TOLERANCE / 100
@@ -44,8 +44,8 @@ class _Call:
     outputs: list[np.ndarray]
 
 
-def require_independence(task: Task, live: Live, cases: Sequence[Case], largest: Dims, report: Report) -> None:
-    codec, network = task.codec, live.frozen(torch.float64)
+def require_independence(task: Task, module: Network, cases: Sequence[Case], largest: Dims, report: Report) -> None:
+    codec, network = task.codec, module.frozen(torch.float64)
     layout, spread = next(iter(codec.forms.values())), measure_spread(codec, cases)
     items = [codec.encode(case.item) for case in cases]
     sizes = [dims_of(layout, item) for item in items]
@@ -74,7 +74,7 @@ def require_independence(task: Task, live: Live, cases: Sequence[Case], largest:
             found = compare(codec, spread, case, codec.finish(case.item, sizes[k], changed()))
             if found.worst > _LEAK:
                 alone = partial(run, [items[k]], cover([sizes[k]]), 1)
-                where = _first_to_move(*(_calls(live.module, each) for each in (alone, changed)))
+                where = _first_to_move(*(_calls(module.own, each) for each in (alone, changed)))
                 raise CheckFailed(
                     f"{cause} changes the module's answer, so no bundle was written. {where}. "
                     f"On {case.name}, {found.describe()}. {_REMEDIES[cause]}"

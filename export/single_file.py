@@ -3,6 +3,7 @@
 import json
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -18,14 +19,14 @@ from graphkiln.export.cases import invented_records, make_cases, steady
 from graphkiln.export.int8 import calibrate
 from graphkiln.export.onnx.plain_inputs import PlainInputs, plain_inputs
 from graphkiln.export.onnx.traced import specialise, taps, to_onnx
-from graphkiln.export.onnx.writers import writer
+from graphkiln.export.onnx.writers import lean_writer, traced_writer
 from graphkiln.export.static import capture_at
 from graphkiln.runtime import limits
 from graphkiln.runtime.backends.base import Backend
 from graphkiln.runtime.backends.onnxruntime.cpu import OnnxRuntimeCpu
 from graphkiln.runtime.backends.onnxruntime.emulation import emulated
 from graphkiln.runtime.backends.onnxruntime.library import ort
-from graphkiln.runtime.errors import CheckFailed, GraphkilnWarning, InputError
+from graphkiln.runtime.errors import BackendUnavailable, CheckFailed, GraphkilnWarning, InputError
 from graphkiln.runtime.parity.check import ParityReport, check_parity
 from graphkiln.runtime.parity.comparison import FP32_TOLERANCE
 from graphkiln.runtime.progress import Report, silent
@@ -39,7 +40,6 @@ from graphkiln.runtime.tasks.graphs.properties import AssayCodec, PropertyCodec
 from graphkiln.runtime.tasks.tensors import Dims, Tensors, corner, dims_of, pad
 from graphkiln.runtime.text.records import Record
 from graphkiln.train.checkpoint import Checkpoint, read_checkpoint
-from graphkiln.train.networks.live import Absent
 
 _UNSCALED, _SCALED = "unscaled", "plain.outputs"
 _GRAPH_BYTES = 1 << 24  # Kept free for all but the weights.
@@ -62,9 +62,10 @@ def write_single_file(
     check_target(out, force=force, folder=False, inputs=[path])
     require(out.suffix.lower() == ".onnx", "--out", str(out), "a file that ends in .onnx")
     bundle = open_bundle(path)
-    precision, checkpoint = bundle.choose_precision(precision), read_checkpoint(path)
+    precision = bundle.choose_precision(precision)
+    checkpoint = None if bundle.checkpoint_manifest().module else read_checkpoint(path)
     bundle.require_not_refused(checker_of_files(precision), precision)
-    plain = plain_inputs(bundle.codec, _dims(bundle, nodes, isinstance(checkpoint.network, Absent)))
+    plain = plain_inputs(bundle.codec, _dims(bundle, nodes, checkpoint is None))
     bucket = Bucket(next(iter(bundle.codec.forms)), batch, plain.dims, 0.0)
     _require_one_file(ir.load(bundle.onnx_file(bundle.manifest.buckets[0], precision)))
     cases = _cases(bundle, checkpoint, bucket, plain, report)
@@ -109,7 +110,9 @@ def _dims(bundle: Bundle, nodes: int | None, module: bool) -> Dims:
     return (min(holding, key=lambda bucket: bucket.cost).dims if holding else bundle.largest) | {str(axis): nodes}
 
 
-def _cases(bundle: Bundle, checkpoint: Checkpoint, bucket: Bucket, plain: PlainInputs, report: Report) -> list[Case]:
+def _cases(
+    bundle: Bundle, checkpoint: Checkpoint | None, bucket: Bucket, plain: PlainInputs, report: Report
+) -> list[Case]:
     """The golden cases that fit; and if the original is at hand, the corner cases of a size that they lack."""
     codec, golden = bundle.codec, bundle.cases()
 
@@ -118,7 +121,7 @@ def _cases(bundle: Bundle, checkpoint: Checkpoint, bucket: Bucket, plain: PlainI
 
     cases = [case for case in golden if fits(case.item) and plain.arrays(case.item)]
     real = any(not case.edge for case in cases)
-    if bucket.dims and not isinstance(checkpoint.network, Absent):
+    if bucket.dims and checkpoint:
         invented = [] if real else invented_records(checkpoint.task, [bucket.dims], 32, np.random.default_rng(0))
         made = checkpoint.task.edge_cases([case.item for case in golden if not case.edge], [bucket.dims])
         edges = [Record(item, id=name, place=name) for name, item in made if fits(item)]
@@ -143,7 +146,7 @@ def _output_shape(plain: PlainInputs, batch: int) -> tuple[int, ...]:
     return tuple(plain.codec.results(np.zeros((batch, *plain.codec.output.shape(plain.dims)))).shape)
 
 
-def _network(bundle: Bundle, checkpoint: Checkpoint, bucket: Bucket, precision: str) -> ir.Model:
+def _network(bundle: Bundle, checkpoint: Checkpoint | None, bucket: Bucket, precision: str) -> ir.Model:
     def loaded(file: Path) -> ir.Model:
         return ir.from_proto(onnx.load(file))
 
@@ -151,13 +154,16 @@ def _network(bundle: Bundle, checkpoint: Checkpoint, bucket: Bucket, precision: 
         return loaded(bundle.onnx_file(bucket, precision))
     if (file := bundle.path / any_shape_name(precision)).exists():
         return specialise(loaded(file), bundle.codec.forms[bucket.form], bucket)
-    if isinstance(checkpoint.network, Absent):
+    with suppress(BackendUnavailable):
+        if lean := lean_writer(bundle.program(), bundle.codec, bucket, precision):
+            return lean.write(bucket)
+    if not checkpoint:
         raise InputError(
-            f"the code of {checkpoint.network.name} needs its sizes as numbers, so it has been traced at the bundle's "
-            "shapes alone; replace its loops over the batch or the nodes by tensor operations, and export it again"
+            f"the code of {bundle.checkpoint_manifest().module} needs its sizes as numbers, so it has been traced at the "
+            "bundle's shapes alone; replace its loops over the batch or the nodes by tensor operations, and export it again"
         )
     int8 = calibrate(checkpoint, bundle.cases()) if precision == "int8" else {}  # Before format 3.
-    return writer(checkpoint, bucket.form, precision, int8).write(bucket)
+    return traced_writer(checkpoint, bucket.form, precision, int8).write(bucket)
 
 
 class _Front(nn.Module):

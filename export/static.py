@@ -9,10 +9,11 @@ from itertools import count
 import torch
 from torch import Tensor, nn
 
-from graphkiln.export.precision import lowered
 from graphkiln.runtime.store.bundle import Bucket
 from graphkiln.runtime.tasks.tensors import Dims, Layout, pad
 from graphkiln.train.checkpoint import Checkpoint
+
+_FLOATS = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
 
 class StaticNetwork(nn.Module):
@@ -29,7 +30,11 @@ class StaticNetwork(nn.Module):
     ) -> None:
         super().__init__()
         self.layout = checkpoint.task.codec.forms[form]
-        self.network = lowered(checkpoint.network, precision, int8 or {})
+        self.network = (
+            checkpoint.network.lowered(_FLOATS[precision]) if precision in _FLOATS else checkpoint.network.frozen()
+        )
+        for name, layer in (int8 or {}).items() if precision == "int8" else ():
+            self.network.set_submodule(name, layer)
         self.blocks = blocks
         self.structure = nn.Module()
         for name, tensor in checkpoint.task.structure.items():

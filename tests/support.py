@@ -183,11 +183,6 @@ def awkward_decoder(rounds=4):
     return Checkpoint(task, network), [*map(Word, llr), OneRound(llr[0], messages, rounds), Word(-llr[0])]
 
 
-def steps_of(checkpoint):
-    weights = {name: value.numpy() for name, value in checkpoint.network.state_dict().items()}
-    return checkpoint.task.codec.network_of(json.loads(json.dumps(dataclasses.asdict(checkpoint.task))), weights)
-
-
 def edit_manifest(folder, change=lambda manifest: None):
     """Change a manifest, and make every hash in it valid again."""
     file = folder / "manifest.json"

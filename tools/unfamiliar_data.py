@@ -17,8 +17,8 @@ def warn_if_unfamiliar(codec: Codec, data: Path, records: list[Record]) -> None:
 
 def check_data_sample(stored: Path, data: Path | None, options: ReadOptions) -> None:
     """For the `--data` of a checkpoint or a bundle. Whether a bad item is an error is for the task to say."""
-    from graphkiln.train.checkpoint import read_checkpoint
+    from graphkiln.train.checkpoint import read_task
 
-    if data and (task := read_checkpoint(stored).task).data_holds_items and task.codec.has_data_warnings:
+    if data and (task := read_task(stored)).data_holds_items and task.codec.has_data_warnings:
         records = task.codec.read(data, dataclasses.replace(options, keep_bad=True))
         warn_if_unfamiliar(task.codec, data, list(islice(records, SAMPLE)))

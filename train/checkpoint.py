@@ -11,7 +11,7 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor
 
-from graphkiln.runtime.errors import InputError, located
+from graphkiln.runtime.errors import BackendUnavailable, InputError, located
 from graphkiln.runtime.schema import parse
 from graphkiln.runtime.store.atomic import publish
 from graphkiln.runtime.store.bundle import CHECKPOINT, open_bundle
@@ -28,7 +28,6 @@ from graphkiln.runtime.tasks.graphs.codec import molecule_style
 from graphkiln.runtime.tasks.graphs.probes import Readings, readings
 from graphkiln.train.data.splits import SPLITS, Splits, listed_splits
 from graphkiln.train.networks.base import Network
-from graphkiln.train.networks.live import Absent, Live
 from graphkiln.train.task import Task, task_class
 
 
@@ -53,11 +52,10 @@ def read_tensors(file: Path) -> dict[str, Tensor]:
 
 
 def write_checkpoint(checkpoint: Checkpoint, out: Path, *, force: bool) -> None:
-    task, state = checkpoint.task.storable(), checkpoint.network.state_dict()
+    task, module = checkpoint.task.storable(), checkpoint.network.own
+    state = {name: value.clone() for name, value in module.state_dict().items() if isinstance(value, Tensor)}
     described = {"name": task.name, **dataclasses.asdict(task)}
-    if isinstance(checkpoint.network, Live):  # Its weights are a record of what was exported. Nothing runs them.
-        module = checkpoint.network.module
-        state = {name: value.clone() for name, value in module.state_dict().items() if isinstance(value, Tensor)}
+    if module is not checkpoint.network:  # No code is stored, so the task's own settings do not describe it.
         described["model"] = {MODULE: f"{type(module).__module__}.{type(module).__qualname__}"}
     elif broken := next((name for name, tensor in state.items() if not tensor.isfinite().all()), None):
         raise InputError(f"the weight {broken} holds NaN or infinity; the network diverged, so train it again")
@@ -77,23 +75,33 @@ def _readings(task: Task) -> Readings | None:
 
 def read_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
     """A checkpoint, or the one inside a bundle, with its network in evaluation mode."""
-    path = Path(path)
+    task, folder, manifest, files = _open(Path(path))
+    if manifest.module:
+        raise BackendUnavailable(
+            f"this needs the PyTorch original, and a bundle holds none of the code of {manifest.module}; "
+            "to check other items or change the bundle, pass the module to graphkiln.export.export again"
+        )
+    with located(folder / NAME):
+        network = task.network().eval()
+        try:
+            network.load_state_dict(read_tensors(folder / WEIGHTS))
+        except RuntimeError as error:
+            raise InputError(f"it does not describe {WEIGHTS} ({error}); copy the checkpoint again") from None
+        return Checkpoint(task, network, manifest.training, listed_splits(folder, files), manifest.readings)
+
+
+def read_task(path: Path) -> Task:
+    """It needs no network, and so serves the bundle of a user's module too."""
+    return _open(path)[0]
+
+
+def _open(path: Path) -> tuple[Task, Path, CheckpointManifest, dict[str, str]]:
     if kind_of(path) == "bundle":
-        codec, inner = open_bundle(path).codec, read_checkpoint(path / CHECKPOINT)
-        return dataclasses.replace(inner, task=inner.task.adopt(codec))
+        codec, (task, *rest) = open_bundle(path).codec, _open(path / CHECKPOINT)
+        return task.adopt(codec), *rest  # type: ignore[return-value]
     manifest, files = read_manifest(path, "checkpoint", CheckpointManifest)
     with located(path / NAME):
         if WEIGHTS not in files:
             raise InputError(f"it has no hash for {WEIGHTS}; copy the checkpoint again")
-        settings = dict(manifest.task)
-        kind = task_class(settings.pop("name", None))
-        kept = manifest.training, listed_splits(path, files), manifest.readings
-        if module := manifest.module:
-            return Checkpoint(parse(kind, settings | {"model": kind.like_a_module}, "task"), Absent(module), *kept)
-        task = parse(kind, settings, "task")
-        network = task.network().eval()
-        try:
-            network.load_state_dict(read_tensors(path / WEIGHTS))
-        except RuntimeError as error:
-            raise InputError(f"it does not describe {WEIGHTS} ({error}); copy the checkpoint again") from None
-    return Checkpoint(task, network, *kept)
+        settings = manifest.task | ({"model": {}} if manifest.module else {})
+        return parse(task_class(settings.pop("name", None)), settings, "task"), path, manifest, files

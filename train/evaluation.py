@@ -12,10 +12,10 @@ from graphkiln.runtime.errors import CheckFailed, GraphkilnWarning, InputError
 from graphkiln.runtime.model import load, stream
 from graphkiln.runtime.schema import parse
 from graphkiln.runtime.store.bundle import CHECKPOINT, open_bundle
-from graphkiln.runtime.store.manifest import WEIGHTS, kind_of, sha256
+from graphkiln.runtime.store.manifest import WEIGHTS, CheckpointManifest, kind_of, read_manifest, sha256
 from graphkiln.runtime.tasks.codec import dump_codec
 from graphkiln.runtime.text.records import ReadOptions
-from graphkiln.train.checkpoint import Checkpoint, read_checkpoint
+from graphkiln.train.checkpoint import read_checkpoint, read_task
 from graphkiln.train.data.seen import FEWEST_TO_NOTICE
 from graphkiln.train.data.splits import Splits, read_splits
 from graphkiln.train.original import predict_batched
@@ -46,46 +46,45 @@ def evaluate(
 
     With `gating` the scores decide a release, so data that may well be the training data is refused.
     """
-    checkpoint = read_checkpoint(path)
-    if source:
-        if _weights(source) != _weights(path):
-            raise InputError(f"{source} has other weights than {path}; give the checkpoint that it was exported from")
-        checkpoint = dataclasses.replace(checkpoint, splits=read_splits(source))
-    chosen = parse(checkpoint.task.EvaluationSettings, dict(settings))
+    task, splits = read_task(path), read_splits(source or path)
+    if source and _weights(source) != _weights(path):
+        raise InputError(f"{source} has other weights than {path}; give the checkpoint that it was exported from")
+    chosen = parse(task.EvaluationSettings, dict(settings))
     with ExitStack() as stack:
         predict: Predict
         if kind_of(path) == "bundle":
             model = stack.enter_context(load(path, backend, precision=precision, engine_dir=engine_dir))
-            if dump_codec(open_bundle(path).codec) != dump_codec(checkpoint.task.codec):
+            if dump_codec(open_bundle(path).codec) != dump_codec(task.codec):
                 raise CheckFailed(f"{path} encodes or answers unlike its checkpoint; export it again")
             backend, predict = model.backend, lambda records: [output for _, output in stream(model, records)]
         elif backend != "auto" or precision:
             raise InputError(f"{path} is a checkpoint, which runs in PyTorch; export it to choose a backend")
         else:
-            checkpoint = dataclasses.replace(checkpoint, task=checkpoint.task.bind(data))
+            checkpoint = dataclasses.replace(read_checkpoint(path), task=(task := task.bind(data)))
             backend, predict = "pytorch", partial(predict_batched, checkpoint)
-        scores = tuple(checkpoint.task.evaluate(predict, chosen, data, options, checkpoint.splits))
-    split = scores[0].condition.get("split") if scores and checkpoint.splits else None
-    if split == "all" and "split" not in settings and checkpoint.splits:
-        _doubt_all(path, data, checkpoint, scores[0].items, gating=gating)
+        scores = tuple(task.evaluate(predict, chosen, data, options, splits))
+    split = scores[0].condition.get("split") if scores and splits else None
+    if split == "all" and "split" not in settings and splits:
+        _doubt_all(path, data, splits, scores[0].items, gating=gating)
     own = [score for score in scores if score.method == "model"]
     for other in beside:
         alone = {**settings, "baselines": False} if hasattr(chosen, "baselines") else settings
         theirs = [score for score in evaluate(other, data, alone, options).scores if score.method == "model"]
         alike = [(s.condition, s.items) for s in theirs] == [(s.condition, s.items) for s in own]
-        if not alike or _chosen_by(read_splits(other), split) != _chosen_by(checkpoint.splits, split):
+        if not alike or _chosen_by(read_splits(other), split) != _chosen_by(splits, split):
             raise InputError(f"{other} is not scored on the same items as {path}; choose them with --set")
         scores += tuple(dataclasses.replace(score, method=other.resolve().name) for score in theirs)
     conditions = [score.condition for score in scores]
     scores = tuple(sorted(scores, key=lambda score: conditions.index(score.condition)))
-    return Evaluation(checkpoint.task.name, backend, scores)
+    return Evaluation(task.name, backend, scores)
 
 
-def _doubt_all(path: Path, data: Path | None, checkpoint: Checkpoint, items: int, *, gating: bool) -> None:
+def _doubt_all(path: Path, data: Path | None, splits: Splits, items: int, *, gating: bool) -> None:
     """No training item was found in the data. That proves something only where their digests are at hand."""
-    if not (seen := checkpoint.splits and checkpoint.splits.seen):
+    if not (seen := splits.seen):
         doubt = f"{path} is from a release that kept no record of its training items, so {data} may hold them"
-        refused = gating or bool(data and data.resolve().name == checkpoint.training.get("data"))
+        trained_on = read_manifest(_folder(path), "checkpoint", CheckpointManifest, check=False)[0].training.get("data")
+        refused = gating or bool(data and data.resolve().name == trained_on)
         remedy = "train it again"
     elif seen.sketches:
         doubt = f"{path} can notice only a large overlap with its training items, so {data} may hold some"
@@ -104,4 +103,9 @@ def _chosen_by(splits: Splits | None, split: str | None) -> object:
 
 
 def _weights(path: Path) -> str:
-    return sha256((path / CHECKPOINT if kind_of(path) == "bundle" else path) / WEIGHTS)
+    return sha256(_folder(path) / WEIGHTS)
+
+
+def _folder(path: Path) -> Path:
+    """Of the checkpoint."""
+    return path / CHECKPOINT if kind_of(path) == "bundle" else path

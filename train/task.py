@@ -68,7 +68,6 @@ class Task(ABC):
     # Added to the golden cases, if invented items are unlike real ones: they wake units that the data leaves at 0.
     invented_cases: ClassVar[int] = 0
     data_holds_items: ClassVar[bool] = True  # A decoder's `--data` is its code, and it draws its own words.
-    like_a_module: ClassVar[dict[str, Any]] = {}  # The [model] by whose costs a user's module gets its buckets.
 
     @property
     @abstractmethod

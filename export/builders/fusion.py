@@ -16,6 +16,7 @@ from onnx_ir.passes import common
 
 _UNROLLED = range(5, 9)  # TensorRT unrolls a shorter maximum itself.
 _SMALL = 2**19  # Multiplications. That is about two for each thread of a large GPU.
+_MIXTURE = 4  # A product that is mixed from so many is summed down again within the same layer.
 # TensorRT unrolls a short sum too. A chain of unrolled steps takes minutes to build, unless long sums part them.
 _SHORTEST_SUM = 16
 _MOST_AXES = 8
@@ -62,7 +63,12 @@ def _spell_out_products(graph: ir.Graph) -> None:
     """A small product becomes a multiplication and a sum in fp32, which TensorRT fuses with what feeds them."""
     for node, x, weight in _products(graph):
         shape, (inner, width) = _shape(x), _shape(weight)
-        if math.prod(shape) * width <= _SMALL and inner >= _SHORTEST_SUM and len(shape) < _MOST_AXES:
+        mixed = all(user.op_type in ("Mul", "Cast") for user in node.outputs[0].consumers())
+        if (
+            math.prod(shape) * width <= _SMALL * (_MIXTURE if mixed else 1)
+            and inner >= _SHORTEST_SUM
+            and len(shape) < _MOST_AXES
+        ):
             new = _Nodes()
             factors = _for_each_column(graph, new, x, width), new.add("Transpose", weight)
             new.add("Cast", new.dot(*(new.add("Cast", each, to=ir.DataType.FLOAT) for each in factors)), to=x.dtype)
@@ -73,7 +79,12 @@ def _for_each_column(graph: ir.Graph, new: "_Nodes", x: Any, width: int) -> ir.V
     """x, with an axis for the product's columns. A LayerNorm joins the product only if each column repeats it."""
     norm, inner = _source(x), _shape(x)[-1]
     is_norm = norm and (norm.op_type, len(norm.outputs)) == ("LayerNormalization", 1)
-    if not is_norm or norm.attributes.get_int("axis", -1) != -1 or width < inner:
+    if (
+        not is_norm
+        or norm.attributes.get_int("axis", -1) != -1
+        or _shape(norm.outputs[0]) != _shape(x)
+        or width < inner
+    ):
         return new.add("Unsqueeze", x, [-2])
     before, *affine = norm.inputs
     repeated = new.add("Expand", new.add("Unsqueeze", before, [-2]), [width, inner])
@@ -96,9 +107,9 @@ def _products(graph: ir.Graph) -> Iterator[tuple[ir.Node, Any, Any]]:
 
 
 def _source(x: Any) -> Any:
-    """The node that computes it, in whichever precision."""
+    """The node that computes it, in whichever precision and shape."""
     node = x.producer()
-    return node.inputs[0].producer() if node and node.op_type == "Cast" else node
+    return _source(node.inputs[0]) if node and node.op_type in ("Cast", "Reshape") else node
 
 
 def _shape(x: ir.Value | None) -> tuple[int, ...]:

@@ -12,11 +12,11 @@ import numpy as np
 
 from graphkiln.export.builders.base import Trial
 from graphkiln.runtime.backends.native.cuda import tiles
-from graphkiln.runtime.backends.native.cuda.backend import BATCH_ROWS, open_program
+from graphkiln.runtime.backends.native.cuda.backend import open_program
 from graphkiln.runtime.backends.native.cuda.device import Binary, Device, Worker
 from graphkiln.runtime.backends.native.cuda.launch import Launch
-from graphkiln.runtime.backends.native.cuda.packing import MOST_GRAPHS, WORDS_A_ROW, Capacity, pack
-from graphkiln.runtime.backends.native.cuda.ppgn import Program
+from graphkiln.runtime.backends.native.cuda.lowered import Lowered
+from graphkiln.runtime.backends.native.cuda.packing import MOST_ITEMS, WORDS_A_ROW, Capacity
 from graphkiln.runtime.backends.pool import Pool
 from graphkiln.runtime.errors import BackendUnavailable
 from graphkiln.runtime.progress import Report
@@ -31,10 +31,10 @@ Write = Callable[[Path, Iterable[Launch]], dict[str, Binary]]  # Compiles them i
 def best_tiling(bundle: Bundle, precision: str, write: Write, report: Report) -> tuple[tiles.Tiling, list[Trial]]:
     """For few rows and for many, each kernel's tiles in turn, with the best so far for the others."""
     best, trials = tiles.default_tiling(precision), list[Trial]()
-    program, capacities = open_program(bundle, precision, best)
-    if not isinstance(program, Program):
+    program = open_program(bundle, precision, best)
+    if not isinstance(program, Lowered):
         return best, trials  # A decoder's tile follows from its code.
-    for rows, (capacity, packed) in _workloads(bundle, WORDS_A_ROW * capacities[-1].rows).items():
+    for rows, (capacity, packed) in _workloads(bundle, program).items():
         for kernel, candidates in tiles.candidates(precision, rows).items():
             if len(candidates) == 1:
                 continue
@@ -52,17 +52,18 @@ def best_tiling(bundle: Bundle, precision: str, write: Write, report: Report) ->
     return best, trials
 
 
-def _workloads(bundle: Bundle, words: int) -> dict[str, tuple[Capacity, np.ndarray]]:
+def _workloads(bundle: Bundle, program: Lowered) -> dict[str, tuple[Capacity, np.ndarray]]:
     """The golden case of median size, and a full batch of them all; by the field of Tiling that each runs on."""
-    items = [bundle.codec.encode(bundle.codec.accept(case.item)) for case in bundle.cases() if not case.edge]
-    median, found = sorted(items, key=lambda item: item["index0"].size)[len(items) // 2], {}
-    for batch in (items * MOST_GRAPHS, [median]):
-        capacity = Capacity.holding(*pack(batch, 0, BATCH_ROWS, packed := np.zeros(words, np.int32)))
+    items = program.prepare([bundle.codec.encode(bundle.codec.accept(x.item)) for x in bundle.cases() if not x.edge])
+    median, found = sorted(items, key=lambda item: program.packing.needs(item[1])[1])[len(items) // 2], {}
+    for batch in (items * MOST_ITEMS, [median]):
+        packed = np.zeros(WORDS_A_ROW * program.capacities[-1].rows, np.int32)
+        capacity = Capacity.holding(*program.pack(batch, packed))
         found["few" if capacity.rows <= tiles.FEW_ROWS else "many"] = capacity, packed
     return dict(sorted(found.items()))
 
 
-def _microseconds(program: Program, capacity: Capacity, packed: np.ndarray, write: Write) -> float | None:
+def _microseconds(program: Lowered, capacity: Capacity, packed: np.ndarray, write: Write) -> float | None:
     """None if the tile needs more shared memory than this GPU has."""
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))

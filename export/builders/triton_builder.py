@@ -7,6 +7,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from graphkiln.export.builders.base import Builder, Trial
 from graphkiln.export.builders.tile_trials import best_tiling
 from graphkiln.runtime.backends.cuda.driver import Driver
@@ -14,8 +16,10 @@ from graphkiln.runtime.backends.cuda.presence import gpu_problem, is_stand_in
 from graphkiln.runtime.backends.native.cuda.backend import NativeCuda, kernels_version, open_program
 from graphkiln.runtime.backends.native.cuda.device import INDEX, Binary, Index
 from graphkiln.runtime.backends.native.cuda.launch import Launch
+from graphkiln.runtime.backends.native.cuda.launches import Tile
 from graphkiln.runtime.backends.native.cuda.library import import_triton
 from graphkiln.runtime.backends.native.cuda.packing import Capacity
+from graphkiln.runtime.backends.native.cuda.reads import Read, Term
 from graphkiln.runtime.backends.native.cuda.tiles import Tiling, default_tiling
 from graphkiln.runtime.backends.static import GpuBackend
 from graphkiln.runtime.errors import BackendUnavailable, InputError
@@ -61,7 +65,7 @@ class TritonBuilder(Builder):
     def build(self, folder: Path, root: Path, report: Report) -> dict[str, int]:
         self._arch()
         tiling = self._tiling(root)
-        program, capacities = open_program(self.bundle, self.key.precision, tiling)
+        capacities = (program := open_program(self.bundle, self.key.precision, tiling)).capacities
         launches = (launch for capacity in capacities for launch in program.plan(capacity).launches)
         index = Index(tiling, self._compile(folder, launches, report))
         (folder / INDEX).write_text(json.dumps(dataclasses.asdict(index), indent=1))
@@ -111,10 +115,21 @@ def compile_kernel(launch: Launch, arch: int) -> Any:
     triton = import_triton()
     from graphkiln.runtime.backends.native.cuda import kernels
 
-    kernel, given = getattr(kernels, launch.kernel), launch.constants | {"ARCH": arch}
-    types: dict[str, Any] = {name: f"*{pointer.dtype}" for name, pointer in launch.pointers.items()}
+    def wrapped(value: Any) -> Any:
+        """A part of a constant can be passed on to a function only if it is marked as a constant too."""
+        if isinstance(value, list):
+            return list(map(wrapped, value))
+        if not isinstance(value, Read | Term | Tile):
+            return value
+        parts = {name: x for name, x in vars(value).items() if name != "kinds" and isinstance(x, Read | list | str)}
+        return dataclasses.replace(value, **{name: triton.language.constexpr(wrapped(x)) for name, x in parts.items()})
+
+    kernel = getattr(kernels, launch.kernel)
+    given = {name: wrapped(value) for name, value in launch.constants.items()} | {"ARCH": arch}
+    types: dict[str, Any] = launch.moved(lambda pointer: f"*{pointer.dtype}").pointers
+    paths = [(k, *inner) for k, x in enumerate(types.values()) for inner in np.ndindex(np.shape(x))]
+    aligned = {path: [["tt.divisibility", 16]] for path in paths}
     types |= {"numbers": ("fp32",) * len(launch.numbers)} | dict.fromkeys(given, "constexpr")
-    aligned = {(k,): [["tt.divisibility", 16]] for k in range(len(launch.pointers))}
     source = triton.compiler.ASTSource(kernel, {name: types[name] for name in kernel.arg_names}, given, aligned)
     target = triton.backends.compiler.GPUTarget("cuda", arch, 32)
     return triton.compile(

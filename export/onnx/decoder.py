@@ -1,4 +1,4 @@
-"""The decoder that contains sum-product as an ONNX graph, written from its step.
+"""The operator Decode as an ONNX graph.
 
 The graph is static, so every round is computed, and a word whose checks hold keeps its messages. A trace would take
 minutes to give the same. As in the original, a word is a column. It is fp32 in every precision.
@@ -10,50 +10,47 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from onnx import helper, numpy_helper
 
-from graphkiln.export.onnx.graph import FLOAT, as_model
+from graphkiln.export.onnx.graph import FLOAT, Graph, described
 from graphkiln.runtime.store.bundle import OUTPUT, Bucket
 from graphkiln.runtime.tasks.decoding.config import CERTAIN, INFINITE, LARGEST_MESSAGE, SATURATED
-from graphkiln.runtime.tasks.decoding.rounds import Decode
-from graphkiln.runtime.tasks.steps import Layer
+from graphkiln.runtime.tasks.decoding.rounds import Layer, Rounds
 
 BLOCKS = ("block0",)  # The priors.
 
 
-def decoder_graph(step: Decode, bucket: Bucket) -> ir.Model:
-    batch, slots = bucket.batch, step.tanner.slots
-    graph = _Graph(step, batch)
+def decoder_graph(decode: Rounds, bucket: Bucket) -> ir.Model:
+    batch, slots = bucket.batch, decode.tanner.slots
+    graph = _Graph(decode, batch)
     op = graph.op
-    prior = op("Transpose", op("Identity", graph.channel("llr"), name=BLOCKS[0]))
+    prior = op("Transpose", priors := graph.channel("llr"))
     prior = op("Concat", prior, np.full((1, batch), -CERTAIN), axis=0)
     messages, only = op("Transpose", "messages"), op("Transpose", "only")
-    for number in range(1, step.rounds + 1):
-        at_checks = op("Gather", graph.beliefs(prior, messages), step.tanner.bit)
+    for number in range(1, decode.rounds + 1):
+        at_checks = op("Gather", graph.beliefs(prior, messages), decode.tanner.bit)
         chosen = op("Equal", op("Mul", only, op("Sub", only, float(number))), 0.0)  # It is 0, or this round's number.
         running = op("And", graph.broken(at_checks), chosen)
         q = op("Sub", at_checks, messages)
         messages = op("Where", running, graph.corrected(graph.tanh_rule(q), messages, q), messages)
-    op("Transpose", op("Slice", graph.beliefs(prior, messages), [0], [step.width], [0]), name=OUTPUT)
+    answer = op("Transpose", op("Slice", graph.beliefs(prior, messages), [0], [decode.width], [0]))
 
-    sizes = {"llr": step.width, "messages": slots, "only": 1, OUTPUT: step.width}
-    *inputs, output = (helper.make_tensor_value_info(name, FLOAT, (batch, size)) for name, size in sizes.items())
-    return as_model(helper.make_graph(graph.nodes, "decoder", inputs, [output], list(graph.constants.values())))
+    sizes = {"llr": decode.width, "messages": slots, "only": 1, OUTPUT: decode.width}
+    *inputs, output = (described(name, "float32", (batch, size)) for name, size in sizes.items())
+    return graph.model("decoder", inputs, output, {BLOCKS[0]: priors, OUTPUT: answer})
 
 
-class _Graph:
-    def __init__(self, step: Decode, batch: int) -> None:
-        self.step, self.tanner, self.batch = step, step.tanner, batch
-        self.nodes: list[Any] = []
-        self.constants: dict[Any, Any] = {}
+class _Graph(Graph):
+    def __init__(self, decode: Rounds, batch: int) -> None:
+        super().__init__()
+        self.decode, self.tanner, self.batch = decode, decode.tanner, batch
 
     def channel(self, llr: str) -> str:
-        op, step = self.op, self.step
+        op, decode = self.op, self.decode
 
         def total(x: str) -> str:
             """In two steps, since ONNX Runtime adds in one run, which drifts on a long code."""
-            runs = next(k for k in range(int(step.width**0.5), 0, -1) if step.width % k == 0)
-            parts = op("Reshape", x, [self.batch, runs, step.width // runs, -1])
+            runs = next(k for k in range(int(decode.width**0.5), 0, -1) if decode.width % k == 0)
+            parts = op("Reshape", x, [self.batch, runs, decode.width // runs, -1])
             return op("ReduceSum", op("ReduceSum", parts, [2], keepdims=0), [1])
 
         def one_if(operator: str, *inputs: Any) -> str:
@@ -75,13 +72,13 @@ class _Graph:
         whole = one_if("Equal", op("ReduceMax", op("Sub", size, op("Floor", size)), [1]), 0.0)
 
         x = op("Sub", op("Mul", op("Log", op("Add", relative, 1.0)), 2.0), 1.4)
-        h = op("Relu", linear(step.read_bit, op("Concat", x, clipped, axis=2)))
+        h = op("Relu", linear(decode.read_bit, op("Concat", x, clipped, axis=2)))
         pooled = op("Sqrt", op("Add", op("Div", total(op("Mul", noisy, h)), count), 0.01))
-        facts = [op("Sub", level, 1.5), whole, op("Mul", total(clipped), 4 / step.width)]
+        facts = [op("Sub", level, 1.5), whole, op("Mul", total(clipped), 4 / decode.width)]
         facts.append(op("Div", 8.0, op("Sqrt", op("Add", count, 16.0))))
         word = op("Concat", op("Sub", op("Mul", pooled, 4.0), 2.0), *facts, axis=2)
-        word = linear(step.read_word[1], op("Relu", linear(step.read_word[0], word)))
-        gain = linear(step.gain, op("Relu", op("Add", linear(step.mix, h), word)))
+        word = linear(decode.read_word[1], op("Relu", linear(decode.read_word[0], word)))
+        gain = linear(decode.gain, op("Relu", op("Add", linear(decode.mix, h), word)))
         prior = op("Min", op("Mul", relative, op("Exp", op("Min", op("Add", level, gain), 10.0))), SATURATED)
         prior = op("Where", op("Less", op("Abs", llr), INFINITE), prior, CERTAIN)
         return op("Squeeze", op("Mul", op("Neg", self.signs(llr)), prior), [2])
@@ -109,7 +106,7 @@ class _Graph:
 
     def corrected(self, new: str, old: str, q: str) -> str:
         """Here a feature is a row, so that the layers run along whole rows."""
-        op, (first, second) = self.op, self.step.correction
+        op, (first, second) = self.op, self.decode.correction
         loopiness = np.repeat(self.tanner.loopiness, self.batch)[None]
         u, v, w = (op("Softsign", op("Mul", op("Reshape", x, [1, -1]), 0.5)) for x in (new, old, q))
         features = [op("Abs", u), op("Abs", v), op("Abs", w), op("Mul", u, v), op("Mul", u, w), loopiness]
@@ -132,18 +129,3 @@ class _Graph:
         ends = np.cumsum(sizes).tolist()
         runs = zip(sizes, ends, strict=True)
         return [x] if len(sizes) == 1 else [self.op("Slice", x, [end - size], [end], [0]) for size, end in runs]
-
-    def op(self, operator: str, *inputs: Any, name: str = "", **attributes: Any) -> str:
-        """An input that is no name is a constant."""
-        names = [each if isinstance(each, str) else self._constant(np.asarray(each)) for each in inputs]
-        if operator == "Concat" and len(names) == 1:
-            return names[0]
-        name = name or f"{operator.lower()}{len(self.nodes)}"
-        self.nodes.append(helper.make_node(operator, names, [name], **attributes))
-        return name
-
-    def _constant(self, array: np.ndarray) -> str:
-        array = array if array.dtype.kind == "i" else array.astype(np.float32)
-        if (key := (array.dtype, array.shape, array.tobytes())) not in self.constants:
-            self.constants[key] = numpy_helper.from_array(array, f"constant{len(self.constants)}")
-        return str(self.constants[key].name)

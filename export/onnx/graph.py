@@ -1,6 +1,6 @@
-"""An ONNX graph in the making, for a network that is written from its list of steps."""
+"""An ONNX graph in the making."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,69 +8,99 @@ import onnx
 import onnx_ir as ir
 from onnx import TensorProto, helper
 
+from graphkiln.runtime.program.stored import content_key
+
 OPSET = 18  # The oldest that has all that is needed, and so the one with most CUDA kernels in ONNX Runtime.
 FLOAT = TensorProto.FLOAT
 TYPES = {"fp32": FLOAT, "fp16": TensorProto.FLOAT16, "bf16": TensorProto.BFLOAT16}
 _LARGEST_SHAPE = 64  # Shape inference reads the values of a constant up to this size, which may be a shape.
+_COMPARISONS = "Equal", "Greater", "Less"
 
 
 class Graph:
-    """Values are known by their names. `types` has the type of each one that is real."""
+    """Values are known by their names. `types` has each one's, and `shapes` those that are known."""
 
     def __init__(self) -> None:
         self.nodes: list[Any] = []
         self.constants: dict[str, np.ndarray] = {}
-        self.types: dict[str, int] = {}
-        self._known: dict[Any, Any] = {}
+        self.types: dict[str, int] = _Floats()
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self.place = ""  # The submodule after which the next nodes are named.
+        self._known: dict[Any, str] = {}
+        self._unshaped: dict[str, str] = {}
 
-    def op(self, operator: str, *inputs: str, outputs: int = 1, **attributes: Any) -> Any:
-        """What has been computed before is not computed again."""
-        if operator == "Concat" and len(inputs) == 1:
-            return inputs[0]
-        if (key := (operator, inputs, repr(attributes))) in self._known:
-            return self._known[key]
-        names = [f"{operator.lower()}{len(self.nodes)}.{k}" for k in range(outputs)]
-        self.nodes.append(helper.make_node(operator, inputs, names, **attributes))
-        like = inputs[1] if operator == "Where" else inputs[0]
-        self.types |= dict.fromkeys(names, attributes.get("to", self.types.get(like, FLOAT)))
-        return self._known.setdefault(key, names[0] if outputs == 1 else names)
+    def op(self, operator: str, *inputs: Any, **attributes: Any) -> str:
+        """An input that is no name is a constant. What has been computed before is not computed again."""
+        names = tuple(x if isinstance(x, str) else self.constant(x) for x in inputs)
+        if operator == "Concat" and len(names) == 1:
+            return names[0]
+        if (key := (operator, names, repr(attributes))) not in self._known:
+            self._known[key] = name = f"{operator.lower()}{len(self.nodes)}"
+            self.nodes.append(
+                helper.make_node(operator, names, [name], f"{self.place or 'forward'}/{name}", **attributes)
+            )
+            like = TensorProto.BOOL if operator in _COMPARISONS else self.types[names[operator == "Where"]]
+            self.types[name] = attributes.get("to", like)
+        return self._known[key]
 
     def constant(self, value: Any, kind: int = FLOAT) -> str:
-        """Signed whole numbers keep their type. Small constants that are equal are one."""
-        array, name = np.asarray(value), f"constant{len(self.constants)}"
+        """Signed whole numbers keep their type. Constants that are equal are one."""
+        array = np.asarray(value)
         array = array if array.dtype.kind == "i" else array.astype(helper.tensor_dtype_to_np_dtype(kind), copy=False)
-        if array.size <= _LARGEST_SHAPE:
-            name = self._known.setdefault((array.dtype, array.shape, array.tobytes()), name)
-        self.constants[name], self.types[name] = array, kind
+        key = array.dtype, array.shape, array.tobytes() if array.size <= _LARGEST_SHAPE else content_key(array)
+        name = self._known.setdefault(key, f"constant{len(self.constants)}")
+        self.constants[name], self.types[name], self.shapes[name] = array, kind, array.shape
         return name
 
     def cast(self, x: str, kind: int) -> str:
-        return x if self.types[x] == kind else self.op("Cast", x, to=kind)
+        if self.types[x] == kind:
+            return x
+        if x in self.constants:
+            return self.constant(self.constants[x].astype(np.float32), kind)
+        return self.op("Cast", x, to=kind)
 
-    def renamed(self, x: str, name: str) -> str:
-        """The last operator's result."""
-        self.nodes[-1].output[0], self.types[name] = name, self.types[x]
+    def reshaped(self, x: str, *shape: int) -> str:
+        if self.shapes.get(x) == shape:
+            return x
+        if x in self.constants:
+            return self.constant(self.constants[x].reshape(shape), self.types[x])
+        if self.shapes.get(x := self._unshaped.get(x, x)) == shape:
+            return x
+        self._unshaped[name := self.op("Reshape", x, shape)] = x
+        self.shapes[name] = shape
         return name
 
-    def model(self, name: str, inputs: Sequence[Any], output: Any) -> ir.Model:
-        """The weights join it after its shapes are inferred, which would copy them several times."""
-        large = {key: array for key, array in self.constants.items() if array.size > _LARGEST_SHAPE}
-        small = [onnx.numpy_helper.from_array(x, key) for key, x in self.constants.items() if key not in large]
-        weights = [described(key, array.dtype, array.shape) for key, array in large.items()]
-        model = as_model(helper.make_graph(self.nodes, name, [*inputs, *weights], [output], small))
+    def model(self, name: str, inputs: Sequence[Any], output: Any, named: Mapping[str, str]) -> ir.Model:
+        """Only what the `named` values need is kept. The weights join last, since inferring shapes would copy them."""
+        new, made = dict[str, str](), {node.output[0] for node in self.nodes}
+        for wanted, old in named.items():
+            if old not in made or new.setdefault(old, wanted) != wanted:
+                self.nodes.append(helper.make_node("Identity", [old], [wanted]))
+        needed, nodes = set(named), []
+        for node in reversed(self.nodes):
+            node.output[0] = new.get(node.output[0], node.output[0])
+            if node.output[0] in needed:
+                node.input[:] = [new.get(x, x) for x in node.input]
+                needed.update(node.input)
+                nodes.append(node)
+        used = {key: array for key, array in self.constants.items() if key in needed}
+        small = [onnx.numpy_helper.from_array(x, key) for key, x in used.items() if x.size <= _LARGEST_SHAPE]
+        weights = [described(key, x.dtype, x.shape) for key, x in used.items() if x.size > _LARGEST_SHAPE]
+        proto = helper.make_graph(nodes[::-1], name, [*inputs, *weights], [output], small)
+        opsets = [helper.make_opsetid("", OPSET)]
+        proto = helper.make_model(proto, opset_imports=opsets, ir_version=10, producer_name="graphkiln")
+        model = ir.from_proto(onnx.shape_inference.infer_shapes(proto, strict_mode=True))
         while len(model.graph.inputs) > len(inputs):
             value = model.graph.inputs.pop(len(inputs))
-            value.const_value = ir.tensor(large[str(value.name)], name=value.name)
+            value.const_value = ir.tensor(np.ascontiguousarray(used[str(value.name)]), name=value.name)
             model.graph.register_initializer(value)
         return model
 
 
+class _Floats(dict[str, int]):
+    def __missing__(self, name: str) -> int:
+        return FLOAT
+
+
 def described(name: str, dtype: Any, shape: Sequence[int]) -> Any:
     return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape)
-
-
-def as_model(proto: onnx.GraphProto) -> ir.Model:
-    model = helper.make_model(
-        proto, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=10, producer_name="graphkiln"
-    )
-    return ir.from_proto(onnx.shape_inference.infer_shapes(model, strict_mode=True))

@@ -1,293 +1,325 @@
-"""PPGN as an ONNX graph with few layers, written from the list of steps.
+"""A program as an ONNX graph with few layers, operator by operator. It inserts the masks that padding needs.
 
-Features are (batch, channels, ...), so the matrix product needs no transpose, and a layer's weights are the left
-operand, which ONNX Runtime reads where they lie. m1 and m2 run as one product. Both forms store each weight alike, so
-that the bundle holds one copy for all its files.
+Every form stores each weight alike, so that the bundle holds one copy for all its files.
 """
 
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from functools import reduce
 
 import numpy as np
 import onnx_ir as ir
 
-from graphkiln.export.onnx.graph import FLOAT, TYPES, Graph, described
+from graphkiln.export.onnx.graph import FLOAT, TYPES, described
+from graphkiln.export.onnx.padded import Tensor
+from graphkiln.export.onnx.tables import Tables
+from graphkiln.runtime.program import operators as o
+from graphkiln.runtime.program.passes.colours import PAIRS, on_colours
+from graphkiln.runtime.program.passes.join import join_inputs, join_layers, join_pools
+from graphkiln.runtime.program.program import Program
+from graphkiln.runtime.program.types import Axes, Declined, rows_of
 from graphkiln.runtime.store.bundle import OUTPUT, Bucket
-from graphkiln.runtime.tasks import steps as s
-from graphkiln.runtime.tasks.graphs.steps import unordered_pairs
-from graphkiln.runtime.tasks.tensors import Layout
+from graphkiln.runtime.tasks.tensors import Layout, TensorSpec
+
+_OPERATORS = {"subtract": "Sub", "multiply": "Mul", "divide": "Div", "maximum": "Max", "minimum": "Min"}
+_UNBOUNDED = "divide", "sqrt", "exp", "log"  # They may make NaN or infinity of the padding.
 
 
-def lean_graph(network: s.Network, layout: Layout, bucket: Bucket, precision: str) -> ir.Model:
-    graph = (_Dense if bucket.form == "dense" else _Colours)(bucket, TYPES[precision])
-    body, pools, head = s.split_at_pools(network.steps)
-    names = {step: f"block{k}" for k, step in enumerate(network.blocks)}
-    for step in body:
-        graph.round += isinstance(step, s.Product)
-        value, graph.rounds[step] = graph.translate(step), graph.round
-        graph.values[step] = graph.renamed(value, names[step]) if step in names else value
-    x = graph.pool(pools)
-    for step in head:
-        layers = step.layers[::2] + step.layers[1::2]  # The diagonal's pools come first.
-        weight = graph.constant(np.vstack([layer.weight.T for layer in layers]))
-        x = graph.op("Gemm", x, weight, graph.constant(_bias(layers)))
-        x = graph.op("Relu", x) if step.relu else x
-    graph.renamed(x, OUTPUT)
+def for_onnx(program: Program, layout: Layout, precision: str) -> Program:
+    """With the passes that suit this form."""
+    if "index0" in layout:
+        program = on_colours(program, sum(name.startswith("pick") for name in layout))
+        program = join_pools(join_layers(program))
+    return join_inputs(program, lambda layer: layer.bulk and precision != "fp32")
 
+
+def lean_graph(program: Program, layout: Layout, output: TensorSpec, bucket: Bucket, precision: str) -> ir.Model:
+    graph = _Translation(layout, bucket, TYPES[precision])
+    for op in program.ops:
+        graph.add(op)
+    names = {f"block{k}": graph.block(op) for k, op in enumerate(program.blocks)}
+    answer, shape = (
+        graph.expanded(graph.values[program.output], bucket.batch),
+        (bucket.batch, *output.shape(bucket.dims)),
+    )
+    names[OUTPUT] = graph.reshaped(graph.cast(graph.channels_last(answer), FLOAT), *shape)
     inputs = [described(name, spec.dtype, (bucket.batch, *spec.shape(bucket.dims))) for name, spec in layout.items()]
-    return graph.model("ppgn", inputs, described(OUTPUT, "float32", (bucket.batch, head[-1].width)))
+    return graph.model(bucket.form, inputs, described(OUTPUT, "float32", shape), names)
 
 
-def _bias(layers: Sequence[s.Layer]) -> np.ndarray:
-    return sum((layer.bias for layer in layers if layer.bias is not None), np.zeros(len(layers[0].weight), np.float32))
+class _Translation(Tables):
+    def __init__(self, layout: Layout, bucket: Bucket, low: int) -> None:
+        super().__init__(layout, bucket)
+        self.low, self.dense = low, bucket.form == "dense"
+        self.values: dict[o.Op, Tensor] = {}
+        self.truths: dict[str, Tensor] = {}  # From a comparison's number to its truth value.
+        self.unbounded: set[o.Op] = set()
 
+    def add(self, op: o.Op) -> None:
+        self.place = op.place
+        if any(isinstance(axis, str) and axis not in self.sizes for axis in op.axes):
+            raise Declined("messages between the variables of a factor", op.place)
+        self.values[op] = self._translate(op)
+        inherits = not isinstance(op, o.Reduce | o.Scatter) and not self.unbounded.isdisjoint(op.operands)
+        infinite = isinstance(op, o.Constant) and not np.isfinite(op.values).all()
+        looked_up = isinstance(op, o.Gather) and op.axes == PAIRS and self.dense  # TensorRT then has a layer less.
+        if (
+            infinite
+            or inherits
+            or (looked_up
+            and isinstance(op.operands[0], o.Input))
+            or (isinstance(op, o.Pointwise) and op.function in _UNBOUNDED)
+        ):
+            self.unbounded.add(op)
 
-class _Form(Graph, ABC):
-    """A round ends with each matrix product. Its features are (batch, channels, *shape(round))."""
+    def bounded(self, op: o.Op) -> Tensor:
+        """Its padding is then finite, so that a product with a mask clears it."""
+        if op in self.unbounded and (mask := self.mask(op.axes)):
+            self.values[op] = self.where(mask, self.values[op], 0)
+            self.unbounded.remove(op)
+        return self.values[op]
 
-    def __init__(self, bucket: Bucket, low: int) -> None:
-        super().__init__()
-        self.batch, self.dims, self.n, self.low = bucket.batch, bucket.dims, bucket.dims["nodes"], low
-        self.round = 0
-        self.values: dict[s.Step, str] = {}
-        self.rounds: dict[s.Step, int] = {}
-        self.both = self.op("Mul", self.reshaped("node_mask", 1, self.n, 1), self.reshaped("node_mask", 1, 1, self.n))
+    def block(self, op: o.Op) -> str:
+        x = self.bounded(op)
+        return (self.at(x, *self._image(x)) if self.channels_first else x).name
 
-    @abstractmethod
-    def shape(self, t: int) -> tuple[int, int]: ...
-
-    @abstractmethod
-    def input(self, step: s.Pairs) -> str: ...
-
-    @abstractmethod
-    def product(self, step: s.Product) -> str: ...
-
-    @abstractmethod
-    def summed(self, step: s.Linear) -> str:
-        """The layers' results, before any ReLU."""
-
-    @abstractmethod
-    def sums(self, x: str, *, squared: bool = False) -> str:
-        """(batch, channels, 1): x (batch, channels, entries), or its square, summed over the real pairs."""
-
-    @abstractmethod
-    def cleared(self, x: str) -> str:
-        """x (batch, channels, entries), with zeros in the padding."""
-
-    @abstractmethod
-    def pool(self, pools: Sequence[s.Pool]) -> str:
-        """(batch, 2 channels): every block's diagonal, and then every block's rest."""
-
-    def translate(self, step: s.Step) -> str:
-        match step:
-            case s.Pairs():
-                return self.input(step)
-            case s.Twin():
-                kind = self.kind(step.layers[0])
-                weight = self.weight(np.vstack([layer.weight for layer in step.layers]), kind)
-                bias = np.concatenate([_bias([layer]) for layer in step.layers])
-                x, groups = self.cast(self.twin_input(step.x), kind), 1 + isinstance(step.x, s.Twin)
-                return self.op("Relu", self.linear(x, weight, bias, self.round, groups))
-            case s.Product():
-                return self.product(step)
-            case s.Linear():
-                return self.op("Relu", self.summed(step)) if step.relu else self.summed(step)
-            case s.Standardise():
-                return self.standardised(step)
-        raise NotImplementedError(type(step).__name__)
-
-    def twin_input(self, step: s.Step) -> str:
-        return self.values[step]
-
-    def linear(self, x: str, weight: str, bias: np.ndarray, t: int, groups: int = 1) -> str:
-        """ONNX Runtime fuses a convolution with its bias and ReLU, but in this opset that takes no bf16."""
-        width, addend = len(bias), self.constant(bias, self.types[x])
-        if self.low == FLOAT:
-            return self.op("Conv", x, weight, *[addend] * bool(bias.any()), group=groups)
-        rows = [groups, width // groups] if groups > 1 else [width]
-        weight, addend = (self.op("Reshape", each, self.constant([*rows, -1])) for each in (weight, addend))
-        y = self.op("MatMul", weight, self.reshaped(x, *rows[:-1], -1, math.prod(self.shape(t))))
-        return self.reshaped(self.op("Add", y, addend), width, *self.shape(t))
-
-    def multiplied(self, left: str, right: str, scale: float) -> str:
-        """A bias has made the padding non-zero, and the product would sum it."""
-        mask = self.cast(self.op("Mul", self.both, self.constant(float(scale))), self.low)
-        return self.op("MatMul", left, self.op("Mul", right, mask))
-
-    def halves(self, step: s.Twin) -> list[str]:
-        return list(self.op("Split", self.cast(self.values[step], self.low), axis=1, num_outputs=2, outputs=2))
-
-    def standardised(self, step: s.Standardise) -> str:
-        x = self.reshaped(self.cast(self.values[step.x], FLOAT), step.width, -1)
-        nodes = self.op("ReduceSum", self.reshaped("node_mask", 1, -1), self.constant([2]))
-        count = self.op("Max", self.op("Mul", nodes, nodes), self.constant(1.0))
-        for _ in range(2):  # Again for the first mean's rounding, which a nearly constant channel magnifies.
-            x = self.op("Sub", x, self.op("Div", self.sums(x), count))
-        variance = self.op("Div", self.sums(x, squared=True), count)
-        variance = self.op("Add", variance, self.constant(step.epsilon))
-        scale = self.op("Div", self.op("Sqrt", variance), variance)  # NaN if that overflowed.
-        y = self.op("Relu", self.cleared(x)) if step.relu else self.cleared(x)
-        return self.reshaped(self.op("Mul", y, scale), step.width, *self.shape(self.round))
-
-    def pooled(self, x: str, parts: str, pools: Sequence[s.Pool]) -> str:
-        """(batch, 2, channels), from `parts` (batch, 2, entries): the pairs on the diagonal, and those off it."""
-        entries = math.prod(self.shape(self.rounds[pools[0].x]))
-        if pools[0].how == "max":
-            away = self.where(parts, self.constant(0.0, self.types[x]), -np.inf)
-            x = self.op("Add", self.reshaped(x, 1, -1, entries), self.reshaped(away, 2, 1, entries))
-            x = self.cast(self.op("ReduceMax", x, self.constant([3]), keepdims=0), FLOAT)
-            return self.where(self.op("ReduceMax", parts, self.constant([2])), x, 0.0)
-        x = self.op("MatMul", parts, self.op("Transpose", self.reshaped(x, -1, entries), perm=[0, 2, 1]))
-        if pools[0].how == "sum":
-            return self.op("Mul", x, self.constant([[float(pool.scale)] for pool in pools[:2]]))
-        return self.op("Div", x, self.op("Max", self.op("ReduceSum", parts, self.constant([2])), self.constant(1.0)))
-
-    def to_pool(self, pool: s.Pool) -> str:
-        return self.values[pool.x] if pool.how == "max" else self.cast(self.values[pool.x], FLOAT)
-
-    def taken(self, x: str, index: str, channels: int, entries: int) -> str:
-        """(batch, channels, entries): each channel of x at `index`."""
-        index = self.op("Expand", self.reshaped(index, 1, entries), self.constant([self.batch, channels, entries]))
-        return self.op("GatherElements", self.reshaped(x, channels, -1), index, axis=2)
-
-    def where(self, counts: str, x: str, otherwise: float) -> str:
-        some = self.op("Greater", counts, self.constant(0.0))
-        return self.op("Where", some, x, self.constant(otherwise, self.types[x]))
-
-    def kind(self, layer: s.Layer) -> int:
-        return self.low if layer.bulk else FLOAT
-
-    def weight(self, matrix: np.ndarray, kind: int) -> str:
-        return self.constant(matrix[:, :, None, None], kind)
-
-    def reshaped(self, x: str, *shape: int) -> str:
-        return self.op("Reshape", x, self.constant([self.batch, *shape]))
-
-
-class _Dense(_Form):
-    """An entry is a pair. m4 is one product on its joined input, and all blocks share one pooling.
-
-    With distances there is no colour form. The input is symmetric, so the first m1 and m2 then run on half the pairs.
-    """
-
-    halved = False
-
-    def shape(self, t: int) -> tuple[int, int]:
-        return (1, self.n * (self.n + 1) // 2) if self.halved and not t else (self.n, self.n)
-
-    def input(self, step: s.Pairs) -> str:
-        n = self.n
-        x = self.taken(self.op("Transpose", "table", perm=[0, 2, 1]), "index0", step.channels, n * n)
-        if step.distances:
-            parts = [x, distance := self.reshaped("distance", 1, n * n)]
-            if step.radial:
-                logarithm = self.op("Log", self.op("Add", distance, self.constant(1e-3)))
-                position = self.op(
-                    "Mul", self.op("Sub", logarithm, self.constant(step.low)), self.constant(step.density)
+    def _translate(self, op: o.Op) -> Tensor:
+        of = self.values.__getitem__
+        match op:
+            case o.Input():
+                return self.input(op)
+            case o.Constant():
+                return self.of_values(op.values)
+            case o.Diagonal():
+                nodes = self.of_values(np.arange(n := self.rows(op.axes)[0], dtype=float)[:, None])
+                same = self.elementwise("Equal", self.at(nodes, n, 1), self.at(nodes, 1, n))
+                same = self.as_type(same, FLOAT)
+                return self._joined([same, self.elementwise("Sub", 1, same)])
+            case o.Linear():
+                return self._linear(op)
+            case o.Pointwise(function="relu", xs=[o.Standardise() as x]):
+                return self._standardise(x, relu=True)
+            case o.Pointwise():
+                return self._pointwise(op)
+            case o.LayerNorm():
+                return self._layer_norm(op)
+            case o.Pick() if op.start is not None:
+                name = self.op("Slice", of(op.x).name, [op.start], [op.start + op.width], [self.channel_axis])
+                return self.like(of(op.x), name, op.width)
+            case o.Pick():
+                return self.like(
+                    of(op.x), self.op("Gather", of(op.x).name, op.columns, axis=self.channel_axis), op.width
                 )
-                away = self.op("Sub", position, self.constant(np.arange(step.radial, dtype=float)[:, None]))
-                parts += [
-                    self.op("Exp", self.op("Neg", self.op("Min", self.op("Mul", away, away), self.constant(30.0))))
-                ]
-            x = self.op("Concat", *parts, axis=1)
-        self.halved = step.distances
-        return self.where(self.both, self.reshaped(x, -1, n, n), 0.0)
+            case o.Join():
+                return self._joined(list(map(of, op.xs)))
+            case o.Spread():
+                return self._spread(of(op.x), op)
+            case o.Reshape():
+                return self.from_channels_last(
+                    self.channels_last(of(op.x)), of(op.x).batch, self.rows(op.axes), op.width
+                )
+            case o.Gather():
+                return self.taken(self.bounded(op.x), of(op.index))
+            case o.Scatter():
+                return self._scatter(op)
+            case o.Reduce():
+                return self._reduce(op)
+            case o.Standardise():
+                return self._standardise(op)
+            case o.Product() if (
+                self.channels_first
+            ):  # A bias has made the padding non-zero, and the product would sum it.
+                a, b = (self.expanded(self.as_type(self.bounded(x), self.low), self.batch) for x in (op.a, op.b))
+                mask = self._counts(op.axes, (0, 1), None, op.place) or self.of_values(np.ones((1, 1, 1)))
+                b = self.elementwise("Mul", b, self.as_type(self.elementwise("Mul", mask, op.scale), self.low))
+                return self.like(a, self.op("MatMul", a.name, b.name))
+        raise Declined(op.name, op.place)
 
-    def twin_input(self, step: s.Step) -> str:
-        if not (self.halved and isinstance(step, s.Pairs)):
-            return self.values[step]
-        return self.at(self.values[step], unordered_pairs(self.n)[0][None], step.width)
+    def _alike(self, xs: list[Tensor]) -> list[Tensor]:
+        """In the lower type if all are, but for constants; and otherwise in fp32."""
+        kinds = {self.types[x.name] for x in xs if x.name not in self.constants}
+        return [self.as_type(x, self.low if kinds == {self.low} else FLOAT) for x in xs]
 
-    def product(self, step: s.Product) -> str:
-        left, right = self.halves(step.x)
-        if self.halved and self.round == 1:
-            left, right = (self.at(x, unordered_pairs(self.n)[1], step.width) for x in (left, right))
-        return self.multiplied(left, right, step.scale)
+    def _on_rows_of(self, op: o.Op, x: o.Op) -> Tensor:
+        value = self.values[x]
+        return value if x.axes == op.axes else self.at(value, *[1] * len(op.axes))
 
-    def at(self, x: str, index: np.ndarray, channels: int) -> str:
-        every = self.op("Expand", self.constant(index.astype(np.int32)), self.constant([self.batch, *index.shape]))
-        return self.reshaped(self.taken(x, every, channels, index.size), channels, *index.shape)
+    def _joined(self, xs: list[Tensor], kind: int | None = None) -> Tensor:
+        xs = [self.as_type(x, kind) for x in xs] if kind else self._alike(xs)
+        xs = [self.expanded(x, max(x.batch for x in xs)) for x in xs]
+        return self.like(
+            xs[0], self.op("Concat", *(x.name for x in xs), axis=self.channel_axis), sum(x.width or 0 for x in xs)
+        )
 
-    def summed(self, step: s.Linear) -> str:
-        """In a lower precision, the layer that reads the input stays apart, in fp32."""
-        parts = []
-        for kind in dict.fromkeys(map(self.kind, step.layers)):
-            own = [(x, layer) for x, layer in zip(step.inputs, step.layers, strict=True) if self.kind(layer) == kind]
-            joined = self.op("Concat", *(self.cast(self.values[x], kind) for x, _ in own), axis=1)
-            weight = self.op("Concat", *(self.weight(layer.weight, kind) for _, layer in own), axis=1)
-            parts.append(self.cast(self.linear(joined, weight, _bias([layer for _, layer in own]), 1), self.low))
-        return self.op("Add", *parts) if len(parts) > 1 else parts[0]
+    def _pointwise(self, op: o.Pointwise) -> Tensor:
+        xs, apply = [self._on_rows_of(op, x) for x in op.xs], self.elementwise
+        if op.function == "where":
+            if truth := self.truths.get(xs[0].name):
+                return apply("Where", truth, *self._alike(xs[1:]))
+            return apply("Where", apply("Equal", xs[0], 0), *self._alike(xs[:0:-1]))
+        x, *rest = self._alike(xs)
+        if op.function == "gelu":
+            return apply("Mul", apply("Mul", x, apply("Add", apply("Erf", apply("Div", x, math.sqrt(2))), 1)), 0.5)
+        y = apply(_OPERATORS.get(op.function, op.function.title()), x, *rest)
+        if op.function in ("greater", "equal"):
+            self.truths[(number := self.as_type(y, self.types[x.name])).name] = y
+            return number
+        return y
 
-    def sums(self, x: str, *, squared: bool = False) -> str:
+    def _image(self, x: Tensor) -> tuple[int, int]:
+        """Its rows along two axes."""
+        return math.prod(x.rows[:-1]), math.prod(x.rows[-1:])
+
+    def _linear(self, op: o.Linear) -> Tensor:
+        kind = self.low if op.bulk else FLOAT
+        if isinstance(op.x, o.Join) and op.x not in self.unbounded:
+            x = self._joined([self.values[part] for part in op.x.xs], kind)
+        else:
+            x = self.as_type(self.bounded(op.x), kind)
+        if op.by:
+            y = self._stacked(op, x, kind)
+        elif self.channels_first and op.axes:
+            y = self._convolved(op, x, kind)
+        else:
+            weight, bias = (self.constant(each, kind) for each in (op.whole_weight.T, op.bias))
+            name = self.op("MatMul", x.name, weight) if op.axes else self.op("Gemm", x.name, weight, bias)
+            y = self.like(x, self.op("Add", name, bias) if op.axes and op.bias.any() else name, op.width)
+        for addend in (self._on_rows_of(op, each) for each in op.addends):
+            both = [y, self.as_type(addend, kind)] if self.channels_first and op.bulk else self._alike([y, addend])
+            y = self.elementwise("Add", *both)
+        return self.elementwise("Relu", y) if op.relu else y
+
+    def _convolved(self, op: o.Linear, x: Tensor, kind: int) -> Tensor:
+        """ONNX Runtime fuses a convolution with its bias and ReLU, but in this opset that takes no bf16."""
+        # A joined layer is stored in its parts, as the colour form has them.
+        ends = np.cumsum([part.width for part in op.x.xs])[:-1] if isinstance(op.x, o.Join) and op.groups == 1 else []
+        weight = self.op(
+            "Concat", *(self.constant(part[..., None, None], kind) for part in np.hsplit(op.weight, ends)), axis=1
+        )
+        bias = self.constant(op.bias, kind)
+        if self.low == FLOAT:
+            image = self.at(x, *self._image(x))
+            name = self.op("Conv", image.name, weight, *[bias] * bool(op.bias.any()), group=op.groups)
+            return self.at(self.like(image, name, op.width), *x.rows)
+        rows = [op.groups, op.width // op.groups] if op.groups > 1 else [op.width]
+        weight, bias = (self.op("Reshape", each, [*rows, -1]) for each in (weight, bias))
+        name = self.op("MatMul", weight, self.reshaped(x.name, x.batch, *rows[:-1], op.weight.shape[1], x.count))
+        return self.like(x, self.reshaped(self.op("Add", name, bias), x.batch, op.width, *x.rows), op.width)
+
+    def _stacked(self, op: o.Linear, x: Tensor, kind: int) -> Tensor:
+        """As one product for each layer of the stack, which must take its rows in turn."""
+        count, by = len(op.weight), self.constants.get(self.values[op.by or op].name)
+        if by is None or x.count % count or not np.array_equal(by.ravel(), np.arange(count).repeat(x.count // count)):
+            raise Declined("this stack of layers", op.place)
+        runs = self.reshaped(self.channels_last(x), x.batch, count, x.count // count, op.x.width)
+        runs = self.reshaped(
+            self.op("Transpose", runs, perm=[1, 0, 2, 3]) if x.batch > 1 else runs, count, -1, op.x.width
+        )
+        y = self.op("MatMul", runs, self.constant(op.weight.swapaxes(1, 2), kind))
+        y = self.op("Add", y, self.constant(op.bias[:, None], kind)) if op.bias.any() else y
+        y = (
+            self.op("Transpose", self.reshaped(y, count, x.batch, -1, op.width), perm=[1, 0, 2, 3])
+            if x.batch > 1
+            else y
+        )
+        return self.from_channels_last(y, x.batch, x.rows, op.width)
+
+    def _layer_norm(self, op: o.LayerNorm) -> Tensor:
+        x, apply = self.as_type(self.bounded(op.x), FLOAT), self.elementwise
+        if not self.channels_first:
+            return self.like(x, self.op("LayerNormalization", x.name, op.weight, op.bias, axis=-1, epsilon=op.epsilon))
+        x = apply("Sub", x, self.like(x, self.op("ReduceMean", x.name, [1]), 1))
+        variance = self.like(x, self.op("ReduceMean", apply("Mul", x, x).name, [1]), 1)
+        gain, bias = (self.of_values(each.reshape(*[1] * len(x.rows), -1)) for each in (op.weight, op.bias))
+        return apply(
+            "Add", apply("Mul", apply("Div", x, apply("Sqrt", apply("Add", variance, op.epsilon))), gain), bias
+        )
+
+    def _spread(self, x: Tensor, op: o.Spread) -> Tensor:
+        rows = self.rows(op.axes)
+        if len(set(op.follows)) < len(op.follows):
+            kept = sorted(set(op.follows))
+            positions = np.indices([rows[k] for k in kept])
+            places = np.ravel_multi_index([positions[kept.index(k)] for k in op.follows], x.rows)
+            x = self.taken(x, self.of_values(places[..., None]))
+        elif (order := np.argsort(op.follows).tolist()) != sorted(order):
+            first = self.first_row_axis if x.width else 1
+            rest = range(first + len(order), len(self.shapes[x.name]))
+            name = self.op("Transpose", x.name, perm=[*range(first), *(first + k for k in order), *rest])
+            x = self.made(name, x.batch, [x.rows[k] for k in order], x.width)
+        return self.expanded(self.at(x, *(n if k in op.follows else 1 for k, n in enumerate(rows))), x.batch, rows)
+
+    def _scatter(self, op: o.Scatter) -> Tensor:
+        table, mask = self.groups(op)
+        x, count = self.bounded(op.x), rows_of(op.axes, self.sizes)
+        x = self.taken(x, table) if table else self.at(x, x.count // count, count)
+        y = self._reduced(x, mask, (0,), op.how, op.empty)
+        return self.at(y, *self.rows(op.axes))
+
+    def _counts(self, axes: Axes, over: tuple[int, ...], counts: o.Op | None, place: str) -> Tensor | None:
+        """With 0 for the padding along those axes."""
+        if any(isinstance(axes[k], str) and not self.axis_mask(axes[k]) for k in over):
+            raise Declined("a reduction along a size that has no mask", place)
+        if isinstance(counts, o.Input) and counts.tensor.startswith("size"):
+            return self.values[counts]
+        parts = [x for x in (self.mask(axes, over), counts and self.as_type(self.bounded(counts), FLOAT)) if x]
+        return reduce(lambda a, b: self.elementwise("Mul", a, b), parts) if parts else None
+
+    def _reduce(self, op: o.Reduce) -> Tensor:
+        over = tuple(k for k in range(len(op.x.axes)) if k not in op.keep)
+        x, counts = self.bounded(op.x), self._counts(op.x.axes, over, op.counts, op.place)
+        if not op.keep and counts:
+            x, counts, over = self.at(x, x.count), self.at(self.expanded(counts, counts.batch, x.rows), x.count), (0,)
+        return self._reduced(x if op.how == "max" else self.as_type(x, FLOAT), counts, over, op.how, 0) if over else x
+
+    def _reduced(self, x: Tensor, counts: Tensor | None, over: tuple[int, ...], how: str, empty: float) -> Tensor:
+        rows, width = [n for k, n in enumerate(x.rows) if k not in over], x.width or 0
+        if not counts:
+            name = self.op(f"Reduce{how.title()}", x.name, [self.first_row_axis + k for k in over], keepdims=0)
+            return self.made(name, x.batch, rows, width)
+        batch, parts, kind = max(x.batch, counts.batch), counts.width or 0, self.types[x.name]
+        several = parts > 1  # Then the parts get an axis before the channels.
+        axes = [self.first_row_axis + k + (several and self.channels_first) for k in over]
+        wide = self.reshaped(x.name, *self.shape(x.batch, x.rows, *[1] * several, width))
+        each = self.reshaped(counts.name, *self.shape(counts.batch, counts.rows, parts, *[1] * several))
+        if how == "max":
+            away = self.op("Where", self.op("Greater", each, 0.0), *(self.constant(x, kind) for x in (0.0, -np.inf)))
+            name = self.op("ReduceMax", self.op("Add", wide, away), axes, keepdims=0)
+            some = self.op("Greater", self.op("ReduceMax", each, axes, keepdims=0), 0.0)
+            name = name if empty == -np.inf else self.op("Where", some, name, self.constant(float(empty), kind))
+        else:
+            if several and not rows and self.channels_first:
+                name = self.op("MatMul", counts.name, self.op("Transpose", x.name, perm=[0, 2, 1]))
+            else:
+                name = self.op("ReduceSum", self.op("Mul", wide, self.cast(each, kind)), axes, keepdims=0)
+            if how == "mean":
+                name = self.op("Div", name, self.op("Max", self.op("ReduceSum", each, axes, keepdims=0), 1e-30))
+        return Tensor(self.reshaped(name, *self.shape(batch, rows, parts * width)), batch, tuple(rows), parts * width)
+
+    def _standardise(self, op: o.Standardise, *, relu: bool = False) -> Tensor:
         """TensorRT fuses a ReduceSum with its neighbours, and makes a product with the mask two layers of its own.
 
         Along the last axis ONNX Runtime adds as it does in that product. Along another it drifts on large graphs.
         """
-        terms = self.op("Mul", self.cleared(x), self.cleared(x)) if squared else self.cleared(x)
-        return self.op("ReduceSum", terms, self.constant([2]))
+        x, apply = self.as_type(self.bounded(op.x), FLOAT), self.elementwise
+        counts = self._counts(op.axes, tuple(range(len(op.axes))), op.counts, op.place)
+        counts = self.expanded(counts, counts.batch, x.rows) if counts else self.of_values(np.ones((x.count, 1)))
+        x, counts = self.at(x, x.count), self.at(counts, x.count)
 
-    def cleared(self, x: str) -> str:
-        return self.op("Mul", x, self.reshaped(self.both, 1, -1))
+        def total(x: Tensor) -> Tensor:
+            return self.made(self.op("ReduceSum", x.name, [self.first_row_axis]), x.batch, (1,), x.width)
 
-    def pool(self, pools: Sequence[s.Pool]) -> str:
-        nodes = np.arange(self.n, dtype=float)
-        same = self.op("Cast", self.op("Equal", self.constant(nodes[:, None]), self.constant(nodes)), to=FLOAT)
-        halves = self.op("Concat", same, self.op("Sub", self.constant(1.0), same), axis=0)
-        parts = self.op("Mul", self.both, self.op("Reshape", halves, self.constant([2, self.n, self.n])))
-        x = self.op("Concat", *map(self.to_pool, pools[::2]), axis=1)
-        return self.reshaped(self.pooled(x, self.reshaped(parts, 2, -1), pools), -1)
+        def mean(x: Tensor, *, cleared: bool = False) -> Tensor:
+            if op.counts and self.channels_first:
+                name = self.op("MatMul", x.name, self.reshaped(counts.name, counts.batch, x.count, 1))
+                sums = self.made(name, max(x.batch, counts.batch), (1,), x.width)
+            else:
+                sums = total(x if cleared and not op.counts else apply("Mul", x, counts))
+            return apply("Div", sums, apply("Max", total(counts), 1e-30))
 
-
-class _Colours(_Form):
-    """An entry is a colour class. Whatever the padding holds, it looks up the first entry, which is real."""
-
-    def shape(self, t: int) -> tuple[int, int]:
-        return 1, self.dims[f"rows{t}"]
-
-    def input(self, step: s.Pairs) -> str:
-        return self.reshaped(self.op("Transpose", "table", perm=[0, 2, 1]), step.width, *self.shape(0))
-
-    def product(self, step: s.Product) -> str:
-        n, index = self.n, self.or_first(self.reshaped(self.both, self.n, self.n), f"index{self.round - 1}")
-        left, right = (self.reshaped(self.taken(x, index, step.width, n * n), -1, n, n) for x in self.halves(step.x))
-        pair = self.op("Add", self.op("Mul", self.picked(0), self.constant(np.int32(n))), self.picked(1))
-        return self.for_each_colour(self.multiplied(left, right, step.scale), pair, step.width)
-
-    def summed(self, step: s.Linear) -> str:
-        """A layer on the block's input runs on its fewer colours."""
-        parts = []
-        for x, layer in zip(step.inputs, step.layers, strict=True):
-            kind, t = self.kind(layer), self.rounds[x]
-            y = self.linear(self.cast(self.values[x], kind), self.weight(layer.weight, kind), _bias([layer]), t)
-            y = self.cast(y, self.low)
-            parts.append(y if t == self.round else self.for_each_colour(y, self.picked(2), step.width))
-        return self.op("Add", *parts)
-
-    def counts(self) -> str:
-        """(batch, entries, 1): how many real pairs each of this round's entries stands for."""
-        return self.op("ReduceSum", f"size{self.round}", self.constant([2]))
-
-    def sums(self, x: str, *, squared: bool = False) -> str:
-        return self.op("MatMul", self.op("Mul", x, x) if squared else x, self.counts())
-
-    def cleared(self, x: str) -> str:
-        return self.where(self.reshaped(self.counts(), 1, -1), x, 0.0)
-
-    def pool(self, pools: Sequence[s.Pool]) -> str:
-        each = [
-            self.pooled(self.to_pool(on), self.op("Transpose", f"size{self.rounds[on.x]}", perm=[0, 2, 1]), (on, off))
-            for on, off in zip(pools[::2], pools[1::2], strict=True)
-        ]
-        return self.reshaped(self.op("Concat", *each, axis=2), -1)
-
-    def picked(self, column: int) -> str:
-        pick = self.or_first(self.counts(), f"pick{self.round}")
-        return self.op("Gather", pick, self.constant(column), axis=2)
-
-    def or_first(self, counts: str, index: str) -> str:
-        return self.op("Where", self.op("Greater", counts, self.constant(0.0)), index, self.constant(np.int32(0)))
-
-    def for_each_colour(self, x: str, index: str, channels: int) -> str:
-        shape = self.shape(self.round)
-        return self.reshaped(self.taken(x, index, channels, shape[1]), channels, *shape)
+        for _ in range(2):  # Again for the first mean's rounding, which a nearly constant channel magnifies.
+            x = apply("Sub", x, mean(x))
+        if mask := self.mask(op.axes):  # The padding is far from the mean, and would grow without bound.
+            x = apply("Mul", x, self.at(self.expanded(mask, mask.batch, self.rows(op.axes)), x.count))
+        variance = apply("Add", mean(apply("Mul", x, x), cleared=True), op.epsilon)
+        scale = apply("Div", apply("Sqrt", variance), variance)  # NaN if that overflowed.
+        return self.at(apply("Mul", apply("Relu", x) if relu else x, scale), *self.rows(op.axes))

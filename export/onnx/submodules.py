@@ -13,8 +13,9 @@ from torch import fx, nn
 
 from graphkiln.export.builders.tensorrt_builder import parser_errors
 from graphkiln.runtime.errors import BackendUnavailable, GraphkilnError, GraphkilnWarning, WorkFailed
+from graphkiln.runtime.program.types import explain_place
 
-_WRAPPERS = "network.module"  # StaticNetwork's, and Live's.
+_WRAPPERS = re.compile(r"network(\.module)?(\.|$)")  # StaticNetwork's, and OwnModule's.
 _REMEDY = "write that step with operators of fixed shape: torch.where in place of `if`, `.item()` or a boolean index"
 
 
@@ -22,13 +23,13 @@ def name_nodes(model: ir.Model) -> None:
     """As `submodule/operator`. Every tool's errors have the node's name, so those of trtexec will have it too."""
     for node in model.graph:
         scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))[:-1]
-        if scopes and scopes[-1].startswith(_WRAPPERS):
+        if scopes and _WRAPPERS.match(scopes[-1]):
             node.name = f"{_own(scopes[-1]) or 'forward'}/{node.name}"
 
 
 def origin(node_name: str) -> str:
     path = node_name.rpartition("/")[0]
-    return _place("" if path == "forward" else path)
+    return explain_place("" if path == "forward" else path)
 
 
 @contextmanager
@@ -48,7 +49,7 @@ def explained(module: nn.Module) -> Iterator[None]:
                 elif isinstance(node := frame.f_locals.get("node"), fx.Node) and node.meta.get("nn_module_stack"):
                     path, what = _own([*node.meta["nn_module_stack"].values()][-1][0]), f"the operator {node.target}"
             cause, link = str(link).strip().partition("\n")[0], link.__cause__
-        raise WorkFailed(f"ONNX cannot take {what}, in {_place(path)} ({cause[:300]}); {_REMEDY}") from error
+        raise WorkFailed(f"ONNX cannot take {what}, in {explain_place(path)} ({cause[:300]}); {_REMEDY}") from error
 
 
 @contextmanager
@@ -77,8 +78,4 @@ def warn_of_what_tensorrt_lacks(file: Path) -> None:
 
 
 def _own(path: str) -> str:
-    return path.removeprefix(_WRAPPERS).removeprefix(".")
-
-
-def _place(path: str) -> str:
-    return f"the submodule `{path}`" if path else "the module's own forward"
+    return _WRAPPERS.sub("", path, count=1)

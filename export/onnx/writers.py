@@ -1,7 +1,5 @@
-"""Chooses how a network becomes ONNX: from its list of steps, by a trace, or as a user's module."""
+"""Chooses how a network becomes ONNX: from its program; or where that is declined, by PyTorch's own exporter."""
 
-import dataclasses
-import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -11,16 +9,17 @@ from torch import nn
 
 from graphkiln.export.onnx.decoder import BLOCKS, decoder_graph
 from graphkiln.export.onnx.graph import TYPES
-from graphkiln.export.onnx.lean import lean_graph
+from graphkiln.export.onnx.lean import for_onnx, lean_graph
 from graphkiln.export.onnx.submodules import explained
 from graphkiln.export.onnx.traced import block_names, convert, specialise
 from graphkiln.export.static import StaticNetwork
-from graphkiln.runtime.errors import BackendUnavailable, CheckFailed
+from graphkiln.runtime.errors import CheckFailed
+from graphkiln.runtime.program.program import Program
+from graphkiln.runtime.program.types import Declined
 from graphkiln.runtime.store.bundle import Bucket
-from graphkiln.runtime.tasks.decoding.rounds import Decode
-from graphkiln.runtime.tasks.steps import Network
+from graphkiln.runtime.tasks.codec import Codec
+from graphkiln.runtime.tasks.decoding.rounds import Rounds
 from graphkiln.train.checkpoint import Checkpoint
-from graphkiln.train.networks.live import Live, borrowed
 
 
 @dataclass(frozen=True)
@@ -29,53 +28,41 @@ class Writer:
 
     write: Callable[[Bucket], ir.Model]
     blocks: tuple[str, ...] = ()
-    any_shape: ir.Model | None = None  # With symbolic sizes, where the checkpoint could not give the graph again.
+    any_shape: ir.Model | None = None  # A traced one, with symbolic sizes.
 
 
-def writer(checkpoint: Checkpoint, form: str, precision: str, int8: Mapping[str, nn.Module]) -> Writer:
-    layout = checkpoint.task.codec.forms[form]
-    if isinstance(checkpoint.network, Live):
-        return _of_a_module(StaticNetwork(checkpoint, form, precision, int8), checkpoint.network)
-    steps = _steps(checkpoint)
-    if steps and isinstance(steps.steps[0], Decode):
-        return Writer(partial(decoder_graph, steps.steps[0]), BLOCKS)
-    if steps and precision in TYPES:
-        blocks = tuple(f"block{t}" for t in range(len(steps.blocks)))
-        return Writer(partial(lean_graph, steps, layout, precision=precision), blocks)
-    symbolic = convert(StaticNetwork(checkpoint, form, precision, int8))
-    return Writer(
-        partial(specialise, symbolic, layout), block_names(symbolic), symbolic if precision == "int8" else None
-    )
+def lean_writer(program: Program, codec: Codec, sample: Bucket, precision: str) -> Writer | None:
+    """For the form of that bucket."""
+    if rounds := Rounds.of(program, codec):
+        return Writer(partial(decoder_graph, rounds), BLOCKS)
+    if precision not in TYPES:
+        return None
+    layout = codec.forms[sample.form]
+    write = partial(lean_graph, for_onnx(program, layout, precision), layout, codec.output, precision=precision)
+    try:
+        write(sample)
+    except Declined:
+        return None
+    return Writer(write, tuple(f"block{k}" for k in range(len(program.blocks))))
 
 
-def _of_a_module(network: StaticNetwork, live: Live) -> Writer:
+def traced_writer(checkpoint: Checkpoint, form: str, precision: str, int8: Mapping[str, nn.Module]) -> Writer:
     """Code that needs its sizes as numbers, such as a loop over the batch, is traced again for each bucket."""
+    network = StaticNetwork(checkpoint, form, precision, int8)
 
-    def at_its_size(bucket: Bucket) -> ir.Model:
-        with borrowed(live.module), explained(live.module):
-            return specialise(convert(network, bucket), network.layout, bucket)
+    def traced(bucket: Bucket | None) -> ir.Model:
+        with checkpoint.network.borrowed(), explained(network.network.own):
+            model = convert(network, bucket)
+            return specialise(model, network.layout, bucket) if bucket else model
 
     def write(bucket: Bucket) -> ir.Model:
         try:
             return specialise(symbolic, network.layout, bucket)
         except CheckFailed:
-            return at_its_size(bucket)
+            return traced(bucket)
 
     try:
-        with borrowed(live.module), explained(live.module):
-            symbolic = convert(network)
+        symbolic = traced(None)
     except CheckFailed:
-        return Writer(at_its_size)
-    return Writer(write, any_shape=symbolic)
-
-
-def _steps(checkpoint: Checkpoint) -> Network | None:
-    """A PPGN that has a list of steps is written from that, as is the step Decode. Any other network is traced."""
-    weights = {name: value.numpy() for name, value in checkpoint.network.state_dict().items()}
-    try:
-        network = checkpoint.task.codec.network(
-            json.loads(json.dumps(dataclasses.asdict(checkpoint.task).get("model", {}))), weights
-        )
-    except BackendUnavailable:
-        return None
-    return network if network.pools_a_graph or isinstance(network.steps[0], Decode) else None
+        return Writer(traced)
+    return Writer(write, block_names(symbolic), symbolic)

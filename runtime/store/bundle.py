@@ -1,6 +1,7 @@
-"""The bundle format: a manifest, the checkpoint, ONNX files that share their weights, and golden cases."""
+"""The bundle format: a manifest, the checkpoint, its program, ONNX files that share their weights, and golden cases."""
 
 import hashlib
+import json
 import os
 import re
 from dataclasses import dataclass, field
@@ -9,15 +10,18 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from graphkiln.runtime.errors import BackendUnavailable, InputError, located
+from graphkiln.runtime.program.program import Program
+from graphkiln.runtime.program.stored import dump_program, load_program
 from graphkiln.runtime.store.golden import Case, read_cases
 from graphkiln.runtime.store.manifest import NAME, WEIGHTS, CheckpointManifest, read_manifest, sha256
+from graphkiln.runtime.store.migration import migrated
 from graphkiln.runtime.store.verdicts import EMULATION, Verdict, checker_of_files
 from graphkiln.runtime.tasks.codec import Codec, load_codec
-from graphkiln.runtime.tasks.steps import Network
 from graphkiln.runtime.tasks.tensors import Dims, cover
 
 CHECKPOINT = "checkpoint"
 GOLDEN = "golden.jsonl.gz"
+PROGRAM, PROGRAM_ARRAYS = "program/operators.json", "program/arrays.safetensors"
 TAPS = "onnx/taps.pb"
 SHARED_WEIGHTS = "onnx/weights.bin"
 OUTPUT = "output"
@@ -55,6 +59,7 @@ class BundleManifest:
     budget: float  # The share by which a lower precision may raise the task's error.
     spread: tuple[float, ...]  # Of each output column on real items; errors are measured against it.
     verdicts: tuple[Verdict, ...] = ()  # Of each backend that `export` checked, in each precision.
+    declined: str = ""  # Why there is no program, if the network did not raise.
 
 
 @dataclass(frozen=True)
@@ -76,23 +81,29 @@ class Bundle:
         self.require_unchanged()
         return read_manifest(self.path / CHECKPOINT, "checkpoint", CheckpointManifest, check=False)[0]
 
-    def network(self) -> Network:
-        """The checkpoint as a list of steps. It raises BackendUnavailable for a network that has none."""
+    def program(self) -> Program:
+        """Checked against the codec. It raises BackendUnavailable if the network did not raise to one."""
         import safetensors.numpy
 
-        folder, checkpoint = self.path / CHECKPOINT, self.checkpoint_manifest()
-        if checkpoint.module:
-            raise BackendUnavailable(
-                f"it has no kernels for the module {checkpoint.module}; use ONNX Runtime or TensorRT"
-            )
-        with located(folder / NAME):
-            try:
-                weights = safetensors.numpy.load_file(folder / WEIGHTS)
-                return self.codec.network_of(checkpoint.task, weights)
-            except (safetensors.SafetensorError, KeyError) as error:
-                raise InputError(f"it does not describe {WEIGHTS} ({error}); export the bundle again") from None
-            finally:
-                self.require_unchanged()
+        checkpoint, stored = self.checkpoint_manifest(), self.path / PROGRAM in self.stamps
+        if not stored and (self.manifest.declined or checkpoint.module):
+            old = f"the module {checkpoint.module} was exported without a program; export it again"
+            raise BackendUnavailable(self.manifest.declined or old)
+        try:
+            arrays = safetensors.numpy.load_file(self.path / CHECKPOINT / WEIGHTS)
+            if stored:
+                arrays |= safetensors.numpy.load_file(self.path / PROGRAM_ARRAYS)
+                program = load_program(json.loads((self.path / PROGRAM).read_bytes()), arrays)
+            else:
+                program = migrated(self.codec, checkpoint.task, arrays)
+            inputs = {name: spec.type for name, spec in self.codec.program_inputs.items()}
+            program.require_of(inputs, self.codec.output.type)
+        except (safetensors.SafetensorError, KeyError, ValueError, OSError, RecursionError) as error:
+            file = self.path / (PROGRAM if stored else f"{CHECKPOINT}/{NAME}")
+            raise InputError(f"{file} does not describe a network for this task ({error}); export it again") from None
+        finally:
+            self.require_unchanged()
+        return program
 
     @property
     def largest(self) -> Dims:
@@ -130,6 +141,16 @@ class Bundle:
         return precision or held[0]
 
 
+def write_program(bundle: Path, program: Program) -> None:
+    """An operator a line. It names the checkpoint's weights wherever it has them unchanged."""
+    import safetensors.numpy
+
+    described, arrays = dump_program(program, safetensors.numpy.load_file(bundle / CHECKPOINT / WEIGHTS))
+    (bundle / PROGRAM).parent.mkdir(exist_ok=True)
+    (bundle / PROGRAM).write_bytes(json.dumps(described).replace('{"operator"', '\n{"operator"').encode())
+    (bundle / PROGRAM_ARRAYS).write_bytes(safetensors.numpy.save(arrays))
+
+
 def explain_bucket(name: str) -> str:
     """A bucket's name, which is that of its files, for a message."""
     batch, sizes = re.findall(r"-b(\d+)", name)[0], re.findall(r"-([a-z]+)_(\d+)", name)
@@ -142,20 +163,21 @@ def onnx_name(bucket: Bucket, precision: str) -> str:
 
 
 def any_shape_name(precision: str) -> str:
-    """A user's module, or int8 as it was fitted, with symbolic sizes. `graphkiln onnx` makes its file from that."""
+    """A network that was traced, with symbolic sizes. `graphkiln onnx` makes its file from that."""
     return f"onnx/any-shape-{precision}.onnx"
 
 
 def open_bundle(path: str | os.PathLike[str]) -> Bundle:
     """Read a bundle's manifest, and check every file against it."""
     path = Path(path).resolve()  # The working folder may change, and a link may move on to the next release.
-    stamps = {file: _stamp(file) for folder in (CHECKPOINT, "onnx") for file in path.glob(f"{folder}/[!.]*")}
+    stamps = {file: _stamp(file) for folder in (CHECKPOINT, "onnx", "program") for file in path.glob(f"{folder}/[!.]*")}
     manifest, files = read_manifest(path, "bundle", BundleManifest)
     with located(path / NAME):
         codec = load_codec(manifest.codec)
         if not manifest.buckets or not manifest.precisions:
             raise InputError("it lists no buckets or no precisions; export the bundle again")
         needed = [onnx_name(bucket, p) for bucket in manifest.buckets for p in manifest.precisions]
+        needed += [PROGRAM, PROGRAM_ARRAYS] * (path / PROGRAM in stamps)
         for name in (GOLDEN, TAPS, *needed):
             if name not in files:
                 raise InputError(f"it has no hash for {name}; export the bundle again")

@@ -5,18 +5,17 @@ import json
 import pkgutil
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, ClassVar
 
 import numpy as np
 
-from graphkiln.runtime.errors import BackendUnavailable, InputError
+from graphkiln.runtime.errors import InputError
 from graphkiln.runtime.schema import parse
 from graphkiln.runtime.tasks.host_path import HostPath
 from graphkiln.runtime.tasks.registry import registered
-from graphkiln.runtime.tasks.steps import Network
 from graphkiln.runtime.tasks.tensors import Dims, Layout, Tensors, TensorSpec, corner
 from graphkiln.runtime.text.json_lines import read_item
 from graphkiln.runtime.text.records import ReadOptions, Record, allow_flags
@@ -59,13 +58,14 @@ class Codec(ABC):
         """A column of one of the first form's tensors, in the user's words."""
         return f"column {column} of {tensor}"
 
-    def network(self, model: dict[str, Any], weights: Mapping[str, np.ndarray]) -> Network:
-        """A checkpoint's network as a list of steps, which graphkiln's own kernels can run."""
-        raise BackendUnavailable("it has kernels only for graphkiln's own networks; use onnxruntime-cpu")
+    @property
+    def program_inputs(self) -> Layout:
+        """What a program may read. Whatever of the first form is missing here is a mask, and all ones."""
+        return next(iter(self.forms.values()))
 
-    def network_of(self, task: dict[str, Any], weights: Mapping[str, np.ndarray]) -> Network:
-        """The same from the checkpoint's whole task, for a network that its `model` does not describe."""
-        return self.network(task.get("model", {}), weights)
+    def for_a_program(self, tensors: Tensors, wanted: Collection[str]) -> Tensors:
+        """The result of `encode` as those inputs, or as the `wanted` ones at least."""
+        return tensors
 
     def host_path(self, largest: Dims) -> HostPath | None:
         """`accept`, `encode` and `finish` in compiled code, for items up to that size."""

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from graphkiln.runtime.tasks.steps import Step
 from graphkiln.runtime.tasks.tensors import Dims
 
 
@@ -29,5 +28,5 @@ class HostPath:
 
     encoder: object  # The compiled one, which native-cuda's own extension calls.
 
-    # native-cpu. (the kernels' entry point, their machine, the first step) -> (items, answers, first row) -> finite.
-    on_cpu: Callable[[int, int, Step], Callable[[list[Any], np.ndarray, int], bool | None]]
+    # native-cpu. (the kernels' entry point, their machine, items, answers, first row) -> whether all are finite.
+    on_cpu: Callable[[int, int, list[Any], np.ndarray, int], bool | None]

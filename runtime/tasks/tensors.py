@@ -6,9 +6,12 @@ mask, and a padded index is a valid one.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal, TypeAlias
 
 import numpy as np
+
+from graphkiln.runtime.program.types import Type, rows_of
 
 Tensors: TypeAlias = dict[str, np.ndarray]
 Dims: TypeAlias = dict[str, int]
@@ -20,6 +23,15 @@ class TensorSpec:
 
     dtype: Literal["float32", "int32"]
     axes: tuple[str | int, ...]
+    indexes: str | int = ""  # The dimension whose positions it holds, if it is of whole numbers and has just one.
+
+    @cached_property
+    def type(self) -> Type:
+        """In a program. Of reals, the dimensions after the last named one are the channels."""
+        if self.dtype == "int32":
+            return Type(self.axes, 1, () if self.indexes == 1 else (self.indexes,))
+        rows = max((k + 1 for k, axis in enumerate(self.axes) if isinstance(axis, str)), default=0)
+        return Type(self.axes[:rows], rows_of(self.axes[rows:]))
 
     @property
     def varies(self) -> bool:

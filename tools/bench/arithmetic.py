@@ -13,11 +13,13 @@ from torch.utils.flop_counter import FlopCounterMode
 from graphkiln.runtime.backends.cpu import has_bf16
 from graphkiln.runtime.backends.native.cpu.backend import NativeCpu
 from graphkiln.runtime.backends.native.cpu.library import best_library
-from graphkiln.runtime.backends.native.cpu.program import Machine
+from graphkiln.runtime.backends.native.cpu.machine import Machine
 from graphkiln.runtime.backends.routing import Forms
 from graphkiln.runtime.backends.static import StaticBackend
 from graphkiln.runtime.errors import BackendUnavailable
-from graphkiln.runtime.tasks.steps import Layer, Linear, Load, Step
+from graphkiln.runtime.program.operators import Input, Linear, Op
+from graphkiln.runtime.program.program import Program
+from graphkiln.runtime.tasks.tensors import TensorSpec
 from graphkiln.tools.bench.contenders import Contender, Ours
 from graphkiln.train.checkpoint import Checkpoint
 from graphkiln.train.data.batches import to_torch
@@ -69,12 +71,12 @@ def peak(device: str, precision: str, threads: int) -> float | None:
         with suppress(BackendUnavailable):
             NativeCpu.check_precision(precision)
             rows, width, layers = 96, 256, 32  # Each thread's weights and rows stay in its own cache.
-            layer = Layer(np.linalg.qr(rng.normal(size=(width, width)))[0], None, bulk=True)
-            steps: list[Step] = [Load(width)]
+            weight, spec = np.linalg.qr(rng.normal(size=(width, width)))[0], TensorSpec("float32", ("rows", width))
+            x: Op = Input("x", spec.type)
             for _ in range(layers):
-                steps.append(Linear(width, (steps[-1],), (layer,)))
-            machine = Machine(best_library(), steps, rows, precision, threads)
-            items = [[rng.random((rows, width), np.float32)]] * threads
+                x = Linear(x, weight.astype(np.float32), np.zeros(width, np.float32), bulk=True)
+            machine = Machine(best_library(), Program(x), {"x": spec}, spec, precision, threads)
+            items = [{"x": rng.random((rows, width), np.float32)}] * threads
             rates.append(2 * threads * layers * rows * width**2 / _best_seconds(lambda: machine(items)))
     return max(rates, default=None)
 

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from typer import Option
 
 from graphkiln.runtime.store.bundle import CHECKPOINT, open_bundle
 from graphkiln.runtime.store.engines import built_engines, engine_root
@@ -26,6 +28,7 @@ def describe(path: Path) -> dict[str, Any]:
         "kind": kind,
         "format_version": version,
         "bytes": sum(file.stat().st_size for file in path.rglob("*") if file.is_file() and root not in file.parents),
+        "declined": bundle.manifest.declined,
         "precisions": list(bundle.manifest.precisions),
         "verdicts": to_json(bundle.manifest.verdicts),
         "buckets": [{"name": bucket.name} | to_json(bucket) for bucket in bundle.manifest.buckets],
@@ -34,8 +37,14 @@ def describe(path: Path) -> dict[str, Any]:
     }
 
 
-def inspect(path: flags.StoredPath, json: flags.Json = False) -> None:
+def inspect(
+    path: flags.StoredPath,
+    program: Annotated[bool, Option("--program", help="Print a bundle's network, an operator a line.")] = False,
+    json: flags.Json = False,
+) -> None:
     """Show what a checkpoint or a bundle holds, and check its files' hashes."""
+    if program:
+        return _print_program(path, json=json)
     found = describe(path)
     if json:
         return print_json(found)
@@ -44,12 +53,22 @@ def inspect(path: flags.StoredPath, json: flags.Json = False) -> None:
     print_fields([*_flatten(found["task"]), *_flatten(training)])
     if found["kind"] == "bundle":
         print_fields((key, found[key]) for key in ("precisions", "golden_cases"))
+        print_fields(("no program", found["declined"]) for _ in range(bool(found["declined"])))
         for each in found["verdicts"]:
             outcome = "passed" if each["passed"] else f"refused ({each['reason']})"
             print_fields([(each["precision"], f"{each['backend']} {outcome} on {each['cpu']}")])
         print_fields(("engines", {**entry["key"], "bundle": entry["key"]["bundle"][:12]}) for entry in found["engines"])
         say()
         print_table([{"input layout": b["form"], "batch": b["batch"]} | b["dims"] for b in found["buckets"]])
+
+
+def _print_program(path: Path, *, json: bool) -> None:
+    lines = list(open_bundle(path).program().lines())
+    if json:
+        return print_json([dict(zip(("operator", "type", "submodule"), line, strict=True)) for line in lines])
+    first, second = (max(len(line[k]) for line in lines) for k in (0, 1))
+    for text, kind, place in lines:
+        print(f"{text:{first}}  {kind:{second}}  {place}".rstrip())
 
 
 def _flatten(values: dict[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -10,14 +10,18 @@ from graphkiln.runtime.parity.fingerprints import Fingerprints, tolerance
 from graphkiln.runtime.store.bundle import Bucket, Bundle
 from graphkiln.runtime.store.golden import Case
 from graphkiln.runtime.tasks.tensors import Tensors, pad
-from graphkiln.train.checkpoint import Checkpoint
+from graphkiln.train.checkpoint import Checkpoint, read_checkpoint
 from graphkiln.train.networks.base import Network
 
 
 class OriginalBlocks(Fingerprints):
-    def __init__(self, bundle: Bundle, checkpoint: Checkpoint, cases: Sequence[Case]) -> None:
+    def __init__(self, bundle: Bundle, cases: Sequence[Case]) -> None:
         super().__init__(bundle.path)
-        self.checkpoint, self.cases = checkpoint, cases
+        self.bundle, self.cases = bundle, cases
+
+    @cached_property
+    def checkpoint(self) -> Checkpoint:
+        return read_checkpoint(self.bundle.path)
 
     @cached_property
     def network(self) -> Network:
@@ -25,7 +29,7 @@ class OriginalBlocks(Fingerprints):
 
     @torch.inference_mode()
     def first_to_diverge(self, precision: str, bucket: Bucket, cases: Sequence[int], blocks: Tensors) -> str | None:
-        if not blocks:
+        if not blocks or self.bundle.checkpoint_manifest().module:
             return None
         task, codec = self.checkpoint.task, self.checkpoint.task.codec
         items = [codec.convert(codec.encode(codec.accept(self.cases[k].item)), bucket.form) for k in cases]

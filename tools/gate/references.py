@@ -29,9 +29,9 @@ def check_against(
     cases = bundle.cases()
     if data:
         from graphkiln.export.cases import CASES_FOR_A_BUDGET
-        from graphkiln.train.checkpoint import read_checkpoint
+        from graphkiln.train.checkpoint import read_task
 
-        records = (checkpoint := read_checkpoint(bundle.path)).task.examples(data, options, CASES_FOR_A_BUDGET)
+        records = read_task(bundle.path).examples(data, options, CASES_FOR_A_BUDGET)
         own = [Case(r.id if isinstance(r.id, str) else f"item {r.id}", r.item, np.zeros(0), r.target) for r in records]
         cases = own + [case for case in cases if case.edge]
     answer = _bundles_answers if other and kind_of(other) == "bundle" else _originals_answers
@@ -47,7 +47,7 @@ def check_against(
     if data:  # Those are of the golden cases.
         from graphkiln.tools.gate.blocks import OriginalBlocks
 
-        fingerprints = OriginalBlocks(bundle, checkpoint, cases)
+        fingerprints = OriginalBlocks(bundle, cases)
 
     def check(backend: Backend) -> ParityReport:
         found = check_parity(backend, cases, spread, budget, fingerprints)

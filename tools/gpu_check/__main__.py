@@ -30,11 +30,11 @@ def parse(words: list[str]) -> tuple[Options, dict[str, str] | None]:
     planned = {part for check in checks for part in (check.network, check.backend, check.step)}
     for name in (*(given.backend or ()), *(given.network or ())):
         if name not in planned:
-            parser.error(f"nothing would check {name}: {OURS} has no fgnn, and our other backends run ppgn and fgnn")
+            parser.error(f"nothing would check {name}: our backends other than {OURS} run only ppgn and fgnn")
     if given.tune and "tune" not in planned:
         parser.error(f"--tune needs {OURS} and one of the PPGNs")
     if given.sanitize and "memcheck" not in planned:
-        parser.error(f"--sanitize needs {OURS} and a network other than fgnn")
+        parser.error(f"--sanitize needs {OURS}")
     if given.minutes is not None and not given.minutes > 0:
         parser.error(f"--minutes is {given.minutes}, but must be positive")
     try:

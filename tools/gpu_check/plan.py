@@ -71,7 +71,7 @@ def rounds(options: Options, rehearsal: bool) -> list[list[Check]]:
         precisions = PRECISIONS[:1] if backend.startswith("onnxruntime") or step == "serve" else PRECISIONS
         return [Check(name, backend, precision, step, promised) for name in chosen for precision in precisions]
 
-    native = "ppgn", "qm9", "decoder", "normalise"  # It has no kernels for an FGNN.
+    native = "ppgn", "qm9", "decoder", "normalise", "fgnn"
     promised = [
         each(native, OURS) + each(("ppgn",), OURS, "serve"),
         each(("ppgn",), RIVAL) + each(("fgnn",), inductor) + each(NETWORKS[1:], RIVAL),

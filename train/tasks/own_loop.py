@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -16,17 +16,24 @@ from graphkiln.runtime.tasks.graphs.codec import Source
 from graphkiln.runtime.tasks.graphs.config import PPGNConfig
 from graphkiln.runtime.tasks.graphs.convert import as_graph
 from graphkiln.runtime.tasks.graphs.encoding import GraphEncoding
+from graphkiln.runtime.tasks.graphs.probes import Readings
 from graphkiln.runtime.tasks.graphs.regression import Target
 from graphkiln.train.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from graphkiln.train.data.batches import to_torch
+from graphkiln.train.data.splits import Splits
 from graphkiln.train.networks.changes import alike_in_shape, changes
-from graphkiln.train.networks.live import Absent
 from graphkiln.train.networks.ppgn.network import PPGN, dense_inputs
-from graphkiln.train.task import task_class
+from graphkiln.train.task import Task, task_class
 from graphkiln.train.tasks.factors.encoding import FactorEncoding
 from graphkiln.train.tasks.graphs.task import GraphTask
 
 _ORIGIN = "_graphkiln_origin"
+
+
+class _Origin(NamedTuple):
+    task: Task
+    splits: Splits | None
+    readings: Readings | None
 
 
 def collate(graphs: Any, encoding: GraphEncoding | FactorEncoding, *, dense: bool = False) -> Any:
@@ -74,9 +81,9 @@ def save_checkpoint(
     if not isinstance(network, PPGN):
         raise InputError(f"a checkpoint holds a PPGN, and this is a {type(network).__name__}; {remedy}")
     origin = origin_of(network)
-    source = getattr(origin.task, "source", Source()) if origin and _described(origin)[0] == encoding else Source()
+    source = getattr(origin.task, "source", Source()) if origin and _described(origin.task)[0] == encoding else Source()
     task = graph_task(network.config, encoding, network.per, classes, targets, source)
-    if origin and isinstance(origin.task, GraphTask) and _described(origin) == _described(Checkpoint(task, network)):
+    if origin and isinstance(origin.task, GraphTask) and _described(origin.task) == _described(task):
         task = dataclasses.replace(origin.task, model=network.config)  # A molecule recipe stays one.
     rebuilt = task.network()
     if lost := next(changes(network, rebuilt), None):
@@ -91,7 +98,7 @@ def save_checkpoint(
     write_checkpoint(with_its_past(Checkpoint(task, rebuilt), network), Path(out), force=force)
 
 
-def origin_of(module: nn.Module) -> Checkpoint | None:
+def origin_of(module: nn.Module) -> _Origin | None:
     """What `load_checkpoint` read this module from, or a part of it."""
     return next((vars(each)[_ORIGIN] for each in module.modules() if _ORIGIN in vars(each)), None)
 
@@ -144,14 +151,12 @@ class Trained:
 def load_checkpoint(path: str | os.PathLike[str]) -> Trained:
     """The network of a checkpoint, or of the one inside a bundle, in evaluation mode."""
     found = read_checkpoint(path)
-    if isinstance(found.network, Absent):
-        raise found.network.error()
-    vars(found.network)[_ORIGIN] = dataclasses.replace(found, network=Absent(""), training={})
-    return Trained(found.network, *_described(found))
+    vars(found.network)[_ORIGIN] = _Origin(found.task, found.splits, found.readings)
+    return Trained(found.network, *_described(found.task))
 
 
-def _described(checkpoint: Checkpoint) -> tuple[Any, Any, Any]:
-    codec = checkpoint.task.codec
+def _described(task: Task) -> tuple[Any, Any, Any]:
+    codec = task.codec
     encoding = getattr(codec, "encoding", None)
     encoding = FactorEncoding(codec.variable_features, codec.types) if isinstance(codec, FactorCodec) else encoding
     return encoding, getattr(codec, "classes", None), getattr(codec, "targets", None)

@@ -9,16 +9,11 @@ from typing import Any, ClassVar
 import numpy as np
 
 from graphkiln.runtime.errors import InputError
-from graphkiln.runtime.schema import parse
 from graphkiln.runtime.tasks.codec import Codec
 from graphkiln.runtime.tasks.decoding.code import Code
-from graphkiln.runtime.tasks.decoding.config import INFINITE, SATURATED, DecoderConfig
-from graphkiln.runtime.tasks.decoding.rounds import sum_product_decoder
+from graphkiln.runtime.tasks.decoding.config import INFINITE, SATURATED
 from graphkiln.runtime.tasks.decoding.scale import FEWEST, rescaled
-from graphkiln.runtime.tasks.decoding.steps import decoder
 from graphkiln.runtime.tasks.decoding.word import OneRound, Word, as_read
-from graphkiln.runtime.tasks.factors.config import FGNNConfig
-from graphkiln.runtime.tasks.steps import Network
 from graphkiln.runtime.tasks.tensors import Layout, Tensors, TensorSpec
 from graphkiln.runtime.text.files import File, only_file
 from graphkiln.runtime.text.json_lines import SUFFIXES, read_json_lines
@@ -43,9 +38,6 @@ class DecoderCodec(Codec):
     @cached_property
     def output(self) -> TensorSpec:
         return TensorSpec("float32", (self.code.bits,))
-
-    def network(self, model: dict[str, Any], weights: Mapping[str, np.ndarray]) -> Network:
-        return decoder(parse(FGNNConfig, model), weights, self.code)
 
     def accept(self, item: Any) -> Word:
         if not isinstance(item, Word):
@@ -155,9 +147,6 @@ class SumProductCodec(DecoderCodec):
     @cached_property
     def _start(self) -> Tensors:
         return {name: np.zeros(self.forms["word"][name].shape({})) for name in ("messages", "only")}
-
-    def network(self, model: dict[str, Any], weights: Mapping[str, np.ndarray]) -> Network:
-        return sum_product_decoder(parse(DecoderConfig, model), weights, self.code)
 
     def encode(self, item: Word) -> Tensors:
         # The network looks for equal values and whole ones, so the original must see the same float32 as the rest.

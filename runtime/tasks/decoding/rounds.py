@@ -1,23 +1,25 @@
-"""The decoder that contains sum-product as a step, from which its kernels and its ONNX graph are made.
+"""The operator Decode on one code, from which its kernels and its ONNX graph are made."""
 
-It is one step, since how many rounds a word takes is known only as they run. `SumProductDecoder` is its original.
-"""
-
-from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from graphkiln.runtime.tasks.decoding.code import Code
-from graphkiln.runtime.tasks.decoding.config import DecoderConfig
+from graphkiln.runtime.program.iterations import Decode
+from graphkiln.runtime.program.program import Program
+from graphkiln.runtime.tasks.codec import Codec
+from graphkiln.runtime.tasks.decoding.codec import SumProductCodec
 from graphkiln.runtime.tasks.decoding.tanner import Tanner
-from graphkiln.runtime.tasks.steps import Layer, Network, Step, Steps, require_known
+
+
+class Layer(NamedTuple):
+    weight: np.ndarray
+    bias: np.ndarray | None
 
 
 @dataclass(frozen=True, eq=False)
-class Decode(Step):
-    """A word's posterior LLRs, which are `width` in number."""
-
+class Rounds:
+    width: int  # The code's bits.
     tanner: Tanner
     rounds: int
     read_bit: Layer
@@ -25,6 +27,16 @@ class Decode(Step):
     mix: Layer
     gain: Layer
     correction: tuple[Layer, Layer]
+
+    @classmethod
+    def of(cls, program: Program, codec: Codec) -> Self | None:
+        """If that is all that the program does."""
+        if not (isinstance(op := program.output, Decode) and isinstance(codec, SumProductCodec)):
+            return None
+        w = op.weights
+        first, second, third, gain, *correction = (Layer(*w[k : k + 2]) for k in (0, 2, 4, 7, 9, 11))
+        layers = first, (second, third), Layer(w[6], None), gain, (correction[0], correction[1])
+        return cls(op.width, codec.code.tanner, op.rounds, *layers)
 
     @property
     def padded_width(self) -> int:
@@ -55,25 +67,3 @@ class Decode(Step):
         each_bit = self.read_bit.weight.size + self.mix.weight.size + self.gain.weight.size
         each_word = self.width * each_bit + sum(layer.weight.size for layer in self.read_word)
         return 2 * (words * each_word + messages * sum(layer.weight.size for layer in self.correction))
-
-
-def sum_product_decoder(config: DecoderConfig, weights: Mapping[str, np.ndarray], code: Code) -> Network:
-    require_known(config, ("rounds", "channel_width", "message_width"))
-    steps, width, units = Steps(weights), config.channel_width, config.message_width
-
-    def layer(name: str, inputs: int, outputs: int) -> Layer:
-        if name != "channel.mix":  # The kernels take every other layer to have a bias.
-            steps.weight(f"{name}.bias", outputs)
-        return steps.layer(name, inputs, outputs, bulk=False)
-
-    decode = Decode(
-        code.bits,
-        code.tanner,
-        config.rounds,
-        layer("channel.read_bit", 2, width),
-        (layer("channel.read_word.0", width + 4, width), layer("channel.read_word.1", width, width)),
-        layer("channel.mix", width, width),
-        layer("channel.gain", width, 1),
-        (layer("correction.0", 6, units), layer("correction.1", units, 2)),
-    )
-    return Network([decode], 1, lambda items: ())

@@ -1,22 +1,21 @@
 """Any factor graph in, and a class for each of its variables out."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import or_
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 
 from graphkiln.runtime.errors import InputError, located
-from graphkiln.runtime.schema import parse, unknown
+from graphkiln.runtime.schema import unknown
 from graphkiln.runtime.tasks.codec import Codec
-from graphkiln.runtime.tasks.factors.config import FGNNConfig
+from graphkiln.runtime.tasks.factors.edges import edge_layout, edge_lists
 from graphkiln.runtime.tasks.factors.graph import FactorGraph, Factors, plain_factors
-from graphkiln.runtime.tasks.factors.steps import labeller
 from graphkiln.runtime.tasks.factors.tables import factor_tables
 from graphkiln.runtime.tasks.scaling import Scaling
-from graphkiln.runtime.tasks.steps import Network
 from graphkiln.runtime.tasks.tensors import Layout, Tensors, TensorSpec
 from graphkiln.runtime.text.cells import canonical, require_decoded
 from graphkiln.runtime.text.files import only_file
@@ -76,7 +75,7 @@ class FactorCodec(Codec):
             factors, arity, degree = f"factors{k}", kind.positions or f"arity{k}", f"degree{k}"
             layout |= {
                 f"features{k}": TensorSpec("float32", (factors, kind.features.width + 1)),
-                f"members{k}": TensorSpec("int32", (factors, arity)),
+                f"members{k}": TensorSpec("int32", (factors, arity), "variables"),
                 f"member_mask{k}": TensorSpec("float32", (factors, arity)),
                 f"incidence{k}": TensorSpec("int32", ("variables", degree, 2)),
                 f"incidence_mask{k}": TensorSpec("float32", ("variables", degree)),
@@ -100,8 +99,19 @@ class FactorCodec(Codec):
             tensors |= {f"{name}{k}": tensor for name, tensor in own.items()}
         return tensors
 
-    def network(self, model: dict[str, Any], weights: Mapping[str, np.ndarray]) -> Network:
-        return labeller(parse(FGNNConfig, model), weights, self.forms["tables"], len(self.classes))
+    @cached_property
+    def program_inputs(self) -> Layout:
+        lists = (edge_layout(k, kind.positions, kind.edge_features.width) for k, kind in enumerate(self.types))
+        return reduce(or_, lists, self.forms["tables"])
+
+    def for_a_program(self, tensors: Tensors, wanted: Collection[str]) -> Tensors:
+        found = dict(tensors)
+        for k in range(len(self.types)):
+            own = (tensors.get(f"{name}{k}") for name in ("members", "member_mask", "edge_features"))
+            found |= {f"{name}{k}": x for name, x in edge_lists(*own, pairs=f"pair_edge{k}" in wanted).items()}
+        # As for the original, a type that the item lacks has one factor of padding.
+        empty = (name for name, x in tensors.items() if not len(x))
+        return found | {name: np.zeros((1, *tensors[name].shape[1:]), tensors[name].dtype) for name in empty}
 
     def class_indices(self, labels: Sequence[Any]) -> np.ndarray:
         """-1 where the label is unknown."""

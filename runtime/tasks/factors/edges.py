@@ -1,39 +1,29 @@
-"""A factor graph's edges as lists, for the CPU kernels. Each type's edges are in the order of their positions."""
-
-from collections.abc import Sequence
+"""One factor type's edges as lists, which is how a program has them. They are in the order of their positions."""
 
 import numpy as np
 
-from graphkiln.runtime.tasks.tensors import Tensors
+from graphkiln.runtime.tasks.tensors import Layout, Tensors, TensorSpec
 
 
-def edge_tables(types: Sequence[Tensors], *, pairwise: bool = False) -> Tensors:
-    """From each type's `factor_tables`. The names of type k's end in k.
-
-    ends:          each edge's factor and variable.
-    positions:     the first edge at each position, and then the number of edges.
-    at_factors:    each factor's edges, as groups.
-    at_variables:  each variable's edges, as groups. The types' edges follow one another.
-    pairs:         an edge, and another variable of its factor.
-    at_edges:      each edge's pairs, as groups.
-    """
-    tables, variables = {}, []
-    for k, own in enumerate(types):
-        real, members = own["member_mask"] > 0, own["members"]
-        position, factor = real.T.nonzero()
-        variables.append(members[factor, position])
-        tables[f"ends{k}"] = np.column_stack([factor, variables[-1]])
-        tables[f"positions{k}"] = position.searchsorted(np.arange(real.shape[1] + 1))[:, None]
-        tables[f"at_factors{k}"] = grouped(factor, len(real))
-        if pairwise:
-            edge, other = (real[factor] & (np.arange(real.shape[1]) != position[:, None])).nonzero()
-            tables[f"pairs{k}"] = np.column_stack([edge, members[factor[edge], other]])
-            tables[f"at_edges{k}"] = grouped(edge, len(factor))
-    tables["at_variables"] = grouped(np.concatenate(variables), len(types[0]["incidence"]))
-    return {name: table.astype(np.int32) for name, table in tables.items()}
+def edge_layout(k: int, positions: int, features: int) -> Layout:
+    """Of type k, whose names end in k. A pair is an edge and another variable of its factor."""
+    edges, pairs = f"edges{k}", f"pairs{k}"
+    layout = {
+        "edge_factor": TensorSpec("int32", (edges,), f"factors{k}"),
+        "edge_variable": TensorSpec("int32", (edges,), "variables"),
+        "edge_position": positions and TensorSpec("int32", (edges,), positions),
+        "edge_rows": features and TensorSpec("float32", (edges, features)),
+        "pair_edge": TensorSpec("int32", (pairs,), edges),
+        "pair_variable": TensorSpec("int32", (pairs,), "variables"),
+    }
+    return {f"{name}{k}": spec for name, spec in layout.items() if isinstance(spec, TensorSpec)}
 
 
-def grouped(group: np.ndarray, count: int) -> np.ndarray:
-    """The table of the step Reduce, from each row's group."""
-    ends = np.bincount(group, minlength=count).cumsum() + (count + 1)
-    return np.concatenate([[count + 1], ends, group.argsort(kind="stable")])[:, None]
+def edge_lists(members: np.ndarray, mask: np.ndarray, features: np.ndarray | None = None, *, pairs: bool) -> Tensors:
+    """From `factor_tables`. The `pairs` grow with the square of the arity."""
+    position, factor = (real := mask > 0).T.nonzero()
+    lists = {"edge_factor": factor, "edge_variable": members[factor, position], "edge_position": position}
+    if pairs:
+        edge, other = (real[factor] & (np.arange(real.shape[1]) != position[:, None])).nonzero()
+        lists |= {"pair_edge": edge, "pair_variable": members[factor[edge], other]}
+    return lists if features is None else lists | {"edge_rows": features[factor, position]}

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,19 +12,15 @@ from typing import Any, ClassVar
 import numpy as np
 
 from graphkiln.runtime.errors import InputError
-from graphkiln.runtime.schema import parse
 from graphkiln.runtime.tasks.codec import Codec
-from graphkiln.runtime.tasks.factors.config import CorrectedConfig
 from graphkiln.runtime.tasks.factors.constraints import find_possible
 from graphkiln.runtime.tasks.factors.graph import FactorGraph
 from graphkiln.runtime.tasks.factors.join_graph import LAYOUT
 from graphkiln.runtime.tasks.factors.local_search import polish
-from graphkiln.runtime.tasks.factors.map_steps import corrected
 from graphkiln.runtime.tasks.factors.model import GraphicalModel
 from graphkiln.runtime.tasks.factors.model_lines import ModelLine, from_factor_graph, plain_model
 from graphkiln.runtime.tasks.factors.normal_form import normal_form
 from graphkiln.runtime.tasks.factors.uai import read_evidence, read_uai
-from graphkiln.runtime.tasks.steps import Network
 from graphkiln.runtime.tasks.tensors import Dims, Layout, Tensors, TensorSpec
 from graphkiln.runtime.text.files import files_in, only_file
 from graphkiln.runtime.text.json_lines import SUFFIXES, read_item, read_json_lines
@@ -79,8 +75,19 @@ class MapCodec(Codec):
         allowed = np.isfinite(unary)
         return {"unary": np.where(allowed, unary, 0), "allowed": 1.0 * allowed, "tables": tables, **graph.tensors}
 
-    def network(self, model: dict[str, Any], weights: Mapping[str, np.ndarray]) -> Network:
-        return corrected(parse(CorrectedConfig, model), weights, LOWEST)
+    @cached_property
+    def program_inputs(self) -> Layout:
+        rows = {
+            "rows": TensorSpec("int32", ("cycle_states",)),
+            "row_features": TensorSpec("float32", ("cycle_states", 4)),
+        }
+        return self.forms["join"] | rows
+
+    def for_a_program(self, tensors: Tensors, wanted: Collection[str]) -> Tensors:
+        """The network runs only on the allowed states of edges on cycles, since nothing reads the rest."""
+        features, allowed = tensors["edge_features"], tensors["allowed"]
+        rows = np.flatnonzero(features[:, :1] * allowed[tensors["edge_variable"]])
+        return tensors | {"rows": rows, "row_features": features[rows // allowed.shape[1]]}
 
     def finish(self, item: Any, dims: Dims, padded: np.ndarray) -> np.ndarray:
         item, scores = self.accept(item), super().finish(item, dims, padded)

@@ -1,7 +1,7 @@
 """A graphical model as the factor graph that the constructed max-product FGNN reads."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -9,15 +9,11 @@ from typing import Any, ClassVar
 import numpy as np
 
 from graphkiln.runtime.errors import InputError
-from graphkiln.runtime.schema import parse
 from graphkiln.runtime.tasks.factors.codec import FactorCodec, FactorType
-from graphkiln.runtime.tasks.factors.config import FGNNConfig
 from graphkiln.runtime.tasks.factors.graph import FactorGraph
 from graphkiln.runtime.tasks.factors.model import GraphicalModel
-from graphkiln.runtime.tasks.factors.steps import constructed
 from graphkiln.runtime.tasks.factors.uai import read_uai
 from graphkiln.runtime.tasks.scaling import Scaling
-from graphkiln.runtime.tasks.steps import Network
 from graphkiln.runtime.tasks.tensors import corner
 from graphkiln.runtime.text.records import ReadOptions, Record
 
@@ -57,10 +53,6 @@ class PotentialCodec(FactorCodec):
 
     def accept(self, item: Any) -> FactorGraph:
         return self._convert(item) if isinstance(item, GraphicalModel) else super().accept(item)
-
-    def network(self, model: dict[str, Any], weights: Mapping[str, np.ndarray]) -> Network:
-        c, iterations = self.capacity, parse(FGNNConfig, model).repeats
-        return constructed(iterations, weights, self.forms["tables"], c.states, c.arity, c.degree)
 
     def read(self, path: Path, options: ReadOptions) -> Iterator[Record]:
         options.allow("a graphical model")

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -11,20 +11,16 @@ from typing import Any, ClassVar
 import numpy as np
 
 from graphkiln.runtime.errors import InputError
-from graphkiln.runtime.schema import parse
 from graphkiln.runtime.tasks.codec import Codec
 from graphkiln.runtime.tasks.graphs.colours import colour, colour_layout
 from graphkiln.runtime.tasks.graphs.compiled import compiled_path
-from graphkiln.runtime.tasks.graphs.config import PPGNConfig
 from graphkiln.runtime.tasks.graphs.convert import as_graph
 from graphkiln.runtime.tasks.graphs.encoding import GraphEncoding
 from graphkiln.runtime.tasks.graphs.graph import Graph, parts_of
 from graphkiln.runtime.tasks.graphs.molecules import MoleculeStyle
 from graphkiln.runtime.tasks.graphs.readers.graphs import read_graphs
 from graphkiln.runtime.tasks.graphs.readers.row_choice import Condition
-from graphkiln.runtime.tasks.graphs.steps import ppgn
 from graphkiln.runtime.tasks.host_path import HostPath
-from graphkiln.runtime.tasks.steps import Network
 from graphkiln.runtime.tasks.tensors import Dims, Layout, Tensors, TensorSpec
 from graphkiln.runtime.text.records import ReadOptions, Record
 
@@ -83,8 +79,9 @@ class GraphCodec(Codec):
     def column_name(self, tensor: str, column: int) -> str:
         return self.encoding.channel_names[column]
 
-    def network(self, model: dict[str, Any], weights: Mapping[str, np.ndarray]) -> Network:
-        return ppgn(parse(PPGNConfig, model), weights, self.encoding, len(self.output_names), len(self.axes))
+    @cached_property
+    def program_inputs(self) -> Layout:
+        return {name: spec for name, spec in self.encoding.layout.items() if name != "node_mask"}
 
     @property
     def offsets(self) -> tuple[np.ndarray, np.ndarray]:

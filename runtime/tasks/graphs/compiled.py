@@ -10,7 +10,6 @@ import numpy as np
 from graphkiln.runtime.tasks.graphs import graph
 from graphkiln.runtime.tasks.graphs.encoding import GraphEncoding
 from graphkiln.runtime.tasks.host_path import HostPath
-from graphkiln.runtime.tasks.steps import Pairs, Step
 from graphkiln.runtime.tasks.tensors import Dims
 
 
@@ -35,12 +34,8 @@ def compiled_path(
         *map(_reals, (np.broadcast_to(scale, mean.shape), mean, per_label)),
     )
 
-    def on_cpu(entry: int, machine: int, first: Step) -> Any:
-        assert isinstance(first, Pairs)
-        return partial(host.run_on_cpu, encoder, entry, machine, first.radial, first.low, first.density)
-
     finish, place = partial(host.finish, encoder), partial(host.place, encoder)
-    return HostPath(len(mean), finish, _describe, _axes, place, encoder, on_cpu)
+    return HostPath(len(mean), finish, _describe, _axes, place, encoder, partial(host.run_on_cpu, encoder))
 
 
 def _reals(values: Any) -> np.ndarray:

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from graphkiln.runtime.program.operators import Pooling
 from graphkiln.runtime.schema import require, unknown
-from graphkiln.runtime.tasks.steps import Pooling
 
 
 @dataclass(frozen=True)

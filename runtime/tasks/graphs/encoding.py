@@ -107,7 +107,7 @@ class GraphEncoding:
     def layout(self) -> Layout:
         return {
             "table": TensorSpec("float32", ("rows0", self.starts[-1])),
-            "index0": TensorSpec("int32", ("nodes", "nodes")),
+            "index0": TensorSpec("int32", ("nodes", "nodes"), "rows0"),
             "node_mask": TensorSpec("float32", ("nodes",)),
         } | ({"distance": TensorSpec("float32", ("nodes", "nodes"))} if self.distances else {})
 

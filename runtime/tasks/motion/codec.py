@@ -1,6 +1,6 @@
 """Motion prediction: a clip's last frames in, and its next ones out."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -9,13 +9,9 @@ from typing import IO, Any, ClassVar
 import numpy as np
 
 from graphkiln.runtime.errors import InputError
-from graphkiln.runtime.schema import parse
 from graphkiln.runtime.tasks.codec import Codec
-from graphkiln.runtime.tasks.motion.config import MotionConfig
 from graphkiln.runtime.tasks.motion.readers import read_bvh, read_exponential_map
 from graphkiln.runtime.tasks.motion.skeleton import Clip, Skeleton, euler_angles
-from graphkiln.runtime.tasks.motion.steps import Body, forecaster
-from graphkiln.runtime.tasks.steps import Network
 from graphkiln.runtime.tasks.tensors import Layout, Tensors, TensorSpec
 from graphkiln.runtime.text.files import File, files_in
 from graphkiln.runtime.text.json_lines import read_json_lines
@@ -60,11 +56,6 @@ class MotionCodec(Codec):
 
     def encode(self, item: Clip) -> Tensors:
         return {"poses": self.poses(item.rotations[-self.past :])}
-
-    def network_of(self, task: dict[str, Any], weights: Mapping[str, np.ndarray]) -> Network:
-        body = parse(Body, {name: task[name] for name in ("scopes", "mean", "deviation")})
-        body.require_of(len(self.skeleton.parents))
-        return forecaster(parse(MotionConfig, task["model"]), weights, body, self.past, self.future)
 
     def offset(self, item: Clip) -> np.ndarray:
         """The network predicts the change from the last frame."""

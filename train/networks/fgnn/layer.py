@@ -8,12 +8,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-import torch
 from torch import Tensor, nn
 
 from graphkiln.runtime.tasks.factors.config import Aggregate
 from graphkiln.train.networks.fgnn.structure import Structure
-from graphkiln.train.networks.gather import masked_max, take
 from graphkiln.train.networks.mlp import MLP
 
 
@@ -44,22 +42,20 @@ class Message(nn.Module):
         self.q = nn.Linear(hidden[-1], kind.matrices * out, bias=False)
         self.mixture = MLP([kind.features, 32, kind.matrices], activate=False) if kind.q == "features" else None
 
-    def m(self, g: Tensor, f: Tensor) -> Tensor:
-        """M, from the two halves of its first layer."""
-        hidden: Tensor = self.deeper((g + f).relu())
+    def m(self, x: Tensor) -> Tensor:
+        """M, from the sum of the two halves of its first layer."""
+        hidden: Tensor = self.deeper(x.relu())
         return hidden
 
     def forward(self, g: Tensor, f: Tensor, structure: Structure) -> Tensor:
-        """g (B, F, .) and f (B, V, .) -> each edge's message, (B, A, F, out)."""
-        m = self.m(self.from_factor(g).unsqueeze(1), take(self.from_variable(f), structure.members))
+        """g (B, F, .) and f (B, V, .) -> each edge's message, by factor."""
+        m = self.m(structure.by_factor(self.from_factor(g), self.from_variable(f)))
         if self.kind.q == "shared":
             return self.q(m)
         matrices = self.q.weight.unflatten(0, (self.kind.matrices, -1)).transpose(1, 2)  # (T, hidden, out)
         m = m.to(matrices.dtype)
         if self.kind.q == "position":
-            # As one product for each position. Broadcasting would copy the matrices for every item.
-            by_position = m.transpose(0, 1).flatten(1, 2) @ matrices[: m.shape[1]]
-            return by_position.unflatten(1, (m.shape[0], m.shape[2])).transpose(0, 1)
+            return structure.by_position(m, matrices)
         assert structure.features is not None
         weights = structure.features.to(m.dtype)
         weights = weights if self.mixture is None else self.mixture(weights)  # (B, A, F, T)
@@ -70,12 +66,12 @@ class Message(nn.Module):
         return (self.q(m).unflatten(-1, (self.kind.matrices, -1)) * weights[..., None]).sum(-2)
 
     def at_variables(self, g: Tensor, f: Tensor, structure: Structure, aggregate: Aggregate) -> Tensor:
-        """The same messages by variable: (B, D, V, out), or for "sum" their sum (B, V, out)."""
+        """The same messages by variable; or for "sum" their sum (B, V, out)."""
         if self.kind.q != "shared":
-            messages = take(self(g, f, structure).flatten(1, 2), structure.edges)
-            return _masked_sum(messages, structure.factor_real) if aggregate == "sum" else messages
-        m = self.m(take(self.from_factor(g), structure.factors), self.from_variable(f).unsqueeze(1))
-        return self.q(_masked_sum(m, structure.factor_real) if aggregate == "sum" else m)
+            messages = structure.regrouped(self(g, f, structure))
+            return structure.sum_at_variables(messages) if aggregate == "sum" else messages
+        m = self.m(structure.by_variable(self.from_factor(g), self.from_variable(f)))
+        return self.q(structure.sum_at_variables(m) if aggregate == "sum" else m)
 
 
 class VariableToFactor(nn.ModuleList):
@@ -83,7 +79,7 @@ class VariableToFactor(nn.ModuleList):
 
     def forward(self, g: Sequence[Tensor], f: Tensor, structures: Sequence[Structure]) -> list[Tensor]:
         return [
-            masked_max(message(own, f, structure), structure.member_real)
+            structure.max_at_factors(message(own, f, structure))
             for message, own, structure in zip(self, g, structures, strict=True)
         ]
 
@@ -100,16 +96,6 @@ class FactorToVariable(nn.ModuleList):
             message.at_variables(own, f, structure, self.aggregate)  # type: ignore[operator]
             for message, own, structure in zip(self, g, structures, strict=True)
         )
-        return sum(rest, first) if self.aggregate == "sum" else max_at_variables([first, *rest], structures)
-
-
-def max_at_variables(messages: Sequence[Tensor], structures: Sequence[Structure]) -> Tensor:
-    """Each type's messages (B, D, V, out) -> their maximum over all types."""
-    if len(messages) == 1:
-        return masked_max(messages[0], structures[0].factor_real)
-    real = [torch.ones_like(s.factors) > 0 if s.factor_real is None else s.factor_real for s in structures]
-    return masked_max(torch.cat(list(messages), dim=1), torch.cat(real, dim=1))
-
-
-def _masked_sum(x: Tensor, real: Tensor | None) -> Tensor:
-    return (x if real is None else x * real[..., None].to(x.dtype)).sum(1)
+        return (
+            sum(rest, first) if self.aggregate == "sum" else structures[0].max_at_variables([first, *rest], structures)
+        )

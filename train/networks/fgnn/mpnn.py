@@ -5,12 +5,9 @@ Two variables are neighbours if they share a factor, and that factor's input fea
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor, nn
 
-from graphkiln.train.networks.fgnn.layer import max_at_variables
 from graphkiln.train.networks.fgnn.structure import Structure
-from graphkiln.train.networks.gather import masked_max, take
 
 
 class PairwiseMessages(nn.Module):
@@ -22,13 +19,9 @@ class PairwiseMessages(nn.Module):
         self.from_receiver, self.from_sender, self.q = (nn.Linear(width, width, bias=False) for _ in range(3))
 
     def forward(self, g: Tensor, f: Tensor, structure: Structure) -> Tensor:
-        """The largest message through each of a variable's factors: (B, D, V, width)."""
-        receivers = take(self.from_receiver(f), structure.members) + self.from_factor(g)[:, None]  # (B, A, F, width)
-        messages = self.q((take(self.from_sender(f), structure.members)[:, :, None] + receivers[:, None]).relu())
-        positions = torch.arange(structure.members.shape[1], device=f.device)
-        real = (positions[:, None] != positions)[None, :, :, None]
-        real = real if structure.member_real is None else real & structure.member_real[:, :, None]
-        return take(masked_max(messages, real).flatten(1, 2), structure.edges)
+        """By variable, the largest message through each of its factors."""
+        receivers = structure.by_factor(self.from_factor(g), self.from_receiver(f))
+        return structure.regrouped(structure.from_others(receivers, self.from_sender(f), lambda x: self.q(x.relu())))
 
 
 class PairwiseLayer(nn.Module):
@@ -40,4 +33,4 @@ class PairwiseLayer(nn.Module):
         self, f: Tensor, g: Sequence[Tensor], structures: Sequence[Structure], f0: Tensor, g0: Sequence[Tensor]
     ) -> tuple[Tensor, Sequence[Tensor]]:
         arriving = [each(own, f, structure) for each, own, structure in zip(self.messages, g0, structures, strict=True)]
-        return self.update(f, max_at_variables(arriving, structures), f0), g
+        return self.update(f, structures[0].max_at_variables(arriving, structures), f0), g

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from graphkiln.runtime.tasks.steps import Pooling
+from graphkiln.runtime.program.operators import Pooling
 from graphkiln.train.networks.gather import masked_max, take
+from graphkiln.train.networks.operators import operator
 
 
 class Pairs(ABC):
@@ -29,6 +30,7 @@ class Pairs(ABC):
     def carry(self, x: Tensor) -> Tensor:
         """Input rows as output rows."""
 
+    @operator
     def pool(self, x: Tensor, how: Pooling, sum_scale: float) -> Tensor:
         """The invariant layer h: (B, 2C), over the diagonal and over the rest. An empty part gives 0."""
         if how == "max":
@@ -38,6 +40,7 @@ class Pairs(ABC):
             return (sums / self.size.sum(1)[..., None].clamp(min=1)).flatten(1)
         return torch.cat([sums[:, 0] * sum_scale, sums[:, 1] * sum_scale**2], dim=-1)
 
+    @operator
     def standardise(self, x: Tensor, epsilon: float) -> Tensor:
         """Each channel to mean 0 and variance 1 over each graph's own real pairs."""
         size = self.size.sum(2, keepdim=True)
@@ -72,6 +75,7 @@ class DensePairs(Pairs):
     def clear(self, x: Tensor) -> Tensor:
         return x if self.real is None else torch.where(self.real, x, 0.0)
 
+    @operator
     def pool_nodes(self, x: Tensor, how: Pooling, sum_scale: float) -> Tensor:
         """(B, n, 2C): each node's own pair, and a pool over the rest of its row."""
         x, size = x.unflatten(1, (self.n, self.n)), self.size.unflatten(1, (self.n, self.n))

@@ -6,9 +6,9 @@ None lets the padding change an answer, whatever the padding holds.
 import torch
 from torch import Tensor
 
+from graphkiln.runtime.program.operators import Pooling
 from graphkiln.runtime.schema import require
 from graphkiln.runtime.tasks.graphs.config import PPGNConfig
-from graphkiln.runtime.tasks.steps import Pooling
 from graphkiln.train.networks.ppgn.network import Block
 from graphkiln.train.networks.ppgn.pairs import DensePairs
 

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from graphkiln.runtime.tasks.decoding.steps import LARGEST_LLR
+from graphkiln.runtime.tasks.decoding.config import LARGEST_LLR
 from graphkiln.runtime.tasks.factors.config import FGNNConfig
 from graphkiln.train.networks.base import Network
 from graphkiln.train.networks.fgnn.layer import EdgeKind
 from graphkiln.train.networks.fgnn.network import FGNN
-from graphkiln.train.networks.fgnn.structure import Structure
+from graphkiln.train.networks.fgnn.structure import structure_of
 
 
 class Decoder(Network):
@@ -37,7 +37,7 @@ class Decoder(Network):
         h = self.read_bit(torch.stack(bit, dim=-1)).relu()
         f = self.embed_bit((h + self.read_word(h.mean(1, keepdim=True))).relu())
         g = self.embed_check(torch.stack([2 * syndrome - 1, inputs["check_degree"].expand_as(syndrome)], dim=-1))
-        features = self.fgnn(f, [g], [Structure(inputs)])
+        features = self.fgnn(f, [g], [structure_of(inputs)])
         return self.posterior(llr, features[-1]), features
 
     def bulk_layers(self) -> list[str]:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from graphkiln.runtime.program.iterations import Decode
 from graphkiln.runtime.tasks.decoding.code import Code
 from graphkiln.runtime.tasks.decoding.config import CERTAIN, INFINITE, LARGEST_MESSAGE, SATURATED, DecoderConfig
 from graphkiln.train.data.batches import structure_inputs
@@ -137,6 +138,8 @@ class State(NamedTuple):
 
 
 class SumProductDecoder(Network):
+    iteration = Decode
+
     def __init__(self, config: DecoderConfig) -> None:
         super().__init__()
         self.rounds = config.rounds

@@ -38,6 +38,10 @@ def decompose(table: np.ndarray) -> list[np.ndarray]:
 class MaxProductNetwork(Network):
     """Corollary 7. Each run of its one layer is one flooding iteration; it returns the beliefs, less their largest."""
 
+    refused = dict.fromkeys(
+        ["fp16", "bf16", "int8"], "the constructed network subtracts large numbers, so it needs fp32"
+    )
+
     def __init__(self, capacity: Capacity, iterations: int) -> None:
         super().__init__()
         k, a, d = capacity.states, capacity.arity, capacity.degree
@@ -69,7 +73,7 @@ class MaxProductNetwork(Network):
         return beliefs[-1].clone(), beliefs
 
     def bulk_layers(self) -> list[str]:
-        raise InputError("the constructed network subtracts large numbers, so it needs fp32; export it in that")
+        return []
 
 
 def _variable_to_factor(k: int, a: int, d: int) -> Message:

@@ -10,18 +10,21 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from graphkiln.runtime.program.iterations import NOTES, MaxProduct
 from graphkiln.runtime.tasks.factors.config import CorrectedConfig
 from graphkiln.runtime.tasks.factors.map_codec import LOWEST
-from graphkiln.runtime.tasks.factors.map_steps import NOTES, SHARPNESS
 from graphkiln.runtime.tasks.factors.normal_form import FORBIDDEN
 from graphkiln.train.networks.base import Network
 from graphkiln.train.networks.mlp import MLP
 
+SHARPNESS = 4  # From beliefs to scores.
 _ABSENT = -1e9  # Padding, which loses every maximum.
 
 
 class CorrectedMaxProduct(Network):
     """The tensors of `MapCodec` -> scores (B, variables, states). Below, E counts edges and K states."""
+
+    iteration = MaxProduct
 
     def __init__(self, config: CorrectedConfig) -> None:
         super().__init__()

@@ -10,7 +10,7 @@ from graphkiln.runtime.tasks.factors.config import MIXTURE, FGNNConfig
 from graphkiln.train.networks.base import Network
 from graphkiln.train.networks.fgnn.layer import EdgeKind
 from graphkiln.train.networks.fgnn.network import FGNN
-from graphkiln.train.networks.fgnn.structure import Structure
+from graphkiln.train.networks.fgnn.structure import Structure, structure_of
 
 
 def edge_kind(kind: FactorType) -> EdgeKind:
@@ -20,8 +20,12 @@ def edge_kind(kind: FactorType) -> EdgeKind:
 
 
 def structures_of(inputs: Mapping[str, Tensor], types: int) -> list[Structure]:
-    names = "members", "member_mask", "incidence", "incidence_mask", "edge_features"
-    return [Structure({name: inputs[f"{name}{k}"] for name in names if f"{name}{k}" in inputs}) for k in range(types)]
+    """Type k's tensors end in k."""
+    own: list[dict[str, Tensor]] = [{} for _ in range(types)]
+    for name, tensor in inputs.items():
+        if (stem := name.rstrip("0123456789")) != name:
+            own[int(name.removeprefix(stem))][stem] = tensor
+    return list(map(structure_of, own))
 
 
 def real_rows(features: Tensor) -> Tensor:

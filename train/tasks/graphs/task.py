@@ -41,7 +41,6 @@ class GraphTask(Task):
     DataSettings: ClassVar[type[Any]] = GraphData
     EvaluationSettings: ClassVar[type[Any]] = SplitChoice
     Codec: ClassVar[Any]
-    like_a_module: ClassVar[dict[str, Any]] = {"product": False}  # It has no colour form.
 
     model: PPGNConfig
     encoding: GraphEncoding

@@ -10,7 +10,7 @@ from graphkiln.runtime.tasks.motion.config import EDGE_FEATURES, MotionConfig, c
 from graphkiln.train.networks.base import Network
 from graphkiln.train.networks.fgnn.layer import EdgeKind
 from graphkiln.train.networks.fgnn.network import FGNN
-from graphkiln.train.networks.fgnn.structure import Structure
+from graphkiln.train.networks.fgnn.structure import structure_of
 
 
 class Forecaster(Network):
@@ -41,7 +41,7 @@ class Forecaster(Network):
         x = (inputs["poses"] - self.mean) * torch.where(self.deviation > 0, 1 / self.deviation.clamp(min=0.05), 0.0)
         x = torch.cat([4 * (x[:, 1:] - x[:, :-1]), x[:, -1:]], dim=1).permute(2, 0, 1, 3).flatten(2)  # (J, B, 6 past)
         f = self.dropout((x @ self.read + self.read_shared(x)).transpose(0, 1) + self.joint)
-        structure = Structure({**inputs, "edge_features": self.edge})
+        structure = structure_of({**inputs, "edge_features": self.edge})
         features = self.fgnn(f, [self.factor.expand(f.shape[0], -1, -1)], [structure])
         y = (torch.cat([self.dropout(features[-1]).transpose(0, 1), x], dim=-1) @ self.write).unflatten(2, (-1, 6))
         if self.basis is not None:

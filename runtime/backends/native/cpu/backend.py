@@ -1,9 +1,9 @@
-"""graphkiln's own kernels on the CPU. They run the bundle's checkpoint at each item's own size, with no build."""
+"""graphkiln's own kernels on the CPU. They run the bundle's program at each item's own size, with no build."""
 
 import ctypes
-import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +13,10 @@ from graphkiln.runtime.backends.base import Backend
 from graphkiln.runtime.backends.cpu import cpu_name, usable_cores
 from graphkiln.runtime.backends.native.cpu.decoder import Decoder
 from graphkiln.runtime.backends.native.cpu.library import best_library, best_variant
-from graphkiln.runtime.backends.native.cpu.program import Machine
+from graphkiln.runtime.backends.native.cpu.machine import Machine
 from graphkiln.runtime.errors import BackendUnavailable
 from graphkiln.runtime.store.bundle import Bundle
-from graphkiln.runtime.tasks.decoding.rounds import Decode
-from graphkiln.runtime.tasks.steps import Network
+from graphkiln.runtime.tasks.decoding.rounds import Rounds
 from graphkiln.runtime.tasks.tensors import Tensors
 
 _HAS_INSTRUCTIONS = {"bf16": ("amx", "avx512bf16"), "int8": ("amx", "avx512bf16", "avx512", "avx2")}
@@ -27,7 +26,6 @@ _ITEMS_A_THREAD = 32  # In one call. More would save nothing, and take memory.
 @dataclass(frozen=True, slots=True)
 class _Opened:
     machine: Machine | Decoder
-    network: Network  # Without its steps, whose weights the machine has packed.
     compiled: Callable[[list[Any], np.ndarray, int], bool | None] | None
 
 
@@ -37,7 +35,7 @@ class NativeCpu(Backend):
     def __init__(self, bundle: Bundle, precision: str, threads: int | None, engines: Path | None = None) -> None:
         super().__init__(bundle, precision, threads, engines)
         self._batch = _ITEMS_A_THREAD * (threads or usable_cores())
-        self.warmup()  # A network that has no steps is declined here.
+        self.warmup()  # A network that has no program is declined here.
 
     @classmethod
     def identify(cls) -> tuple[str, str]:
@@ -75,18 +73,16 @@ class NativeCpu(Backend):
         return answers
 
     def run_encoded(self, items: Sequence[Tensors]) -> list[np.ndarray]:
-        opened = self.opened(None, self._open)
-        machine, network = opened.machine, opened.network
-        if isinstance(machine, Decoder):
+        if isinstance(machine := self.machine, Decoder):
             return machine.run_encoded(items)
         batches = (items[start : start + self._batch] for start in range(0, len(items), self._batch))
-        return [row for batch in batches for row in network.outputs(batch, machine(network.inputs(batch)))]
+        feeds = ([self.codec.for_a_program(item, machine.wanted) for item in batch] for batch in batches)
+        return [output for batch in feeds for output in machine(batch)]
 
     def _open(self) -> _Opened:
-        network, library = self.bundle.network(), best_library()
-        if isinstance(step := network.steps[0], Decode):
-            return _Opened(Decoder(library, step, self.threads or usable_cores()), network, None)
-        machine = Machine(library, network.steps, network.rows, self.precision, self.threads or usable_cores())
+        program, library, threads = self.bundle.program(), best_library(), self.threads or usable_cores()
+        if rounds := Rounds.of(program, self.codec):
+            return _Opened(Decoder(library, rounds, threads), None)
+        machine = Machine(library, program, self.codec.program_inputs, self.codec.output, self.precision, threads)
         entry = ctypes.cast(library.run_machine, ctypes.c_void_p).value or 0
-        compiled = self.host_path.on_cpu(entry, machine.handle, network.steps[0]) if self.host_path else None
-        return _Opened(machine, dataclasses.replace(network, steps=(), blocks=()), compiled)
+        return _Opened(machine, partial(self.host_path.on_cpu, entry, machine.handle) if self.host_path else None)

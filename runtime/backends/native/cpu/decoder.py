@@ -1,4 +1,4 @@
-"""The step Decode on the CPU, in kernels/decoder.h."""
+"""The operator Decode on the CPU, in kernels/decoder.h."""
 
 import ctypes
 import os
@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from graphkiln.runtime.tasks.decoding.rounds import Decode
+from graphkiln.runtime.tasks.decoding.rounds import Rounds
 from graphkiln.runtime.tasks.decoding.word import stacked
 from graphkiln.runtime.tasks.tensors import Tensors
 
@@ -20,16 +20,16 @@ _LEAST_WORDS_A_THREAD = 32
 class Decoder:
     """It is safe under threads, and runs without the GIL."""
 
-    def __init__(self, library: ctypes.CDLL, step: Decode, threads: int) -> None:
-        self.library, self.step, self.seconds, self.operations = library, step, 0.0, 0
-        tanner = step.tanner
-        real = [(table < step.width).T for table in tanner.checks]
+    def __init__(self, library: ctypes.CDLL, decode: Rounds, threads: int) -> None:
+        self.library, self.decode, self.seconds, self.operations = library, decode, 0.0, 0
+        tanner = decode.tanner
+        real = [(table < decode.width).T for table in tanner.checks]
         slots = np.split(np.arange(tanner.slots), np.cumsum([table.size for table in tanner.checks[:-1]], dtype=int))
         # The kernels take the edges check by check, with no padding.
         self._slot = np.concatenate([s.reshape(own.T.shape).T[own] for s, own in zip(slots, real, strict=True)])
         starts = np.cumsum([0, *np.concatenate([own.sum(1) for own in real])], dtype=np.int32)
-        self._arrays = starts, tanner.bit[self._slot], tanner.loopiness[self._slot], *step.packed()
-        sizes = step.width, len(starts) - 1, step.rounds, step.padded_width, step.units
+        self._arrays = starts, tanner.bit[self._slot], tanner.loopiness[self._slot], *decode.packed()
+        sizes = decode.width, len(starts) - 1, decode.rounds, decode.padded_width, decode.units
         description = np.array([*sizes, *(array.ctypes.data for array in self._arrays)], np.uint64)
         self._batch = threads * max(_LEAST_WORDS_A_THREAD, _EDGES_A_THREAD // len(self._slot))
         self._handle = library.open_decoder(description.ctypes.data, threads)
@@ -40,12 +40,12 @@ class Decoder:
 
     def answer(self, items: list[Any]) -> np.ndarray | None:
         """All posterior LLRs, if every item is a plain word of the code's length."""
-        llr = stacked(items, self.step.width)
+        llr = stacked(items, self.decode.width)
         return answers if llr is not None and np.isfinite(answers := self._decode(llr)).all() else None
 
     def run_encoded(self, items: Sequence[Tensors]) -> list[np.ndarray]:
         fresh = [item["llr"] for item in items if not item["only"]]
-        answers = iter(self._decode(np.array(fresh, np.float64).reshape(-1, self.step.width)))
+        answers = iter(self._decode(np.array(fresh, np.float64).reshape(-1, self.decode.width)))
         return [self._one_round(item) if item["only"] else next(answers) for item in items]
 
     def _one_round(self, item: Tensors) -> Any:
@@ -58,7 +58,7 @@ class Decoder:
             rounds = self.library.run_decoder(self._handle, part.ctypes.data, given, out[start:].ctypes.data, len(part))
             if rounds < 0:
                 raise MemoryError("the code is too large for this machine's memory")
-            self.operations += self.step.operations(len(part), rounds * len(self._slot))
+            self.operations += self.decode.operations(len(part), rounds * len(self._slot))
         self.seconds += perf_counter() - started
         return out
 

@@ -8,7 +8,7 @@ import numpy as np
 from graphkiln.runtime.backends.native.rounding import to_bf16
 
 VALUES_IN_A_WORD = {"fp32": 1, "bf16": 2, "int8": 4}
-_LINE = 16  # The words in a cache line.
+LINE = 16  # The words in a cache line.
 _INT8_LIMIT = 63  # 7 bits: without VNNI, a sum of two full 8-bit products saturates.
 
 
@@ -30,15 +30,15 @@ def pack_linear(weight: np.ndarray, bias: np.ndarray | None, precision: str, lan
         scale = np.abs(values := np.nan_to_num(values)).max(axis=2).clip(min=1e-20) / _INT8_LIMIT
         values = np.round(values / scale[..., None]).astype(np.int8)
     in_a_word = VALUES_IN_A_WORD[precision]
-    spare = 0, -outputs % _LINE, -inputs % (_LINE * in_a_word)
+    spare = 0, -outputs % LINE, -inputs % (LINE * in_a_word)
     words = np.ascontiguousarray(np.pad(values, [(0, count) for count in spare])).view(np.uint32)
-    used = words.reshape(len(words), -1, lanes, words.shape[2] // _LINE, _LINE).max(axis=(0, 2, 4)) > 0
+    used = words.reshape(len(words), -1, lanes, words.shape[2] // LINE, LINE).max(axis=(0, 2, 4)) > 0
 
     panels, pieces, size = [], [], 0
     for left, right, first, end in _panels(used, widest // lanes):
-        piece = words[:, left * lanes : right * lanes, first * _LINE : end * _LINE]
-        last = min(end * _LINE, -(-inputs // in_a_word))
-        panels.append((left * lanes, (right - left) * lanes, first * _LINE, last, size))
+        piece = words[:, left * lanes : right * lanes, first * LINE : end * LINE]
+        last = min(end * LINE, -(-inputs // in_a_word))
+        panels.append((left * lanes, (right - left) * lanes, first * LINE, last, size))
         pieces.append(piece.transpose(0, 2, 1).reshape(len(words), -1))
         size += piece[0].size
     table = np.array([*panels, (0, 0, 0, 0, size)], np.int64)
@@ -67,13 +67,16 @@ def _panels(used: np.ndarray, widest: int) -> list[tuple[int, int, int, int]]:
 
 
 def padded_rows(*rows: Any) -> np.ndarray:
-    table = np.stack(np.broadcast_arrays(*rows), axis=-2).astype(np.float32)
-    return _aligned(np.pad(table, [(0, 0)] * (table.ndim - 1) + [(0, -table.shape[-1] % _LINE)]))
+    return padded(np.stack(np.broadcast_arrays(*rows), axis=-2).astype(np.float32))
+
+
+def padded(table: np.ndarray) -> np.ndarray:
+    return _aligned(np.pad(table, [(0, 0)] * (table.ndim - 1) + [(0, -table.shape[-1] % LINE)]))
 
 
 def _aligned(array: np.ndarray) -> np.ndarray:
     """A copy that starts on a cache line."""
-    room = np.empty(array.size + _LINE, array.dtype)
-    copy = room[-room.ctypes.data // 4 % _LINE :][: array.size].reshape(array.shape)
+    room = np.empty(array.size + LINE, array.dtype)
+    copy = room[-room.ctypes.data // 4 % LINE :][: array.size].reshape(array.shape)
     copy[...] = array
     return copy

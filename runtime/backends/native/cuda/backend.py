@@ -1,4 +1,4 @@
-"""graphkiln's own kernels on a GPU. Graphs are packed at their own sizes, and a run is one CUDA graph."""
+"""graphkiln's own kernels on a GPU. Items are packed at their own sizes, and a run is one CUDA graph."""
 
 import hashlib
 import json
@@ -18,16 +18,15 @@ from graphkiln.runtime.backends.cuda.driver import Driver
 from graphkiln.runtime.backends.cuda.presence import is_stand_in, require_gpu
 from graphkiln.runtime.backends.native.cuda.decoder import DecoderProgram
 from graphkiln.runtime.backends.native.cuda.device import INDEX, Device, Index, Worker
-from graphkiln.runtime.backends.native.cuda.packing import HEADER, WORDS_A_ROW, Capacity, pack, words_of
-from graphkiln.runtime.backends.native.cuda.ppgn import Program
+from graphkiln.runtime.backends.native.cuda.lowered import BATCH_ROWS, Lowered
+from graphkiln.runtime.backends.native.cuda.packing import MOST_ITEMS, WORDS_A_ROW, Capacity, for_graphs
 from graphkiln.runtime.backends.native.cuda.tiles import Tiling
 from graphkiln.runtime.backends.pool import Pool
 from graphkiln.runtime.errors import BackendUnavailable, PassedOver
 from graphkiln.runtime.schema import parse
 from graphkiln.runtime.store.bundle import Bundle
-from graphkiln.runtime.tasks.decoding.rounds import Decode
+from graphkiln.runtime.tasks.decoding.rounds import Rounds
 from graphkiln.runtime.tasks.decoding.word import Word
-from graphkiln.runtime.tasks.steps import Pairs
 from graphkiln.runtime.tasks.tensors import Tensors
 
 try:
@@ -35,32 +34,19 @@ try:
 except ImportError:  # It was installed without a compiler.
     CALL = None
 
-# A run of this many rows fills the GPU several times over. More would only take memory.
-BATCH_ROWS = 32768
 
-
-def open_program(bundle: Bundle, precision: str, tiling: Tiling) -> tuple[Program | DecoderProgram, list[Capacity]]:
-    """The bundle's network, and every capacity that it may run at, the largest last."""
-    steps = (network := bundle.network()).steps
-    if isinstance(steps[0], Decode):
-        return (decoder := DecoderProgram(steps[0])), decoder.capacities
-    if not isinstance(steps[0], Pairs) or not network.pools_a_graph:
-        raise BackendUnavailable("it has kernels only for a graph's PPGN and the recipe decoder; use tensorrt")
-    nodes, table = bundle.largest["nodes"], bundle.largest["rows0"] * steps[0].channels
-    alone = Capacity.holding(1, nodes**2, HEADER + words_of(nodes, table, distances=steps[0].distances))
-    sizes = [1 << bits for bits in range(max(alone.rows, BATCH_ROWS).bit_length())]
-    found = (
-        Capacity.holding(graphs, rows, 0) for rows in sizes for graphs in (1, 2) if graphs > 1 or rows <= alone.rows
-    )
-    return Program(steps, precision, tiling), list(dict.fromkeys(found))
+def open_program(bundle: Bundle, precision: str, tiling: Tiling) -> Lowered | DecoderProgram:
+    if rounds := Rounds.of(program := bundle.program(), bundle.codec):
+        return DecoderProgram(rounds)
+    return Lowered(program, bundle.codec, bundle.largest, precision, tiling)
 
 
 @cache
 def kernels_version() -> str:
     """Machine code is tied to the source of the kernels and of their launches."""
     folder = Path(__file__).parent
-    files = [folder / f"{name}.py" for name in ("decoder", "device", "launch", "packing", "ppgn", "tiles")]
-    source = b"".join(file.read_bytes() for file in [*files, *sorted(folder.glob("kernels/*.py"))])
+    files = [*folder.glob("*.py"), *folder.glob("kernels/*.py"), *folder.parents[2].glob("program/passes/*.py")]
+    source = b"".join(file.read_bytes() for file in sorted(files))
     return f"kernels {hashlib.sha256(source).hexdigest()[:12]}"
 
 
@@ -71,8 +57,8 @@ class PackingBackend(Backend, ABC):
 
     def __init__(self, bundle: Bundle, precision: str, threads: int | None, engines: Path | None = None) -> None:
         super().__init__(bundle, precision, threads, engines)
-        self.program, self.capacities = open_program(bundle, precision, self.tiling())
-        self.words, self.outputs = WORDS_A_ROW * self.capacities[-1].rows, self.program.outputs
+        self.program: Any = open_program(bundle, precision, self.tiling())
+        self.words = WORDS_A_ROW * self.program.capacities[-1].rows
         self.workers = Pool[Any]()
 
     @classmethod
@@ -88,21 +74,16 @@ class PackingBackend(Backend, ABC):
     def new_worker(self) -> Any:
         """It has `packed`, a buffer of `words`; and `run(capacity)`, which gives the outputs."""
 
-    def pack(self, items: Sequence[Tensors], start: int, buffer: np.ndarray) -> tuple[int, int, int]:
-        if isinstance(self.program, DecoderProgram):
-            return self.program.pack(items, start, buffer)
-        return pack(items, start, BATCH_ROWS, buffer)
-
-    def run_encoded(self, items: Sequence[Tensors]) -> Any:
+    def run_encoded(self, items: Sequence[Tensors]) -> list[np.ndarray]:
         self.require_open()
-        raw, done = np.empty((len(items), self.outputs), np.float32), 0
+        prepared, outputs = self.program.prepare(items), list[np.ndarray]()
         with self.workers.borrowed(self.new_worker) as worker:
-            while done < len(items):
-                count, rows, words = self.pack(items, done, worker.packed)
+            while batch := prepared[len(outputs) : len(outputs) + MOST_ITEMS]:
+                count, rows, words = self.program.pack(batch, worker.packed)
                 started = perf_counter()
-                raw[done : (done := done + count)] = worker.run(Capacity.holding(count, rows, words))[:count]
+                outputs += self.program.unpack(batch[:count], worker.run(Capacity.holding(count, rows, words)))
                 self.network_seconds += perf_counter() - started
-        return raw
+        return outputs
 
 
 class NativeCuda(PackingBackend):
@@ -112,6 +93,7 @@ class NativeCuda(PackingBackend):
         self._index = parse(Index, json.loads(Path(engines or "", INDEX).read_bytes()))
         super().__init__(bundle, precision, threads, engines)
         self.emulated, self._call = is_stand_in(), self._compiled_call()
+        self._width = self.codec.output.type.width
         self._device = Device(self.program, self.engines, self._index.binaries)
         self._free = weakref.finalize(self, self._device.close, self.workers)  # Also if it is dropped unclosed.
 
@@ -129,18 +111,20 @@ class NativeCuda(PackingBackend):
         return self._index.tiling
 
     def new_worker(self) -> Worker:
-        return Worker(self._device, self.words, self.outputs)
+        return Worker(self._device, self.words, self.program.outputs)
 
     def _compiled_call(self) -> Callable[[list[Any], np.ndarray, Worker, Worker], Any] | None:
         if CALL and isinstance(self.program, DecoderProgram):
-            return partial(CALL.answer_words, Word, self.outputs, self.program.batch)
-        return partial(CALL.answer_graphs, self.host_path.encoder, BATCH_ROWS) if CALL and self.host_path else None
+            return partial(CALL.answer_words, Word, self.program.bits, self.program.batch)
+        if not (CALL and self.host_path and (described := for_graphs(self.program.packing)) is not None):
+            return None
+        return partial(CALL.answer_graphs, self.host_path.encoder, BATCH_ROWS, described)
 
     def answer_compiled(self, items: list[Any]) -> np.ndarray | None:
         if self._call is None:
             return None
         self.require_open()
-        answers = np.empty((len(items), self.outputs))
+        answers = np.empty((len(items), self._width))
         worker = self.workers.take(self.new_worker)  # `borrowed` would add a microsecond.
         try:
             if len(items) > 1:
@@ -165,7 +149,7 @@ class NativeCuda(PackingBackend):
         with self.workers.borrowed(self.new_worker) as one, self.workers.borrowed(self.new_worker) as other:
             for worker in (one, other):
                 worker.packed[:] = 0  # No graphs.
-                for capacity in reversed(self.capacities):  # The first one's memory serves them all.
+                for capacity in reversed(self.program.capacities):  # The first one's memory serves them all.
                     worker.run(capacity)
 
     def after_fork(self) -> None:

@@ -1,4 +1,4 @@
-"""The step Decode as one launch: its weights, tables, tiles and input. It needs neither Triton nor a GPU.
+"""The operator Decode as one launch: its weights, tables, tiles and input. It needs neither Triton nor a GPU.
 
 The input is a header, and each word's LLRs. The header has the number of words, and 1 if the only word is to have a
 single round, whose messages then follow its LLRs.
@@ -12,9 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from graphkiln.runtime.backends.native.cuda.launch import OUTPUT, PACKED, Launch, Pointer, Weights, power_of_two
-from graphkiln.runtime.backends.native.cuda.packing import MOST_GRAPHS, WORDS_A_ROW, Capacity
+from graphkiln.runtime.backends.native.cuda.packing import MOST_ITEMS, WORDS_A_ROW, Capacity
 from graphkiln.runtime.errors import BackendUnavailable
-from graphkiln.runtime.tasks.decoding.rounds import Decode
+from graphkiln.runtime.tasks.decoding.rounds import Rounds
 from graphkiln.runtime.tasks.tensors import Tensors
 
 HEADER_WORDS = 4
@@ -59,8 +59,8 @@ class DecoderPlan(NamedTuple):
 
 
 class DecoderProgram:
-    def __init__(self, step: Decode) -> None:
-        tanner, self.outputs = step.tanner, step.width
+    def __init__(self, decode: Rounds) -> None:
+        tanner, self.bits, self.outputs = decode.tanner, decode.width, MOST_ITEMS * decode.width
         if (degree := max(map(len, (*tanner.checks, *tanner.bits)))) > _LARGEST_DEGREE:
             raise BackendUnavailable(f"its kernel takes degrees up to {_LARGEST_DEGREE}, not {degree}; use tensorrt")
         ends = np.cumsum([table.size for table in tanner.checks])
@@ -77,14 +77,14 @@ class DecoderProgram:
         (check_tables, self._slots, _), (bit_tables, slots, real) = _tiled(checks, tile), _tiled(bits, tile)
         order = np.full(len(real), -1, np.int32)
         order[real] = np.argsort(tanner.column)[:-1]
-        bit = np.append(tanner.bit, [step.width])[self._slots]
+        bit = np.append(tanner.bit, [decode.width])[self._slots]
         arrays = {
-            "columns": np.append(_places(order, step.width), [-1])[bit].astype(np.int32),  # Each entry's belief.
+            "columns": np.append(_places(order, decode.width), [-1])[bit].astype(np.int32),  # Each entry's belief.
             "loopiness": np.append(tanner.loopiness, np.float32(0))[self._slots],
             "entries": np.append(_places(self._slots, tanner.slots), [-1])[slots].astype(np.int32),  # Each belief's.
             "order": order,  # Each belief's bit.
         }
-        channel, correction = step.packed()
+        channel, correction = decode.packed()
         self.weights, self._correction = Weights(), tuple(correction.tolist())
         self._pointers = {"packed": PACKED} | {
             k: self.weights.add(x) for k, x in ({"channel": channel} | arrays).items()
@@ -93,23 +93,29 @@ class DecoderProgram:
 
         entries, columns = len(self._slots), len(order)
         self._room = columns if on_the_chip else 2 * columns + entries
-        sizes = entries, columns, self._room, on_the_chip, tile, step.padded_width, 16 * self._warps
-        self._sizes = {"CODE": Shape(step.width, step.rounds, check_tables, bit_tables, *sizes)}
-        self.batch = min(MOST_GRAPHS, max(1, _MOST_SCRATCH // self._room))
-        alone = [Capacity.holding(1, 0, HEADER_WORDS + step.width + extra) for extra in (0, entries)]
-        many = [Capacity.holding(count, 0, HEADER_WORDS + count * step.width) for count in range(1, self.batch + 1)]
+        sizes = entries, columns, self._room, on_the_chip, tile, decode.padded_width, 16 * self._warps
+        self._sizes = {"CODE": Shape(decode.width, decode.rounds, check_tables, bit_tables, *sizes)}
+        self.batch = min(MOST_ITEMS, max(1, _MOST_SCRATCH // self._room))
+        alone = [Capacity.holding(1, 0, HEADER_WORDS + decode.width + extra) for extra in (0, entries)]
+        many = [Capacity.holding(count, 0, HEADER_WORDS + count * decode.width) for count in range(1, self.batch + 1)]
         self.capacities = sorted({*alone, *many})
 
     def plan(self, capacity: Capacity) -> DecoderPlan:
-        room = (WORDS_A_ROW * capacity.rows - HEADER_WORDS) // self.outputs
-        words = 1 if capacity.graphs == 1 else min(self.batch, room)
+        room = (WORDS_A_ROW * capacity.rows - HEADER_WORDS) // self.bits
+        words = 1 if capacity.items == 1 else min(self.batch, room)
         launch = Launch("decode", self._pointers, self._sizes, (words, 1, 1), self._warps, 1, 128, self._correction)
         return DecoderPlan([launch], 4 * words * self._room)
 
-    def pack(self, items: Sequence[Tensors], start: int, buffer: np.ndarray) -> tuple[int, int, int]:
-        """As many words from `start` on as a launch takes -> their number, no rows of pairs, and the buffer's words."""
-        fresh = [item["llr"] for item in takewhile(lambda item: not item["only"], items[start : start + self.batch])]
-        reals = np.concatenate(fresh or [items[start]["llr"], np.pad(items[start]["messages"], (0, 1))[self._slots]])
+    def prepare(self, items: Sequence[Tensors]) -> Sequence[Tensors]:
+        return items
+
+    def unpack(self, items: Sequence[Tensors], output: np.ndarray) -> list[np.ndarray]:
+        return list(output.reshape(-1, self.bits)[: len(items)].copy())
+
+    def pack(self, items: Sequence[Tensors], buffer: np.ndarray) -> tuple[int, int, int]:
+        """As many words as a launch takes -> their number, no rows of pairs, and the buffer's words."""
+        fresh = [item["llr"] for item in takewhile(lambda item: not item["only"], items[: self.batch])]
+        reals = np.concatenate(fresh or [items[0]["llr"], np.pad(items[0]["messages"], (0, 1))[self._slots]])
         buffer[:2] = len(fresh) or 1, not fresh
         buffer[HEADER_WORDS : (end := HEADER_WORDS + len(reals))].view(np.float32)[:] = reals
         return len(fresh) or 1, 0, end

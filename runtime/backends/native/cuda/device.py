@@ -15,8 +15,8 @@ from graphkiln.runtime.backends.cuda.driver import Driver
 from graphkiln.runtime.backends.cuda.lane import Lane, LaneWorker
 from graphkiln.runtime.backends.native.cuda.decoder import DecoderProgram
 from graphkiln.runtime.backends.native.cuda.launch import Launch
-from graphkiln.runtime.backends.native.cuda.packing import MOST_GRAPHS, WORDS_A_ROW, Capacity
-from graphkiln.runtime.backends.native.cuda.ppgn import Program
+from graphkiln.runtime.backends.native.cuda.lowered import Lowered
+from graphkiln.runtime.backends.native.cuda.packing import WORDS_A_ROW, Capacity
 from graphkiln.runtime.backends.native.cuda.tiles import Tiling
 from graphkiln.runtime.backends.pool import Pool
 
@@ -49,7 +49,7 @@ class Index:
 class Device:
     """The machine code, and the one copy of the weights."""
 
-    def __init__(self, program: Program | DecoderProgram, folder: Path, binaries: dict[str, Binary]) -> None:
+    def __init__(self, program: Lowered | DecoderProgram, folder: Path, binaries: dict[str, Binary]) -> None:
         self.program, self.binaries, self.driver = program, binaries, Driver()
         self._functions: dict[str, Any] = {}
         api, call = self.driver.api, self.driver.call
@@ -81,7 +81,7 @@ class Device:
             early.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             early.value.programmaticStreamSerializationAllowed = 1
             config.attrs, config.numAttrs = [early], 1
-        values = [*(spaces[pointer.space] + pointer.offset for pointer in launch.pointers.values()), *launch.numbers]
+        values = [*(spaces[pointer.space] + pointer.offset for pointer in launch.arguments), *launch.numbers]
         values += [0] * (binary.parameters - len(values))  # Triton's own, for scratch that these do not use.
         types = tuple(ctypes.c_float if isinstance(value, float) else ctypes.c_void_p for value in values)
         self.driver.call(api.cuLaunchKernelEx, config, self._functions[launch.binary], (tuple(values), types), 0)
@@ -106,7 +106,7 @@ class Worker(LaneWorker):
         self.device, self._scratch, self._room = device, 0, 0
         with self.opening(driver := device.driver) as lane:
             self.packed = lane.pin(4 * words).view(np.int32)
-            self.output = lane.pin(4 * MOST_GRAPHS * outputs).view(np.float32).reshape(MOST_GRAPHS, outputs)
+            self.output = lane.pin(4 * outputs).view(np.float32)
             self._input = lane.allocate(4 * words)
             own = int(driver.context), int(lane.stream), self.packed.ctypes.data, words, self.output.ctypes.data
             self.handles = np.array([*map(driver.address_of, _CALLED), *own, *[0] * 128], np.uint64)
@@ -117,10 +117,10 @@ class Worker(LaneWorker):
         self.settle()
         return self.output
 
-    def capture(self, graphs: int, rows: int, words: int) -> None:
+    def capture(self, items: int, rows: int, words: int) -> None:
         """The compiled call asks for a CUDA graph that it lacks."""
         with self.driver.current():
-            self.prepared(Capacity.holding(graphs, rows, words))
+            self.prepared(Capacity.holding(items, rows, words))
 
     def prepare(self, capacity: Capacity) -> Callable[[], None]:
         plan, lane = self.device.program.plan(capacity), self.lane
@@ -135,5 +135,5 @@ class Worker(LaneWorker):
                 self.device.launch(launch, spaces, lane.stream, follows=k > 0)
 
         executable = lane.capture(work)
-        self._graphs[capacity.rows.bit_length() - 1, int(capacity.graphs > 1)] = int(executable)
+        self._graphs[capacity.rows.bit_length() - 1, int(capacity.items > 1)] = int(executable)
         return partial(lane.launch, executable)

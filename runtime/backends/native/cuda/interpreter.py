@@ -17,8 +17,8 @@ from triton.runtime.jit import JITFunction
 
 from graphkiln.runtime.backends.native.cuda import kernels, numpy_language
 from graphkiln.runtime.backends.native.cuda.backend import PackingBackend, kernels_version
-from graphkiln.runtime.backends.native.cuda.launch import BYTES, Launch
-from graphkiln.runtime.backends.native.cuda.packing import MOST_GRAPHS, WORDS_A_ROW, Capacity
+from graphkiln.runtime.backends.native.cuda.launch import BYTES, Launch, Pointer
+from graphkiln.runtime.backends.native.cuda.packing import WORDS_A_ROW, Capacity
 from graphkiln.runtime.backends.native.cuda.tiles import Tiling, default_tiling
 from graphkiln.runtime.backends.pool import Worker
 from graphkiln.runtime.errors import CheckFailed
@@ -49,7 +49,7 @@ class _Worker(Worker):
     def __init__(self, backend: Interpreted) -> None:
         self.program, self.packed = backend.program, np.full(backend.words, -1, np.int32)
         self.report = backend.report
-        self.output = np.empty((MOST_GRAPHS, backend.outputs), np.float32)
+        self.output = np.empty(self.program.outputs, np.float32)
 
     def run(self, capacity: Capacity) -> np.ndarray:
         plan = self.program.plan(capacity)
@@ -58,7 +58,7 @@ class _Worker(Worker):
             "packed": self.packed[: WORDS_A_ROW * capacity.rows].copy(),
             "weights": np.frombuffer(self.program.weights, np.uint8),
             "scratch": np.full(plan.scratch, 0xFF, np.uint8),
-            "output": self.output.ravel(),
+            "output": self.output,
         }
         for k, launch in enumerate(plan.launches):
             self.report(f"interpreting the kernels on a batch of {self.packed[0]}", k, len(plan.launches))
@@ -67,10 +67,11 @@ class _Worker(Worker):
 
 
 def _interpret(launch: Launch, spaces: dict[str, np.ndarray]) -> None:
-    arguments = launch.constants | {"ARCH": 0} | ({"numbers": launch.numbers} if launch.numbers else {})
-    for name, pointer in launch.pointers.items():
-        buffer, first = spaces[pointer.space].view(_TYPES[pointer.dtype]), pointer.offset // BYTES[pointer.dtype]
-        arguments[name] = numpy_language.Pointers(buffer, np.array(first))
+    def pointers(x: Pointer) -> numpy_language.Pointers:
+        return numpy_language.Pointers(spaces[x.space].view(_TYPES[x.dtype]), np.array(x.offset // BYTES[x.dtype]))
+
+    arguments = launch.constants | launch.moved(pointers).pointers | {"ARCH": 0}
+    arguments |= {"numbers": launch.numbers} if launch.numbers else {}
     kernel, numpy_language.running.grid = _on_numpy(getattr(kernels, launch.kernel).fn), launch.grid
     try:
         with np.errstate(all="ignore"):
@@ -88,7 +89,7 @@ def _on_numpy(function: FunctionType) -> Callable[..., Any]:
         if value is tl:
             return numpy_language
         if isinstance(value, JITFunction | InterpretedFunction):
-            return _on_numpy(value.fn)
+            return lambda *arguments: _on_numpy(value.fn)(*arguments)  # It may call itself.
         return value.value if isinstance(value, tl.constexpr) else getattr(numpy_language, name, value)
 
     used = {

@@ -52,6 +52,9 @@ class Pointers:
     def __add__(self, step: Any) -> "Pointers":
         return Pointers(self.buffer, self.at + np.asarray(step))
 
+    def __sub__(self, step: Any) -> "Pointers":
+        return self + -step
+
     def __getitem__(self, axes: Any) -> "Pointers":
         return Pointers(self.buffer, self.at[axes])
 
@@ -126,7 +129,7 @@ def num_programs(axis: int) -> int:
 
 PropagateNan = SimpleNamespace(ALL=True)
 static_range = builtins.range
-constexpr = pointer_type = multiple_of = max_contiguous = max_constancy = debug_barrier = _itself
+constexpr = pointer_type = multiple_of = max_contiguous = static_assert = debug_barrier = _itself
 sum, max, xor_sum = map(_reduction, (np.add, np.fmax, np.bitwise_xor))
 abs, exp, log, floor, sqrt, sqrt_rn = map(_of_tensors, (np.abs, np.exp, np.log, np.floor, np.sqrt, np.sqrt))
 minimum, where, fast_dividef, fma = map(_of_tensors, (np.fmin, np.where, np.divide, lambda a, b, c: a * b + c))

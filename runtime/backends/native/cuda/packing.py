@@ -1,25 +1,27 @@
-"""The kernels' input: several graphs in one buffer of 32-bit words, with no padding. call/packing.h writes the same.
+"""The kernels' input: several items in one buffer of 32-bit words, with no padding. call/packing.h writes the same.
 
-    a header          graphs, rows, bands, where the bands' records start, where the graphs' do; and counters at 0
-    for each row      where its row of a table starts
-    for each row      its distance, if there are any
-    for each band     its graph's nodes and first row, and the band's first node
-    for each graph    its nodes and first row, and a counter at 0
-    for each graph    its table
+    a header          items, bands, where the bands start, where the records do; counters at 0
+    for each slot     the rows of all items. A slot is a kind of row, such as a pair of nodes.
+    for each input    where it starts
+    each input        every item's in turn. An index counts through all items' rows.
+    for each band     its item's nodes and first pair, and the band's first node
+    for each item     a record: a counter at 0; and for each slot, the item's rows and the first of them
 
-A row is a pair of nodes. A band is the rows of up to four nodes, and is the unit by which programs share the work.
+A band is the pairs of up to four nodes, and is the unit by which programs share a product.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from graphkiln.runtime.tasks.tensors import Tensors
+from graphkiln.runtime.program.types import Axes, Type, rows_of
+from graphkiln.runtime.tasks.tensors import Dims, Tensors
 
-HEADER, FIELDS = 64, 5
-BAND, RECORD = 4, 3
-MOST_GRAPHS = 256
+HEADER, FIELDS = 64, 4
+BAND, BAND_WORDS = 4, 3
+MOST_ITEMS = 256
 LEAST_ROWS = 128  # The tallest tile.
 WORDS_A_ROW = 4
 
@@ -28,38 +30,85 @@ class Capacity(NamedTuple):
     """What one CUDA graph has grids and buffers for. It runs anything smaller, at nearly that one's own cost."""
 
     rows: int
-    graphs: int
+    items: int
 
     @classmethod
-    def holding(cls, graphs: int, rows: int, words: int) -> "Capacity":
+    def holding(cls, items: int, rows: int, words: int) -> "Capacity":
         rows = 1 << (max(rows, LEAST_ROWS, -(-words // WORDS_A_ROW)) - 1).bit_length()
-        return cls(rows, 1 if graphs == 1 else min(rows, MOST_GRAPHS))
+        return cls(rows, 1 if items == 1 else min(rows, MOST_ITEMS))
 
 
-def words_of(nodes: int, table: int, *, distances: bool) -> int:
-    """What one graph, whose table has so many entries, takes beside the header."""
-    return (1 + distances) * nodes**2 + RECORD * (1 + -(-nodes // BAND)) + table
+@dataclass
+class Packing:
+    """What one program needs. Among the `inputs` are the "spans of" and the "members of" each index of a scatter."""
+
+    slots: list[Axes]
+    inputs: dict[str, Type]
+    pairs: Axes | None = None  # Of its products.
+
+    def slot(self, axes: Axes) -> int:
+        if axes not in self.slots:
+            self.slots.append(axes)
+        return self.slots.index(axes)
+
+    def input(self, name: str, kind: Type) -> int:
+        """Its place among the inputs."""
+        self.inputs[name] = kind
+        for axes in (kind.axes, kind.indexes or ()):
+            self.slot(axes)
+        return list(self.inputs).index(name)
+
+    def needs(self, sizes: Dims) -> tuple[list[int], int]:
+        """One item's rows in each slot, and its words beside the header."""
+        bands = -(-rows_of(self.pairs[:1], sizes) // BAND) if self.pairs else 0
+        values = sum(rows_of(kind.axes, sizes) * kind.width for kind in self.inputs.values())
+        return [rows_of(axes, sizes) for axes in self.slots], values + BAND_WORDS * bands + 1 + 2 * len(self.slots)
+
+    @property
+    def header(self) -> int:
+        return HEADER + len(self.slots) + len(self.inputs)
+
+    def pack(self, items: Sequence[tuple[Tensors, Dims]], most_rows: int, buffer: np.ndarray) -> tuple[int, int, int]:
+        """As many as fit, and at least one -> their number, the most rows in any slot, and the words."""
+        firsts, words = [np.zeros(len(self.slots), int)], self.header
+        for _, sizes in items[:MOST_ITEMS]:
+            rows, own = self.needs(sizes)
+            if len(firsts) > 1 and ((firsts[-1] + rows).max() > most_rows or words + own > len(buffer)):
+                break
+            firsts.append(firsts[-1] + rows)
+            words += own
+        taken = list(zip(items, firsts[:-1], strict=False))
+
+        def of_all(name: str, kind: Type) -> np.ndarray:
+            if kind.indexes is not None:
+                return np.concatenate([x[name] + first[self.slot(kind.indexes)] for (x, _), first in taken], axis=None)
+            joined = np.concatenate([x[name] for (x, _), _ in taken], axis=None)
+            return joined if " of " in name else joined.astype(np.float32).view(np.int32)
+
+        sides = [
+            (rows_of(self.pairs[:1], sizes), first[self.slot(self.pairs)]) for (_, sizes), first in taken if self.pairs
+        ]
+        bands = np.array([(n, first, top) for n, first in sides for top in range(0, n, BAND)], int)
+        spans = np.stack([np.diff(firsts, axis=0), firsts[:-1]], axis=2).reshape(len(taken), -1)
+        parts = [*(of_all(name, kind) for name, kind in self.inputs.items()), bands, np.pad(spans, ((0, 0), (1, 0)))]
+        *starts, bands_at, records_at, _ = np.cumsum([self.header, *(part.size for part in parts)])
+        header = len(taken), len(bands), bands_at, records_at, *[0] * (HEADER - FIELDS), *firsts[-1], *starts
+        buffer[:words] = np.concatenate([header, *parts], axis=None)
+        return len(taken), int(firsts[-1].max()), words
 
 
-def pack(items: Sequence[Tensors], start: int, most_rows: int, buffer: np.ndarray) -> tuple[int, int, int]:
-    """As many items from `start` on as fit, and at least one -> the graphs, the rows and the words."""
-    taken, graphs, rows, words = list[Tensors](), list[tuple[int, int, int]](), 0, HEADER
-    for item in items[start : start + MOST_GRAPHS]:
-        n = len(item["index0"])
-        needed = words_of(n, item["table"].size, distances="distance" in item)
-        if taken and (rows + n * n > most_rows or words + needed > len(buffer)):
-            break
-        taken.append(item)
-        graphs.append((n, rows, 0))
-        rows, words = rows + n * n, words + needed
-    bands = [(n, first, i) for n, first, _ in graphs for i in range(0, n, BAND)]
-    tables_at = words - np.cumsum([item["table"].size for item in reversed(taken)])[::-1]
-    graphs_at = tables_at[0] - RECORD * len(graphs)
-
-    def reals(name: str) -> list[np.ndarray]:
-        return [item[name].astype(np.float32).view(np.int32) for item in taken if name in item]
-
-    header = len(graphs), rows, len(bands), graphs_at - RECORD * len(bands), graphs_at, *[0] * (HEADER - FIELDS)
-    pairs = [at + item["index0"] * item["table"].shape[1] for at, item in zip(tables_at, taken, strict=True)]
-    buffer[:words] = np.concatenate([header, *pairs, *reals("distance"), bands, graphs, *reals("table")], axis=None)
-    return len(taken), rows, words
+def for_graphs(packing: Packing) -> np.ndarray | None:
+    """As call/packing.h reads it, if it can: the numbers of slots and of inputs, and the slots of the products' pairs and
+    of the table. Then each slot's fixed rows and its powers of the nodes and the table's rows; and which each input is.
+    """
+    known = "table", "index0", "distance"
+    if not set(packing.inputs) <= set(known) or packing.pairs not in (None, ("nodes", "nodes")):
+        return None
+    own = [packing.slots.index(axes) if axes in packing.slots else -1 for axes in (packing.pairs, ("rows0",))]
+    slots = [
+        (rows_of(axes, {"nodes": 1, "rows0": 1}), axes.count("nodes"), axes.count("rows0")) for axes in packing.slots
+    ]
+    head = len(slots), len(packing.inputs), *own
+    return np.concatenate(
+        [head, slots, np.array(list(map(known.index, packing.inputs)), int)], axis=None, dtype=np.int64
+    )

@@ -33,7 +33,7 @@ class Joins:
 
 @dataclass(frozen=True)
 class Tiles:
-    twin: LinearTile  # For m1 and m2, which side by side are twice as wide as m4.
+    joined: LinearTile  # For m1 and m2, which side by side are twice as wide as m4.
     linear: LinearTile
     product: ProductTile
     joins: Joins
@@ -62,14 +62,14 @@ def candidates(precision: str, rows: str) -> dict[str, list[Any]]:
     """For each field of Tiles, with its default first. `rows` is a field of Tiling."""
     linear = [LinearTile(*tile) for tile in _LINEAR[precision, rows]]
     found: dict[str, list[Any]] = {
-        "twin": linear,
+        "joined": linear,
         "linear": linear,
         "product": [ProductTile(*tile) for tile in _PRODUCT[rows]],
     }
     if rows == "many":
         return found | {"joins": [Joins(first_layers=False, read_out=False)]}
     joins = [Joins(first, last) for first in (True, False) for last in (True, False)]
-    return found | {"twin": [linear[1], linear[0], *linear[2:]], "joins": joins}
+    return found | {"joined": [linear[1], linear[0], *linear[2:]], "joins": joins}
 
 
 def default_tiling(precision: str) -> Tiling:

@@ -55,36 +55,14 @@ class Placed {
   }
 
  private:
-  struct Round {
-    std::vector<int32_t> index, parent;
-    std::vector<Colours::Class> classes;
-  };
   Colours colours;
-  std::vector<Round> rounds;
+  std::vector<ColourRound> rounds;
 
   void refine() {
     if (rounds.empty()) colours.start(graph.index.data(), graph.n);
     colours.refine([](int64_t count, double, const auto& task) {
       for (int64_t k = 0; k < count; k++) task(k);
     });
-    rounds.push_back({colours.index, colours.parent, colours.classes});
+    rounds.push_back(colours);
   }
 };
-
-// The CPU kernels' first colours. With coordinates, each unordered pair is one, and has the radial basis too.
-inline void add_distances(Encoded& graph, int64_t width, int64_t radial, float low, float step) {
-  std::vector<float> table;
-  const int64_t n = graph.n;
-  table.reserve(n * (n + 1) / 2 * (width + 1 + radial));
-  graph.rows = 0;
-  for (int64_t i = 0; i < n; i++)
-    for (int64_t j = i; j < n; j++) {
-      const auto row = graph.table.begin() + graph.index[i * n + j] * width;
-      table.insert(table.end(), row, row + width);
-      table.push_back(graph.distance[i * n + j]);
-      const float position = (std::log(table.back() + 1e-3f) - low) * step;
-      for (int64_t c = 0; c < radial; c++) table.push_back(std::exp(-std::min((position - c) * (position - c), 30.f)));
-      graph.index[i * n + j] = graph.index[j * n + i] = graph.rows++;
-    }
-  graph.table = std::move(table);
-}

@@ -5,16 +5,18 @@
 #include <numeric>
 #include <vector>
 
-class Colours {
- public:
+struct ColourRound {
   struct Class {
     int32_t i, j, size;  // One of its pairs, and how many it has.
   };
-  int64_t n = 0;
-  std::vector<int32_t> index, before;  // Each pair's colour, now and a round earlier.
-  std::vector<int32_t> parent;         // Each colour's colour a round earlier.
+  std::vector<int32_t> index;   // Each pair's colour.
+  std::vector<int32_t> parent;  // Each colour's colour a round earlier.
   std::vector<Class> classes;
+};
 
+// It is the latest round.
+class Colours : public ColourRound {
+ public:
   void start(const int32_t* colours, int64_t nodes) {
     n = nodes, stable = false;
     index.assign(colours, colours + n * n), classes.clear();
@@ -57,6 +59,8 @@ class Colours {
   }
 
  private:
+  int64_t n = 0;
+  std::vector<int32_t> before;
   bool stable = false;  // No later round can split a class.
   std::vector<uint64_t> left, right, signature;
   std::vector<int32_t> slots;

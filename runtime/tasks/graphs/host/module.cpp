@@ -83,29 +83,31 @@ PyObject* run_on_cpu(Arguments a) {
   const Encoder& encoder = encoder_of(a[0]);
   const auto run = reinterpret_cast<Run>(PyLong_AsVoidPtr(a[1]));
   void* machine = PyLong_AsVoidPtr(a[2]);
-  expect(PyList_CheckExact(a[6]));
-  const int64_t count = PyList_Size(a[6]), outputs = encoder.outputs();
-  const Array out(a[7], WRITABLE);
-  double* answers = answers_of(encoder, out, integer(a[8]), count);
+  expect(PyList_CheckExact(a[3]));
+  const int64_t count = PyList_Size(a[3]), outputs = encoder.outputs();
+  const Array out(a[4], WRITABLE);
+  double* answers = answers_of(encoder, out, integer(a[5]), count);
 
+  // Each graph's sizes, and then its program's inputs, in their layout's order.
   std::vector<Encoded> graphs(count);
+  std::vector<int32_t> sizes(2 * count);
   std::vector<Input> inputs;
   for (int64_t k = 0; k < count; k++) {
     Encoded& graph = graphs[k];
-    encoder.encode(PyList_GetItem(a[6], k), graph, answers + k * outputs);
-    if (encoder.distances)
-      add_distances(graph, encoder.width, integer(a[3]), PyFloat_AsDouble(a[4]), PyFloat_AsDouble(a[5]));
-    inputs.insert(inputs.end(), {{graph.table.data(), graph.rows}, {graph.index.data(), graph.n}});
+    encoder.encode(PyList_GetItem(a[3], k), graph, answers + k * outputs);
+    const int64_t rows = sizes[2 * k] = graph.rows, n = sizes[2 * k + 1] = graph.n;
+    inputs.insert(inputs.end(), {{&sizes[2 * k], 2}, {graph.table.data(), rows}, {graph.index.data(), n * n},
+                                 {graph.distance.data(), n * n}});
   }
   std::vector<float> raw(count * outputs);
-  const bool ran = run(machine, inputs.data(), count, 2, raw.data(), outputs);  // It lets go of the GIL.
+  const bool ran = run(machine, inputs.data(), count, 4, raw.data(), outputs);  // It lets go of the GIL.
   if (PyErr_Occurred()) return nullptr;                                         // A signal's handler has raised.
   return PyBool_FromLong(ran && encoder.finish(raw.data(), count, answers));
 }
 
 PyMethodDef methods[] = {method<make_encoder, 11>("make_encoder"), method<normalise_graph, 2>("normalise"),
                          method<place, 7>("place"),                method<finish, 4>("finish"),
-                         method<run_on_cpu, 9>("run_on_cpu"),      {}};
+                         method<run_on_cpu, 6>("run_on_cpu"),      {}};
 PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_host", nullptr, -1, methods};
 
 }  // namespace

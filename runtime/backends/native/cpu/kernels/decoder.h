@@ -246,11 +246,11 @@ void close_decoder(void* decoder) { delete static_cast<decoding::Decoder*>(decod
 int64_t run_decoder(void* opened, const double* llr, const float* messages, double* out, int64_t count) try {
   auto& decoder = *static_cast<decoding::Decoder*>(opened);
   decoding::Queue words{llr, messages, out, count};
-  const Hired hired(decoder.team);
-  const Crew crew{hired.team};
-  const int64_t threads = std::min<int64_t>(crew.size(), ceil_div(count, LANES));
+  const Lease lease(decoder.team);
+  const Workers workers{lease.team};
+  const int64_t threads = std::min<int64_t>(workers.size(), ceil_div(count, LANES));
   std::atomic<int64_t> rounds{0};
-  crew.for_each(threads, INFINITY, [&](int64_t) { rounds += decoding::Lanes(decoder.description).decode(words); });
+  workers.for_each(threads, INFINITY, [&](int64_t) { rounds += decoding::Lanes(decoder.description).decode(words); });
   return rounds;
 } catch (const std::exception&) {
   return -1;

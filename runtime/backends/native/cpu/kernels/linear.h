@@ -31,22 +31,27 @@ struct Block {
 struct Linear {
   const Weights& weights;
   const Rows &in, &out;
-  Addend first, second;
+  Source first, second;
   bool relu;
-  Table runs;
+  Table by;  // Each row's layer, if there is a stack.
 
-  int64_t layers() const { return runs.data ? runs.rows - 1 : 1; }
+  int64_t runs() const {
+    int64_t count = 1;
+    for (int64_t row = 1; row < by.rows; row++) count += by[row] != by[row - 1];
+    return count;
+  }
 
   // Into blocks of whole tiles, which are HEIGHT rows high. Returns the rows of the tallest.
   template <int64_t HEIGHT>
   int64_t cut(int threads, std::vector<Block>& blocks) const {
     int64_t tallest = 0;
     blocks.clear();
-    for (int64_t k = 0; k < layers(); k++) {
-      const int64_t start = runs.data ? runs[k] : 0, rows = (runs.data ? runs[k + 1] : in.count) - start;
+    for (int64_t start = 0, rows; start < in.count; start += rows) {
+      const int64_t k = by.data ? by[start] : 0;
+      for (rows = by.data ? 1 : in.count; start + rows < in.count && by[start + rows] == k;) rows++;
       int64_t parts = ceil_div(4 * in.stride * rows, 250'000);
       // Threads that share out the rows each read all the weights, and otherwise all the rows.
-      if (rows * weights.size() > Crew::WORTH_SHARING && rows >= threads * std::max<int64_t>(24, weights.outputs / 8))
+      if (rows * weights.size() > Workers::WORTH_SHARING && rows >= threads * std::max<int64_t>(24, weights.outputs / 8))
         parts = ceil_div(parts, threads) * threads;
       const int64_t each = parts <= 1 ? rows : ceil_div(rows, parts * HEIGHT) * HEIGHT;
       for (int64_t row = 0; row < rows; row += each) blocks.push_back({k, start + row, std::min(each, rows - row)});
@@ -67,17 +72,17 @@ constexpr int widest_panel(int64_t precision) {
 
 // A task is a chunk of a block's rows, by a panel. Returns the multiply-adds that it did not skip.
 template <Precision P>
-int64_t linear(const Linear& layer, bool matrix_unit, std::vector<Block>& blocks, Crew crew) {
+int64_t linear(const Linear& layer, bool matrix_unit, std::vector<Block>& blocks, Workers workers) {
   const Weights& w = layer.weights;
   const int64_t rows = layer.in.count, size = w.size();
-  const bool on_unit = P != FP32 && matrix_unit && rows >= 4 * layer.layers() && rows * size >= 20'000;
+  const bool on_unit = P != FP32 && matrix_unit && rows >= 4 * layer.runs() && rows * size >= 20'000;
   const bool listed = !on_unit && size >= 64 * layer.out.stride;  // Shorter lists save less than they cost.
   const int64_t tallest =
-      on_unit ? layer.cut<amx::HALF>(crew.size(), blocks) : layer.cut<TILE_ROWS<P>>(crew.size(), blocks);
+      on_unit ? layer.cut<amx::HALF>(workers.size(), blocks) : layer.cut<TILE_ROWS<P>>(workers.size(), blocks);
   const int64_t chunk = listed ? 48 : 96, chunks = ceil_div(tallest, chunk), panels = w.count;  // Of whole tiles.
 
   std::atomic<int64_t> multiply_adds{0};
-  crew.share(blocks.size() * panels * chunks, double(rows + 12 * blocks.size()) * size, [&](Turn& turn) {
+  workers.share(blocks.size() * panels * chunks, double(rows + 12 * blocks.size()) * size, [&](Turn& turn) {
     Scratch<Operand> x;
     std::optional<amx::Unit> unit;
     Ahead ahead;

@@ -1,113 +1,132 @@
-// Runs the programs that ../program.py writes. It is loaded with ctypes.
+// Makes the calls that ../calls.py lists. It is loaded with ctypes.
 #include "interrupts.h"  // First, as Python's header must be.
 
 #include "decoder.h"
+#include "indices.h"
 #include "linear.h"
 #include "max_product.h"
-#include "messages.h"
-#include "pairs.h"
+#include "pointwise.h"
+#include "product.h"
+#include "reductions.h"
+#include "rows.h"
 
 namespace {
 
-// These two are declared in program.py too.
+// These two are declared in calls.py and machine.py too.
 enum Kind {
-  LOAD, LINEAR,
-  COLOUR, REFINE, PRODUCT, STANDARDISE, POOL, POOL_NODES, SPREAD,
-  EDGES, OUTER, STACK, REDUCE, LAYER_NORM,
-  JOIN, PROPAGATE, CORRECT, BELIEFS,
+  INPUT, CONSTANT, DIAGONAL, COLOURS,
+  SPREAD, TAKE, GROUP,
+  LINEAR, POINTWISE, LAYER_NORM, PICK, JOIN, RESHAPE, SCATTER, REDUCE, STANDARDISE, PRODUCT,
+  START, PROPAGATE, CORRECT, SCORE,
 };
 
-struct Step {
+struct Call {
   int64_t kind, out, width;
-  int64_t a, b, c;  // Registers, or -1.
-  int64_t input;    // The number of the item's input that it reads; or -1, and it reads `constant`.
-  int64_t mode;     // A Reduction.
-  int64_t relu, flag;
+  int64_t values[3], indices[3], list;  // Registers, or -1. A value is read through its index.
+  int64_t mode, number, relu;
   double scalar;
-  const void* weights;
-  Table constant;
+  const void* data;
 };
 
 struct Workspace {
   std::vector<Rows> registers;
   std::vector<Block> blocks;
-  Colours colours;
+  ColourTables colours;
   MaxProduct messages;
   int64_t multiply_adds = 0;
 
   const Rows* optional(int64_t k) const { return k < 0 ? nullptr : &registers[k]; }
 
-  void perform(const Step& s, const Table* inputs, bool matrix_unit, Crew crew) {
+  // The first input is the item's sizes.
+  void perform(const Call& s, const Table* inputs, bool matrix_unit, Workers workers) {
     Rows& out = registers[s.out];
-    const Rows *a = optional(s.a), *b = optional(s.b), *c = optional(s.c);
-    const Table table = s.input < 0 ? s.constant : inputs[s.input];
+    const auto source = [&](int k) { return Source(optional(s.values[k]), optional(s.indices[k])); };
+    const Source a = source(0), b = source(1), c = source(2);
+    const Rows* x = optional(s.values[0]);
+    const Table list = s.list < 0 ? Table{} : registers[s.list].table();
+    const Sizes sizes{inputs[0]};
+    const auto* numbers = static_cast<const int64_t*>(s.data);
     const auto by_rows = [&](int64_t rows, const auto& make) {
       out.shape(rows, s.width);
-      crew.for_rows(rows, 8. * rows * out.stride, make);
+      workers.for_rows(rows, 8. * rows * out.stride, make);
     };
     switch (s.kind) {
-      case LOAD:
-        return by_rows(table.rows, [&](int64_t row, int64_t end) {
-          std::fill(out[row], out[end], 0.f);
-          for (; row < end; row++)
-            std::copy_n(static_cast<const float*>(table.data) + row * s.width, s.width, out[row]);
+      case INPUT: {
+        const auto [values, rows] = inputs[s.number];
+        if (!s.width) return out.borrow(values, rows, 0);
+        return by_rows(rows, [&, values = static_cast<const float*>(values)](auto... rows) {
+          reshape(values, s.width, s.width, out, rows...);
         });
+      }
+      case CONSTANT:
+        return out.borrow(s.data, s.number, s.width);
+      case DIAGONAL:
+        return by_rows(sizes.rows(numbers), [&, n = sizes(numbers[1])](int64_t row, int64_t end) {
+          for (std::fill(out[row], out[end], 0.f); row < end; row++) out[row][row % (n + 1) != 0] = 1;
+        });
+      case COLOURS:
+        return colours.write(ColourTables::Which(s.mode), s.number, list, sizes(numbers[1]), out, workers);
+
+      case SPREAD:
+        return spread(numbers, sizes, out);
+      case TAKE:
+        for (int32_t *taken = out.list(list.rows), k = 0; k < list.rows; k++) taken[k] = x->table()[list[k]];
+        return;
+      case GROUP:
+        return group(list, sizes.rows(numbers), out);
+
       case LINEAR: {
-        out.shape(a->count, s.width);
-        const Weights& weights = *static_cast<const Weights*>(s.weights);
-        const Addend carried(b, s.flag ? colours.parent.data() : nullptr);
+        out.shape(x->count, s.width);
+        const Weights& weights = *static_cast<const Weights*>(s.data);
         auto kernel = weights.precision == FP32   ? linear<FP32>
                       : weights.precision == BF16 ? linear<BF16>
                                                   : linear<INT8>;
-        multiply_adds += kernel({weights, *a, out, carried, c, bool(s.relu), table}, matrix_unit, blocks, crew);
+        multiply_adds += kernel({weights, *x, out, b, c, bool(s.relu), list}, matrix_unit, blocks, workers);
         return;
       }
-
-      case COLOUR:
-        return colours.start(static_cast<const int32_t*>(table.data), table.rows);
-      case REFINE:
-        return colours.refine([&](auto... job) { crew.for_each(job...); });
-      case PRODUCT:
-        out.shape(colours.classes.size(), s.width);
-        multiply_adds += out.count * colours.n * s.width;
-        return product(colours, *a, *b, s.scalar, out, crew);
-      case STANDARDISE:
-        out.shape(a->count, s.width);
-        return standardise(colours, *a, s.scalar, s.relu, out, crew);
-      case POOL:
-        out.shape(1, s.width);
-        return pool(colours, *a, s.flag, Reduction(s.mode), s.scalar, out, crew);
-      case POOL_NODES:
-        out.shape(colours.n, s.width);
-        return pool_nodes(colours, *a, s.flag, Reduction(s.mode), s.scalar, out, crew);
-      case SPREAD:
-        out.shape(colours.n * colours.n, s.width);
-        return spread(colours, *a, s.flag, out, crew);
-
-      case EDGES:
-        return by_rows(table.rows, [&](auto... rows) { edges(*a, *b, table, s.relu, out, rows...); });
-      case OUTER:
-        return by_rows(b->count, [&](auto... rows) { outer(*a, *b, out, rows...); });
-      case STACK:
-        out.shape(a->count + b->count, s.width);
-        std::copy((*b)[0], (*b)[b->count], std::copy((*a)[0], (*a)[a->count], out[0]));
-        return;
-      case REDUCE:
-        return by_rows(table[0] - 1, [&](auto... rows) {
-          (s.mode == MAX ? reduce<true> : reduce<false>)(*a, table, s.scalar, b, c, out, rows...);
-        });
+      case POINTWISE: {
+        const auto kernel = pointwise_kernel(s.mode, std::make_integer_sequence<int, FUNCTIONS>{});
+        return by_rows(source(s.number).count, [&](auto... rows) { kernel(a, b, c, s.relu, out, rows...); });
+      }
       case LAYER_NORM:
-        return by_rows(a->count, [&](auto... rows) {
-          layer_norm(*a, static_cast<const float*>(s.weights), s.scalar, out, rows...);
+        return by_rows(a.count, [&](auto... rows) {
+          layer_norm(*x, static_cast<const float*>(s.data), s.scalar, out, rows...);
         });
-
+      case PICK:
+        return by_rows(a.count, [&](auto... rows) {
+          pick(a, static_cast<const int32_t*>(s.data), s.number, out, rows...);
+        });
       case JOIN:
-        return messages.start(inputs + s.input);
+        return by_rows(a.count, [&](auto... rows) { join(a, b, out, rows...); });
+      case RESHAPE:
+        if (s.mode) return out.borrow(a.data, a.count * a.width / s.width, s.width);
+        return by_rows(a.count * a.width / s.width, [&](auto... rows) {
+          reshape(a.data, a.width, x->stride, out, rows...);
+        });
+      case SCATTER:
+        return by_rows(list[0] - 1, [&](auto... rows) {
+          (s.mode == MAX ? scatter<true> : scatter<false>)(*x, list, s.scalar, b, c, out, rows...);
+        });
+      case REDUCE:
+        out.shape(list.data ? list[0] - 1 : 1, s.width);
+        return reduce(a, list, b, Reduction(s.mode), out, workers);
+      case STANDARDISE:
+        out.shape(a.count, s.width);
+        return standardise(*x, b, s.scalar, s.relu, out, workers);
+      case PRODUCT: {
+        const int64_t n = sizes(numbers[1]);
+        out.shape(list.data ? list.rows : n * n, s.width);
+        multiply_adds += out.count * n * s.width;
+        return product({a, b, list, n, float(s.scalar), out}, x->count, registers[s.values[1]].count, workers);
+      }
+
+      case START:
+        return messages.start(inputs, sizes, numbers);
       case PROPAGATE:
-        return messages.propagate(s.scalar, s.width, out, crew);
+        return messages.propagate(s.scalar, s.width, out, workers);
       case CORRECT:
-        return messages.correct(*a);
-      case BELIEFS:
+        return messages.correct(*x);
+      case SCORE:
         return messages.answer(out);
     }
   }
@@ -122,7 +141,7 @@ struct Workspace {
 struct Machine {
   static constexpr size_t LARGEST_KEPT = 64 << 20;  // One huge item must not hold its memory for good.
 
-  const std::vector<Step> steps;
+  const std::vector<Call> calls;
   const int64_t registers;
   const unsigned long main_thread;
   const bool matrix_unit;
@@ -131,33 +150,34 @@ struct Machine {
   std::vector<std::unique_ptr<Workspace>> spares;
   std::atomic<int64_t> multiply_adds{0}, nanoseconds{0};  // In all its runs so far, for the benchmark.
 
-  Machine(const Step* first, int64_t count, int64_t registers, int threads, unsigned long main_thread, bool matrix_unit)
-      : steps(first, first + count),
+  Machine(const Call* first, int64_t count, int64_t registers, int threads, unsigned long main_thread, bool matrix_unit)
+      : calls(first, first + count),
         registers(registers),
         main_thread(main_thread),
         matrix_unit(matrix_unit),
         team(threads) {}
 
-  // The answer is the last step's rows.
-  void answer(const Table* inputs, float* output, Crew crew) {
+  // The answer is the last call's rows.
+  void answer(const Table* inputs, float* output, Workers workers) {
     std::unique_ptr<Workspace> space;
     if (std::lock_guard lock(spares_in_use); !spares.empty()) space = std::move(spares.back()), spares.pop_back();
     if (!space) space = std::make_unique<Workspace>(), space->registers.resize(registers);
-    for (size_t k = 0; k < steps.size(); k++) {
-      if (k % 32 == 31) crew.watch->check();  // A long step does so itself.
-      space->perform(steps[k], inputs, matrix_unit, crew);
+    space->colours.forget();
+    for (size_t k = 0; k < calls.size(); k++) {
+      if (k % 32 == 31) workers.watch->check();  // A long call does so itself.
+      space->perform(calls[k], inputs, matrix_unit, workers);
     }
     multiply_adds += std::exchange(space->multiply_adds, 0);
-    const Rows& last = space->registers[steps.back().out];
+    const Rows& last = space->registers[calls.back().out];
     for (int64_t row = 0; row < last.count; row++) std::copy_n(last[row], last.width, output + row * last.width);
     if (std::lock_guard lock(spares_in_use); space->bytes() < LARGEST_KEPT) spares.push_back(std::move(space));
   }
 
   // With items enough, each thread takes whole ones; otherwise they share each step. The bits are the same either way.
   bool answer_all(const Table* inputs, int64_t items, int64_t per_item, float* out, int64_t size, Watch& watch) try {
-    const Hired hired(team);
+    const Lease lease(team);
     const bool whole = items >= team.size();
-    const Crew among_items{whole ? hired.team : nullptr, &watch}, within_one{whole ? nullptr : hired.team, &watch};
+    const Workers among_items{whole ? lease.team : nullptr, &watch}, within_one{whole ? nullptr : lease.team, &watch};
     among_items.for_each(items, items > 1 ? INFINITY : 0,
                          [&](int64_t k) { answer(inputs + k * per_item, out + k * size, within_one); });
     nanoseconds += std::chrono::nanoseconds(Watch::Clock::now() - watch.started).count();
@@ -179,9 +199,9 @@ int64_t panel_width(int64_t precision) { return widest_panel(precision); }
 // Asks the system for it, so only a machine in a lower precision should.
 int64_t has_matrix_unit() { return amx::permitted(); }
 
-void* open_machine(const void* steps, int64_t count, int64_t registers, int64_t threads, unsigned long main_thread,
+void* open_machine(const void* calls, int64_t count, int64_t registers, int64_t threads, unsigned long main_thread,
                    int64_t matrix_unit) try {
-  return new Machine(static_cast<const Step*>(steps), count, registers, threads, main_thread, matrix_unit);
+  return new Machine(static_cast<const Call*>(calls), count, registers, threads, main_thread, matrix_unit);
 } catch (const std::exception&) {
   return nullptr;
 }

@@ -1,9 +1,7 @@
-// Max-product on a join graph, around the network that corrects it. train/tasks/factors/corrected.py is its original,
+// Max-product on a join graph, around the network that corrects it. train/tasks/factors/neural_max_product.py is its original,
 // and runtime/tasks/factors/join_graph.py describes the tables.
 #pragma once
-#include "team.h"
-
-#include "vectors.h"
+#include "indices.h"
 
 // For each result, the values that it sums or maximises over. A vector of results keeps only as many as it needs.
 class Lookup {
@@ -26,8 +24,8 @@ class Lookup {
 
   // out = the largest of the values, or `start` plus their sum. Both have room for whole vectors.
   template <bool MAXIMUM>
-  void apply(const float* values, const float* start, float* out, Crew crew) const {
-    crew.for_rows(ends.size(), 24. * indices.size(), [&](int64_t first, int64_t end) {
+  void apply(const float* values, const float* start, float* out, Workers workers) const {
+    workers.for_rows(ends.size(), 24. * indices.size(), [&](int64_t first, int64_t end) {
       const int32_t* index = indices.data() + (first ? ends[first - 1] : 0);
       for (int64_t k = first; k < end; k++) {
         Floats y = MAXIMUM ? all(values[0]) : load(start + k * LANES);
@@ -49,17 +47,19 @@ class Lookup {
 
 class MaxProduct {
  public:
-  // As in runtime/tasks/factors/map_steps.py.
+  // As in runtime/program/iterations.py, and ../calls.py.
   enum In {
-    SIZES, ROWS, UNARY, ALLOWED, TABLES, JOINT_ON_CYCLE,
-    EDGE_VARIABLE, EDGE_ENTRIES, ENTRY_EDGES, JOINT_ENTRIES, ENTRY_JOINTS,
+    ROWS, UNARY, ALLOWED, TABLES, JOINT_ON_CYCLE,
+    EDGE_VARIABLE, EDGE_ENTRIES, ENTRY_EDGES, JOINT_ENTRIES, ENTRY_JOINTS, INPUTS,
   };
-  enum Size { VARIABLES, STATES, JOINT_STATES, WIDTH, ARITY, JOINT_WIDTH, JOINT_ARITY };
+  enum Size { VARIABLES, STATES, JOINT_STATES, WIDTH, ARITY, JOINT_WIDTH, JOINT_ARITY, SIZES };
   static constexpr int NOTES = 4;
 
-  void start(const Table* given) {
-    in = given;
-    const Table sizes = in[SIZES];
+  // `wanted` has the number of each of those inputs, and then each of those axes.
+  void start(const Table* inputs, Sizes of_item, const int64_t* wanted) {
+    int64_t sizes[SIZES];
+    for (int k = 0; k < INPUTS; k++) in[k] = inputs[wanted[k]];
+    for (int k = 0; k < SIZES; k++) sizes[k] = of_item(wanted[INPUTS + k]);
     const int64_t entries = in[TABLES].rows;
     variables = sizes[VARIABLES], states = sizes[STATES], joint_states = sizes[JOINT_STATES];
     edges = in[EDGE_VARIABLE].rows, sides = 2 * in[JOINT_ON_CYCLE].rows;
@@ -102,7 +102,7 @@ class MaxProduct {
   }
 
   // `kept` is the share of its old message that a joint on a cycle keeps.
-  void propagate(float kept, int64_t width, Rows& out, Crew crew) {
+  void propagate(float kept, int64_t width, Rows& out, Workers workers) {
     float *to_factor = arriving + states, *over = crossing + joint_states;  // After the zeros that padding finds.
     for (int64_t e = 0; e < edges; e++) {
       const float* belief = beliefs + in[EDGE_VARIABLE][e] * states;
@@ -111,10 +111,10 @@ class MaxProduct {
     normalise(to_factor, edges, states, FORBIDDEN);
     for (int64_t side = 0; side < sides; side++)
       std::copy_n(joint + (side ^ 1) * joint_states, joint_states, over + side * joint_states);
-    from_edges.apply<false>(arriving, tables, total + 1, crew);
-    if (sides) from_joints.apply<false>(crossing, total + 1, total + 1, crew);
+    from_edges.apply<false>(arriving, tables, total + 1, workers);
+    if (sides) from_joints.apply<false>(crossing, total + 1, total + 1, workers);
     const auto send = [&](const Lookup& lookup, const float* own, float* sent, int64_t count, int64_t size) {
-      lookup.apply<true>(total, nullptr, sent, crew);
+      lookup.apply<true>(total, nullptr, sent, workers);
       for (int64_t k = 0; k < lookup.columns; k++) sent[k] -= own[k];
       normalise(sent, count, size, FORBIDDEN);
     };
@@ -150,10 +150,17 @@ class MaxProduct {
     believe();
   }
 
+  // The scores. The first note says how far to trust the beliefs.
   void answer(Rows& out) const {
-    out.shape(variables * states, 2);
+    out.shape(variables * states, 1);
     std::fill(out[0], out[out.count], 0.f);
-    for (int64_t k = 0; k < out.count; k++) out[k][0] = beliefs[k], out[k][1] = noted[NOTES * k];
+    for (int64_t first = 0; first < out.count; first += states) {
+      float trust = 0, count = 0;
+      for (int64_t k = first; k < first + states; k++)
+        trust += noted[NOTES * k] * reals(ALLOWED)[k], count += reals(ALLOWED)[k];
+      const float factor = SHARPNESS * std::exp(3 * trust / std::max(count, 1.f));
+      for (int64_t k = first; k < first + states; k++) out[k][0] = std::max(factor * beliefs[k], LOWEST);
+    }
   }
 
   size_t bytes() const {
@@ -162,7 +169,7 @@ class MaxProduct {
   }
 
  private:
-  static constexpr float ABSENT = -1e9, FORBIDDEN = -100;
+  static constexpr float ABSENT = -1e9, FORBIDDEN = -100, SHARPNESS = 4, LOWEST = -30;
   using Notes = float __attribute__((vector_size(4 * NOTES)));
   struct Place {
     int32_t slot, edge, variable, state;  // A row's place among all edges' states, and among all variables'.
@@ -222,7 +229,7 @@ class MaxProduct {
     }
   }
 
-  const Table* in = nullptr;
+  Table in[INPUTS];
   int64_t variables = 0, states = 0, edges = 0, sides = 0, joint_states = 0;
   Lookup from_edges, from_joints, for_edges, for_joints;
   std::vector<Place> places;

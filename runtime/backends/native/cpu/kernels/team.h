@@ -41,7 +41,7 @@ class Team {
 
   int size() const { return int(helpers.size()) + 1; }
 
-  // One caller at a time may share. `Hired` takes it, and gives it back.
+  // One caller at a time may share. `Lease` takes it, and gives it back.
   std::atomic<bool> in_use{false};
 
   template <class Job>
@@ -138,7 +138,7 @@ inline bool Turn::next(int64_t& task) {
 }
 
 // Who works on a call: a team, or the caller alone. `work` is in multiply-adds, or their equivalent in time.
-struct Crew {
+struct Workers {
   static constexpr double WORTH_SHARING = 5e5;  // About 10 microseconds.
   static constexpr double WORTH_WATCHING = 2e8;
 
@@ -172,10 +172,10 @@ struct Crew {
 };
 
 // A caller that finds the team busy works alone.
-class Hired {
+class Lease {
  public:
-  explicit Hired(Team& wanted) : team(wanted.size() > 1 && !wanted.in_use.exchange(true) ? &wanted : nullptr) {}
-  ~Hired() {
+  explicit Lease(Team& wanted) : team(wanted.size() > 1 && !wanted.in_use.exchange(true) ? &wanted : nullptr) {}
+  ~Lease() {
     if (team) team->in_use = false;
   }
   Team* const team;

@@ -15,7 +15,7 @@ struct Result {
   float* out;            // At row 0.
   const float* columns;  // Three padded rows: the bias; and for int8 each output's scale, and its weights' sum.
   int64_t stride;
-  Addend first, second;
+  Source first, second;
   bool activate;
 
   // Of R rows from `row` on, whose inputs had these ranges. It is called on a copy, since a store might change the

@@ -66,6 +66,12 @@ inline Floats at_most(Floats x, float high) { return x > high ? all(high) : x; }
 inline Floats relu(Floats x) { return at_least(x, 0); }
 inline Floats larger(Floats x, Floats y) { return (x > y) | (x != x) ? x : y; }
 
+// The others are 0, as the padding of a row must be.
+inline Floats first_lanes(Floats x, int64_t count) {
+  static constexpr int32_t NUMBERS[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load<Ints>(NUMBERS) < int32_t(count) ? x : Floats{};
+}
+
 // For x from -87 to 87: 2^n times Taylor's series of the rest.
 inline Floats exp(Floats x) {
   constexpr float ROUNDS_TO_WHOLE = 12582912;
@@ -145,29 +151,41 @@ struct Table {
   int32_t operator[](int64_t k) const { return static_cast<const int32_t*>(data)[k]; }
 };
 
+// A value: rows of reals; or with a width of 0, a list of rows.
 struct Rows {
   Buffer<float> buffer;
+  float* data = nullptr;  // In the buffer, unless it is borrowed.
   int64_t count = 0, width = 0, stride = 0;
 
-  void shape(int64_t rows, int64_t columns) {
-    count = rows, width = columns, stride = ceil_div(width, LINE) * LINE;
-    buffer.reserve(count * stride);
+  void borrow(const void* values, int64_t rows, int64_t columns) {
+    data = static_cast<float*>(const_cast<void*>(values));
+    count = rows, width = columns, stride = columns ? ceil_div(columns, LINE) * LINE : 1;
   }
-  float* operator[](int64_t row) const { return buffer.data() + row * stride; }
+  void shape(int64_t rows, int64_t columns) {
+    borrow(nullptr, rows, columns);
+    data = buffer.reserve(std::max<int64_t>(1, count * stride));
+  }
+  int32_t* list(int64_t rows) { return shape(rows, 0), reinterpret_cast<int32_t*>(data); }
+  Table table() const { return {data, count}; }
+  float* operator[](int64_t row) const { return data + row * stride; }
 };
 
-// Rows to add to a result: its own row, the row that `index` names, or one row for all.
-struct Addend {
+// How a kernel reads a value: row by row, or the rows that an index lists. A single row serves all rows.
+struct Source {
   const float* data = nullptr;
-  int64_t stride = 0;
   const int32_t* index = nullptr;
+  int64_t count = 0, width = 0, stride = 0;
 
-  Addend(const Rows* rows, const int32_t* index = nullptr) : index(index) {
-    if (rows) data = (*rows)[0], stride = rows->count == 1 ? 0 : rows->stride;
+  Source(const Rows* rows, const Rows* list) {
+    if (rows) data = rows->data, count = rows->count, width = rows->width, stride = count == 1 ? 0 : rows->stride;
+    if (list) index = static_cast<const int32_t*>(list->table().data), count = list->count;
   }
-  Addend from(int64_t column) const {
-    Addend rest = *this;
+  Source from(int64_t column) const {
+    Source rest = *this;
     return rest.data += data ? column : 0, rest;
   }
   const float* operator[](int64_t row) const { return data + (index ? index[row] : row) * stride; }
+
+  // Of one of its rows. A single channel serves all channels.
+  Floats vector(const float* row, int64_t column) const { return width == 1 ? all(*row) : load(row + column); }
 };

@@ -163,10 +163,14 @@ PyObject* answer(Source source, Arguments a) try {
   return nullptr;
 }
 
-PyObject* answer_graphs(Arguments a) { return answer(Graphs(encoder_of(a[0]), integer(a[1])), a + 2); }
+PyObject* answer_graphs(Arguments a) {
+  const Array described(a[2], CONTIGUOUS);
+  return answer(Graphs(encoder_of(a[0]), integer(a[1]), reinterpret_cast<const int64_t*>(described.data())), a + 3);
+}
+
 PyObject* answer_words(Arguments a) { return answer(Words(a[0], integer(a[1]), integer(a[2])), a + 3); }
 
-PyMethodDef methods[] = {method<answer_graphs, 6>("answer_graphs"), method<answer_words, 7>("answer_words"), {}};
+PyMethodDef methods[] = {method<answer_graphs, 7>("answer_graphs"), method<answer_words, 7>("answer_words"), {}};
 PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_call", nullptr, -1, methods};
 
 }  // namespace

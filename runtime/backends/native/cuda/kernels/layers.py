@@ -1,29 +1,21 @@
-"""Linear layers on the tensor cores. LAYER is a ppgn.Layer, INPUT a ppgn.Input, and TILE a tiles.LinearTile."""
+"""Linear layers on the tensor cores. LAYER is a layers.Layer, TILE a tiles.LinearTile, and the rest are reads.Read."""
 
 import triton
 import triton.language as tl
 
-from graphkiln.runtime.backends.native.cuda.kernels.chain import HEADER, PAIRS, take_turn
+from graphkiln.runtime.backends.native.cuda.kernels.chain import HEADER, take_turn
+from graphkiln.runtime.backends.native.cuda.kernels.functions import larger
+from graphkiln.runtime.backends.native.cuda.kernels.values import filled, value
 
 
 @triton.jit
-def relu(x: tl.tensor) -> tl.tensor:
-    return tl.maximum(x, 0.0, propagate_nan=tl.PropagateNan.ALL)
-
-
-@triton.jit
-def _input(packed: tl.tensor, row: tl.tensor, c: tl.tensor, INPUT: tl.constexpr) -> tl.tensor:
-    """Some rows and columns of the step Pairs. It is so narrow that whoever reads it makes it."""
-    reals, rows, c = packed.to(tl.pointer_type(tl.float32)), tl.load(packed + PAIRS), c[None, :]
-    own = tl.load(packed + HEADER + row, row < rows, 0)
-    x = tl.load(reals + own[:, None] + c, (row < rows)[:, None] & (c < INPUT.channels), 0.0)
-    if INPUT.distances:
-        distance = tl.load(reals + HEADER + rows + row, row < rows, 0.0)
-        away = ((tl.log(distance + 1e-3) - INPUT.low) * INPUT.density)[:, None] - (c - INPUT.channels - 1)
-        radial = (c > INPUT.channels) & (c <= INPUT.channels + INPUT.radial)
-        x = tl.where(radial, tl.exp(-tl.minimum(away * away, 30.0)), x)
-        x = tl.where(c == INPUT.channels, distance[:, None], x)
-    return x
+def _tile_of(
+    at: tl.tuple, row: tl.tensor, c: tl.tensor, X: tl.constexpr, WIDTH: tl.constexpr, LAYER: tl.constexpr
+) -> tl.tensor:
+    """With zeros past its width."""
+    row, c = row[:, None], c[None, :]
+    real = row < tl.load(at[0] + HEADER + LAYER.slot)
+    return tl.where(c < WIDTH, value(at, None, row, c, real, X) + filled(row, c, real, -0.0), 0.0)
 
 
 @triton.jit
@@ -60,7 +52,7 @@ def _product_step(
     """
     large, of_x, of_weights = sums
     if weights.dtype.element_ty == tl.float32:
-        high, low, upper, lower = _halves(x, weights, real, INPUTS)
+        high, low, upper, lower = _halves(x.to(tl.float32), weights, real, INPUTS)
         of_x = tl.dot(low, upper, of_x, input_precision="tf32")
         if ARCH == 90:
             of_weights = tl.dot(high, lower, of_weights, input_precision="tf32")
@@ -95,25 +87,26 @@ def _store(
     LAYER: tl.constexpr,
 ) -> None:  # fmt: skip
     y = sums[0] + (sums[1] + sums[2]) + bias
-    y = relu(y) if LAYER.relu else y
+    y = larger(y, 0.0) if LAYER.relu else y
     tl.store(out + row[:, None] * LAYER.out_stride + column[None, :], y.to(out.dtype.element_ty), real)
 
 
 @triton.jit
 def linear_tile(
-    packed: tl.tensor, x: tl.tensor, weights: tl.tensor, input_weights: tl.tensor, bias: tl.tensor, out: tl.tensor,
+    at: tl.tuple, x: tl.tensor, weights: tl.tensor, input_weights: tl.tensor, bias: tl.tensor, out: tl.tensor,
     across: tl.tensor, down: tl.tensor, group: tl.tensor,
-    LAYER: tl.constexpr, INPUT: tl.constexpr, TILE: tl.constexpr, ARCH: tl.constexpr,
+    LAYER: tl.constexpr, INPUT: tl.constexpr, ADDEND: tl.constexpr, TILE: tl.constexpr, ARCH: tl.constexpr,
 ) -> None:  # fmt: skip
     """A layer on x, on the network's input, or on both. The input is ready before the kernel's turn has come."""
     row, column, real, shift = _place(across, down, group, bias, LAYER, TILE)
     zeros = _zeros(TILE.rows, TILE.columns)
     y = zeros
     if INPUT is not None:
-        for start in tl.range(0, INPUT.width, 16, num_stages=1):
+        CHANNELS: tl.constexpr = (LAYER.input_channels + 15) // 16 * 16
+        for start in tl.range(0, CHANNELS, 16, num_stages=1):
             c = start + tl.arange(0, 16)
-            own = _of_outputs(input_weights, column, c, INPUT.width)
-            y = _short_product(y, _input(packed, row, c, INPUT), own, real, INPUT.width)
+            own = _of_outputs(input_weights, column, c, CHANNELS)
+            y = _short_product(y, _tile_of(at, row, c, INPUT, LAYER.input_channels, LAYER), own, real, CHANNELS)
     sums = y, zeros, zeros
     take_turn(ARCH)
     if LAYER.inputs:
@@ -124,18 +117,24 @@ def linear_tile(
             sums = _product_step(
                 sums, tl.load(x + k[None, :], inside[None, :], 0.0), own, inside[:, None] & real, LAYER.inputs, ARCH
             )
+    if ADDEND is not None:
+        shift += _tile_of(at, row, column, ADDEND, LAYER.addend_channels, LAYER)
     _store(out, sums, shift, row, column, real, LAYER)
 
 
 @triton.jit
 def linear(
     packed: tl.tensor, x: tl.tensor, weights: tl.tensor, input_weights: tl.tensor, bias: tl.tensor, out: tl.tensor,
-    LAYER: tl.constexpr, INPUT: tl.constexpr, TILE: tl.constexpr, ARCH: tl.constexpr,
+    sources: tl.tuple,
+    LAYER: tl.constexpr, INPUT: tl.constexpr, ADDEND: tl.constexpr, TILE: tl.constexpr, ARCH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Layers side by side, one for each step along the grid's third axis."""
-    across, down, group = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    if down * TILE.rows < tl.load(packed + PAIRS):
-        linear_tile(packed, x, weights, input_weights, bias, out, across, down, group, LAYER, INPUT, TILE, ARCH)
+    """Layers side by side, one for each step along the grid's third axis.
+
+    The first tiles run even if there are no rows, since a later kernel waits for earlier ones only through this one.
+    """
+    across, down, group, at = tl.program_id(0), tl.program_id(1), tl.program_id(2), (packed, sources)
+    if down * TILE.rows < tl.maximum(tl.load(packed + HEADER + LAYER.slot), 1):
+        linear_tile(at, x, weights, input_weights, bias, out, across, down, group, LAYER, INPUT, ADDEND, TILE, ARCH)
 
 
 @triton.jit
@@ -146,26 +145,27 @@ def _interleaved(k: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def first_layers(
-    packed: tl.tensor, input_weights: tl.tensor, input_bias: tl.tensor, weights: tl.tensor, bias: tl.tensor,
-    out: tl.tensor, LAYER: tl.constexpr, INPUT: tl.constexpr, TILE: tl.constexpr, ARCH: tl.constexpr,
+    packed: tl.tensor, input_bias: tl.tensor, weights: tl.tensor, input_weights: tl.tensor, bias: tl.tensor,
+    out: tl.tensor, sources: tl.tuple, LAYER: tl.constexpr, INPUT: tl.constexpr, TILE: tl.constexpr, ARCH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The first two layers of the first m1 and m2. The first is so narrow that each tile of the second repeats it."""
+    """Two layers on the network's input, with a ReLU between. The first is so narrow that each tile of the second repeats it."""
     TF32: tl.constexpr = weights.dtype.element_ty == tl.float32
+    CHANNELS: tl.constexpr = (LAYER.input_channels + 15) // 16 * 16
     down, group = tl.program_id(1), tl.program_id(2)
     take_turn(ARCH)
-    if down * TILE.rows < tl.load(packed + PAIRS):
+    if down * TILE.rows < tl.load(packed + HEADER + LAYER.slot):
         row, column, real, shift = _place(tl.program_id(0), down, group, bias, LAYER, TILE)
-        c, zeros = tl.arange(0, INPUT.width), _zeros(TILE.rows, TILE.columns)
-        x, sums = _input(packed, row, c, INPUT), (zeros, zeros, zeros)
+        c, zeros = tl.arange(0, CHANNELS), _zeros(TILE.rows, TILE.columns)
+        x, sums = _tile_of((packed, sources), row, c, INPUT, LAYER.input_channels, LAYER), (zeros, zeros, zeros)
         for start in range(0, LAYER.inputs, TILE.depth):
             k = start + tl.arange(0, TILE.depth)
             inside, first = k < LAYER.inputs, group * LAYER.inputs
-            own = _of_outputs(input_weights, first + (_interleaved(k) if TF32 else k), c, INPUT.width)
-            hidden = _short_product(_zeros(TILE.rows, TILE.depth), x, own, inside[None, :], INPUT.width)
+            own = _of_outputs(input_weights, first + (_interleaved(k) if TF32 else k), c, CHANNELS)
+            hidden = _short_product(_zeros(TILE.rows, TILE.depth), x, own, inside[None, :], CHANNELS)
             if TF32:  # Each thread then holds the very units that the tensor cores want from it next.
                 hidden = tl.reshape(hidden, (TILE.rows, TILE.depth // 8, 4, 2))
                 hidden = tl.reshape(tl.permute(hidden, (0, 1, 3, 2)), (TILE.rows, TILE.depth))
-            hidden = relu(hidden + tl.load(input_bias + first + k, inside, 0.0)[None, :])
+            hidden = larger(hidden + tl.load(input_bias + first + k, inside, 0.0)[None, :], 0.0)
             own = _of_outputs(weights, column, k, LAYER.inputs)
             sums = _product_step(sums, hidden, own, inside[:, None] & real, LAYER.inputs, ARCH)
         _store(out, sums, shift, row, column, real, LAYER)

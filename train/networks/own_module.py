@@ -2,8 +2,8 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
-from typing import Any, Self
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
@@ -11,14 +11,16 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from graphkiln.runtime.errors import BackendUnavailable, InputError
+from graphkiln.runtime.errors import InputError
 from graphkiln.train.networks.base import Network
 
 Arguments = Callable[[Mapping[str, Tensor]], tuple[Any, ...]]  # From a codec's tensors to those of `forward`.
 _IN_PLACE = "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"
 
 
-class Live(Network):
+class OwnModule(Network):
+    refused: ClassVar[dict[str, str]] = {"int8": "your own module may have fp32, fp16 or bf16"}
+
     def __init__(self, module: nn.Module, arguments: Arguments, ndim: int, dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
         self.module, self.arguments, self.ndim, self.dtype = module, arguments, ndim, dtype
@@ -48,34 +50,21 @@ class Live(Network):
             return self.module(*arguments), []
 
     def bulk_layers(self) -> list[str]:
-        return []
+        return [name for name, layer in self.module.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
+
+    @property
+    def own(self) -> nn.Module:
+        return self.module
+
+    def borrowed(self) -> AbstractContextManager[object]:
+        return borrowed(self.module)
 
     def frozen(self, dtype: torch.dtype = torch.float32) -> Self:
-        """In fp16 or bf16, only the linear layers compute in that type."""
         return type(self)(self.module, self.arguments, self.ndim, dtype)
 
-
-class Absent(Network):
-    """What a bundle's checkpoint has in a module's place, since no code is stored."""
-
-    def __init__(self, name: str) -> None:
-        super().__init__()
-        self.name = name
-
-    def trace(self, inputs: Mapping[str, Tensor]) -> tuple[Tensor, list[Tensor]]:
-        raise self.error()
-
-    def bulk_layers(self) -> list[str]:
-        raise self.error()
-
-    def frozen(self, dtype: torch.dtype = torch.float32) -> Self:
-        raise self.error()
-
-    def error(self) -> BackendUnavailable:
-        return BackendUnavailable(
-            f"this needs the PyTorch original, and a bundle holds none of the code of {self.name}; "
-            "to check other items or change the bundle, pass the module to graphkiln.export.export again"
-        )
+    def lowered(self, dtype: torch.dtype) -> Self:
+        """Only the linear layers compute in that type."""
+        return self.frozen(dtype)
 
 
 @contextmanager

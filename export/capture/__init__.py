@@ -1,0 +1,1 @@
+"""From a PyTorch module to a program: it runs on a small item, and each operation is raised as it happens."""

@@ -1,0 +1,216 @@
+"""A program as calls of the CPU kernels, operator by operator."""
+
+import ctypes
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from enum import IntEnum
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from graphkiln.runtime.backends.native.cpu.packing import (
+    LINE,
+    VALUES_IN_A_WORD,
+    Packed,
+    pack_linear,
+    padded,
+    padded_rows,
+)
+from graphkiln.runtime.program import operators as o
+from graphkiln.runtime.program.functions import FUNCTIONS
+from graphkiln.runtime.program.iterations import MaxProduct
+from graphkiln.runtime.program.passes.colours import TABLES, Colours
+from graphkiln.runtime.program.program import Program
+from graphkiln.runtime.program.stored import content_key
+from graphkiln.runtime.program.types import Axes, Declined, is_fixed
+
+# As in kernels/machine.cpp.
+Kind = IntEnum(
+    "Kind",
+    "INPUT CONSTANT DIAGONAL COLOURS SPREAD TAKE GROUP "
+    "LINEAR POINTWISE LAYER_NORM PICK JOIN RESHAPE SCATTER REDUCE STANDARDISE PRODUCT START PROPAGATE CORRECT SCORE",
+    start=0,
+)
+_REDUCTIONS = {"max": 0, "sum": 1, "mean": 2}
+_SHORT = 64  # A sum of so many rows may be taken in float32.
+_JOIN_GRAPH = "variables", "states", "joint_states", "width", "arity", "joint_width", "joint_arity"
+
+
+class Value(NamedTuple):
+    """The rows of a call's result, or those that an index lists."""
+
+    call: "Call"
+    index: "Call | None" = None
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """It stands for its result: rows of reals; or with a width of 0, a list of rows."""
+
+    kind: Kind
+    width: int
+    values: tuple[Value, ...] = ()
+    list: "Call | None" = None
+    settings: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def reads(self) -> tuple["Call", ...]:
+        return tuple(filter(None, (*(call for value in self.values for call in value), self.list)))
+
+
+class Translation:
+    """`tensors` and `sizes` name an item's inputs and its sizes, in the order in which the kernels get them."""
+
+    def __init__(
+        self, library: ctypes.CDLL, program: Program, tensors: Sequence[str], sizes: Sequence[str], precision: str
+    ) -> None:
+        self.library, self.precision, self.uses = library, precision, program.uses
+        self.tensors, self.sizes = tensors, sizes
+        self.packed: dict[Any, Packed] = {}
+        self.values: dict[o.Op, Value] = {}
+        self.spread, self.taken, self.groups = cache(self._spread), cache(self._taken), cache(self._groups)
+        self.stored = cache(self._stored)
+        for op in program.ops:
+            found = self._translate(op)
+            self.values[op] = found if isinstance(found, Value) else Value(found)
+        self.answer = self.whole(program.output)
+
+    def whole(self, op: o.Op) -> Call:
+        """With a row of its own for each of the operator's."""
+        return self.stored(self.values[op])
+
+    def _translate(self, op: o.Op) -> Call | Value:
+        def call(kind: Kind, *values: o.Op | Call | None, list: Call | None = None, **settings: Any) -> Call:
+            read = tuple(Value(x) if isinstance(x, Call) else self.values[x] for x in values if x)
+            return Call(kind, op.width if op.type.indexes is None else 0, read, list, settings)
+
+        whole = self.whole
+        match op:
+            case Colours():
+                first = (
+                    None if op.round < 0 else Call(Kind.INPUT, 0, settings={"number": 1 + self.tensors.index("index0")})
+                )
+                return call(
+                    Kind.COLOURS, list=first, mode=TABLES.index(op.table), number=op.round, data=self._axes(("nodes",))
+                )
+            case o.Input():
+                return call(Kind.INPUT, number=1 + self.tensors.index(op.tensor))
+            case o.Constant():
+                rows = op.values.reshape(-1, op.width)
+                return call(
+                    Kind.CONSTANT, data=padded(rows) if op.type.indexes is None else rows.copy(), number=len(rows)
+                )
+            case o.Diagonal():
+                return call(Kind.DIAGONAL, data=self._axes(op.axes))
+            case o.Linear():
+                data = self._packed(op.whole_weight, op.bias, bulk=op.bulk)
+                return call(Kind.LINEAR, whole(op.x), *op.addends, list=op.by and whole(op.by), data=data, relu=op.relu)
+            case o.Pointwise():
+                rows = [x.axes for x in op.xs].index(op.axes)
+                return self._fused(op) or call(
+                    Kind.POINTWISE, *op.xs, mode=list(FUNCTIONS).index(op.function), number=rows
+                )
+            case o.LayerNorm():
+                return call(Kind.LAYER_NORM, whole(op.x), scalar=op.epsilon, data=padded_rows(op.bias, op.weight, 1.0))
+            case o.Pick():
+                return call(
+                    Kind.PICK, op.x, **({"data": op.columns.copy()} if op.start is None else {"number": op.start})
+                )
+            case o.Join():
+                joined, *rest = map(self.values.__getitem__, op.xs)
+                for value in rest:
+                    joined = Value(Call(Kind.JOIN, joined.call.width + value.call.width, (joined, value)))
+                return joined
+            case o.Spread():
+                return self._through(op.x, self.spread(op.to, op.follows))
+            case o.Gather(x=o.Product()) if self.uses[op.x] == 1:  # Only the pairs that are wanted.
+                return replace(self.values[op.x].call, list=whole(op.index))
+            case o.Gather():
+                return self._through(op.x, whole(op.index))
+            case o.Reshape():
+                return call(Kind.RESHAPE, whole(op.x), mode=op.width % LINE == op.x.width % LINE == 0)
+            case o.Scatter():
+                groups, empty = self.groups(whole(op.index), op.axes), op.empty if op.how == "max" else 0
+                return call(Kind.SCATTER, whole(op.x), list=groups, mode=_REDUCTIONS[op.how], scalar=empty)
+            case o.Reduce():
+                over = tuple(axis for k, axis in enumerate(op.x.axes) if k not in op.keep)
+                short = is_fixed(over) and np.prod(over) <= _SHORT and op.how != "mean" and not op.counts
+                groups = self.groups(self.spread(op.x.axes, op.keep), op.axes) if op.keep or short else None
+                kind, x = (Kind.SCATTER, whole(op.x)) if short else (Kind.REDUCE, op.x)
+                return call(kind, x, op.counts, list=groups, mode=_REDUCTIONS[op.how])
+            case o.Standardise():
+                return call(Kind.STANDARDISE, whole(op.x), op.counts, scalar=op.epsilon)
+            case o.Product():
+                return call(Kind.PRODUCT, op.a, op.b, scalar=op.scale, data=self._axes(op.axes))
+            case MaxProduct():
+                return self._max_product(op)
+        raise Declined(op.name, op.place)
+
+    def _fused(self, op: o.Pointwise) -> Call | None:
+        """A ReLU or an addend joins the call before it, if nothing else reads that one's result."""
+        for x, other in zip(op.xs, op.xs[::-1], strict=True):
+            before = self.values[x].call
+            if self.uses[x] > 1 or x.type != op.type or isinstance(x, o.Spread | o.Gather | o.Join):
+                continue
+            if op.function == "relu" and before.kind in (Kind.POINTWISE, Kind.STANDARDISE):
+                return replace(before, settings=before.settings | {"relu": True})
+            if (
+                op.function == "add"
+                and before.kind == Kind.SCATTER
+                and len(before.values) < 3
+                and other.width == op.width
+            ):
+                return replace(before, values=(*before.values, self.values[other]))
+        return None
+
+    def _max_product(self, op: MaxProduct) -> Call:
+        """Each call reads the one before it, since the messages are kept from call to call."""
+
+        def layer(x: Call, name: str, *addends: Call, bias: Any = None, bulk: bool = False, relu: bool = False) -> Call:
+            weight, bias = op.weight(f"{name}.weight"), op.weight(f"{name}.bias") if bias is None else bias
+            settings = {"data": self._packed(weight, bias, bulk=bulk), "relu": relu}
+            return Call(Kind.LINEAR, len(weight), tuple(map(Value, (x, *addends))), None, settings)
+
+        wanted = [*(1 + self.tensors.index(name) for name in op.INPUTS[:-1]), *self._axes(_JOIN_GRAPH)[1:]]
+        state, context = (
+            Call(Kind.START, 0, settings={"data": np.array(wanted)}),
+            layer(self.whole(op.inputs[-1]), "context"),
+        )
+        kept = (1 + np.tanh(float(op.weight("joint_damping")) / 2)) / 2
+        for t in range(op.rounds):
+            x = Call(Kind.PROPAGATE, op.weight("read.weight").shape[1], (Value(state),), None, {"scalar": kept})
+            x = layer(x, "read", context, bias=op.weight("clock") * (t / op.rounds - 0.5), bulk=True, relu=True)
+            state = Call(Kind.CORRECT, 0, (Value(layer(layer(x, "mlp.0", bulk=True, relu=True), "mlp.1")),))
+        return Call(Kind.SCORE, 1, (Value(state),))
+
+    def _packed(self, weight: np.ndarray, bias: np.ndarray, *, bulk: bool) -> np.ndarray:
+        """A layer that runs several times is still one."""
+        precision = self.precision if bulk else "fp32"
+        if (key := (content_key(weight), content_key(bias), precision)) not in self.packed:
+            shape = self.library.vector_lanes(), self.library.panel_width(VALUES_IN_A_WORD[precision])
+            self.packed[key] = pack_linear(weight, bias, precision, *shape)
+        return self.packed[key].header
+
+    def _axes(self, axes: Axes, *more: int) -> np.ndarray:
+        return np.array(
+            [len(axes), *(x if isinstance(x, int) else -1 - self.sizes.index(x) for x in axes), *more], np.int64
+        )
+
+    def _through(self, x: o.Op, index: Call) -> Value:
+        call, earlier = self.values[x]
+        return Value(call, self.taken(earlier, index) if earlier else index)
+
+    def _stored(self, value: Value) -> Call:
+        if not value.index:
+            return value.call
+        return Call(Kind.PICK, value.call.width, (value,)) if value.call.width else self.taken(*value)
+
+    def _spread(self, axes: Axes, follows: tuple[int, ...]) -> Call:
+        return Call(Kind.SPREAD, 0, settings={"data": self._axes(axes, len(follows), *follows)})
+
+    def _taken(self, rows: Call, at: Call) -> Call:
+        return Call(Kind.TAKE, 0, (Value(rows),), at)
+
+    def _groups(self, index: Call, axes: Axes) -> Call:
+        return Call(Kind.GROUP, 0, (), index, {"data": self._axes(axes)})

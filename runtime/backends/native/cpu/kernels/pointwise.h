@@ -1,0 +1,87 @@
+// The operator Pointwise.
+#pragma once
+#include <array>
+
+#include "vectors.h"
+
+// As in runtime/program/functions.py.
+enum Function {
+  ADD, SUBTRACT, MULTIPLY, DIVIDE, MAXIMUM, MINIMUM, GREATER, EQUAL, WHERE,
+  RELU, ABS, SQRT, EXP, LOG, TANH, SIGMOID, GELU,
+  FUNCTIONS,
+};
+
+inline Floats polynomial(Floats x, std::initializer_list<float> highest_first) {
+  Floats y = {};
+  for (float c : highest_first) y = y * x + c;
+  return y;
+}
+
+inline Floats magnitude(Floats x) { return Floats(Words(x) & 0x7fffffff); }
+
+// For any x. Below float32's normal range it gives 0.
+inline Floats any_exp(Floats x) {
+  const Floats inner = at_least(at_most(x, 87), -87), y = exp(inner) * exp(at_least(at_most(x - inner, 87), -87));
+  return x != x ? x : y;
+}
+
+// x = 2^n m, with m near 1; and log m = 2 atanh((m - 1) / (m + 1)).
+inline Floats any_log(Floats x) {
+  const Ints tiny = x < 0x1p-126f, bits = Ints(tiny ? x * 0x1p24f : x), n = (bits - 0x3f3504f3) >> 23;
+  const Floats m = Floats(Words(bits) - (Words(n) << 23)), s = (m - 1) / (m + 1);
+  const Floats y = __builtin_convertvector(n + (tiny & -24), Floats) * 0.693147181f +
+                   s * polynomial(s * s, {2.f / 9, 2.f / 7, 2.f / 5, 2.f / 3, 2.f});
+  return x == 0 ? all(-INFINITY) : x < 0 ? all(NAN) : x < INFINITY ? y : x;
+}
+
+template <int F>
+inline Floats function(Floats a, Floats b, Floats c) {
+  if constexpr (F == ADD) return a + b;
+  if constexpr (F == SUBTRACT) return a - b;
+  if constexpr (F == MULTIPLY) return a * b;
+  if constexpr (F == DIVIDE) return a / b;
+  if constexpr (F == MAXIMUM) return larger(a, b);
+  if constexpr (F == MINIMUM) return -larger(-a, -b);
+  if constexpr (F == GREATER) return a > b ? all(1) : all(0);
+  if constexpr (F == EQUAL) return a == b ? all(1) : all(0);
+  if constexpr (F == WHERE) return a != 0 ? b : c;
+  if constexpr (F == RELU) return relu(a);
+  if constexpr (F == ABS) return magnitude(a);
+  if constexpr (F == SQRT) {
+    for (int lane = 0; lane < LANES; lane++) a[lane] = std::sqrt(a[lane]);
+    return a;
+  }
+  if constexpr (F == EXP) return any_exp(a);
+  if constexpr (F == LOG) return any_log(a);
+  if constexpr (F == TANH) {
+    const Floats series = a * polynomial(a * a, {62.f / 2835, -17.f / 315, 2.f / 15, -1.f / 3, 1.f});
+    return magnitude(a) < 0.25f ? series : 1 - 2 / (any_exp(2 * a) + 1);
+  }
+  if constexpr (F == SIGMOID) return 1 / (1 + any_exp(-a));
+  if constexpr (F == GELU) {  // The normal distribution's tail, from Abramowitz and Stegun's 7.1.26.
+    const Floats t = 1 / (1 + 0.231641888f * magnitude(a)), height = exp(at_least(-0.5f * a * a, -87));
+    const Floats tail = height * polynomial(t, {0.530702714f, -0.726576013f, 0.710706871f, -0.142248368f, 0.127414796f, 0});
+    return a * (a < 0 ? tail : 1 - tail);
+  }
+}
+
+template <int F>
+void pointwise_rows(Source a, Source b, Source c, bool activate, const Rows& out, int64_t row, int64_t end) {
+  const Floats least = all(activate ? 0 : -INFINITY);
+  const int64_t stride = out.stride, width = out.width, whole = width / LANES * LANES;
+  for (float* result = out[row]; row < end; row++, result += stride) {
+    const float *x = a[row], *y = F <= WHERE ? b[row] : x, *z = F == WHERE ? c[row] : x;
+    const auto at = [&](int64_t k) __attribute__((always_inline)) {
+      return at_least(function<F>(a.vector(x, k), (F <= WHERE ? b : a).vector(y, k), (F == WHERE ? c : a).vector(z, k)), least);
+    };
+    int64_t k = 0;
+    for (; k < whole; k += LANES) store(result + k, at(k));
+    for (; k < stride; k += LANES) store(result + k, first_lanes(at(k), width - k));
+  }
+}
+
+template <int... F>
+auto pointwise_kernel(int64_t which, std::integer_sequence<int, F...>) {
+  static constexpr std::array kernels{pointwise_rows<F>...};
+  return kernels[which];
+}

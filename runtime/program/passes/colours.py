@@ -1,0 +1,148 @@
+"""Puts values on pairs of nodes on colour classes, with one row for each.
+
+Pairs with the same 2-FWL colour after t rounds have the same value, if that took at most t rounds to make. Work on a
+row takes none. A product takes one, and so does whatever takes a row or the diagonal of a matrix to its node. A value
+that this reasoning does not reach stays dense, and so does all that follows it.
+
+It needs the input to be `table` at a symmetric `index0`, in which no row is both on the diagonal and off it. With
+distances hardly any two pairs are alike. Then the classes are the unordered pairs, and no round follows.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cache
+from typing import Literal, get_args
+
+from graphkiln.runtime.program import operators as o
+from graphkiln.runtime.program.program import Program
+from graphkiln.runtime.program.types import Type
+
+NODES, PAIRS, UNORDERED = ("nodes",), ("nodes", "nodes"), "unordered"
+Table = Literal["class", "pair", "row", "column", "parent", "transposed", "graph", "size"]
+TABLES = get_args(Table)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Colours(o.Input):
+    """A table that the backend works out for a round, or for round -1 of the unordered pairs.
+
+    class:        each pair's.
+    pair:         one pair (i, j) of each class; `row` is its i, and `column` its j.
+    parent:       its class a round earlier; `transposed` is the class of (j, i), and `graph` is 0.
+    size:         its pairs on the diagonal, and off it.
+    """
+
+    table: Table
+    round: int
+
+
+def on_colours(program: Program, most_rounds: int = 1000) -> Program:
+    """With 0 rounds, the only classes are the unordered pairs."""
+    distances = any(isinstance(op, o.Input) and op.tensor == "distance" for op in program.ops)
+    if not distances and not most_rounds:
+        return program
+    classes = _Classes(unordered=distances, most_rounds=0 if distances else most_rounds)
+    for op in program.ops:
+        classes.add(op)
+    return Program(classes.dense(program.output), tuple(map(classes.block, program.blocks)))
+
+
+class _Classes:
+    def __init__(self, *, unordered: bool, most_rounds: int) -> None:
+        self.unordered, self.most_rounds = unordered, most_rounds
+        self.rounds: dict[o.Op, float] = {}  # That each took; infinite if colours do not decide it.
+        self.new: dict[o.Op, o.Op] = {}  # On the classes of that round, if it is on pairs and took few enough.
+        self.table, self.dense, self.at = cache(self._table), cache(self._dense), cache(self._at)
+
+    def add(self, op: o.Op) -> None:
+        self.rounds[op] = t = self._rounds(op)
+        if self._is_classed(op):
+            self.new[op] = self._on_classes(op, int(t))
+        elif (
+            isinstance(op, o.Reduce)
+            and not op.axes
+            and op.x.axes == PAIRS
+            and (t := self._latest(op, 1)) <= self.most_rounds
+        ):
+            self.new[op] = op.changed(x=self.at(op.x, int(t)), counts=self._counts(op.counts, int(t)))
+        else:
+            self.new[op] = op.reading(self.dense)
+
+    def block(self, op: o.Op) -> o.Op:
+        return self.dense(op) if self.unordered else self.new[op]
+
+    def _is_classed(self, op: o.Op) -> bool:
+        return op.axes == PAIRS and self.rounds[op] <= self.most_rounds
+
+    def _latest(self, op: o.Op, least: int = 0) -> float:
+        return max([least, *(self.rounds[x] for x in op.operands)])
+
+    def _rounds(self, op: o.Op) -> float:
+        if not op.axes:
+            return 0
+        match op:
+            case o.Input(tensor="distance") | o.Gather(index=o.Input(tensor="index0")):
+                return 0
+            case o.Pointwise() | o.LayerNorm() | o.Pick() | o.Join() | o.Linear(by=None):
+                return self._latest(op)
+            case o.Diagonal() | o.Standardise():
+                return self._latest(op, 1)
+            case o.Product():
+                return self._latest(op) + 1
+            case o.Spread() | o.Reduce() if (op.x.axes, op.axes) == (PAIRS, NODES):
+                return self._latest(op) + 1
+            case o.Spread() if op.x.axes in ((), NODES, PAIRS) and op.name != "on_diagonal":
+                return self._latest(op, 1)
+        return math.inf
+
+    def _on_classes(self, op: o.Op, t: int) -> o.Op:
+        match op:
+            case o.Input():
+                return o.Gather(op, self.table("pair", t))
+            case o.Gather() if self.unordered:
+                return op.changed(x=self.dense(op.x), index=o.Gather(op.index, self.table("pair", t)))
+            case o.Gather():
+                return self.dense(op.x)
+            case o.Diagonal():
+                return self.at(op, t)
+            case o.Product():
+                a, b = (o.Gather(self.at(x, t - 1), self.table("class", t - 1), place=op.place) for x in (op.a, op.b))
+                return o.Gather(op.changed(a=a, b=b), self.table("pair", t), place=op.place)
+            case o.Spread(follows=(0, 1)):
+                return self.at(op.x, t)
+            case o.Spread(follows=(1, 0)):
+                return o.Gather(self.at(op.x, t), self.table("transposed", t), place=op.place)
+            case o.Spread():
+                name = ("row", "column")[op.follows[0]] if op.follows else "graph"
+                return o.Gather(self.dense(op.x), self.table(name, t), place=op.place)
+            case o.Standardise():
+                return op.changed(x=self.at(op.x, t), counts=self._counts(op.counts, t))
+        return op.reading(lambda x: self.at(x, t) if x.axes else self.dense(x))
+
+    def _counts(self, counts: o.Op | None, t: int) -> o.Op:
+        sizes = self.table("size", t)
+        if isinstance(counts, o.Diagonal):
+            return sizes
+        size = o.apply("add", o.pick(sizes, [0]), o.pick(sizes, [1]))
+        return o.apply("multiply", size, self.at(counts, t)) if counts else size
+
+    def _at(self, op: o.Op, t: int) -> o.Op:
+        """On the classes of that round, which is its own or a later one."""
+        if isinstance(op, o.Diagonal):
+            return o.apply("minimum", self.table("size", t), 1, place=op.place)
+        return self.new[op] if t == self.rounds[op] else o.Gather(self.at(op, t - 1), self.table("parent", t))
+
+    def _dense(self, op: o.Op) -> o.Op:
+        if not self._is_classed(op):
+            return self.new[op]
+        if isinstance(op, o.Input | o.Diagonal):
+            return op
+        return o.Gather(self.new[op], self.table("class", int(self.rounds[op])), place=op.place)
+
+    def _table(self, name: Table, t: int) -> o.Op:
+        own = (UNORDERED if self.unordered else f"rows{t}",)
+        if name == "class" and not t and not self.unordered:
+            return o.Input("index0", Type(PAIRS, 1, own))
+        indexes = {"pair": PAIRS, "row": NODES, "column": NODES, "parent": (f"rows{t - 1}",), "graph": (), "size": None}
+        kind = Type(PAIRS if name == "class" else own, 1 + (name == "size"), indexes.get(name, own))
+        return Colours(f"{name}{-1 if self.unordered else t}", kind, name, -1 if self.unordered else t)

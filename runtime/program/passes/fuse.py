@@ -1,0 +1,59 @@
+"""Moves into a linear layer the constants, the addends and the ReLU that follow it; a batch norm is such constants.
+
+It needs a simplified program, and touches no value that something else reads too.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from graphkiln.runtime.program.operators import Constant, Linear, Op, Pointwise, Product
+from graphkiln.runtime.program.program import Program
+
+
+def fuse(program: Program) -> Program:
+    alone: dict[Op, int] = {}  # The values that one operator reads, and how late each comes.
+
+    def fused(op: Op, old: Op) -> Op:
+        if isinstance(op, Pointwise):
+            for x in sorted((x for x in op.xs if x in alone and x.type == op.type), key=lambda x: -alone[x]):
+                if (one := _absorbing(x, op.function, [other for other in op.xs if other is not x])) is not None:
+                    op = one
+                    break
+        elif isinstance(op, Linear) and not op.bulk and op.groups == 1:  # A lower precision needs the input's range.
+            op = _with_its_factor(op)
+        if program.uses[old] == 1:
+            alone[op] = len(alone)
+        return op
+
+    return program.rewritten(fused)
+
+
+def _absorbing(x: Op, function: str, others: list[Op]) -> Op | None:
+    row = _row(others[0]) if others else None
+    if isinstance(x, Product) and function == "multiply" and row is not None and row.size == 1:
+        return x.changed(scale=x.scale * row.item())
+    if not isinstance(x, Linear) or x.relu:
+        return None
+    if function == "relu":
+        return x.changed(relu=True)
+    if function == "add" and row is not None:
+        return x.changed(bias=x.bias + row)
+    if function == "add" and others[0].width == x.width and len(x.addends) < 2:
+        return x.changed(addends=(*x.addends, others[0]))
+    if function == "multiply" and row is not None and not x.addends:
+        return x.changed(weight=x.weight * row[:, None], bias=x.bias * row)
+    return None
+
+
+def _with_its_factor(op: Linear) -> Linear:
+    if isinstance(op.x, Pointwise) and op.x.function == "multiply":
+        for x, factor in (op.x.xs, op.x.xs[::-1]):
+            if (row := _row(factor)) is not None and x.type == op.x.type:
+                return op.changed(x=x, weight=op.weight * row)
+    return op
+
+
+def _row(x: Op) -> Any:
+    """Its values, if they are one finite row."""
+    return x.values if isinstance(x, Constant) and not x.axes and np.isfinite(x.values).all() else None
