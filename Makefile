@@ -46,7 +46,7 @@ test-long: install
 		tests/test_published_figures.py tests/gpu/test_gpu_check.py tests/gpu/test_machine_code.py
 
 bench: install
-	$(BIN)/python -m graphkiln.tools.bench.suite $(ARGS)
+	$(BIN)/python -m figures.speed $(ARGS)
 
 lint: install links
 	$(BIN)/ruff check .

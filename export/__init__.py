@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from graphkiln.export.building import build
+from graphkiln.export.engines.building import build
 
 if TYPE_CHECKING:
     from graphkiln.export.exporter import export

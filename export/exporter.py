@@ -11,10 +11,10 @@ from pathlib import Path
 from torch import nn
 
 from graphkiln.export.capture.raising import raise_program
-from graphkiln.export.cases import CASES_FOR_A_BUDGET, choose_cases, sample, sizes_of
-from graphkiln.export.gate import gate
-from graphkiln.export.int8 import calibrate
+from graphkiln.export.cases.choice import CASES_FOR_A_BUDGET, choose_cases, sample, sizes_of
+from graphkiln.export.checking import check_new_bundle
 from graphkiln.export.module import accepted, open_module, require_one_scale
+from graphkiln.export.onnx.int8 import calibrate
 from graphkiln.export.onnx.submodules import explained_in_onnx_runtime, warn_of_what_tensorrt_lacks
 from graphkiln.export.onnx.traced import taps
 from graphkiln.export.onnx.weights import SharedWeights
@@ -28,6 +28,7 @@ from graphkiln.runtime.parity.criteria import DEFAULT_BUDGET
 from graphkiln.runtime.program.program import Program
 from graphkiln.runtime.program.types import Declined
 from graphkiln.runtime.progress import Report, silent
+from graphkiln.runtime.readers.text.records import ReadOptions, Record
 from graphkiln.runtime.schema import require, unknown
 from graphkiln.runtime.store.atomic import check_target, publish
 from graphkiln.runtime.store.bundle import (
@@ -48,7 +49,6 @@ from graphkiln.runtime.tasks.codec import dump_codec
 from graphkiln.runtime.tasks.graphs.encoding import GraphEncoding
 from graphkiln.runtime.tasks.graphs.regression import Target
 from graphkiln.runtime.tasks.tensors import Dims, cover, dims_of
-from graphkiln.runtime.text.records import ReadOptions, Record
 from graphkiln.train.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from graphkiln.train.networks.own_module import borrowed
 from graphkiln.train.task import Task
@@ -142,7 +142,7 @@ def export(
             dump_codec(task.codec), precisions, tuple(planned), blocks, budget, spread, (), declined
         )
         write_manifest(folder, "bundle", manifest)
-        reports, verdicts = gate(open_bundle(folder), private, report)
+        reports, verdicts = check_new_bundle(open_bundle(folder), private, report)
         write_manifest(folder, "bundle", dataclasses.replace(manifest, verdicts=verdicts))
     return reports
 

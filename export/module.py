@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from graphkiln.runtime.errors import CheckFailed, InputError, located
+from graphkiln.runtime.readers.text.records import Record
 from graphkiln.runtime.store.golden import Case
 from graphkiln.runtime.tasks.codec import Codec
 from graphkiln.runtime.tasks.dataset import Dataset
@@ -20,7 +21,6 @@ from graphkiln.runtime.tasks.graphs.config import PPGNConfig
 from graphkiln.runtime.tasks.graphs.encoding import GraphEncoding
 from graphkiln.runtime.tasks.graphs.regression import Target
 from graphkiln.runtime.tasks.tensors import cover, dims_of
-from graphkiln.runtime.text.records import Record
 from graphkiln.train.checkpoint import Checkpoint
 from graphkiln.train.data.batches import to_torch
 from graphkiln.train.data.splits import with_targets

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import Protocol
 
 import numpy as np
 
 from graphkiln.runtime.store.bundle import Bucket
 from graphkiln.runtime.tasks.tensors import Dims, cover
+from graphkiln.train.exporting import Shapes
 
 # One more shape has to save this share of the total cost.
 _LEAST_GAIN = 0.002
@@ -16,14 +16,6 @@ _MOST_CUTS = 24
 _LARGEST_RUN = 1e11
 # No bucket costs more than this many times the one below it, with the fixed cost of a call counted in both.
 _STEP, _CALL_COST = 2.0, 1e7
-
-
-class Shapes(Protocol):
-    """What a task knows of its shapes."""
-
-    def cost(self, form: str, dims: Dims) -> float: ...
-    def rounded(self, form: str, dims: Dims) -> Dims: ...
-    def grown(self, form: str, dims: Dims) -> Dims | None: ...
 
 
 def plan_buckets(sizes: dict[str, list[Dims]], largest: Dims, task: Shapes, shapes: int, batch: int) -> list[Bucket]:

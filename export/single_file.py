@@ -15,8 +15,9 @@ import torch
 from onnx_ir.passes import common
 from torch import Tensor, nn
 
-from graphkiln.export.cases import invented_records, make_cases, steady
-from graphkiln.export.int8 import calibrate
+from graphkiln.export.cases.choice import invented_records, make_cases
+from graphkiln.export.cases.steadiness import steady
+from graphkiln.export.onnx.int8 import calibrate
 from graphkiln.export.onnx.plain_inputs import PlainInputs, plain_inputs
 from graphkiln.export.onnx.traced import specialise, taps, to_onnx
 from graphkiln.export.onnx.writers import lean_writer, traced_writer
@@ -30,6 +31,7 @@ from graphkiln.runtime.errors import BackendUnavailable, CheckFailed, GraphkilnW
 from graphkiln.runtime.parity.check import ParityReport, check_parity
 from graphkiln.runtime.parity.comparison import FP32_TOLERANCE
 from graphkiln.runtime.progress import Report, silent
+from graphkiln.runtime.readers.text.records import Record
 from graphkiln.runtime.schema import require
 from graphkiln.runtime.store.atomic import check_target, publish
 from graphkiln.runtime.store.bundle import OUTPUT, Bucket, Bundle, any_shape_name, open_bundle
@@ -38,7 +40,6 @@ from graphkiln.runtime.store.verdicts import checker_of_files
 from graphkiln.runtime.tasks.codec import Codec
 from graphkiln.runtime.tasks.graphs.properties import AssayCodec, PropertyCodec
 from graphkiln.runtime.tasks.tensors import Dims, Tensors, corner, dims_of, pad
-from graphkiln.runtime.text.records import Record
 from graphkiln.train.checkpoint import Checkpoint, read_checkpoint
 
 _UNSCALED, _SCALED = "unscaled", "plain.outputs"
@@ -159,8 +160,9 @@ def _network(bundle: Bundle, checkpoint: Checkpoint | None, bucket: Bucket, prec
             return lean.write(bucket)
     if not checkpoint:
         raise InputError(
-            f"the code of {bundle.checkpoint_manifest().module} needs its sizes as numbers, so it has been traced at the "
-            "bundle's shapes alone; replace its loops over the batch or the nodes by tensor operations, and export it again"
+            f"the code of {bundle.checkpoint_manifest().module} needs its sizes as numbers, so it has been traced "
+            "at the bundle's shapes alone; replace its loops over the batch or the nodes by tensor operations, "
+            "and export it again"
         )
     int8 = calibrate(checkpoint, bundle.cases()) if precision == "int8" else {}  # Before format 3.
     return traced_writer(checkpoint, bucket.form, precision, int8).write(bucket)

@@ -12,8 +12,17 @@ from torch import Tensor, nn
 from graphkiln.runtime.store.bundle import Bucket
 from graphkiln.runtime.tasks.tensors import Dims, Layout, pad
 from graphkiln.train.checkpoint import Checkpoint
+from graphkiln.train.networks.base import Network
 
 _FLOATS = {"fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+def in_precision(network: Network, precision: str, int8: Mapping[str, nn.Module]) -> Network:
+    """A copy for inference. `int8` has the layers from `calibrate`."""
+    network = network.lowered(_FLOATS[precision]) if precision in _FLOATS else network.frozen()
+    for name, layer in int8.items() if precision == "int8" else ():
+        network.set_submodule(name, layer)
+    return network
 
 
 class StaticNetwork(nn.Module):
@@ -30,11 +39,7 @@ class StaticNetwork(nn.Module):
     ) -> None:
         super().__init__()
         self.layout = checkpoint.task.codec.forms[form]
-        self.network = (
-            checkpoint.network.lowered(_FLOATS[precision]) if precision in _FLOATS else checkpoint.network.frozen()
-        )
-        for name, layer in (int8 or {}).items() if precision == "int8" else ():
-            self.network.set_submodule(name, layer)
+        self.network = in_precision(checkpoint.network, precision, int8 or {})
         self.blocks = blocks
         self.structure = nn.Module()
         for name, tensor in checkpoint.task.structure.items():

@@ -14,11 +14,11 @@ import numpy as np
 from graphkiln.runtime.backends.base import Backend
 from graphkiln.runtime.errors import CheckFailed, GraphkilnError, GraphkilnWarning, InputError
 from graphkiln.runtime.parity.serving import open_backend
+from graphkiln.runtime.readers.text.records import Record
 from graphkiln.runtime.store.bundle import open_bundle
 from graphkiln.runtime.tasks.decoding.codec import DecoderCodec
 from graphkiln.runtime.tasks.graphs.convert import is_dataset
 from graphkiln.runtime.tasks.watch import SAMPLE, Watch
-from graphkiln.runtime.text.records import Record
 
 # Items are encoded and grouped this many at a time, which bounds the memory of a long stream.
 _WINDOW = 512

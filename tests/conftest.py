@@ -16,6 +16,7 @@ from filelock import FileLock
 
 from graphkiln.export import export
 from graphkiln.runtime import GraphkilnWarning
+from graphkiln.runtime.backends.native.cpu import library
 from graphkiln.tools.cli import main
 from graphkiln.train import train
 from graphkiln.train.checkpoint import write_checkpoint
@@ -122,6 +123,13 @@ def shipped_decoder(once):
 @pytest.fixture(params=["graph_bundle", "decoder_bundle"])
 def bundle(request):
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=library.VARIANTS)
+def kernels(request):
+    if request.param not in library.usable_variants():
+        pytest.skip(f"this CPU has no {request.param}")
+    return library.open_library(library.usable_variants()[request.param])
 
 
 @pytest.fixture

@@ -6,13 +6,13 @@ import numpy as np
 import torch
 
 from graphkiln.runtime import Clip, FactorGraph, Graph, Word
+from graphkiln.runtime.items.skeleton import Skeleton
 from graphkiln.runtime.tasks.factors.codec import FactorCodec, FactorType
 from graphkiln.runtime.tasks.factors.config import FGNNConfig
 from graphkiln.runtime.tasks.graphs.config import PPGNConfig
 from graphkiln.runtime.tasks.graphs.encoding import GraphEncoding
 from graphkiln.runtime.tasks.motion.codec import MotionCodec
 from graphkiln.runtime.tasks.motion.config import MotionConfig
-from graphkiln.runtime.tasks.motion.skeleton import Skeleton
 from graphkiln.runtime.tasks.scaling import Scaling
 from graphkiln.train.checkpoint import Checkpoint
 from graphkiln.train.data.batches import to_torch
@@ -62,6 +62,7 @@ def labeller(**settings):
         return FactorGraph(n, own, rng.normal(size=(n, 3)))
 
     graphs = [graph(9, (4, 3, 2)), graph(1, (0, 0, 0)), graph(6, (0, 1, 1)), graph(20, (30, 9, 0))]
+    graphs.append(graph(5, (1, 2, 1)))
     return FactorTask(FGNNConfig(**settings), FactorCodec(one(3), types, (0, 1, 2))), graphs
 
 

@@ -14,18 +14,18 @@ import pytest
 import torch
 
 from graphkiln.runtime import Graph
+from graphkiln.runtime.items.code import Code
+from graphkiln.runtime.items.graph import EDGE_PARTS, NODE_PARTS
+from graphkiln.runtime.items.graphical_model import GraphicalModel
+from graphkiln.runtime.items.word import OneRound, Word
+from graphkiln.runtime.readers.text.records import Record
 from graphkiln.runtime.store.manifest import SEAL, seal_of, sha256
-from graphkiln.runtime.tasks.decoding.code import Code
 from graphkiln.runtime.tasks.decoding.config import DecoderConfig
-from graphkiln.runtime.tasks.decoding.word import OneRound, Word
-from graphkiln.runtime.tasks.factors.model import GraphicalModel
 from graphkiln.runtime.tasks.graphs.config import PPGNConfig
 from graphkiln.runtime.tasks.graphs.encoding import GraphEncoding
-from graphkiln.runtime.tasks.graphs.graph import EDGE_PARTS, NODE_PARTS
 from graphkiln.runtime.tasks.graphs.regression import RegressionCodec, Target
-from graphkiln.runtime.text.records import Record
 from graphkiln.train.checkpoint import Checkpoint
-from graphkiln.train.tasks.decoding.lessons import MixedData
+from graphkiln.train.tasks.decoding.objective import MixedData
 from graphkiln.train.tasks.decoding.sum_product_task import SumProductTask
 from graphkiln.train.tasks.graphs.classification import ClassificationTask
 
@@ -153,7 +153,7 @@ def random_classifier(graphs, style="paper", seed=0, **config):
     return Checkpoint(task, randomised(task.network(), seed))
 
 
-# Between them they have every option of the list of steps, and widths that fit no tile.
+# Between them they have the usual options, and widths that fit no tile.
 AWKWARD_PPGNS = [
     {"width": (5, 33, 16), "depth": 1},
     {"width": 47, "head": "mlp", "head_widths": (9, 3), "relu_after_m4": True, "style": "authors"},

@@ -15,9 +15,11 @@ from typing import IO, Any, TypeAlias
 import numpy as np
 
 from graphkiln.runtime.errors import ENCODING_HINT, UNDECODED, GraphkilnWarning, InputError
+from graphkiln.runtime.readers.text.records import Record, field_name
 from graphkiln.runtime.tasks.codec import Codec
-from graphkiln.runtime.text.records import Record, field_name
-from graphkiln.tools.plain import plain, to_json
+from graphkiln.runtime.tasks.graphs.properties import PropertyCodec
+from graphkiln.runtime.tasks.motion.codec import MotionCodec
+from graphkiln.tools.formatting import shown, to_json
 
 Answers: TypeAlias = Iterator[tuple[Record, np.ndarray | str]]  # Or, for an item that was skipped, the reason.
 Writer: TypeAlias = Callable[[IO[bytes], Codec, Answers], None]
@@ -32,7 +34,7 @@ def writer_for(out: Path | None, codec: Codec, *, skipping: bool, keep: bool = F
     """`keep` puts the input's columns before the answers. `jsonl` chooses that format for stdout."""
     as_csv = partial(write_csv, error_column=skipping, keep=keep)
     writers: dict[str, Writer] = {".csv": as_csv, ".jsonl": partial(write_jsonl, keep=keep), ".npy": write_npy}
-    writers |= {codec.suffix: write_own} if codec.suffix else {}
+    writers |= {".bvh": write_bvh} if isinstance(codec, MotionCodec) else {}
     suffix = out.suffix.lower() if out else ".jsonl" if jsonl else ""
     if keep and suffix in writers and suffix not in (".csv", ".jsonl"):
         raise InputError(f"{out}: a {suffix} file has no room for --keep-columns; use .csv or .jsonl")
@@ -41,11 +43,13 @@ def writer_for(out: Path | None, codec: Codec, *, skipping: bool, keep: bool = F
     return writers.get(suffix, as_csv)
 
 
-def write_own(stream: IO[bytes], codec: Codec, answers: Answers) -> None:
+def write_bvh(stream: IO[bytes], codec: Any, answers: Answers) -> None:
     record, outputs = next(answers)
     if next(answers, None) or isinstance(outputs, str):
-        raise InputError(f"a {codec.suffix} file holds one answer, and the input has more; give one item")
-    codec.write(stream, record, outputs)
+        raise InputError("a .bvh file holds one answer, and the input has more; give one item")
+    if (bvh := record.fields.get("bvh")) is None:
+        raise InputError(f"{record.place} is no BVH file, so none can be written from it; use .npy or .jsonl")
+    bvh.write_continued(stream, outputs[..., :3], bvh.stride(codec.frame_seconds))
 
 
 def write_jsonl(stream: IO[bytes], codec: Codec, answers: Answers, *, keep: bool) -> None:
@@ -109,12 +113,12 @@ def _unused(name: str, taken: Iterable[str]) -> str:
 def write_npy(stream: IO[bytes], codec: Codec, answers: Answers) -> None:
     """The header has room for any number of rows, and is written again when that is known."""
     first, answers = _first_answer(answers)
-    like, count = np.ascontiguousarray(codec.answer_array(first)), 0
+    like, count = np.ascontiguousarray(codec.results(first)), 0
     blank = np.full_like(like, np.nan if like.dtype.kind == "f" else np.iinfo(like.dtype).max)
     header = np.lib.format.header_data_from_array_1_0(like[None])
     np.lib.format.write_array_header_1_0(stream, header)
     for record, outputs in answers:
-        row = blank if isinstance(outputs, str) else codec.answer_array(outputs)
+        row = blank if isinstance(outputs, str) else codec.results(outputs)
         if row.shape != like.shape:
             raise InputError(f"{record.place}: the answers differ in size, so they form no array; use CSV or .jsonl")
         stream.write(row.tobytes())
@@ -123,8 +127,12 @@ def write_npy(stream: IO[bytes], codec: Codec, answers: Answers) -> None:
     np.lib.format.write_array_header_1_0(stream, header | {"shape": (count, *like.shape)})
 
 
+def answer_of(codec: Codec, record: Record, outputs: np.ndarray) -> dict[str, Any]:
+    return codec.answer(outputs) | (codec.remarks(record) if isinstance(codec, PropertyCodec) else {})
+
+
 def _row(codec: Codec, record: Record, outputs: np.ndarray | str) -> dict[str, Any]:
-    found = {"error": outputs} if isinstance(outputs, str) else codec.answer(outputs) | codec.remarks(record)
+    found = {"error": outputs} if isinstance(outputs, str) else answer_of(codec, record, outputs)
     return {"id": to_json(record.id)} | found
 
 
@@ -151,4 +159,4 @@ def _columns(answer: dict[str, Any], *, spread: bool) -> Iterator[tuple[str, Any
 def _cell(value: Any) -> Any:
     if not isinstance(value, str):
         return value
-    return "'" * bool(_FORMULA.match(value)) + _CONTROL.sub(lambda found: plain(found[0]), value)
+    return "'" * bool(_FORMULA.match(value)) + _CONTROL.sub(lambda found: shown(found[0]), value)

@@ -13,17 +13,17 @@ from rich.table import Table
 from rich.text import Text
 
 from graphkiln.runtime.progress import Report
-from graphkiln.tools.plain import plain, to_json
+from graphkiln.tools.formatting import shown, to_json
 
 _LOG_EVERY_SECONDS = 10
 
 
 def say(text: str = "") -> None:
-    print(plain(text))
+    print(shown(text))
 
 
 def complain(kind: str, message: str) -> None:
-    print(f"{kind}: {plain(message)}", file=sys.stderr)
+    print(f"{kind}: {shown(message)}", file=sys.stderr)
 
 
 def print_json(value: Any) -> None:
@@ -35,15 +35,15 @@ def print_table(rows: Sequence[Mapping[str, Any]]) -> None:
     table = Table(box=None, pad_edge=False)
     for column in columns:
         numbers = all(isinstance(row.get(column), int | float | None) for row in rows)
-        table.add_column(Text(plain(column).replace("_", " ")), justify="right" if numbers else "left", overflow="fold")
+        table.add_column(Text(shown(column).replace("_", " ")), justify="right" if numbers else "left", overflow="fold")
     for row in rows:
-        table.add_row(*(Text(plain(row.get(column))) for column in columns))
+        table.add_row(*(Text(shown(row.get(column))) for column in columns))
     Console(width=None if sys.stdout.isatty() else 400).print(table)
 
 
 def print_fields(fields: Iterable[tuple[str, Any]]) -> None:
     for name, value in fields:
-        print(f"{plain(name).replace('_', ' ') + ':':<16} {plain(value)}")
+        print(f"{shown(name).replace('_', ' ') + ':':<16} {shown(value)}")
 
 
 @contextmanager
@@ -55,7 +55,7 @@ def progress() -> Iterator[Report]:
         def log(what: str, done: int, total: int) -> None:
             if time.monotonic() - last[0] > _LOG_EVERY_SECONDS:
                 last[0] = time.monotonic()
-                print(f"{plain(what)} ({done}/{total})", file=sys.stderr)
+                print(f"{shown(what)} ({done}/{total})", file=sys.stderr)
 
         yield log
         return
@@ -67,4 +67,4 @@ def progress() -> Iterator[Report]:
     )
     with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
         task = bar.add_task("starting", total=None)
-        yield lambda what, done, total: bar.update(task, description=plain(what), completed=done, total=total)
+        yield lambda what, done, total: bar.update(task, description=shown(what), completed=done, total=total)

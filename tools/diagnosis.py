@@ -10,9 +10,9 @@ from graphkiln.runtime.backends.cuda.presence import is_stand_in
 from graphkiln.runtime.backends.native.cpu.library import missing_variant
 from graphkiln.runtime.errors import BackendUnavailable
 from graphkiln.runtime.extensions import why_missing
+from graphkiln.runtime.items.graph import HOST
 from graphkiln.runtime.parity.audit import installed
 from graphkiln.runtime.store.bundle import PRECISIONS
-from graphkiln.runtime.tasks.graphs.graph import HOST
 
 _PACKAGES = (
     "graphkiln",

@@ -11,8 +11,8 @@ from typer import Argument, Option
 
 from graphkiln.runtime import limits
 from graphkiln.runtime.errors import InputError
-from graphkiln.runtime.tasks.reading import reading
-from graphkiln.runtime.text.records import ReadOptions
+from graphkiln.runtime.readers.settings import reading
+from graphkiln.runtime.readers.text.records import ReadOptions
 
 BundlePath = Annotated[Path, Argument(metavar="BUNDLE", help="A folder that `export` wrote.")]
 StoredPath = Annotated[Path, Argument(metavar="PATH", help="A checkpoint or a bundle.")]

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from graphkiln.runtime.errors import InputError
+from graphkiln.runtime.items.skeleton import Clip
 from graphkiln.runtime.store.atomic import check_target, publish
 from graphkiln.runtime.tasks.motion.codec import MotionCodec
-from graphkiln.runtime.tasks.motion.skeleton import Clip
 
 
 def check_picture(file: Path | None, *, force: bool, suffixes: Sequence[str] = (".png", ".svg", ".pdf")) -> None:

@@ -4,9 +4,9 @@ import dataclasses
 from itertools import islice
 from pathlib import Path
 
+from graphkiln.runtime.readers.text.records import ReadOptions, Record
 from graphkiln.runtime.tasks.codec import Codec
 from graphkiln.runtime.tasks.watch import SAMPLE, Watch
-from graphkiln.runtime.text.records import ReadOptions, Record
 from graphkiln.tools.console import complain
 
 
@@ -19,6 +19,6 @@ def check_data_sample(stored: Path, data: Path | None, options: ReadOptions) -> 
     """For the `--data` of a checkpoint or a bundle. Whether a bad item is an error is for the task to say."""
     from graphkiln.train.checkpoint import read_task
 
-    if data and (task := read_task(stored)).data_holds_items and task.codec.has_data_warnings:
+    if data and (task := read_task(stored)).data_holds_items and Watch(task.codec).open:
         records = task.codec.read(data, dataclasses.replace(options, keep_bad=True))
         warn_if_unfamiliar(task.codec, data, list(islice(records, SAMPLE)))

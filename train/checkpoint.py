@@ -11,6 +11,7 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor
 
+from graphkiln.runtime.chemistry.probes import Readings, readings
 from graphkiln.runtime.errors import BackendUnavailable, InputError, located
 from graphkiln.runtime.schema import parse
 from graphkiln.runtime.store.atomic import publish
@@ -25,7 +26,6 @@ from graphkiln.runtime.store.manifest import (
     write_manifest,
 )
 from graphkiln.runtime.tasks.graphs.codec import molecule_style
-from graphkiln.runtime.tasks.graphs.probes import Readings, readings
 from graphkiln.train.data.splits import SPLITS, Splits, listed_splits
 from graphkiln.train.networks.base import Network
 from graphkiln.train.task import Task, task_class
@@ -103,5 +103,5 @@ def _open(path: Path) -> tuple[Task, Path, CheckpointManifest, dict[str, str]]:
     with located(path / NAME):
         if WEIGHTS not in files:
             raise InputError(f"it has no hash for {WEIGHTS}; copy the checkpoint again")
-        settings = manifest.task | ({"model": {}} if manifest.module else {})
+        settings: dict[str, Any] = manifest.task | ({"model": {}} if manifest.module else {})
         return parse(task_class(settings.pop("name", None)), settings, "task"), path, manifest, files

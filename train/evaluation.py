@@ -10,11 +10,11 @@ from typing import Any
 
 from graphkiln.runtime.errors import CheckFailed, GraphkilnWarning, InputError
 from graphkiln.runtime.model import load, stream
+from graphkiln.runtime.readers.text.records import ReadOptions
 from graphkiln.runtime.schema import parse
 from graphkiln.runtime.store.bundle import CHECKPOINT, open_bundle
 from graphkiln.runtime.store.manifest import WEIGHTS, CheckpointManifest, kind_of, read_manifest, sha256
 from graphkiln.runtime.tasks.codec import dump_codec
-from graphkiln.runtime.text.records import ReadOptions
 from graphkiln.train.checkpoint import read_checkpoint, read_task
 from graphkiln.train.data.seen import FEWEST_TO_NOTICE
 from graphkiln.train.data.splits import Splits, read_splits

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from graphkiln.runtime.readers.text.records import Record
 from graphkiln.runtime.tasks.tensors import dims_of
-from graphkiln.runtime.text.records import Record
 from graphkiln.train.checkpoint import Checkpoint
 from graphkiln.train.data.batches import Collator, to_torch
 
@@ -23,18 +24,12 @@ class Original:
         self.layout = next(iter(self.task.codec.forms.values()))
 
     @torch.inference_mode()
-    def __call__(self, item: Any, nudge: np.random.Generator | None = None) -> np.ndarray:
-        """`nudge` raises some of the inputs by float32's last bit, so that all rounding falls out otherwise."""
+    def __call__(self, item: Any, weights: dict[str, Tensor] | None = None) -> np.ndarray:
         codec = self.task.codec
         item = codec.accept(item)
         tensors = codec.encode(item)
-        if nudge:
-            reals = (name for name, spec in self.layout.items() if spec.dtype == "float32" and "mask" not in name)
-            tensors |= {
-                name: tensors[name] * (1 + 2.0**-23 * nudge.integers(2, size=tensors[name].shape)) for name in reals
-            }
-        inputs = self.task.unpadded(to_torch(self.layout, [tensors], self.real))
-        output = self.network(self.task.with_structure(inputs))
+        inputs = self.task.with_structure(self.task.unpadded(to_torch(self.layout, [tensors], self.real)))
+        output = torch.func.functional_call(self.network, weights, (inputs,)) if weights else self.network(inputs)
         return codec.finish(item, dims_of(self.layout, tensors), output[0].numpy())
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from graphkiln.runtime.errors import GraphkilnWarning, InputError, located
+from graphkiln.runtime.readers.text.files import File
 from graphkiln.runtime.schema import parse, unknown
-from graphkiln.runtime.text.files import File
 from graphkiln.train.settings import TrainSettings
 from graphkiln.train.task import task_class
 

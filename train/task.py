@@ -2,7 +2,7 @@
 
 import pkgutil
 import warnings
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
@@ -13,14 +13,13 @@ import numpy as np
 from torch import Tensor
 
 from graphkiln.runtime.errors import GraphkilnWarning
-from graphkiln.runtime.store.golden import Case
+from graphkiln.runtime.readers.text.records import ReadOptions, Record
 from graphkiln.runtime.tasks.codec import Codec
 from graphkiln.runtime.tasks.registry import registered
-from graphkiln.runtime.tasks.tensors import Dims
-from graphkiln.runtime.text.records import ReadOptions, Record
 from graphkiln.train.data.batches import Batch, Batches, Collator, Shuffled
 from graphkiln.train.data.seen import Seen
 from graphkiln.train.data.splits import Splits, read_splits
+from graphkiln.train.exporting import Cases, Shapes
 from graphkiln.train.networks.base import Network
 from graphkiln.train.settings import TrainSettings
 
@@ -56,7 +55,7 @@ class Score:
 
 
 @dataclass(frozen=True)
-class Task(ABC):
+class Task(Shapes, Cases):
     """A frozen dataclass, stored as JSON in the checkpoint."""
 
     name: ClassVar[str]
@@ -65,9 +64,6 @@ class Task(ABC):
     EvaluationSettings: ClassVar[type[Any]]  # What `evaluate --set` takes.
     # The validation scores whose lowest chooses the epoch, or with "-" whose highest; if none, the last is kept.
     selection: ClassVar[tuple[str, ...]] = ("loss",)
-    # Added to the golden cases, if invented items are unlike real ones: they wake units that the data leaves at 0.
-    invented_cases: ClassVar[int] = 0
-    data_holds_items: ClassVar[bool] = True  # A decoder's `--data` is its code, and it draws its own words.
 
     @property
     @abstractmethod
@@ -125,12 +121,7 @@ class Task(ABC):
     ) -> Iterator[Score]:
         """The model's scores, and its baselines' on the same items."""
 
-    # Export.
-
-    @property
-    def amplifies_rounding(self) -> bool:
-        """Whether the network's own rounding may grow past the tolerance on an item that is unlike its data."""
-        return bool(self.invented_cases)
+    # A structure that is no part of the checkpoint.
 
     def bind(self, path: Path | None) -> Self:
         """The task with whatever structure `--data` fixes, such as a code."""
@@ -143,38 +134,6 @@ class Task(ABC):
     def storable(self) -> Self:
         """The task as a checkpoint holds it: without that structure."""
         return self
-
-    @abstractmethod
-    def examples(self, path: Path | None, options: ReadOptions, count: int) -> list[Record]:
-        """Real items: all that `--data` holds, or `count` seeded ones if the task makes its own."""
-
-    @abstractmethod
-    def cost(self, form: str, dims: Dims) -> float:
-        """One item's time at this shape, in units of about 10 ps: one floating-point operation."""
-
-    def largest(self, seen: Dims, max_nodes: int | None) -> Dims:
-        """The first form's shape that holds any item within `max_nodes`, given the largest sizes seen."""
-        return seen
-
-    def rounded(self, form: str, dims: Dims) -> Dims:
-        """The shape of the smallest bucket worth having for an item of this size."""
-        return dims
-
-    def grown(self, form: str, dims: Dims) -> Dims | None:
-        """The shape for like items of the next size, if items come in all sizes."""
-        return None
-
-    @abstractmethod
-    def invent(self, shapes: Sequence[Dims], count: int, rng: np.random.Generator) -> list[Record]:
-        """Items that fill the first form's `shapes` in turn, made from nothing but what the checkpoint holds."""
-
-    @abstractmethod
-    def edge_cases(self, items: Sequence[Any], shapes: Sequence[Dims]) -> Iterator[tuple[str, Any]]:
-        """Named items that probe the encoder's corners and the limits of `shapes`."""
-
-    def golden(self, network: Any, cases: list[Case], *, extend: bool) -> list[Case]:
-        """An iteration says here what each case can be held to, and may `extend` them by single rounds."""
-        return cases
 
 
 def task_class(name: object) -> type[Task]:

@@ -109,7 +109,7 @@ def linear(view: View, weight: np.ndarray, *, bulk: bool = False, by: View | Non
     stack = weight.shape[:-2]
     order = np.arange(size_of(last)).reshape([part.size for part in last]).transpose(list(map(last.index, channels)))
     weight = np.ascontiguousarray(weight[..., order.ravel(), :].swapaxes(-1, -2), np.float32)
-    which = by and _as(by, view.with_dims(view.dims[:-1]), rows, ())
+    which = _as(by, view.with_dims(view.dims[:-1]), rows, ()) if by else None
     op = o.Linear(view.laid_out(rows, channels), weight, np.zeros((*stack, size_of(new)), np.float32), bulk, by=which)
     return placed(op, [*view.dims[:-1], new], rows, new)
 

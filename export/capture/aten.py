@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -186,7 +186,7 @@ def _select(call: Call, x: Tensor, dim: int, index: int) -> View:
 @rule("split", "split_with_sizes")
 def _split(call: Call, x: Tensor, _: Any, dim: int = 0) -> list[View]:
     ends = list(accumulate((part.shape[dim] for part in call.result), initial=0))
-    return [ar.sliced(call.view(x), dim % x.ndim, range(*run)) for run in zip(ends, ends[1:], strict=False)]
+    return [ar.sliced(call.view(x), dim % x.ndim, range(*run)) for run in pairwise(ends)]
 
 
 @rule("unbind")

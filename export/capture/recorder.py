@@ -20,7 +20,7 @@ class Recorder(TorchDispatchMode):
     """What does not raise spoils only what is made from it."""
 
     def __init__(self, module: nn.Module, sizes: Sizes, bulk: Collection[Tensor]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.sizes, self.bulk = sizes, set(map(_memory, bulk))
         self.paths = {id(each): path for path, each in module.named_modules()}
         self.known: dict[int, tuple[Tensor, View | Declined, int]] = {}  # With the writes that its memory had had.
@@ -40,7 +40,7 @@ class Recorder(TorchDispatchMode):
         if not isinstance(x, Tensor) or not x.numel():
             return None
         _, found, seen = self.known.get(id(x), (x, None, 0))
-        if seen < len(writes := self.writes.get(_memory(x), ())):
+        if seen < len(writes := self.writes.get(_memory(x), [])):
             raise writes[-1]
         if isinstance(found, Declined):
             raise found

@@ -7,7 +7,7 @@ laid out in another way, so the module's own layout leaves no trace in the progr
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate, combinations
+from itertools import accumulate, combinations, pairwise
 from operator import mul
 from typing import Any, TypeAlias
 
@@ -180,7 +180,7 @@ def aligned(views: Sequence[View], skip: Iterable[int] = ()) -> list[View]:
 def _cut_alike(dims: Sequence[Dim]) -> list[Dim] | None:
     telling = [dim for dim in dims if any(part.stored for part in dim)] or [max(dims, key=size_of)]
     cuts = sorted({1}.union(*(accumulate((part.size for part in dim), mul) for dim in telling)))
-    shape = [after // before for before, after in zip(cuts, cuts[1:], strict=False)]
+    shape = [after // before for before, after in pairwise(cuts)]
     found = [_regrouped(dim, shape) if math.prod(shape) == cuts[-1] else None for dim in telling]
     cut = {
         dim: tuple(part for each in own for part in each)

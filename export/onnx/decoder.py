@@ -12,8 +12,9 @@ import numpy as np
 import onnx_ir as ir
 
 from graphkiln.export.onnx.graph import FLOAT, Graph, described
+from graphkiln.runtime.items.llr_scale import INFINITE, SATURATED
 from graphkiln.runtime.store.bundle import OUTPUT, Bucket
-from graphkiln.runtime.tasks.decoding.config import CERTAIN, INFINITE, LARGEST_MESSAGE, SATURATED
+from graphkiln.runtime.tasks.decoding.config import CERTAIN, LARGEST_MESSAGE
 from graphkiln.runtime.tasks.decoding.rounds import Layer, Rounds
 
 BLOCKS = ("block0",)  # The priors.

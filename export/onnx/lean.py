@@ -5,6 +5,7 @@ Every form stores each weight alike, so that the bundle holds one copy for all i
 
 import math
 from functools import reduce
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -65,8 +66,7 @@ class _Translation(Tables):
         if (
             infinite
             or inherits
-            or (looked_up
-            and isinstance(op.operands[0], o.Input))
+            or (looked_up and isinstance(op.operands[0], o.Input))
             or (isinstance(op, o.Pointwise) and op.function in _UNBOUNDED)
         ):
             self.unbounded.add(op)
@@ -191,7 +191,9 @@ class _Translation(Tables):
     def _convolved(self, op: o.Linear, x: Tensor, kind: int) -> Tensor:
         """ONNX Runtime fuses a convolution with its bias and ReLU, but in this opset that takes no bf16."""
         # A joined layer is stored in its parts, as the colour form has them.
-        ends = np.cumsum([part.width for part in op.x.xs])[:-1] if isinstance(op.x, o.Join) and op.groups == 1 else []
+        ends: Any = (
+            np.cumsum([part.width for part in op.x.xs])[:-1] if isinstance(op.x, o.Join) and op.groups == 1 else []
+        )
         weight = self.op(
             "Concat", *(self.constant(part[..., None, None], kind) for part in np.hsplit(op.weight, ends)), axis=1
         )
@@ -269,7 +271,9 @@ class _Translation(Tables):
         x, counts = self.bounded(op.x), self._counts(op.x.axes, over, op.counts, op.place)
         if not op.keep and counts:
             x, counts, over = self.at(x, x.count), self.at(self.expanded(counts, counts.batch, x.rows), x.count), (0,)
-        return self._reduced(x if op.how == "max" else self.as_type(x, FLOAT), counts, over, op.how, 0) if over else x
+        if not over:
+            x, counts, over = self.at(x, *x.rows, 1), counts and self.at(counts, *counts.rows, 1), (len(x.rows),)
+        return self._reduced(x if op.how == "max" else self.as_type(x, FLOAT), counts, over, op.how, 0)
 
     def _reduced(self, x: Tensor, counts: Tensor | None, over: tuple[int, ...], how: str, empty: float) -> Tensor:
         rows, width = [n for k, n in enumerate(x.rows) if k not in over], x.width or 0

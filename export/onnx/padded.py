@@ -53,7 +53,7 @@ class Padded(Graph):
 
     def made(self, name: str, batch: int, rows: Sequence[int], width: int | None) -> Tensor:
         """The result of an operator, which has that shape."""
-        self.shapes[name] = self.shape(batch, rows, *[width] * (width is not None))  # type: ignore[list-item]
+        self.shapes[name] = self.shape(batch, rows, *([] if width is None else [width]))
         return Tensor(name, batch, tuple(rows), width)
 
     def like(self, x: Tensor, name: str, width: int | None = None) -> Tensor:

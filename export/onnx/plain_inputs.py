@@ -13,17 +13,17 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from graphkiln.runtime.errors import InputError
+from graphkiln.runtime.items import llr_scale as scale
+from graphkiln.runtime.items.factor_graph import FactorGraph
+from graphkiln.runtime.items.graph import Graph
+from graphkiln.runtime.items.llr_scale import INFINITE, SATURATED
+from graphkiln.runtime.items.skeleton import Clip
+from graphkiln.runtime.items.word import Word
 from graphkiln.runtime.tasks.codec import Codec
-from graphkiln.runtime.tasks.decoding import scale
 from graphkiln.runtime.tasks.decoding.codec import DecoderCodec
-from graphkiln.runtime.tasks.decoding.config import INFINITE, SATURATED
-from graphkiln.runtime.tasks.decoding.word import Word
 from graphkiln.runtime.tasks.factors.codec import NO_FACTORS, FactorCodec
-from graphkiln.runtime.tasks.factors.graph import FactorGraph
 from graphkiln.runtime.tasks.graphs.codec import GraphCodec
-from graphkiln.runtime.tasks.graphs.graph import Graph
 from graphkiln.runtime.tasks.motion.codec import MotionCodec
-from graphkiln.runtime.tasks.motion.skeleton import Clip
 from graphkiln.runtime.tasks.scaling import Scaling
 from graphkiln.runtime.tasks.tensors import Dims, Layout, Tensors, TensorSpec, corner
 

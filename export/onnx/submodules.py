@@ -11,7 +11,7 @@ from pathlib import Path
 import onnx_ir as ir
 from torch import fx, nn
 
-from graphkiln.export.builders.tensorrt_builder import parser_errors
+from graphkiln.export.engines.tensorrt_builder import parser_errors
 from graphkiln.runtime.errors import BackendUnavailable, GraphkilnError, GraphkilnWarning, WorkFailed
 from graphkiln.runtime.program.types import explain_place
 

@@ -1,4 +1,4 @@
-"""A program's inputs, from those of a bucket: colour classes, and edges in padded tables. There is no scatter in ONNX."""
+"""A program's inputs, from those of a bucket: colour classes, and edges in padded tables. It needs no scatter."""
 
 from functools import cache
 
@@ -48,7 +48,7 @@ class Tables(Padded):
         raise Declined("messages between the variables of a factor", op.place)
 
     def groups(self, op: o.Scatter) -> tuple[Tensor | None, Tensor | None]:
-        """A table (most, results) of the rows that each result reads, or None if that is all rows in order; its mask."""
+        """A table (most, results) of the rows that each result reads, or None for all rows in order; and its mask."""
         if isinstance(op.index, o.Constant):
             index, count = op.index.values.ravel(), rows_of(op.axes)
             sizes, order = np.bincount(index, minlength=count), index.argsort(kind="stable")

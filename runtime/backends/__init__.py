@@ -28,7 +28,7 @@ class Entry:
     where: str  # The class, as module:name. One that starts with a dot is in this package.
     speed: float  # Against onnxruntime-cpu, as `auto` assumes it where `build` has measured none.
     gpu: bool = False
-    builder: str = ""  # The class that makes its engines, if it needs any; with a dot, in export/builders.
+    builder: str = ""  # The class that makes its engines, if it needs any; with a dot, in export/engines.
     onnx: bool = False  # Whether it runs the ONNX files, and so is refused where they are.
 
 

@@ -13,10 +13,10 @@ import numpy as np
 
 from graphkiln.runtime.errors import BackendUnavailable, InputError
 from graphkiln.runtime.limits import check_held
+from graphkiln.runtime.readers.text.records import attempt
 from graphkiln.runtime.store.bundle import Bundle
 from graphkiln.runtime.store.engines import EngineKey
 from graphkiln.runtime.tasks.tensors import Dims, Tensors, dims_of
-from graphkiln.runtime.text.records import attempt
 
 T = TypeVar("T")
 

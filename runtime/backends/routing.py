@@ -4,14 +4,14 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from graphkiln.runtime.store.bundle import Bucket
-from graphkiln.runtime.tasks.codec import Codec
+from graphkiln.runtime.tasks.encoder import Encoder
 from graphkiln.runtime.tasks.tensors import Dims, Tensors, dims_of
 
 
 class Forms(dict[str, tuple[Tensors, Dims]]):
     """An encoded item in each form. Converting takes time, so it waits until a bucket could use the result."""
 
-    def __init__(self, codec: Codec, tensors: Tensors) -> None:
+    def __init__(self, codec: Encoder, tensors: Tensors) -> None:
         self.codec, self.first = codec, next(iter(codec.forms))
         self[self.first] = tensors, dims_of(codec.forms[self.first], tensors)
 

@@ -19,7 +19,7 @@ from graphkiln.runtime.parity.fingerprints import Fingerprints
 from graphkiln.runtime.schema import require
 from graphkiln.runtime.store.bundle import OUTPUT, Bucket, explain_bucket
 from graphkiln.runtime.store.golden import Case
-from graphkiln.runtime.tasks.codec import Codec
+from graphkiln.runtime.tasks.codec import Codec, names_in_answer
 
 _MOST_FAILURES = 20
 _ONE_ALONE_IN = 5  # A call with one item takes a path of its own.
@@ -203,7 +203,7 @@ def _failure(wrong: Deviation, bucket: str | None, block: str | None) -> Failure
 def _misnamed(codec: Codec, cases: Sequence[Case]) -> list[Failure]:
     """Swapped classes or targets leave every number right."""
     for case in cases:
-        if case.names is not None and (ours := codec.names_in_answer(case.expected)) != case.names:
+        if case.names is not None and (ours := names_in_answer(codec, case.expected)) != case.names:
             message = f"the same outputs are answered as {ours[:200]}, and by the original as {case.names[:200]}"
             return [Failure(message, case.name, item=case.item)]
     return []

@@ -6,12 +6,13 @@ from typing import TypeAlias
 import numpy as np
 
 from graphkiln.runtime.backends.routing import Forms
-from graphkiln.runtime.tasks.codec import Codec
+from graphkiln.runtime.tasks.encoder import Encoder
+from graphkiln.runtime.tasks.graphs.codec import GraphCodec
 
 Column: TypeAlias = tuple[str, int]  # A label, a feature, a factor type or a position in a factor: (tensor, index).
 
 
-def all_columns(codec: Codec) -> set[Column]:
+def all_columns(codec: Encoder) -> set[Column]:
     return {(name, k) for name, width in _tables(codec).items() for k in range(width)}
 
 
@@ -31,11 +32,14 @@ def covering(items: Mapping[int, Forms], chosen: Sequence[int]) -> list[int]:
     return more
 
 
-def unreached(codec: Codec, items: Sequence[Forms]) -> list[str]:
-    return [codec.column_name(*column) for column in sorted(all_columns(codec).difference(*map(columns_of, items)))]
+def unreached(codec: Encoder, items: Sequence[Forms]) -> list[str]:
+    missing = sorted(all_columns(codec).difference(*map(columns_of, items)))
+    if isinstance(codec, GraphCodec):
+        return [codec.encoding.channel_names[column] for _, column in missing]
+    return [f"column {column} of {tensor}" for tensor, column in missing]
 
 
-def _tables(codec: Codec) -> dict[str, int]:
+def _tables(codec: Encoder) -> dict[str, int]:
     """The width of each real input that has a row for each part of an item."""
     layout = next(iter(codec.forms.values())).items()
     return {

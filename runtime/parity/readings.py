@@ -5,11 +5,11 @@ The golden cases cannot show that, since they are graphs already.
 
 from importlib.util import find_spec
 
+from graphkiln.runtime.chemistry.probes import Readings, readings
+from graphkiln.runtime.chemistry.toolkit import rdkit
 from graphkiln.runtime.errors import CheckFailed
 from graphkiln.runtime.store.bundle import Bundle
 from graphkiln.runtime.tasks.graphs.codec import molecule_style
-from graphkiln.runtime.tasks.graphs.probes import Readings, readings
-from graphkiln.runtime.tasks.graphs.toolkit import rdkit
 
 
 def stored_readings(bundle: Bundle) -> Readings | None:

@@ -75,8 +75,8 @@ def _computed(op: o.Op, of: Callable[[o.Op], np.ndarray], sizes: Mapping[str, in
         case o.Reduce():
             over = tuple(k for k in range(len(op.x.axes)) if k not in op.keep)
             counts = of(op.counts) if op.counts else np.ones_like(of(op.x)[..., :1])
-            parts = np.split(counts, counts.shape[-1], axis=-1)
-            return np.concatenate([_reduced(of(op.x), part, op.how, over) for part in parts], axis=-1)
+            each = np.split(counts, counts.shape[-1], axis=-1)
+            return np.concatenate([_reduced(of(op.x), part, op.how, over) for part in each], axis=-1)
         case o.Standardise():
             counts = rows(op.counts) if op.counts else np.ones_like(rows(op.x))
             x = rows(op.x) - _reduced(rows(op.x), counts, "mean", (0,))

@@ -70,7 +70,7 @@ class Decode(Iteration):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class MaxProduct(Iteration):
-    """`CorrectedMaxProduct`: each variable's scores for its states. The inputs are those of kernels/max_product.h."""
+    """`NeuralMaxProduct`: each variable's scores for its states. The inputs are those of kernels/max_product.h."""
 
     INPUTS: ClassVar = (
         *("rows", "unary", "allowed", "tables", "joint_on_cycle"),

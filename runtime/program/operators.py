@@ -34,7 +34,7 @@ class Op:
 
     @property
     def fields(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in field_names(type(self))}
+        return {name: getattr(self, name) for name in field_names(type(self))}  # type: ignore[arg-type]
 
     @property
     def name(self) -> str:

@@ -15,7 +15,7 @@ from graphkiln.runtime.program.program import Program
 from graphkiln.runtime.program.types import IllTyped, Type, expect
 from graphkiln.runtime.schema import parse, unknown
 
-_KINDS: dict[str, type[Op]] = {
+_KINDS: dict[str, Any] = {
     name: kind
     for name, kind in (vars(operators) | vars(iterations)).items()
     if isinstance(kind, type) and issubclass(kind, Op) and kind not in (Op, iterations.Iteration)
@@ -30,7 +30,7 @@ class _Stored:
 
 
 def content_key(array: np.ndarray) -> tuple[Any, ...]:
-    return array.dtype.name, array.shape, hashlib.sha256(np.ascontiguousarray(array)).digest()
+    return array.dtype.name, array.shape, hashlib.sha256(np.ascontiguousarray(array).data).digest()
 
 
 def dump_program(program: Program, known: Mapping[str, np.ndarray]) -> tuple[dict[str, Any], dict[str, np.ndarray]]:

@@ -23,7 +23,7 @@ class Case:
     expected: np.ndarray
     target: Any = None
     edge: bool = False  # Chosen or made to probe a limit, and so no fair sample of the data.
-    names: str | None = None  # In the original's answer: see Codec.names_in_answer.
+    names: str | None = None  # In the original's answer: see names_in_answer.
     held: Held = "outputs"
     invented: bool = False
     reach: float = 0.0  # Of an invented case: up to how many spreads its outputs are of a usual size; or 0.

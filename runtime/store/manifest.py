@@ -6,9 +6,9 @@ import json
 from pathlib import Path
 from typing import Any, TypeVar
 
+from graphkiln.runtime.chemistry.probes import Readings
 from graphkiln.runtime.errors import InputError, located
 from graphkiln.runtime.schema import parse
-from graphkiln.runtime.tasks.graphs.probes import Readings
 
 T = TypeVar("T")
 

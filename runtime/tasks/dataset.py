@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from graphkiln.runtime.errors import located
+from graphkiln.runtime.readers.graphs import graphs
+from graphkiln.runtime.readers.graphs.row_choice import conditions
+from graphkiln.runtime.readers.text.records import ReadOptions, Record, field_name, find_field
 from graphkiln.runtime.schema import require
 from graphkiln.runtime.tasks.factors import codec as factors
 from graphkiln.runtime.tasks.graphs.classification import class_of
 from graphkiln.runtime.tasks.graphs.codec import Source
 from graphkiln.runtime.tasks.graphs.qualifiers import require_exact
-from graphkiln.runtime.tasks.graphs.readers import graphs
-from graphkiln.runtime.tasks.graphs.readers.row_choice import conditions
 from graphkiln.runtime.tasks.graphs.regression import named_values, real_targets
-from graphkiln.runtime.text.records import ReadOptions, Record, field_name, find_field
 
 
 class Dataset(Sequence[Any]):

@@ -1,24 +1,38 @@
 """Notices items that are valid but unlike a model's own, among the first that it serves."""
 
+from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
 from graphkiln.runtime.errors import InputError
-from graphkiln.runtime.tasks.codec import Codec
-from graphkiln.runtime.text.records import attempt
+from graphkiln.runtime.readers.text.records import attempt
+from graphkiln.runtime.tasks.encoder import Encoder
 
 SAMPLE = 512
+
+
+class Watched(Encoder):
+    """A codec that knows what its model was trained on."""
+
+    @property
+    def is_watched(self) -> bool:
+        return True
+
+    @abstractmethod
+    def data_warnings(self, items: Sequence[Any]) -> list[str]:
+        """Warnings about accepted items."""
 
 
 class Watch:
     """It looks each time that the items have grown eightfold, and stops when it has something to say."""
 
-    def __init__(self, codec: Codec) -> None:
-        self.codec, self.open = codec, codec.has_data_warnings
+    def __init__(self, codec: Encoder) -> None:
+        self.codec = codec if isinstance(codec, Watched) and codec.is_watched else None
+        self.open = self.codec is not None
         self._items, self._due = list[Any](), 1
 
     def warnings(self, items: Sequence[Any]) -> list[str]:
-        if not self.open:
+        if not (self.open and self.codec):
             return []
         self._items += items[: SAMPLE - len(self._items)]
         if len(seen := self._items) < self._due:

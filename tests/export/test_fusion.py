@@ -11,24 +11,27 @@ import onnxruntime
 import pytest
 import torch
 
-from graphkiln.export.builders.fusion import fusible
-from graphkiln.export.builders.tensorrt_builder import TensorRtBuilder
+from graphkiln.export import build, export
+from graphkiln.export.capture.raising import raise_program
+from graphkiln.export.engines.fusion import fusible
+from graphkiln.export.engines.tensorrt_builder import TensorRtBuilder
 from graphkiln.export.onnx.traced import to_onnx
 from graphkiln.export.onnx.weights import SharedWeights
-from graphkiln.export.onnx.writers import writer
+from graphkiln.export.onnx.writers import lean_writer, traced_writer
 from graphkiln.runtime.progress import silent
 from graphkiln.runtime.store.bundle import Bucket, onnx_name
 from graphkiln.runtime.store.engines import EngineKey
 from graphkiln.runtime.tasks.factors.config import FGNNConfig
-from graphkiln.train.checkpoint import Checkpoint
+from graphkiln.train.checkpoint import Checkpoint, write_checkpoint
 from graphkiln.train.tasks.decoding.task import ChannelData, DecodingTask
-from support import ROOT, random_classifier, randomised, ring
+from support import ROOT, random_classifier, random_graph, randomised, ring
 
 
 def layers(checkpoint, buckets, precision, folder):
     """The weights lie in their shared file, as in a bundle: TensorRT fuses less when it sees one weight used again."""
     pytest.importorskip("tensorrt_rtx")
-    weights, write = SharedWeights(folder), writer(checkpoint, buckets[0].form, precision, {}).write
+    program, weights = raise_program(checkpoint.task, checkpoint.network), SharedWeights(folder)
+    write = lean_writer(program, checkpoint.task.codec, buckets[0], precision).write
     files = {bucket.name: folder / onnx_name(bucket, precision) for bucket in buckets}
     for bucket in buckets:
         weights.save(write(bucket), files[bucket.name])
@@ -81,7 +84,7 @@ def operators_after_rewriting(model, feeds, folder, tolerance=1e-5):
 @pytest.mark.slow
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("fp16", 5e-3)])
 def test_the_rewritten_decoder_answers_as_before(precision, tolerance, tmp_path):
-    write, rng = writer(decoder(3), "word", precision, {}).write, np.random.default_rng(0)
+    write, rng = traced_writer(decoder(3), "word", precision, {}).write, np.random.default_rng(0)
     for batch in (1, 16):
         model = write(Bucket("word", batch, {}, 0))
         feeds = {x.name: rng.normal(size=x.shape.numpy()).astype(np.float32) for x in model.graph.inputs}
@@ -141,3 +144,15 @@ def test_a_build_without_onnx_ir_names_the_extra(cli, graph_bundle, tmp_path, mo
     monkeypatch.setitem(sys.modules, "onnx_ir", None)
     result = cli("build", graph_bundle, "--backend", "tensorrt-rtx", "--engine-dir", tmp_path)
     assert (result.status, "pip install '.[tensorrt-rtx]'" in " ".join(result.err.split())) == (3, True)
+
+
+@pytest.mark.slow
+def test_tensorrt_fuses_the_papers_network_into_few_layers(tmp_path):
+    pytest.importorskip("tensorrt_rtx")
+    rng = np.random.default_rng(0)
+    graphs = [random_graph(rng, n) for n in (5, 9, 13, 13, 19)]
+    write_checkpoint(random_classifier(graphs, width=400, relu_after_m4=True), tmp_path / "ppgn", force=False)
+    export(tmp_path / "ppgn", graphs, out=tmp_path / "ppgn.kiln", buckets=4)
+    layers = build(tmp_path / "ppgn.kiln", "tensorrt-rtx").layers
+    assert 10 < max(count for name, count in layers.items() if "-b1-" in name) <= 24
+    assert 10 < max(count for name, count in layers.items() if "-b1-" not in name) <= 36

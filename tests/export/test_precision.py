@@ -6,15 +6,15 @@ import pytest
 import torch
 
 from graphkiln.export import build, export
-from graphkiln.export.cases import make_cases
-from graphkiln.export.int8 import calibrate
+from graphkiln.export.cases.choice import make_cases
+from graphkiln.export.onnx.int8 import calibrate
 from graphkiln.runtime import BackendUnavailable, CheckFailed, GraphkilnWarning, load, verify
 from graphkiln.runtime.parity.comparison import compare, measure_spread
 from graphkiln.runtime.parity.criteria import judge, wrong_cases
 from graphkiln.runtime.progress import silent
+from graphkiln.runtime.readers.text.records import Record
 from graphkiln.runtime.store.bundle import open_bundle
 from graphkiln.runtime.store.golden import Case
-from graphkiln.runtime.text.records import Record
 from graphkiln.train.checkpoint import write_checkpoint
 from graphkiln.train.original import Original
 from support import ROOT, random_classifier, random_graph, real_data, ring
@@ -117,7 +117,7 @@ def test_int8_has_a_scale_for_each_channel(monkeypatch):
         errors = [np.abs(original(case.item) - case.expected) for case in cases]
         return np.mean(errors / measure_spread(checkpoint.task.codec, cases))
 
-    monkeypatch.setattr("graphkiln.export.int8._AIM", np.inf)
+    monkeypatch.setattr("graphkiln.export.onnx.int8._AIM", np.inf)
     checkpoint, graphs = cancelling([])
     assert 1e-4 < (before := error()) < 0.05
     with torch.no_grad():
@@ -139,7 +139,7 @@ def test_the_layers_that_int8_hurts_most_stay_in_fp32():
 def test_an_int8_model_that_no_backend_runs_well_is_refused_with_the_figures(tmp_path, monkeypatch):
     checkpoint, graphs = cancelling([0, 1])
     write_checkpoint(checkpoint, tmp_path / "c", force=False)
-    monkeypatch.setattr("graphkiln.export.int8._AIM", np.inf)
+    monkeypatch.setattr("graphkiln.export.onnx.int8._AIM", np.inf)
     with pytest.raises(CheckFailed, match=r"(?s)int8 on onnxruntime-cpu.*mean error is \d+.*int8 on native-cpu"):
         export(tmp_path / "c", graphs, out=tmp_path / "b", precision="int8", buckets=1, batch=1)
     assert not (tmp_path / "b").exists()

@@ -12,12 +12,12 @@ import pytest
 from graphkiln.export import export
 from graphkiln.runtime import InputError, Word, verify
 from graphkiln.runtime.backends.native.cpu.backend import NativeCpu
+from graphkiln.runtime.readers.text.records import ReadOptions, Record
+from graphkiln.runtime.readers.uai import read_uai
 from graphkiln.runtime.store.bundle import open_bundle
-from graphkiln.runtime.tasks.factors.config import CorrectedConfig
+from graphkiln.runtime.tasks.factors.config import NeuralMaxProductConfig
 from graphkiln.runtime.tasks.factors.map_codec import Familiar, MapCodec
-from graphkiln.runtime.tasks.factors.uai import read_uai
 from graphkiln.runtime.tasks.registry import TASKS
-from graphkiln.runtime.text.records import ReadOptions, Record
 from graphkiln.train import train
 from graphkiln.train.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from graphkiln.train.data.digests import digests
@@ -68,7 +68,7 @@ def checkpoint_and_data(task, folder, cli):
     if task in ("max-product", "graphical-model"):
         (file := folder / "data.uai").write_text(uai_text(random_model(rng, least_states=2)))
         if task == "graphical-model":
-            untrained = AnyModelTask(CorrectedConfig(4, 2), MapCodec(Familiar(7, 5, 12)))
+            untrained = AnyModelTask(NeuralMaxProductConfig(4, 2), MapCodec(Familiar(7, 5, 12)))
             write_checkpoint(Checkpoint(untrained, untrained.network()), folder / "c", force=False)
             return folder / "c", file
         assert cli("solve", file, "--fgnn", folder / "c", "--iterations", 1).status == 0

@@ -11,10 +11,10 @@ from onnx import numpy_helper
 from graphkiln.export import export
 from graphkiln.runtime import FactorGraph, Graph, verify
 from graphkiln.runtime.backends.onnxruntime.cpu import OnnxRuntimeCpu
+from graphkiln.runtime.items.graphical_model import GraphicalModel
 from graphkiln.runtime.store.bundle import open_bundle
 from graphkiln.runtime.tasks.factors.codec import FactorCodec, FactorType
 from graphkiln.runtime.tasks.factors.config import FGNNConfig
-from graphkiln.runtime.tasks.factors.model import GraphicalModel
 from graphkiln.runtime.tasks.scaling import Scaling
 from graphkiln.runtime.tasks.tensors import dims_of
 from graphkiln.train import GraphEncoding, PPGNConfig

@@ -9,16 +9,16 @@ import pytest
 import safetensors.numpy
 from onnx import helper, numpy_helper
 
-from graphkiln.export.cases import make_cases
+from graphkiln.export.cases.choice import make_cases
 from graphkiln.runtime import verify
 from graphkiln.runtime.backends.native.cpu.decoder import Decoder
 from graphkiln.runtime.backends.onnxruntime.cpu import OnnxRuntimeCpu
+from graphkiln.runtime.items.word import OneRound
 from graphkiln.runtime.parity.comparison import compare
 from graphkiln.runtime.parity.criteria import judge, wrong_cases
 from graphkiln.runtime.progress import silent
+from graphkiln.runtime.readers.text.records import Record
 from graphkiln.runtime.store.bundle import open_bundle
-from graphkiln.runtime.tasks.decoding.word import OneRound
-from graphkiln.runtime.text.records import Record
 from graphkiln.train.checkpoint import read_checkpoint
 from support import edit_manifest, edit_onnx, weight_of
 

@@ -16,6 +16,7 @@ import safetensors.numpy
 from onnx import numpy_helper
 
 from graphkiln.export import export
+from graphkiln.export.cases.steadiness import steady
 from graphkiln.runtime import Word, load, verify
 from graphkiln.runtime.parity.comparison import FP32_TOLERANCE
 from graphkiln.runtime.store.bundle import open_bundle
@@ -76,8 +77,7 @@ def other_inputs(folder):
     items[:500] = [Word(each.llr) for each in invented_rounds(task.codec.code, 1, 500, rng)]
     with load(folder, "native-cpu", threads=1) as model:
         cases = [Case("", *each, edge=True) for each in zip(items, model.predict(items), strict=True)]
-    real = [case for case in bundle.cases() if not case.edge]
-    cases = task.golden(checkpoint.network, real + cases, extend=False)[len(real) :]
+    cases = steady(checkpoint, cases, np.array(bundle.manifest.spread), extend=False)
     return [case.item for case in cases if case.held == "outputs"]
 
 

@@ -29,7 +29,7 @@ def random_ppgn(rng):
     both = [False, True]
     config = choose(rng, depth=[1, 2, 3], head=["per-block", "mlp"], pooling=["max", "sum", "mean"], relu_after_m4=both)
     config |= choose(rng, sum_scale=[1.0, 0.2], style=["paper", "authors"], seed=range(100), head_widths=[(9,), (7, 5)])
-    others = [{}, {}, {}, {"linear": True}, {"product": False}, {"order": 3}, {"normalise": True, "epsilon": 0.01}]
+    others = [{}, {}, {}, {"linear": True}, {"product": False}, {"order": 3}, {"normalise": True}]
     config |= others[rng.integers(len(others))] | {"width": tuple(rng.integers(2, 70, rng.integers(1, 4)).tolist())}
     kind = choose(rng, labels=[0, 3], features=both, loops=both)
     graphs = [random_graph(rng, int(rng.integers(2, 8 if "order" in config else 15)), **kind) for _ in range(12)]

@@ -12,7 +12,7 @@ from graphkiln.export import export
 from graphkiln.runtime.backends.cuda.presence import is_stand_in
 from graphkiln.runtime.tasks.decoding.config import DecoderConfig
 from graphkiln.train.checkpoint import Checkpoint, write_checkpoint
-from graphkiln.train.tasks.decoding.lessons import MixedData
+from graphkiln.train.tasks.decoding.objective import MixedData
 from graphkiln.train.tasks.decoding.sum_product_task import SumProductTask
 from support import ROOT, random_classifier, random_graph, randomised
 

@@ -16,7 +16,7 @@ from support import ROOT
 TENSORRT_SOURCES = [
     "runtime/backends/tensorrt/runner.py",
     "runtime/backends/tensorrt/library.py",
-    "export/builders/tensorrt_builder.py",
+    "export/engines/tensorrt_builder.py",
 ]
 DRIVER_SOURCES = [
     "runtime/backends/cuda/driver.py",

@@ -12,9 +12,10 @@ import pytest
 from graphkiln.runtime import Word
 from graphkiln.runtime.backends.cuda.driver import Driver
 from graphkiln.runtime.backends.cuda.presence import driver_library
-from graphkiln.runtime.backends.native.cuda import packing
 from graphkiln.runtime.backends.native.cuda.backend import CALL
 from graphkiln.runtime.backends.native.cuda.device import Worker
+from graphkiln.runtime.backends.native.cuda.packing import MOST_ITEMS, Packing, for_graphs
+from graphkiln.runtime.tasks.tensors import dims_of
 from support import random_regression
 
 pytestmark = pytest.mark.kernels
@@ -29,7 +30,7 @@ def workers(gpu):
             plan, own = SimpleNamespace(scratch=0, launches=[None]), SimpleNamespace(driver=driver, weights=0)
             own.program = SimpleNamespace(plan=lambda capacity: plan)
             own.launch = lambda launch, spaces, stream, follows: gpu.submit(stream, lambda: kernel(worker))
-            stack.callback((worker := Worker(own, words, outputs)).close)
+            stack.callback((worker := Worker(own, words, MOST_ITEMS * outputs)).close)
             return worker
 
         return one(), one()
@@ -44,20 +45,22 @@ def workers(gpu):
 @pytest.mark.parametrize("seed", range(40))
 def test_it_packs_the_same_bits_as_numpy_and_scales_as_the_codec(workers, seed):
     codec, graphs, host = random_regression(seed)
+    items = [(each, dims_of(codec.program_inputs, each)) for each in map(codec.encode, graphs)]
+    packing = Packing([(), ("nodes",)], {}, ("nodes", "nodes"))
+    for name, spec in codec.program_inputs.items():
+        packing.input(name, spec.type)
     room, most_rows = (1024, 256) if seed % 2 else (4096, 300)  # Either ends a batch.
     seen, raw, done = [], np.random.default_rng(seed).normal(size=(12, 2)).astype(np.float32), 0
 
     def kernel(worker):
         first, count = sum(each[0] for each in seen), worker.packed[0]
-        worker.output[:count] = raw[first : first + count]
+        worker.output[: 2 * count] = raw[first : first + count].ravel()
         seen.append(worker.packed.copy())
 
     answers = np.empty((12, 2))
-    assert CALL.answer_graphs(host.encoder, most_rows, graphs, answers, *workers(kernel, room)) > 0
+    assert CALL.answer_graphs(host.encoder, most_rows, for_graphs(packing), graphs, answers, *workers(kernel, room)) > 0
     for ours in seen:
-        count, _, words = packing.pack(
-            list(map(codec.encode, graphs)), done, most_rows, theirs := np.zeros(room, np.int32)
-        )
+        count, _, words = packing.pack(items[done:], most_rows, theirs := np.zeros(room, np.int32))
         np.testing.assert_array_equal(ours[:words], theirs[:words])
         done += count
     assert (done, 1 < len(seen) < 12) == (12, True)
@@ -67,7 +70,7 @@ def test_it_packs_the_same_bits_as_numpy_and_scales_as_the_codec(workers, seed):
 
 def doubling(worker):
     count = worker.packed[0]
-    worker.output[:count] = 2 * worker.packed[4 : 4 + 3 * count].view(np.float32).reshape(count, 3)
+    worker.output[: 3 * count] = 2 * worker.packed[4 : 4 + 3 * count].view(np.float32)
 
 
 @pytest.fixture

@@ -10,9 +10,9 @@ pytest.importorskip("triton")
 
 from graphkiln.export import export
 from graphkiln.runtime import verify
-from graphkiln.runtime.backends.native.cuda import backend, decoder, interpreter, kernels, tiles
-from graphkiln.runtime.backends.native.cuda.kernels import layers, pairs, pools, rounds
-from graphkiln.runtime.text.records import ReadOptions
+from graphkiln.runtime.backends.native.cuda import decoder, interpreter, kernels, lowered, tiles
+from graphkiln.runtime.backends.native.cuda.kernels import layers, pools, products, rounds
+from graphkiln.runtime.readers.text.records import ReadOptions
 from graphkiln.train import train
 from graphkiln.train.checkpoint import read_checkpoint
 from graphkiln.train.original import Original
@@ -61,7 +61,7 @@ def test_widths_of_several_tiles_in_both_precisions():
 def test_batch_mates_change_no_bit_and_a_nan_reaches_the_output(monkeypatch):
     checkpoint, graphs = awkward_ppgn({"width": 4, "blocks": 1, "depth": 1, "relu_after_m4": True}, (5, 3, 6, 1))
     alone = [interpreted(checkpoint).answer([graph])[0] for graph in graphs]
-    monkeypatch.setattr(backend, "BATCH_ROWS", 36)  # Three runs.
+    monkeypatch.setattr(lowered, "BATCH_ROWS", 36)  # Three runs.
     np.testing.assert_array_equal(interpreted(checkpoint).answer(graphs), alone)
     checkpoint.network.blocks[0].m1[0].bias.data[3] = np.nan
     assert np.isnan(interpreted(checkpoint).answer(graphs[:1])).all()
@@ -89,14 +89,12 @@ def test_emulation_is_never_called_a_pass_and_meets_no_requirement(cli, tiny_bun
 @pytest.mark.parametrize(
     ("module", "sound", "planted"),
     [
-        pytest.param(
-            pairs, "n * (2 * WIDTH), k + ahead < n, 0.0)", "n * (2 * WIDTH), k + ahead < n - 1, 0.0)", id="mask"
-        ),
+        pytest.param(products, "STRIDES[1], k + ahead < n,", "STRIDES[1], k + ahead < n - 1,", id="mask"),
         pytest.param(pools, "tl.where(k < count, y.to(tl.float32), NOTHING)", "y.to(tl.float32)", id="pool's mask"),
         pytest.param(
             layers, "(column < LAYER.width)", "(column < LAYER.width // TILE.columns * TILE.columns)", id="tile's edge"
         ),
-        pytest.param(pairs, "(i < n) & (j < n))", "(i < n) & (j <= n))", id="tile's overhang"),
+        pytest.param(products, "(i < n) & (j < n))", "(i < n) & (j <= n))", id="tile's overhang"),
     ],
 )
 def test_a_fault_in_a_kernel_is_caught(cli, tiny_bundle, tmp_path, plant, module, sound, planted):

@@ -12,13 +12,13 @@ import pytest
 pytest.importorskip("triton")
 
 from graphkiln.runtime import BackendUnavailable, Word
-from graphkiln.runtime.backends.native.cuda import decoder, device, ppgn, tiles
+from graphkiln.runtime.backends.native.cuda import decoder, device, lowered, tiles
 from graphkiln.runtime.backends.native.cuda.packing import Capacity
-from graphkiln.runtime.tasks.decoding.code import Code
+from graphkiln.runtime.items.code import Code
 from graphkiln.runtime.tasks.decoding.config import DecoderConfig
 from graphkiln.train.checkpoint import Checkpoint, read_checkpoint
 from graphkiln.train.original import Original
-from graphkiln.train.tasks.decoding.lessons import MixedData
+from graphkiln.train.tasks.decoding.objective import MixedData
 from graphkiln.train.tasks.decoding.sum_product_task import SumProductTask
 from stand_in.engines import assert_as_the_original, compiled
 from support import (
@@ -86,7 +86,7 @@ def test_every_tile_that_tuning_tries_answers_rightly(gpu, precision, rows, tmp_
     for k in range(max(map(len, choices.values()))):
         own = tiles.Tiles(**{name: each[k % len(each)] for name, each in choices.items()})
         monkeypatch.setattr(
-            "graphkiln.export.builders.triton_builder.default_tiling", lambda _, x=own: tiles.Tiling(x, x)
+            "graphkiln.export.engines.triton_builder.default_tiling", lambda _, x=own: tiles.Tiling(x, x)
         )
         outputs = answers(compiled(checkpoint, tmp_path, precision, [Capacity(256, 1)]), graphs)
         assert_as_the_original(outputs, checkpoint, graphs, 1e-5 if precision == "fp32" else 2**-6)
@@ -122,13 +122,13 @@ def test_a_full_batch_of_very_short_words_is_answered(gpu, tmp_path):
 def test_a_warmup_that_fails_at_any_call_leaves_nothing_for_close_to_wait_for(gpu, sound):
     gpu.settings.major, gpu.settings.minor, gpu.settings.runs_kernels = 8, 9, False
     with closing(sound["decoder"][-1]()) as backend:
-        backend.capacities = [Capacity(256, 1)]
+        backend.program.capacities = [Capacity(256, 1)]
         gpu.clear_log()
         backend.warmup()
         calls = [number for number, name in enumerate(gpu.calls, 1) if name in ("cuMemHostAlloc", "cuGraphLaunch")]
     assert len(calls) == 6
     for number in calls:
-        (backend := sound["decoder"][-1]()).capacities = [Capacity(256, 1)]
+        (backend := sound["decoder"][-1]()).program.capacities = [Capacity(256, 1)]
         gpu.clear_log()
         gpu.settings.failing_call = number
         with pytest.raises(BackendUnavailable, match="OUT_OF_MEMORY"):
@@ -228,11 +228,11 @@ def test_a_fault_in_the_machine_code_is_caught(verdict, fault):
 )
 def test_a_wrong_pointer_is_caught(verdict, monkeypatch, pointer, change, found):
     def spoilt(program, capacity):
-        pointers = (plan := ppgn.Plan(program, capacity)).launches[-1].pointers
+        pointers = (plan := lowered.Plan(program, capacity)).launches[-1].pointers
         pointers[pointer] = dataclasses.replace(pointers[pointer], **change)
         return plan
 
-    monkeypatch.setattr(ppgn.Program, "plan", spoilt)
+    monkeypatch.setattr(lowered.Lowered, "plan", spoilt)
     assert found in verdict("ppgn")
 
 

@@ -12,11 +12,11 @@ import pytest
 pytest.importorskip("triton")
 
 from graphkiln.export import build
-from graphkiln.export.builders import tile_trials, triton_builder
+from graphkiln.export.engines import tile_trials, triton_builder
 from graphkiln.runtime import BackendUnavailable, GraphkilnWarning, load, verify
-from graphkiln.runtime.backends.native.cuda import ppgn, tiles
+from graphkiln.runtime.backends.native.cuda import layers, tiles
+from graphkiln.runtime.readers.text.records import ReadOptions
 from graphkiln.runtime.store.bundle import open_bundle
-from graphkiln.runtime.text.records import ReadOptions
 from graphkiln.train.checkpoint import read_checkpoint
 from graphkiln.train.original import Original
 from graphkiln.train.tasks.graphs.generated import write_graph_text
@@ -98,7 +98,7 @@ def test_it_builds_with_no_gpu_and_its_engines_hold_no_weights(cli, tiny_bundle,
 def test_auto_takes_it_only_where_it_passes_and_a_call_is_one_launch(driver, tiny_bundle, copy, tmp_path, monkeypatch):
     tiny_bundle = copy(tiny_bundle)
     driver.pose_as_a_gpu((12, 0))
-    monkeypatch.setattr("graphkiln.export.building.time_backends", lambda backend: {})
+    monkeypatch.setattr("graphkiln.export.engines.building.time_backends", lambda backend: {})
     assert build(tiny_bundle, "native-cuda", engine_dir=tmp_path).parity.passed
     assert not driver.leaks()
     with load(tiny_bundle, engine_dir=tmp_path) as model:
@@ -113,7 +113,7 @@ def test_auto_takes_it_only_where_it_passes_and_a_call_is_one_launch(driver, tin
 
     driver.settings.name = b"Another GPU"
     with monkeypatch.context() as patch:
-        patch.setattr(ppgn, "_bias", lambda layer: np.ones(len(layer.weight), np.float32))
+        patch.setattr(layers, "_padded", lambda *a, right=layers._padded: right(*a) + 1)
         with pytest.warns(GraphkilnWarning, match="answers golden cases wrongly in fp32 on this kind of GPU"):
             assert load(tiny_bundle, engine_dir=tmp_path).backend != "native-cuda"
         assert not verify(tiny_bundle, "native-cuda", engine_dir=tmp_path).passed
@@ -135,7 +135,7 @@ def test_tuning_keeps_the_fastest_tiles_for_later_builds_on_that_gpu_alone(
         return timed(*arguments) and float(sum(launch.instructions for launch in gpu.launches))
 
     gpu.pose_as_a_gpu((12, 0))  # Other tests compile for it too.
-    monkeypatch.setattr("graphkiln.export.building.time_backends", lambda backend: {})
+    monkeypatch.setattr("graphkiln.export.engines.building.time_backends", lambda backend: {})
     monkeypatch.setitem(tiles._PRODUCT, "few", [(2, 2, 8, 4), (2, 1, 16, 4), (4, 2, 4, 4)])
     monkeypatch.setattr(tile_trials, "_workloads", lambda *a, both=tile_trials._workloads: {"few": both(*a)["few"]})
     monkeypatch.setattr(tiles, "candidates", lambda *a, every=tiles.candidates: {

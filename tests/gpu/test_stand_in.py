@@ -136,7 +136,7 @@ def test_a_gpu_that_has_not_been_checked_answers_golden_cases_first(
     driver, decoder_bundle, tmp_path, monkeypatch, name
 ):
     if name == "tensorrt-rtx":
-        monkeypatch.setattr("graphkiln.export.building.time_backends", lambda backend: {})
+        monkeypatch.setattr("graphkiln.export.engines.building.time_backends", lambda backend: {})
         build(decoder_bundle, name, engine_dir=tmp_path)
     driver.settings.name = b"Another GPU"
     with monkeypatch.context() as patch:
@@ -200,7 +200,7 @@ def test_auto_goes_by_what_is_built_and_how_fast_it_was(driver, decoder_bundle, 
     assert load(decoder_bundle, engine_dir=tmp_path).backend == "onnxruntime-cuda"
     for on_the_cpu, chosen in ((0.1, "tensorrt"), (10, "native-cpu")):
         speeds = {"tensorrt": 1.0, "onnxruntime-cpu": float(on_the_cpu)}
-        monkeypatch.setattr("graphkiln.export.building.time_backends", lambda backend, speeds=speeds: speeds)
+        monkeypatch.setattr("graphkiln.export.engines.building.time_backends", lambda backend, speeds=speeds: speeds)
         build(decoder_bundle, "tensorrt", engine_dir=tmp_path)
         with load(decoder_bundle, engine_dir=tmp_path) as model:
             assert model.backend == chosen
@@ -253,7 +253,7 @@ def test_a_gpu_backend_builds_only_the_form_that_it_routes_to(driver, graph_bund
 
 
 def test_the_next_batch_is_encoded_while_one_runs(driver, graph_bundle, tmp_path, monkeypatch):
-    monkeypatch.setattr("graphkiln.export.building.time_buckets", lambda backend: {})
+    monkeypatch.setattr("graphkiln.export.engines.building.time_buckets", lambda backend: {})
     build(graph_bundle, "tensorrt", engine_dir=tmp_path)
     with load(graph_bundle, "tensorrt", engine_dir=tmp_path) as model:
         graphs = [ring(6, [k % 3] * 6) for k in range(12)]

@@ -12,8 +12,8 @@ from rdkit import Chem
 from rdkit.Chem import Crippen, rdMolDescriptors
 
 from graphkiln.runtime import InputError
-from graphkiln.runtime.tasks.graphs.molecules import MoleculeStyle
-from graphkiln.runtime.tasks.graphs.rings import listed_rings, relevant_rings
+from graphkiln.runtime.chemistry.molecules import MoleculeStyle
+from graphkiln.runtime.chemistry.rings import listed_rings, relevant_rings
 
 STYLE = MoleculeStyle("rich", drawn_hydrogens=False, salts="strip", mixtures=True, redraw=True, rings="relevant")
 COMPOUNDS = [

@@ -3,8 +3,8 @@ import itertools
 import numpy as np
 import pytest
 
-from graphkiln.runtime.tasks.decoding.alist import read_alist
-from graphkiln.runtime.tasks.decoding.code import Code
+from graphkiln.runtime.items.code import Code
+from graphkiln.runtime.readers.alist import read_alist
 from support import real_data
 
 

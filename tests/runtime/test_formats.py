@@ -13,17 +13,17 @@ import pytest
 from rdkit import Chem
 
 from graphkiln.runtime import GraphkilnWarning, InputError, Word, reading
+from graphkiln.runtime.chemistry.molecules import MoleculeStyle, scaffold
+from graphkiln.runtime.items.graph import parts_of
+from graphkiln.runtime.readers.alist import read_alist
+from graphkiln.runtime.readers.graphs.graphs import read_graphs
+from graphkiln.runtime.readers.motion import read_bvh
+from graphkiln.runtime.readers.text import matrices
+from graphkiln.runtime.readers.text.files import File
+from graphkiln.runtime.readers.text.records import ReadOptions
+from graphkiln.runtime.readers.uai import read_uai
 from graphkiln.runtime.schema import parse
-from graphkiln.runtime.tasks.decoding.alist import read_alist
 from graphkiln.runtime.tasks.decoding.codec import DecoderCodec
-from graphkiln.runtime.tasks.factors.uai import read_uai
-from graphkiln.runtime.tasks.graphs.graph import parts_of
-from graphkiln.runtime.tasks.graphs.molecules import MoleculeStyle, scaffold
-from graphkiln.runtime.tasks.graphs.readers.graphs import read_graphs
-from graphkiln.runtime.tasks.motion.readers import read_bvh
-from graphkiln.runtime.text import matrices
-from graphkiln.runtime.text.files import File
-from graphkiln.runtime.text.records import ReadOptions
 from graphkiln.train.tasks.decoding.channel import transmit
 from samples import write_bvh
 from support import best_by_brute_force, real_data

@@ -19,18 +19,18 @@ import pytest
 from rdkit import Chem
 
 from graphkiln.runtime import InputError
-from graphkiln.runtime.tasks.decoding.alist import read_alist
+from graphkiln.runtime.chemistry.molecules import MoleculeStyle
+from graphkiln.runtime.items.factor_graph import dump_factors
+from graphkiln.runtime.items.graph import parts_of
+from graphkiln.runtime.items.graphical_model import GraphicalModel
+from graphkiln.runtime.readers.alist import read_alist
+from graphkiln.runtime.readers.graphs.graphs import read_graphs
+from graphkiln.runtime.readers.motion import read_bvh, read_exponential_map
+from graphkiln.runtime.readers.text.files import File
+from graphkiln.runtime.readers.text.matrices import read_rows
+from graphkiln.runtime.readers.text.records import ReadOptions
+from graphkiln.runtime.readers.uai import read_evidence, read_uai
 from graphkiln.runtime.tasks.factors.codec import read_factor_graphs
-from graphkiln.runtime.tasks.factors.graph import plain_factors
-from graphkiln.runtime.tasks.factors.model import GraphicalModel
-from graphkiln.runtime.tasks.factors.uai import read_evidence, read_uai
-from graphkiln.runtime.tasks.graphs.graph import parts_of
-from graphkiln.runtime.tasks.graphs.molecules import MoleculeStyle
-from graphkiln.runtime.tasks.graphs.readers.graphs import read_graphs
-from graphkiln.runtime.tasks.motion.readers import read_bvh, read_exponential_map
-from graphkiln.runtime.text.files import File
-from graphkiln.runtime.text.matrices import read_rows
-from graphkiln.runtime.text.records import ReadOptions
 from support import HAMMING, LONG
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore::graphkiln.runtime.GraphkilnWarning")
@@ -48,7 +48,7 @@ def graphs(path):
 
 def factor_graphs(path):
     items = [record.item for record in read_factor_graphs(path, ReadOptions())]
-    return [(x.variable_features.tolist(), {k: plain_factors(f) for k, f in x.factors.items()}) for x in items]
+    return [(x.variable_features.tolist(), {k: dump_factors(f) for k, f in x.factors.items()}) for x in items]
 
 
 def uai(path):
@@ -353,11 +353,11 @@ import resource, sys
 from pathlib import Path
 from graphkiln.runtime import InputError
 from graphkiln.runtime.tasks.factors.codec import read_factor_graphs
-from graphkiln.runtime.tasks.graphs.molecules import MoleculeStyle
-from graphkiln.runtime.tasks.decoding import alist
-from graphkiln.runtime.tasks.graphs.readers import graphs
-from graphkiln.runtime.tasks.factors import uai
-from graphkiln.runtime.text.records import ReadOptions
+from graphkiln.runtime.chemistry.molecules import MoleculeStyle
+from graphkiln.runtime.readers import alist
+from graphkiln.runtime.readers.graphs import graphs
+from graphkiln.runtime.readers import uai
+from graphkiln.runtime.readers.text.records import ReadOptions
 import networkx
 
 size = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()

@@ -5,9 +5,9 @@ import pytest
 from rdkit import Chem
 from rdkit.Chem import AllChem
 
-from graphkiln.runtime.tasks.graphs.molecules import MoleculeStyle
-from graphkiln.runtime.tasks.graphs.readers.graphs import read_graphs
-from graphkiln.runtime.text.records import ReadOptions
+from graphkiln.runtime.chemistry.molecules import MoleculeStyle
+from graphkiln.runtime.readers.graphs.graphs import read_graphs
+from graphkiln.runtime.readers.text.records import ReadOptions
 
 STYLE = MoleculeStyle(hydrogens=True, coordinates=True)
 

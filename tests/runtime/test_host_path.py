@@ -7,8 +7,8 @@ import pytest
 
 from graphkiln.runtime import Graph, InputError, load
 from graphkiln.runtime.backends.staging import Staging
+from graphkiln.runtime.items import graph as graph_module
 from graphkiln.runtime.store.bundle import Bucket
-from graphkiln.runtime.tasks.graphs import graph as graph_module
 from graphkiln.runtime.tasks.graphs.encoding import GraphEncoding
 from graphkiln.runtime.tasks.tensors import dims_of, pad
 from support import random_fields, random_graph, random_kinds, random_regression, ring

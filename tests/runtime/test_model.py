@@ -10,12 +10,12 @@ import pytest
 from graphkiln.export import export
 from graphkiln.runtime import Graph, GraphkilnWarning, InputError, Word, load
 from graphkiln.runtime.backends.routing import Forms, Router
+from graphkiln.runtime.items.graph import select_nodes
 from graphkiln.runtime.model import stream
 from graphkiln.runtime.parity.serving import open_backend
+from graphkiln.runtime.readers.text.records import Record
 from graphkiln.runtime.store.bundle import Bucket, open_bundle
-from graphkiln.runtime.tasks.graphs.graph import select_nodes
 from graphkiln.runtime.tasks.tensors import dims_of, pad
-from graphkiln.runtime.text.records import Record
 from graphkiln.train.checkpoint import read_checkpoint, write_checkpoint
 from graphkiln.train.original import Original
 from support import random_classifier, random_graph, ring

@@ -1,7 +1,6 @@
 """graphkiln's own kernels against the PyTorch originals in float64, in every build that this CPU can run."""
 
 import ctypes
-import dataclasses
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -10,34 +9,28 @@ import numpy as np
 import pytest
 from torch.utils.flop_counter import FlopCounterMode
 
-from graphkiln.runtime import BackendUnavailable, Clip, FactorGraph, Graph, InputError, Word, load
+from graphkiln.export.capture.raising import raise_program
+from graphkiln.runtime import BackendUnavailable, FactorGraph, Graph, InputError, load
 from graphkiln.runtime.backends import _ranking
 from graphkiln.runtime.backends.native.cpu import library
-from graphkiln.runtime.backends.native.cpu.program import Machine
+from graphkiln.runtime.backends.native.cpu.machine import Machine
+from graphkiln.runtime.items.graphical_model import GraphicalModel
+from graphkiln.runtime.program.operators import Input, Linear
+from graphkiln.runtime.program.program import Program
 from graphkiln.runtime.store.bundle import open_bundle
 from graphkiln.runtime.store.engines import EngineKey, EnginesManifest
 from graphkiln.runtime.store.manifest import write_manifest
 from graphkiln.runtime.tasks.factors.codec import FactorCodec, FactorType
-from graphkiln.runtime.tasks.factors.config import CorrectedConfig, FGNNConfig
+from graphkiln.runtime.tasks.factors.config import FGNNConfig, NeuralMaxProductConfig
 from graphkiln.runtime.tasks.factors.map_codec import Familiar, MapCodec
-from graphkiln.runtime.tasks.factors.model import GraphicalModel
-from graphkiln.runtime.tasks.graphs.config import PPGNConfig
-from graphkiln.runtime.tasks.graphs.steps import ppgn
-from graphkiln.runtime.tasks.motion.codec import MotionCodec
-from graphkiln.runtime.tasks.motion.config import MotionConfig
-from graphkiln.runtime.tasks.motion.skeleton import Skeleton
 from graphkiln.runtime.tasks.scaling import Scaling
-from graphkiln.runtime.tasks.steps import Layer, Linear, Load
+from graphkiln.runtime.tasks.tensors import TensorSpec
 from graphkiln.train.checkpoint import Checkpoint
-from graphkiln.train.data.batches import to_torch
 from graphkiln.train.original import Original
-from graphkiln.train.tasks.decoding.codes import varied_code
-from graphkiln.train.tasks.decoding.task import ChannelData, DecodingTask
 from graphkiln.train.tasks.factors.any_model import AnyModelTask
-from graphkiln.train.tasks.factors.max_product import MaxProductTask
 from graphkiln.train.tasks.factors.task import FactorTask
-from graphkiln.train.tasks.graphs.nodes_and_pairs import NodeClassificationTask, PairClassificationTask
-from graphkiln.train.tasks.motion.task import MotionTask
+from programs import on_the_cpu
+from stock import NETWORKS, assert_close, raw_outputs
 from support import (
     AWKWARD_PPGNS,
     RELEASE,
@@ -48,32 +41,18 @@ from support import (
     random_model,
     randomised,
     ring,
-    steps_of,
 )
 
 pytestmark = pytest.mark.kernels
 
 
 def compiled(checkpoint, kernels, threads=1):
-    network = steps_of(checkpoint)
-    machine = Machine(kernels, network.steps, network.rows, "fp32", threads)
-
-    def run(items):
-        return network.outputs(items, machine(network.inputs(items)))
-
-    run.machine = machine
-    return run
+    return on_the_cpu(raise_program(checkpoint.task, checkpoint.network), checkpoint.task.codec, kernels, threads)
 
 
-def assert_as_the_original(network, checkpoint, items, tolerance=2e-5):
-    """The networks' own outputs, before the codec scales them or searches from them."""
-    original, task = Original(checkpoint), checkpoint.task
-    encoded = [task.codec.encode(task.codec.accept(item)) for item in items]
-    for output, tensors in zip(network(encoded), encoded, strict=True):
-        inputs = task.with_structure(task.unpadded(to_torch(original.layout, [tensors], "float64")))
-        expected = original.network(inputs)[0].numpy()
-        assert output.shape == expected.shape
-        np.testing.assert_allclose(output, expected, rtol=0, atol=tolerance * max(1, np.abs(expected).max()))
+def assert_as_the_original(network, checkpoint, items):
+    encoded = [checkpoint.task.codec.encode(checkpoint.task.codec.accept(item)) for item in items]
+    assert_close(network(encoded), raw_outputs(checkpoint, encoded))
 
 
 @pytest.mark.parametrize("config", AWKWARD_PPGNS)
@@ -82,34 +61,13 @@ def test_ppgn_answers_as_the_original(kernels, config):
     assert_as_the_original(compiled(checkpoint, kernels), checkpoint, graphs)
 
 
-@pytest.mark.parametrize(
-    "config",
-    [
-        FGNNConfig(width=9, layers=2, depth=2),
-        FGNNConfig(width=32, layers=1, repeats=3, aggregate="sum", node_mlp=True, reinject=True),
-        FGNNConfig(width=20, layers=2, simultaneous=True, reinject=True),
-        FGNNConfig(width=7, layers=2, pairwise=True),
-    ],
-)
-def test_the_decoder_answers_as_the_original_and_counts_its_arithmetic(kernels, config):
-    rng = np.random.default_rng(0)
-    task = DecodingTask(config, ChannelData(), varied_code(rng))
+def test_it_counts_its_arithmetic(kernels):
+    task, words = NETWORKS["decoder"]()
     checkpoint = Checkpoint(task, randomised(task.network()))
-    words = [Word(rng.normal(0, scale, task.code.bits)) for scale in (0, 3, 1e6)]
-    network = compiled(checkpoint, kernels)
-    assert_as_the_original(network, checkpoint, words)
+    assert_as_the_original(network := compiled(checkpoint, kernels), checkpoint, words)
     with FlopCounterMode(display=False) as counter:
         Original(checkpoint)(words[0])
     assert 0.5 < network.machine.operations / 3 / counter.get_total_flops() <= 1  # PyTorch pads the edges.
-
-
-@pytest.mark.parametrize("task", [NodeClassificationTask, PairClassificationTask])
-@pytest.mark.parametrize("config", AWKWARD_PPGNS)
-def test_ppgn_answers_for_each_node_and_pair_as_the_original(kernels, config, task):
-    whole, graphs = awkward_ppgn(config, (12, 1, 2, 3, 50))
-    task = task(whole.task.model, whole.task.encoding, (0, 1, 2))
-    checkpoint = Checkpoint(task, randomised(task.network()))
-    assert_as_the_original(compiled(checkpoint, kernels, 2), checkpoint, graphs)
 
 
 def mixed_factor_graph(rng, variables, factors):
@@ -150,15 +108,8 @@ def test_fgnn_answers_on_any_factor_graph_as_the_original(kernels, config):
         assert_as_the_original(network, checkpoint, [mixed_factor_graph(rng, 4, factors)])
 
 
-def test_the_constructed_fgnn_answers_as_the_original(kernels):
-    model = random_model(np.random.default_rng(0), cycles=2, zeros=0.1)
-    task = MaxProductTask.for_model(model, 3)
-    checkpoint = Checkpoint(task, task.network())
-    assert_as_the_original(compiled(checkpoint, kernels), checkpoint, [model], 1e-4)  # It subtracts large numbers.
-
-
-def test_corrected_max_product_answers_as_the_original(kernels):
-    rng, task = np.random.default_rng(0), AnyModelTask(CorrectedConfig(19, 5), MapCodec(Familiar(7, 5, 12)))
+def test_neural_max_product_answers_as_the_original(kernels):
+    rng, task = np.random.default_rng(0), AnyModelTask(NeuralMaxProductConfig(19, 5), MapCodec(Familiar(7, 5, 12)))
     checkpoint = Checkpoint(task, randomised(task.network()))
     models = [random_model(rng, cycles, zeros) for cycles in (0, 2, 6) for zeros in (0, 0.2)]
     overlapping = [(0, 1, 2), (2, 3, 4), (4, 5, 0), (1, 2, 6), (6, 1, 7), (7, 6, 3)]
@@ -167,20 +118,6 @@ def test_corrected_max_product_answers_as_the_original(kernels):
         models.append(GraphicalModel(states, tuple(scopes), tables))
     assert task.codec.encode(models[-1])["joint_on_cycle"].any()
     assert_as_the_original(compiled(checkpoint, kernels, 2), checkpoint, models)
-
-
-@pytest.mark.parametrize(
-    "config",
-    [MotionConfig(width=20, layers=2, node_mlp=True), MotionConfig(width=8, layers=1, cosines=2)],
-)
-def test_the_forecaster_answers_as_the_original(kernels, config):
-    rng = np.random.default_rng(0)
-    skeleton = Skeleton((-1, 0, 1, 0, 3), tuple(map(tuple, rng.normal(size=(5, 3)).tolist())))
-    moments = (tuple(map(tuple, rows.tolist())) for rows in (rng.normal(size=(5, 6)), rng.choice([0, 0.01, 2], (5, 6))))
-    task = MotionTask(config, MotionCodec(skeleton, 0.04, 5, 4), ((0, 1, 2), (3, 4), (4, 0, 2, 1)), *moments)
-    checkpoint = Checkpoint(task, randomised(task.network()))
-    clips = [Clip(rng.normal(size=(frames, 5, 3))) for frames in (5, 9)]
-    assert_as_the_original(compiled(checkpoint, kernels), checkpoint, clips)
 
 
 def test_threads_and_batch_mates_change_no_bit(kernels):
@@ -206,24 +143,25 @@ def test_a_nan_inside_the_network_reaches_the_output(kernels):
 def test_a_signal_ends_a_call_and_the_machine_still_answers(threads, items):
     """The signal is counted in the process's own CPU time, of which the call would take a minute."""
     weight, x = np.eye(256, dtype=np.float32)[::-1] + 1e-9, np.ones((20_000, 256), np.float32)
-    steps, layer = [Load(256)], Layer(weight, None, bulk=False)
+    spec = TensorSpec("float32", ("rows", 256))
+    op, bias = Input("x", spec.type), np.zeros(256, np.float32)
     for _ in range(5000):
-        steps.append(Linear(256, (steps[-1],), (layer,)))
-    machine = Machine(library.best_library(), steps, lambda given: len(given[0]), "fp32", threads)
+        op = Linear(op, weight, bias)
+    machine = Machine(library.best_library(), Program(op), {"x": spec}, spec, "fp32", threads)
     with pytest.raises(KeyboardInterrupt), interrupted_soon():
-        machine([[x]] * items)
+        machine([{"x": x}] * items)
     assert machine.operations == 0  # No item was finished.
-    np.testing.assert_allclose(machine([[x[:1]]]), 1, rtol=1e-2)
+    np.testing.assert_allclose(machine([{"x": x[:1]}]), 1, rtol=1e-2)
 
 
 def test_a_signal_ends_a_call_through_the_host_path():
     checkpoint = random_classifier([ring(5)], width=2, blocks=200)
-    network, host = steps_of(checkpoint), checkpoint.task.codec.host_path({"nodes": 1500})
-    machine = Machine(library.best_library(), network.steps, network.rows, "fp32", 2)
+    machine = compiled(checkpoint, library.best_library(), 2).machine
+    host = checkpoint.task.codec.host_path({"nodes": 1500})
     entry = ctypes.cast(machine.library.run_machine, ctypes.c_void_p).value
-    run, graphs = host.on_cpu(entry, machine.handle, network.steps[0]), [ring(1500)]
+    graphs = [ring(1500)]
     with pytest.raises(KeyboardInterrupt), interrupted_soon():
-        run(graphs, np.empty((1, 2)), 0)
+        host.on_cpu(entry, machine.handle, graphs, np.empty((1, 2)), 0)
     assert machine.operations == 0
 
 
@@ -238,8 +176,8 @@ def interrupted_soon():
         signal.signal(signal.SIGVTALRM, before)
 
 
-def test_weights_that_are_not_the_manifests_are_refused_before_any_kernel_runs(graph_bundle, copy):
-    folder = copy(graph_bundle)
+def test_weights_that_are_not_an_old_manifests_are_refused_before_any_kernel_runs(copy):
+    folder = copy(RELEASE / "graph-classification/model.kiln")
     edit_manifest(folder / "checkpoint", lambda manifest: manifest["task"]["model"].update(depth=2))
     edit_manifest(folder)
     with pytest.raises(InputError, match=r"does not describe the weight blocks\.0\.m1\.1"):
@@ -285,16 +223,3 @@ def test_an_assumed_speed_does_not_outrank_a_measured_engine(graph_bundle, tmp_p
     key = EngineKey("tensorrt", "", "", "fp32", bundle.digest)
     write_manifest(tmp_path / "built", "engines", EnginesManifest(key, {}, speeds, {}))
     assert _ranking(bundle, "fp32", tmp_path)[:2] == ["tensorrt", "native-cpu"]
-
-
-@pytest.mark.parametrize("option", [{"linear": True}, {"product": False}, {"order": 3}, {"gated": True}])
-def test_an_option_that_the_steps_do_not_know_is_declined(option):
-    @dataclasses.dataclass(frozen=True)
-    class Later(PPGNConfig):
-        gated: bool = False
-
-    checkpoint = random_classifier([ring(5)], width=4)
-    weights = {name: value.numpy() for name, value in checkpoint.network.state_dict().items()}
-    assert ppgn(Later(width=4), weights, checkpoint.task.encoding, 2).steps
-    with pytest.raises(BackendUnavailable, match=f"no kernels for a network with {next(iter(option))}="):
-        ppgn(Later(width=4, **option), weights, checkpoint.task.encoding, 2)

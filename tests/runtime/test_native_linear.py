@@ -5,8 +5,10 @@ import pytest
 import torch
 from scipy.linalg import block_diag
 
-from graphkiln.runtime.backends.native.cpu.program import Machine
-from graphkiln.runtime.tasks.steps import Layer, Linear, Load
+from graphkiln.runtime.backends.native.cpu.machine import Machine
+from graphkiln.runtime.program.operators import Input, Linear
+from graphkiln.runtime.program.program import Program
+from graphkiln.runtime.tasks.tensors import TensorSpec
 
 pytestmark = pytest.mark.kernels
 
@@ -20,9 +22,10 @@ def unit(request, kernels, monkeypatch):
 
 def product(kernels, x, weight, precision="fp32"):
     """x times the transposed weights, and the share of the whole product's arithmetic that it took."""
-    steps = [first := Load(x.shape[1]), Linear(len(weight), (first,), (Layer(weight, None, bulk=True),))]
-    machine = Machine(kernels, steps, len(x), precision, 2)
-    return machine([[x.astype(np.float32)]]).reshape(len(x), -1), machine.operations / (2 * len(x) * weight.size)
+    given, answer = (TensorSpec("float32", ("rows", width)) for width in weight.shape[::-1])
+    layer = Linear(Input("x", given.type), weight.astype(np.float32), np.zeros(len(weight), np.float32), bulk=True)
+    machine = Machine(kernels, Program(layer), {"x": given}, answer, precision, 2)
+    return machine([{"x": x}])[0], machine.operations / (2 * len(x) * weight.size)
 
 
 @pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 1, 1), (7, 35, 17), (300, 401, 70), (49, 1100, 100)])

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from graphkiln.runtime import InputError
-from graphkiln.runtime.tasks.decoding.alist import read_alist
-from graphkiln.runtime.tasks.graphs.graph import parts_of
-from graphkiln.runtime.tasks.graphs.readers.graphs import read_graphs
-from graphkiln.runtime.text.matrices import read_rows
-from graphkiln.runtime.text.records import ReadOptions
+from graphkiln.runtime.items.graph import parts_of
+from graphkiln.runtime.readers.alist import read_alist
+from graphkiln.runtime.readers.graphs.graphs import read_graphs
+from graphkiln.runtime.readers.text.matrices import read_rows
+from graphkiln.runtime.readers.text.records import ReadOptions
 from support import HAMMING, real_data
 
 TEXT = "2\n3 1\n5 1 1\n6 2 0 2\n5 1 1\n1 -1\n6 0\n"

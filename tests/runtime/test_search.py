@@ -9,14 +9,14 @@ import numpy as np
 import pytest
 
 from graphkiln.runtime.errors import GraphkilnWarning
-from graphkiln.runtime.tasks.factors import solver
-from graphkiln.runtime.tasks.factors.constraints import Decimation, Repair
-from graphkiln.runtime.tasks.factors.elimination import eliminate, optimum, plan
-from graphkiln.runtime.tasks.factors.local_search import improve
-from graphkiln.runtime.tasks.factors.max_product import propagate
-from graphkiln.runtime.tasks.factors.model import GraphicalModel
-from graphkiln.runtime.tasks.factors.toulbar import branch_and_bound
-from graphkiln.runtime.tasks.factors.uai import read_evidence, read_uai
+from graphkiln.runtime.items.graphical_model import GraphicalModel
+from graphkiln.runtime.readers.uai import read_evidence, read_uai
+from graphkiln.runtime.solvers import solver
+from graphkiln.runtime.solvers.constraints import Decimation, Repair
+from graphkiln.runtime.solvers.elimination import eliminate, optimum, plan
+from graphkiln.runtime.solvers.local_search import improve
+from graphkiln.runtime.solvers.max_product import propagate
+from graphkiln.runtime.solvers.toulbar import branch_and_bound
 from support import best_by_brute_force, random_model, real_data, uai_text
 
 

@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from graphkiln.export.capture.raising import raise_program
 from graphkiln.runtime import Graph, InputError, load
-from graphkiln.runtime.backends.native.cpu.library import best_library
-from graphkiln.runtime.backends.native.cpu.program import Machine
 from graphkiln.runtime.store.bundle import open_bundle
-from support import FORMATS, LONG, fork_while_busy, random_classifier, ring, steps_of
+from programs import on_the_cpu
+from support import FORMATS, LONG, fork_while_busy, random_classifier, ring
 
 BACKENDS = pytest.mark.parametrize("backend", ["native-cpu", "onnxruntime-cpu"])
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc, or forks")
@@ -116,9 +116,8 @@ def test_a_loaded_model_outlives_its_link_and_the_working_folder(graph_bundle, t
 def test_native_cpu_keeps_no_memory_from_colouring_a_huge_graph():
     """A graph without edges has two colours, so the 100 MB that it takes are all for the colouring."""
     checkpoint = random_classifier([ring(5)], width=2, blocks=1)
-    network = steps_of(checkpoint)
-    machine = Machine(best_library(), network.steps, network.rows, "fp32", 1)
-    inputs = network.inputs([checkpoint.task.codec.encode(Graph(1450))])
+    machine = on_the_cpu(raise_program(checkpoint.task, checkpoint.network), checkpoint.task.codec)
+    inputs = [checkpoint.task.codec.encode(Graph(1450))]
     before = resident_mb()
     machine(inputs)
     ctypes.CDLL(None).malloc_trim(0)  # After earlier tests' large arrays, glibc keeps what is freed.

@@ -3,9 +3,9 @@ import json
 import numpy as np
 import pytest
 
-from graphkiln.runtime.tasks.factors.max_product import Messages, propagate
-from graphkiln.runtime.tasks.factors.model import GraphicalModel
-from graphkiln.runtime.tasks.factors.solver import solve
+from graphkiln.runtime.items.graphical_model import GraphicalModel
+from graphkiln.runtime.solvers.max_product import Messages, propagate
+from graphkiln.runtime.solvers.solver import solve
 from support import best_by_brute_force, plain_max_product, random_model, real_data
 
 UAI = "MARKOV\n3\n2 3 2\n3\n2 1 0\n1 2\n0\n\n6\n 1 2\n 3 4\n 0 9\n2\n 0.5 0.25\n1\n 2\n"
@@ -100,7 +100,7 @@ def test_lines_after_the_declared_end_are_passed_over_with_a_warning(cli, tmp_pa
 
 @pytest.mark.slow
 def test_every_real_model_gets_its_known_optimum(cli):
-    from graphkiln.runtime.tasks.factors.uai import read_uai
+    from graphkiln.runtime.readers.uai import read_uai
 
     known = json.loads(real_data("uai/map_solutions.json").read_text())
     assert len(known) == 11

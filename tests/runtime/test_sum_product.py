@@ -7,25 +7,26 @@ import onnx_ir as ir
 import pytest
 import torch
 
+from graphkiln.export.capture.raising import raise_program
 from graphkiln.export.onnx.decoder import decoder_graph
 from graphkiln.export.static import StaticNetwork, capture
 from graphkiln.runtime import Word
-from graphkiln.runtime.backends.native.cpu import library
 from graphkiln.runtime.backends.native.cpu.decoder import Decoder
 from graphkiln.runtime.backends.onnxruntime.library import ort
+from graphkiln.runtime.items.code import Code
 from graphkiln.runtime.store.bundle import Bucket
-from graphkiln.runtime.tasks.decoding.code import Code
 from graphkiln.runtime.tasks.decoding.config import DecoderConfig
+from graphkiln.runtime.tasks.decoding.rounds import Rounds
 from graphkiln.runtime.tasks.tensors import pad
 from graphkiln.train.checkpoint import Checkpoint
 from graphkiln.train.original import Original
 from graphkiln.train.tasks.decoding.baselines import sum_product
 from graphkiln.train.tasks.decoding.channel import transmit
 from graphkiln.train.tasks.decoding.codes import seeded_code, varied_code
-from graphkiln.train.tasks.decoding.lessons import MixedData
+from graphkiln.train.tasks.decoding.objective import MixedData
 from graphkiln.train.tasks.decoding.receivers import in_levels, varied
 from graphkiln.train.tasks.decoding.sum_product_task import SumProductTask
-from support import awkward_decoder, randomised, steps_of
+from support import awkward_decoder, randomised
 
 
 def untrained(code, rounds):
@@ -33,15 +34,12 @@ def untrained(code, rounds):
     return Checkpoint(task, task.network())
 
 
+def rounds_of(checkpoint):
+    return Rounds.of(raise_program(checkpoint.task, checkpoint.network), checkpoint.task.codec)
+
+
 def assert_as_the_original(outputs, checkpoint, words):
     np.testing.assert_allclose(outputs, list(map(Original(checkpoint), words)), rtol=1e-5, atol=5e-5)
-
-
-@pytest.fixture(params=library.VARIANTS)
-def kernels(request):
-    if request.param not in library.usable_variants():
-        pytest.skip(f"this CPU has no {request.param}")
-    return library.open_library(library.usable_variants()[request.param])
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -100,13 +98,13 @@ def test_each_of_a_few_levels_is_the_true_llr_of_its_range(levels):
 @pytest.mark.kernels
 def test_the_cpu_kernels_answer_as_the_original(kernels):
     checkpoint, words = awkward_decoder()
-    decoder = Decoder(kernels, steps_of(checkpoint).steps[0], 1)
+    decoder = Decoder(kernels, rounds_of(checkpoint), 1)
     assert_as_the_original(decoder.run_encoded(list(map(checkpoint.task.codec.encode, words))), checkpoint, words)
 
 
 @pytest.mark.kernels
 def test_lanes_and_threads_change_no_bit_and_a_word_stops_when_its_checks_hold(kernels):
-    step = steps_of(untrained(code := seeded_code(), 50)).steps[0]
+    step = rounds_of(untrained(code := seeded_code(), 50))
     words = list(map(Word, transmit(code, 70, np.linspace(0, 12, 70)[:, None], 0, np.random.default_rng(0))[1]))
     alone, together = Decoder(kernels, step, 1), Decoder(kernels, step, 3)
     np.testing.assert_array_equal(together.answer(words), [alone.answer([word])[0] for word in words])
@@ -117,7 +115,7 @@ def test_lanes_and_threads_change_no_bit_and_a_word_stops_when_its_checks_hold(k
 def test_the_onnx_graph_answers_as_the_original():
     checkpoint, words = awkward_decoder()
     codec = checkpoint.task.codec
-    model = decoder_graph(steps_of(checkpoint).steps[0], Bucket("word", len(words), {}, 0))
+    model = decoder_graph(rounds_of(checkpoint), Bucket("word", len(words), {}, 0))
     feeds = pad(codec.forms["word"], list(map(codec.encode, words)), {}, len(words))
     session = ort.InferenceSession(ir.to_proto(model).SerializeToString(), providers=["CPUExecutionProvider"])
     assert_as_the_original(session.run(None, feeds)[0], checkpoint, words)

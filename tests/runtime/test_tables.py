@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 
 from graphkiln.runtime import GraphkilnWarning, InputError, reading
+from graphkiln.runtime.chemistry.molecules import MoleculeStyle
+from graphkiln.runtime.readers.graphs.graphs import read_graphs
+from graphkiln.runtime.readers.text.files import File
+from graphkiln.runtime.readers.text.matrices import read_rows, read_table, row_records
+from graphkiln.runtime.readers.text.records import ReadOptions, Record
 from graphkiln.runtime.tasks.graphs.classification import class_of
-from graphkiln.runtime.tasks.graphs.molecules import MoleculeStyle
-from graphkiln.runtime.tasks.graphs.readers.graphs import read_graphs
 from graphkiln.runtime.tasks.graphs.regression import real_targets
-from graphkiln.runtime.text.files import File
-from graphkiln.runtime.text.matrices import read_rows, read_table, row_records
-from graphkiln.runtime.text.records import ReadOptions, Record
 
 pytestmark = pytest.mark.filterwarnings("error::graphkiln.runtime.GraphkilnWarning")
 

@@ -17,7 +17,7 @@ from onnx import TensorProto, helper
 from graphkiln.export import build, export
 from graphkiln.runtime import Graph, load
 from graphkiln.runtime.backends.onnxruntime.library import ort
-from graphkiln.runtime.text.records import ReadOptions
+from graphkiln.runtime.readers.text.records import ReadOptions
 from graphkiln.train.checkpoint import read_checkpoint
 from stand_in.driver import StandIn
 from support import ROOT

@@ -7,12 +7,12 @@ from importlib.util import find_spec
 import numpy as np
 import pytest
 
+from figures.speed_page import write_page
+from graphkiln.figures import speed as suite
 from graphkiln.runtime import CheckFailed
 from graphkiln.runtime.store.bundle import open_bundle
-from graphkiln.tools.bench import suite
 from graphkiln.tools.bench.arithmetic import Counter
 from graphkiln.tools.bench.contenders import EAGER, PlainOnnx
-from graphkiln.tools.bench.page import write_page
 from graphkiln.tools.bench.pytorch import PyTorch
 from graphkiln.tools.bench.run import Timing
 from graphkiln.train.checkpoint import read_checkpoint

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 from graphkiln.runtime import Word, load
+from graphkiln.runtime.readers.text.records import Record
 from graphkiln.runtime.tasks.graphs.classification import ClassificationCodec
 from graphkiln.runtime.tasks.graphs.encoding import GraphEncoding
-from graphkiln.runtime.text.records import Record
 from graphkiln.tools.answers import write_csv
+from graphkiln.tools.formatting import plain
 from graphkiln.tools.options import parse_settings
-from graphkiln.tools.plain import plain
 from graphkiln.train.tasks.graphs.generated import write_graph_text
 from support import labelled_records, ring
 

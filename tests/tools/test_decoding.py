@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from graphkiln.runtime import InputError, Word, load
-from graphkiln.runtime.tasks.decoding.alist import read_alist
-from graphkiln.runtime.tasks.decoding.code import Code
+from graphkiln.runtime.items.code import Code
+from graphkiln.runtime.readers.alist import read_alist
 from graphkiln.train import train
 from graphkiln.train.checkpoint import Checkpoint, read_checkpoint
 from graphkiln.train.original import predict_batched

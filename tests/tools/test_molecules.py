@@ -26,7 +26,7 @@ from graphkiln.runtime.tasks.tensors import pad
 from graphkiln.tools.options import parse_settings
 from graphkiln.train import train
 from graphkiln.train.checkpoint import read_checkpoint, write_checkpoint
-from graphkiln.train.networks.ppgn.committee import Committee
+from graphkiln.train.networks.ppgn.ensemble import Ensemble
 from graphkiln.train.original import Original
 from graphkiln.train.tasks.graphs.measures import assay_measures, regression_measures
 from graphkiln.train.tasks.graphs.properties import AssayTask, PropertyTask
@@ -90,10 +90,10 @@ def assays(once, table):
     ],
 )
 def test_the_stored_network_answers_as_each_member_did(config):
-    committee = randomised(Committee(config, 3, torch.ones(4), torch.zeros(2), 5))
+    ensemble = randomised(Ensemble(config, 3, torch.ones(4), torch.zeros(2), 5))
     x = torch.rand(2, 6, 6, 4, generator=torch.Generator().manual_seed(0))
-    expected = torch.cat([member(x)[:, :2] for member in committee.members], dim=1)
-    torch.testing.assert_close(committee.finished()(x), expected)
+    expected = torch.cat([member(x)[:, :2] for member in ensemble.members], dim=1)
+    torch.testing.assert_close(ensemble.finished()(x), expected)
 
 
 def test_the_measures_against_their_definitions():

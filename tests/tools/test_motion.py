@@ -5,11 +5,11 @@ from scipy.fft import idct
 from scipy.spatial.transform import Rotation
 
 from graphkiln.export import export
+from graphkiln.runtime.items.skeleton import Clip, euler_angles, matrices
+from graphkiln.runtime.readers.motion import read_bvh
+from graphkiln.runtime.readers.text.files import File
 from graphkiln.runtime.tasks.motion.codec import MotionCodec
 from graphkiln.runtime.tasks.motion.config import cosine_basis
-from graphkiln.runtime.tasks.motion.readers import read_bvh
-from graphkiln.runtime.tasks.motion.skeleton import Clip, euler_angles, matrices
-from graphkiln.runtime.text.files import File
 from graphkiln.train import train
 from graphkiln.train.tasks.motion.body_parts import body_parts, mirror_partners
 from graphkiln.train.tasks.motion.data import H36M, read_recordings

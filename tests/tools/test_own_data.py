@@ -17,11 +17,11 @@ from rdkit import Chem
 
 from graphkiln.export import export
 from graphkiln.runtime import InputError, load
-from graphkiln.runtime.tasks.graphs.graph import parts_of
-from graphkiln.runtime.tasks.graphs.molecules import MoleculeStyle
-from graphkiln.runtime.tasks.graphs.readers.graphs import read_graphs
-from graphkiln.runtime.text.cells import real_cell
-from graphkiln.runtime.text.records import ReadOptions
+from graphkiln.runtime.chemistry.molecules import MoleculeStyle
+from graphkiln.runtime.items.graph import parts_of
+from graphkiln.runtime.readers.graphs.graphs import read_graphs
+from graphkiln.runtime.readers.text.cells import real_cell
+from graphkiln.runtime.readers.text.records import ReadOptions
 from graphkiln.train import train
 from graphkiln.train.checkpoint import read_checkpoint
 from graphkiln.train.original import Original, predict_batched

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from graphkiln.runtime.tasks.decoding.alist import read_alist
+from graphkiln.runtime.readers.alist import read_alist
 from graphkiln.train.tasks.decoding.channel import transmit
 from support import real_data
 

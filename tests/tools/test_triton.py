@@ -20,6 +20,7 @@ import pytest
 
 from graphkiln.runtime import load
 from graphkiln.runtime.store.bundle import open_bundle
+from graphkiln.runtime.tasks.codec import names_in_answer
 from graphkiln.tools.cli import main
 from support import RELEASE, ROOT, assert_same_answers, stored_predictions
 
@@ -98,7 +99,7 @@ def test_concurrent_clients_get_predicts_answers_and_a_bad_request_fails_alone(c
         found = {output["name"]: output["data"] for output in body["outputs"]}
         outputs = np.reshape(found["output"], (2, -1))
         np.testing.assert_allclose(outputs, expected[2 * k : 2 * k + 2], rtol=1e-4, atol=1e-5)
-        assert [opened.codec.names_in_answer(x) for x in outputs] == [
+        assert [names_in_answer(opened.codec, x) for x in outputs] == [
             case.names for case in opened.cases()[2 * k : 2 * k + 2]
         ]
         assert list(json.loads(found["answer"][0])) == list(opened.codec.answer(outputs[0]))

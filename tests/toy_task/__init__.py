@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from graphkiln.runtime.readers.text.records import Record
 from graphkiln.runtime.tasks.codec import Codec
 from graphkiln.runtime.tasks.tensors import TensorSpec
-from graphkiln.runtime.text.records import Record
 from graphkiln.train.networks.base import Network
 from graphkiln.train.task import Task
 

@@ -9,21 +9,22 @@ import pytest
 import torch
 
 from graphkiln.export import export
+from graphkiln.export.cases.steadiness import steady
 from graphkiln.export.planning import plan_buckets
 from graphkiln.runtime import FactorGraph, InputError, load
 from graphkiln.runtime.errors import GraphkilnWarning
+from graphkiln.runtime.items.graphical_model import GraphicalModel
+from graphkiln.runtime.readers.text.records import ReadOptions, Record
 from graphkiln.runtime.store.golden import Case
-from graphkiln.runtime.tasks.factors.config import CorrectedConfig
+from graphkiln.runtime.tasks.factors.config import NeuralMaxProductConfig
 from graphkiln.runtime.tasks.factors.map_codec import Familiar, MapCodec
-from graphkiln.runtime.tasks.factors.model import GraphicalModel
 from graphkiln.runtime.tasks.tensors import cover, dims_of
-from graphkiln.runtime.text.records import ReadOptions, Record
 from graphkiln.train import train
 from graphkiln.train.checkpoint import Checkpoint, read_checkpoint
 from graphkiln.train.data.batches import Collator
 from graphkiln.train.original import Original, predict_batched
 from graphkiln.train.tasks.factors.any_model import AnyModelTask, with_entry_states
-from graphkiln.train.tasks.factors.corrected import expected_value
+from graphkiln.train.tasks.factors.neural_max_product import expected_value
 from graphkiln.train.tasks.factors.random_models import solved
 from support import ROOT, best_by_brute_force, random_model, uai_text
 
@@ -46,7 +47,7 @@ def ring(n, states=2):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_any_weights_are_exact_on_trees_and_on_overlaps_that_form_one(seed):
-    task, rng = AnyModelTask(CorrectedConfig(8, 6), CODEC), np.random.default_rng(seed)
+    task, rng = AnyModelTask(NeuralMaxProductConfig(8, 6), CODEC), np.random.default_rng(seed)
     network = task.network()
     for weight in network.parameters():
         torch.nn.init.normal_(weight)
@@ -168,8 +169,8 @@ def test_a_model_just_above_a_bucket_does_not_pay_for_the_largest(shipped):
 def test_only_a_model_on_which_pytorch_disagrees_with_itself_leaves_the_parity_check(shipped):
     cases = [Case(str(n), ring(n), Original(shipped)(ring(n))) for n in (4, 5, 6)]
     cases[1] = dataclasses.replace(cases[1], expected=cases[1].expected + 0.01)
-    with pytest.warns(GraphkilnWarning, match="on 1 of 3 models"):
-        assert [case.name for case in shipped.task.golden(shipped.network, cases, extend=True)] == ["4", "6"]
+    with pytest.warns(GraphkilnWarning, match="on 1 of 3 items"):
+        assert [case.name for case in steady(shipped, cases, np.ones(1))] == ["4", "6"]
 
 
 @pytest.mark.slow

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from graphkiln.runtime import InputError, load
+from graphkiln.runtime.items.graphical_model import GraphicalModel
 from graphkiln.runtime.parity.serving import open_backend
 from graphkiln.runtime.store.bundle import open_bundle
-from graphkiln.runtime.tasks.factors.model import GraphicalModel
 from graphkiln.runtime.tasks.tensors import dims_of
 from graphkiln.train.data.batches import to_torch
 from graphkiln.train.tasks.factors.constructed import decompose

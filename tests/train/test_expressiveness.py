@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from graphkiln.runtime import Graph
-from graphkiln.runtime.tasks.graphs.graph import select_nodes
+from graphkiln.runtime.items.graph import select_nodes
 from graphkiln.train.checkpoint import write_checkpoint
 from graphkiln.train.tasks.graphs.expressiveness.polynomials import power_sums
 from graphkiln.train.tasks.graphs.expressiveness.wl import TESTS, equivalence_classes

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from graphkiln.runtime.tasks.decoding.code import Code
+from graphkiln.runtime.items.code import Code
 from graphkiln.runtime.tasks.factors.tables import factor_tables
 from graphkiln.train.networks.fgnn.layer import EdgeKind, FactorToVariable, Message, VariableToFactor
 from graphkiln.train.networks.fgnn.structure import Structure

@@ -10,8 +10,8 @@ from torch_geometric.data import Batch, Data
 from graphkiln import train as kiln
 from graphkiln.export import export
 from graphkiln.runtime import Graph, InputError, load, read_factor_graphs, read_graphs
+from graphkiln.runtime.readers.text.records import Record
 from graphkiln.runtime.tasks.graphs.nodes_and_pairs import NodeClassificationCodec
-from graphkiln.runtime.text.records import Record
 from graphkiln.train.checkpoint import read_checkpoint
 from own_modules import factor_graphs
 from support import LONG, RELEASE, random_graph, randomised

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from graphkiln.runtime import Graph
-from graphkiln.runtime.tasks.graphs.graph import select_nodes
+from graphkiln.runtime.items.graph import select_nodes
 from graphkiln.train.data.batches import to_torch
 from graphkiln.train.networks.gather import masked_max
 from graphkiln.train.original import Original

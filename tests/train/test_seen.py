@@ -10,8 +10,8 @@ from rdkit import Chem
 
 from graphkiln.export import export
 from graphkiln.runtime import Graph, GraphkilnWarning, read_graphs
-from graphkiln.runtime.tasks.graphs.graph import select_nodes
-from graphkiln.runtime.text.records import Record
+from graphkiln.runtime.items.graph import select_nodes
+from graphkiln.runtime.readers.text.records import Record
 from graphkiln.train import load_checkpoint, save_checkpoint, train
 from graphkiln.train.checkpoint import read_checkpoint
 from graphkiln.train.data.digests import digests

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from graphkiln.export import export
-from graphkiln.runtime.tasks.graphs.graph import select_nodes
+from graphkiln.runtime.items.graph import select_nodes
 from graphkiln.train import PPGN, PPGNConfig
 from graphkiln.train.checkpoint import write_checkpoint
 from graphkiln.train.data.batches import to_torch

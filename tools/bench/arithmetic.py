@@ -72,10 +72,10 @@ def peak(device: str, precision: str, threads: int) -> float | None:
             NativeCpu.check_precision(precision)
             rows, width, layers = 96, 256, 32  # Each thread's weights and rows stay in its own cache.
             weight, spec = np.linalg.qr(rng.normal(size=(width, width)))[0], TensorSpec("float32", ("rows", width))
-            x: Op = Input("x", spec.type)
+            y: Op = Input("x", spec.type)
             for _ in range(layers):
-                x = Linear(x, weight.astype(np.float32), np.zeros(width, np.float32), bulk=True)
-            machine = Machine(best_library(), Program(x), {"x": spec}, spec, precision, threads)
+                y = Linear(y, weight.astype(np.float32), np.zeros(width, np.float32), bulk=True)
+            machine = Machine(best_library(), Program(y), {"x": spec}, spec, precision, threads)
             items = [{"x": rng.random((rows, width), np.float32)}] * threads
             rates.append(2 * threads * layers * rows * width**2 / _best_seconds(lambda: machine(items)))
     return max(rates, default=None)

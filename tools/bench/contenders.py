@@ -14,9 +14,9 @@ from graphkiln.runtime.backends import BACKENDS
 from graphkiln.runtime.backends.base import Backend
 from graphkiln.runtime.backends.static import StaticBackend
 from graphkiln.runtime.model import Model, stream
+from graphkiln.runtime.readers.text.records import Record
 from graphkiln.runtime.tasks.codec import Codec
 from graphkiln.runtime.tasks.tensors import Tensors, cover, dims_of, pad
-from graphkiln.runtime.text.records import Record
 
 EAGER, COMPILED, PLAIN_ONNX, OPENVINO = "eager PyTorch", "torch.compile", "plain ONNX", "OpenVINO"
 PEERS = {"eager": EAGER, "compile": COMPILED, "onnx": PLAIN_ONNX, "openvino": OPENVINO}

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from graphkiln.export.precision import lowered
-from graphkiln.export.static import StaticNetwork, capture, quiet
+from graphkiln.export.static import StaticNetwork, capture, in_precision, quiet
 from graphkiln.runtime.tasks.tensors import Tensors
 from graphkiln.tools.bench.contenders import COMPILED, EAGER, Peer, PlainOnnx
 from graphkiln.train.checkpoint import Checkpoint
@@ -20,7 +19,7 @@ class PyTorch(Peer):
         self.task, self.device, self.precision = checkpoint.task, device, precision
         self.name = (COMPILED if compiled else EAGER) + (" on the GPU" if device == "cuda" else "")
         self.structure = {name: tensor.to(device) for name, tensor in self.task.structure.items()}
-        network = checkpoint.network if precision == "fp32" else lowered(checkpoint.network, precision, {})
+        network = in_precision(checkpoint.network, precision, {})
         self.network: Any = copy.deepcopy(network).to(device).requires_grad_(False)
         if compiled:
             torch.compiler.reset()

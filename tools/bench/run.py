@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from graphkiln.export.cases import make_cases, sample
+from graphkiln.export.cases.choice import make_cases, sample
 from graphkiln.runtime.backends import NotRun
 from graphkiln.runtime.backends.base import Backend
 from graphkiln.runtime.backends.cpu import usable_cores
@@ -22,11 +22,11 @@ from graphkiln.runtime.errors import BackendUnavailable, CheckFailed
 from graphkiln.runtime.parity.comparison import compare, measure_spread
 from graphkiln.runtime.parity.criteria import wrong_cases
 from graphkiln.runtime.progress import Report
+from graphkiln.runtime.readers.text.records import ReadOptions
 from graphkiln.runtime.schema import unknown
 from graphkiln.runtime.store.atomic import tidying_up
 from graphkiln.runtime.store.bundle import Bundle
 from graphkiln.runtime.store.golden import Case
-from graphkiln.runtime.text.records import ReadOptions
 from graphkiln.tools.bench import footprint
 from graphkiln.tools.bench.arithmetic import Counter, peak
 from graphkiln.tools.bench.contenders import COMPILED, ON_PLAIN_ONNX, OPENVINO, PEERS, Contender, Ours

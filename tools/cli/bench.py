@@ -8,7 +8,7 @@ from graphkiln.runtime.backends import ALL, open_each
 from graphkiln.runtime.store.bundle import open_bundle
 from graphkiln.tools import options as flags
 from graphkiln.tools.console import print_fields, print_json, print_table, progress, say
-from graphkiln.tools.plain import to_json
+from graphkiln.tools.formatting import to_json
 from graphkiln.tools.unfamiliar_data import check_data_sample
 
 

@@ -7,7 +7,7 @@ from typer import Option
 from graphkiln.tools import options as flags
 from graphkiln.tools.cli.verify import show_parity
 from graphkiln.tools.console import print_json, progress, say
-from graphkiln.tools.plain import counted, plain, to_json
+from graphkiln.tools.formatting import counted, shown, to_json
 
 
 def build(
@@ -24,7 +24,7 @@ def build(
     json: flags.Json = False,
 ) -> None:
     """Build engines for this machine, and verify them if it can run them."""
-    from graphkiln.export.building import build as run
+    from graphkiln.export.engines.building import build as run
 
     with progress() as report:
         built = run(bundle, backend, precision=precision, engine_dir=engine_dir, arch=arch, tune=tune, report=report)
@@ -34,8 +34,8 @@ def build(
         say("a decoder has nothing to tune")
     for trial in built.trials:
         took = "does not fit" if trial.microseconds is None else f"{trial.microseconds:,.1f} µs"
-        say(f"{trial.kernel}, {trial.rows} rows, {plain(trial.tile)}: {took}{', kept' * trial.kept}")
+        say(f"{trial.kernel}, {trial.rows} rows, {shown(trial.tile)}: {took}{', kept' * trial.kept}")
     say(f"built {counted(built.engines, 'engine')} in {built.folder}")
     show_parity(built.parity)
     if len(built.speeds) > 1:
-        say(f"measured speeds, by which auto chooses: {plain(built.speeds)}")
+        say(f"measured speeds, by which auto chooses: {shown(built.speeds)}")

@@ -9,13 +9,13 @@ from typing import Annotated, Any
 from typer import Option
 
 from graphkiln.runtime.parity.serving import open_backend
+from graphkiln.runtime.readers.text.records import ReadOptions
 from graphkiln.runtime.store.atomic import tidying_up
 from graphkiln.runtime.store.bundle import open_bundle
-from graphkiln.runtime.text.records import ReadOptions
 from graphkiln.tools import options as flags
 from graphkiln.tools.cli.verify import show_parity
 from graphkiln.tools.console import print_json, print_table, progress, say
-from graphkiln.tools.plain import to_json
+from graphkiln.tools.formatting import to_json
 
 _SHORT_RUNS: dict[str, dict[str, Any]] = {
     "csl": {},

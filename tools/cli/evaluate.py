@@ -8,8 +8,8 @@ from typer import Option
 
 from graphkiln.tools import options as flags
 from graphkiln.tools.console import complain, print_json, print_table
+from graphkiln.tools.formatting import shown, to_json
 from graphkiln.tools.gate.thresholds import apply_thresholds, parse_thresholds
-from graphkiln.tools.plain import plain, to_json
 from graphkiln.tools.plots import check_picture, plot_scores
 from graphkiln.tools.unfamiliar_data import check_data_sample
 
@@ -72,6 +72,6 @@ def evaluate(
     missed = [outcome for outcome in outcomes if not outcome.met]
     for each in missed:
         complain(
-            "failed", f"{each.metric} is {each.value:.6g} for {plain(each.condition)}; --{each.kind} is {each.bound:g}"
+            "failed", f"{each.metric} is {each.value:.6g} for {shown(each.condition)}; --{each.kind} is {each.bound:g}"
         )
     raise typer.Exit(1 if missed else 0)

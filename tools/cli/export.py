@@ -10,7 +10,7 @@ from graphkiln.tools import options as flags
 from graphkiln.tools.cli.inspect import describe
 from graphkiln.tools.cli.verify import show_parity
 from graphkiln.tools.console import print_json, progress, say
-from graphkiln.tools.plain import counted
+from graphkiln.tools.formatting import counted
 from graphkiln.tools.unfamiliar_data import check_data_sample
 
 

@@ -11,7 +11,7 @@ from graphkiln.runtime.store.engines import built_engines, engine_root
 from graphkiln.runtime.store.manifest import CheckpointManifest, format_of, read_manifest
 from graphkiln.tools import options as flags
 from graphkiln.tools.console import print_fields, print_json, print_table, say
-from graphkiln.tools.plain import to_json
+from graphkiln.tools.formatting import to_json
 
 
 def describe(path: Path) -> dict[str, Any]:

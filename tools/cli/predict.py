@@ -17,13 +17,13 @@ from typer import Argument, Option
 from graphkiln.runtime.errors import GraphkilnError, InputError
 from graphkiln.runtime.model import Model, attempts, stream
 from graphkiln.runtime.parity.serving import open_backend
+from graphkiln.runtime.readers.text.records import Record, allow_flags
 from graphkiln.runtime.store.atomic import check_target, publish
 from graphkiln.runtime.store.bundle import open_bundle
 from graphkiln.runtime.tasks.codec import Codec
-from graphkiln.runtime.tasks.decoding.codec import SumProductCodec
+from graphkiln.runtime.tasks.decoding.codec import DecoderCodec, Presented, SumProductCodec
 from graphkiln.runtime.tasks.motion.codec import MotionCodec
 from graphkiln.runtime.tasks.watch import SAMPLE
-from graphkiln.runtime.text.records import Record
 from graphkiln.tools import options as flags
 from graphkiln.tools.answers import Answers, writer_for
 from graphkiln.tools.console import complain, print_json
@@ -72,7 +72,7 @@ def predict(
         check_target(out, force=force, folder=False, inputs=[file, bundle, evidence])
     opened = open_bundle(bundle)
     skipping, counts = on_error is OnError.SKIP, Counter[str]()
-    codec = opened.codec.presenting(flags.given(soft=soft, info_bits=info_bits))
+    codec = _presenting(opened.codec, flags.given(soft=soft, info_bits=info_bits))
     write = writer_for(out, codec, skipping=skipping, keep=keep_columns, jsonl=json)
     if plot and not isinstance(codec, MotionCodec):
         raise InputError("--plot draws motion, and this model predicts none; leave it out")
@@ -105,6 +105,13 @@ def predict(
     skipped = f"; {counts['skipped']} skipped" if skipping else ""
     skipped += f"; {lost[True]} are no codewords" if lost[True] else ""
     complain("done", f"{counts['answered']} answers from {model.backend} in {model.precision}{skipped}")
+
+
+def _presenting(codec: Codec, given: dict[str, Any]) -> Codec:
+    if isinstance(codec, DecoderCodec):
+        return Presented(codec.code, codec.stops, **given)
+    allow_flags(given, f"a {codec.name} model")
+    return codec
 
 
 def _checked(answers: Answers, codec: Codec, lost: Counter[bool]) -> Answers:

@@ -6,9 +6,9 @@ from typing import Annotated
 from typer import Argument, Option
 
 from graphkiln.runtime.errors import InputError, located
+from graphkiln.runtime.readers.uai import read_evidence, read_uai
+from graphkiln.runtime.solvers import solver
 from graphkiln.runtime.store.atomic import check_target
-from graphkiln.runtime.tasks.factors import solver
-from graphkiln.runtime.tasks.factors.uai import read_evidence, read_uai
 from graphkiln.tools import options as flags
 from graphkiln.tools.console import print_json, say
 

@@ -7,7 +7,7 @@ from typer import Argument, Option
 from graphkiln.tools import options as flags
 from graphkiln.tools.cli.inspect import describe
 from graphkiln.tools.console import print_json, print_table, progress, say
-from graphkiln.tools.plain import to_json
+from graphkiln.tools.formatting import to_json
 
 
 def train(

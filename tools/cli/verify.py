@@ -13,9 +13,9 @@ from graphkiln.runtime.parity.verification import Verification, backends_to_veri
 from graphkiln.runtime.store.bundle import open_bundle
 from graphkiln.tools import options as flags
 from graphkiln.tools.console import print_json, progress, say
-from graphkiln.tools.gate import reports as gate
+from graphkiln.tools.formatting import counted
+from graphkiln.tools.gate import reports as report_files
 from graphkiln.tools.gate.references import check_against, describe_reference
-from graphkiln.tools.plain import counted
 from graphkiln.tools.unfamiliar_data import check_data_sample
 
 
@@ -30,7 +30,7 @@ def show_parity(report: ParityReport | NotRun) -> None:
     for name, pair in report.task_errors.items():
         say(f"  {name}: {pair.bundle:.5g}; the original's: {pair.original:.5g}")
     for failure in report.failures:
-        say(f"  {gate.in_full(failure)}")
+        say(f"  {report_files.in_full(failure)}")
 
 
 def show_verification(result: Verification) -> None:
@@ -74,8 +74,8 @@ def verify(
     """Check that a bundle answers as the PyTorch original does: on its golden cases, or (with PyTorch) on --data."""
     options = flags.read_options(label_map, ignore, smiles_column=smiles_column)
     for file in reports or ():
-        gate.check_report(file, force=force, bundle=bundle)
-    with gate.reporting_errors(bundle, reports or ()), progress() as report:
+        report_files.check_report(file, force=force, bundle=bundle)
+    with report_files.reporting_errors(bundle, reports or ()), progress() as report:
         opened = open_bundle(bundle)
         if data:
             check_data_sample(bundle, data, options)
@@ -86,8 +86,8 @@ def verify(
         reference = describe_reference(against, data) if check else GOLDEN_CASES
         result = verify_each(opened, backends, check or golden_check(opened, budget), flags.split(require), reference)
     if save_inputs:
-        result = gate.save_inputs(result, opened.codec, save_inputs)
+        result = report_files.save_inputs(result, opened.codec, save_inputs)
     for file in reports or ():
-        gate.write_report(result, file)
+        report_files.write_report(result, file)
     (print_json if json else show_verification)(result)
     raise typer.Exit(1 if result.status == "failed" else 0)

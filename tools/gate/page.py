@@ -9,7 +9,7 @@ from graphkiln.runtime.parity.audit import Audit
 from graphkiln.runtime.parity.check import ParityReport
 from graphkiln.runtime.parity.comparison import FP32_TOLERANCE
 from graphkiln.runtime.parity.verification import Verification
-from graphkiln.tools.plain import plain
+from graphkiln.tools.formatting import shown
 
 _STYLE = """
 :root { color-scheme: light dark; --good: #1f8a4c; --bad: #d6362f; --faint: #8884 }
@@ -123,4 +123,4 @@ def _status(status: str) -> str:
 
 
 def _text(value: object) -> str:
-    return html.escape(plain(value))
+    return html.escape(shown(value))

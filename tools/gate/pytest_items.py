@@ -13,7 +13,7 @@ from graphkiln.runtime.errors import BackendUnavailable, CheckFailed, GraphkilnE
 from graphkiln.runtime.parity.verification import EMULATION, backends_to_verify, verify
 from graphkiln.runtime.schema import unknown
 from graphkiln.runtime.store.bundle import Bundle, open_bundle
-from graphkiln.tools.plain import plain
+from graphkiln.tools.formatting import shown
 
 
 class ParityItem(pytest.Item):
@@ -26,7 +26,7 @@ class ParityItem(pytest.Item):
         self.check()
 
     def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
-        return plain(excinfo.value) if isinstance(excinfo.value, GraphkilnError) else super().repr_failure(excinfo)
+        return shown(excinfo.value) if isinstance(excinfo.value, GraphkilnError) else super().repr_failure(excinfo)
 
     def reportinfo(self) -> tuple[Path, int, str]:
         return self.path, 0, self.nodeid
@@ -49,9 +49,9 @@ def parity_items(
                     arguments = bundle, backend, precision, engine_dir, backend in required
                     checks[f"{backend}-{precision}"] = partial(_check_parity, *arguments)
                 checks[f"some-backend-runs-{precision}"] = partial(_check_any_runs, bundle, precision, engine_dir)
-        shown = plain(os.path.relpath(path, session.config.rootpath))
+        file = shown(os.path.relpath(path, session.config.rootpath))
         for name, check in checks.items():
-            yield ParityItem.from_parent(session, name=name, nodeid=f"{shown}::{name}", path=path, check=check)
+            yield ParityItem.from_parent(session, name=name, nodeid=f"{file}::{name}", path=path, check=check)
 
 
 def _check_parity(bundle: Bundle, backend: str, precision: str, engine_dir: str | None, required: bool) -> None:
@@ -62,7 +62,7 @@ def _check_parity(bundle: Bundle, backend: str, precision: str, engine_dir: str 
     except BackendUnavailable as error:
         if required:
             raise
-        pytest.skip(f"not run: {plain(error)}")
+        pytest.skip(f"not run: {shown(error)}")
     if not result.passed:
         raise CheckFailed("\n".join(map(str, result.failures)))
 

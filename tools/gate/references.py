@@ -14,12 +14,12 @@ from graphkiln.runtime.parity.comparison import measure_spread
 from graphkiln.runtime.parity.fingerprints import Fingerprints
 from graphkiln.runtime.parity.serving import note_report
 from graphkiln.runtime.progress import Report
+from graphkiln.runtime.readers.text.records import ReadOptions, Record
 from graphkiln.runtime.store.bundle import Bundle, open_bundle
 from graphkiln.runtime.store.golden import Case
 from graphkiln.runtime.store.manifest import NAME, kind_of, sha256
-from graphkiln.runtime.tasks.codec import Codec
+from graphkiln.runtime.tasks.codec import Codec, names_in_answer
 from graphkiln.runtime.tasks.decoding.codec import SumProductCodec
-from graphkiln.runtime.text.records import ReadOptions, Record
 
 
 def check_against(
@@ -28,7 +28,7 @@ def check_against(
     """On the items of `data` or the golden ones, against the answers of `other` or of the bundle's own original."""
     cases = bundle.cases()
     if data:
-        from graphkiln.export.cases import CASES_FOR_A_BUDGET
+        from graphkiln.export.cases.choice import CASES_FOR_A_BUDGET
         from graphkiln.train.checkpoint import read_task
 
         records = read_task(bundle.path).examples(data, options, CASES_FOR_A_BUDGET)
@@ -37,12 +37,13 @@ def check_against(
     answer = _bundles_answers if other and kind_of(other) == "bundle" else _originals_answers
     codec, outputs = answer(other or bundle.path, bundle, cases, report)
     answered = zip(cases, outputs, strict=True)
-    cases = [dataclasses.replace(case, expected=x, names=codec.names_in_answer(x)) for case, x in answered]
-    if isinstance(codec, SumProductCodec) and (data or kind_of(other or bundle.path) != "bundle"):
-        cases = _held_by(other or bundle.path, codec, cases)
+    cases = [dataclasses.replace(case, expected=x, names=names_in_answer(codec, x)) for case, x in answered]
     spread = np.array(bundle.manifest.spread)
     if not cases[0].invented:
         spread = np.maximum(spread, measure_spread(bundle.codec, cases))
+    # An item that no backend could pass is known by the network that has answered it.
+    if not other or (isinstance(codec, SumProductCodec) and (data or kind_of(other) != "bundle")):
+        cases = _steady(other or bundle.path, codec, cases, spread)
     fingerprints = Fingerprints(bundle.path)
     if data:  # Those are of the golden cases.
         from graphkiln.tools.gate.blocks import OriginalBlocks
@@ -73,7 +74,7 @@ def _bundles_answers(path: Path, bundle: Bundle, cases: list[Case], report: Repo
 
 
 def _originals_answers(path: Path, bundle: Bundle, cases: list[Case], report: Report) -> tuple[Codec, list[np.ndarray]]:
-    from graphkiln.export.cases import make_cases
+    from graphkiln.export.cases.choice import make_cases
     from graphkiln.train.checkpoint import read_checkpoint
 
     checkpoint = read_checkpoint(path)
@@ -84,12 +85,13 @@ def _originals_answers(path: Path, bundle: Bundle, cases: list[Case], report: Re
     return checkpoint.task.codec, [case.expected for case in make_cases(checkpoint, records, [], report)]
 
 
-def _held_by(path: Path, codec: Codec, cases: list[Case]) -> list[Case]:
-    """Where rounding grows depends on the words, and on the network that has answered them."""
+def _steady(path: Path, codec: Codec, cases: list[Case], spread: np.ndarray) -> list[Case]:
+    from graphkiln.export.cases.steadiness import steady
     from graphkiln.train.checkpoint import read_checkpoint
 
     checkpoint = read_checkpoint(path)
-    return checkpoint.task.adopt(codec).golden(checkpoint.network, cases, extend=False)
+    checkpoint = dataclasses.replace(checkpoint, task=checkpoint.task.adopt(codec))
+    return steady(checkpoint, [dataclasses.replace(case, held="outputs") for case in cases], spread, extend=False)
 
 
 def _require_alike(theirs: Codec, path: Path, bundle: Bundle) -> None:

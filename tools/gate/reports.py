@@ -15,8 +15,8 @@ from graphkiln.runtime.parity.check import Failure, ParityReport
 from graphkiln.runtime.parity.verification import Verification
 from graphkiln.runtime.store.atomic import check_target, publish
 from graphkiln.runtime.tasks.codec import Codec
+from graphkiln.tools.formatting import shown, to_json
 from graphkiln.tools.gate.page import as_html
-from graphkiln.tools.plain import plain, to_json
 
 
 def as_json(result: Verification) -> str:
@@ -26,11 +26,11 @@ def as_json(result: Verification) -> str:
 def as_junit(result: Verification) -> str:
     """A test case for each backend and precision, and a failed one for each that had to run and did not."""
     root = ElementTree.Element("testsuites")
-    suite = ElementTree.SubElement(root, "testsuite", name=plain(f"parity of {result.bundle}"))
+    suite = ElementTree.SubElement(root, "testsuite", name=shown(f"parity of {result.bundle}"))
 
     def add(name: str, outcome: str, message: str, text: str) -> None:
-        case = ElementTree.SubElement(suite, "testcase", classname=plain(Path(result.bundle).name), name=name)
-        ElementTree.SubElement(case, outcome, {"message": plain(message)} if message else {}).text = plain(text)
+        case = ElementTree.SubElement(suite, "testcase", classname=shown(Path(result.bundle).name), name=name)
+        ElementTree.SubElement(case, outcome, {"message": shown(message)} if message else {}).text = shown(text)
 
     for each in result.results:
         name = f"{each.backend}-{each.precision}"

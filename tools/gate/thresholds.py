@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from graphkiln.runtime.readers.text.records import field_name
 from graphkiln.runtime.schema import require, unknown
-from graphkiln.runtime.text.records import field_name
 from graphkiln.tools.options import text_pairs
 
 

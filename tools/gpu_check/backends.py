@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from graphkiln.export import building
-from graphkiln.export.tuning import time_buckets
+from graphkiln.export.engines import building
+from graphkiln.export.engines.timing import time_buckets
 from graphkiln.runtime.backends import BACKENDS, backend_class, ready_class, resolve
 from graphkiln.runtime.backends.native.cuda.backend import CALL
 from graphkiln.runtime.errors import CheckFailed
@@ -77,7 +77,7 @@ def serve(setting: Setting, check: Check) -> dict[str, Any]:
 
 def _builder(setting: Setting, check: Check) -> Any:
     bundle = open_bundle(setting.bundle(check.network))
-    kind = resolve(BACKENDS[check.backend].builder, "graphkiln.export.builders")
+    kind = resolve(BACKENDS[check.backend].builder, "graphkiln.export.engines")
     return kind(bundle, ready_class(check.backend).engine_key(bundle, check.precision))
 
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from graphkiln.runtime.tasks.graphs.graph import Graph
-from graphkiln.runtime.tasks.graphs.molecules import Atoms, MoleculeStyle
+from graphkiln.runtime.chemistry.molecules import Atoms, MoleculeStyle
+from graphkiln.runtime.items.graph import Graph
 
 ATOMS = 18  # QM9's mean and median.
 _VALENCES = {"C": 4, "N": 3, "O": 2}

@@ -12,20 +12,20 @@ import torch
 
 from graphkiln.export.exporter import export
 from graphkiln.runtime.errors import GraphkilnWarning
+from graphkiln.runtime.items.graph import Graph
+from graphkiln.runtime.readers.text.records import ReadOptions
 from graphkiln.runtime.tasks.decoding.config import DecoderConfig
 from graphkiln.runtime.tasks.factors.config import FGNNConfig
 from graphkiln.runtime.tasks.graphs.config import PPGNConfig
 from graphkiln.runtime.tasks.graphs.encoding import GraphEncoding
-from graphkiln.runtime.tasks.graphs.graph import Graph
 from graphkiln.runtime.tasks.graphs.regression import Target
-from graphkiln.runtime.text.records import ReadOptions
 from graphkiln.tools.gpu_check.molecules import molecules
 from graphkiln.tools.gpu_check.plan import PRECISIONS, Setting
 from graphkiln.tools.gpu_check.timing import MOST_ITEMS
 from graphkiln.train.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from graphkiln.train.original import Original
 from graphkiln.train.task import Task
-from graphkiln.train.tasks.decoding.lessons import MixedData
+from graphkiln.train.tasks.decoding.objective import MixedData
 from graphkiln.train.tasks.decoding.sum_product_task import SumProductTask
 from graphkiln.train.tasks.decoding.task import ChannelData, DecodingTask
 from graphkiln.train.tasks.graphs.regression import RegressionTask

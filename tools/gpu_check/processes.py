@@ -15,7 +15,7 @@ from typing import Any
 
 from graphkiln.runtime.backends.cpu import usable_cores
 from graphkiln.runtime.store.engines import CannotBuild
-from graphkiln.tools.plain import to_json
+from graphkiln.tools.formatting import to_json
 
 Result = dict[str, Any]  # It has a `status` and a `reason`, and whatever the stage has found.
 Call = tuple[Any, ...]  # A function as module:name, and its arguments.

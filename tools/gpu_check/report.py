@@ -9,9 +9,9 @@ from typing import Any
 
 from graphkiln.runtime.backends import BACKENDS
 from graphkiln.runtime.store.atomic import publish
+from graphkiln.tools.formatting import shown, to_json
 from graphkiln.tools.gpu_check.plan import OURS, RIVAL, Check
 from graphkiln.tools.gpu_check.processes import Result, outcome
-from graphkiln.tools.plain import plain, to_json
 
 EXIT_STATUS = {"passed": 0, "emulated": 0, "failed": 1, "incomplete": 3, "no GPU backend ran": 3}
 SOUND = "passed", "emulated"
@@ -54,7 +54,7 @@ class Report:
         else:
             self.status = "incomplete" if left_out else "emulated" if self.rehearsal else "passed"
         for each in () if self.rehearsal else self._targets():
-            value, target = plain(each["value"]), plain(float(each["target_on_an_h100"]))
+            value, target = shown(each["value"]), shown(float(each["target_on_an_h100"]))
             self.note(f"{each['check']} ({each['status']}): {each['figure']} is {value}; the H100's target is {target}")
         promised = sum(check.promised for check in self.checks)
         self.note(

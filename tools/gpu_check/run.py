@@ -10,11 +10,11 @@ from graphkiln.runtime.backends import BACKENDS
 from graphkiln.runtime.backends.cpu import usable_cores
 from graphkiln.runtime.store.atomic import tidying_up
 from graphkiln.tools.diagnosis import diagnose
+from graphkiln.tools.formatting import to_json
 from graphkiln.tools.gpu_check import wheels
 from graphkiln.tools.gpu_check.plan import OURS, RIVAL, SANITIZERS, Check, Options, Setting, rounds
 from graphkiln.tools.gpu_check.processes import Result, outcome, run_apart
 from graphkiln.tools.gpu_check.report import EXIT_STATUS, Report
-from graphkiln.tools.plain import to_json
 
 _MINUTES = 7.5  # For the plain check; and as much again to tune, and to sanitize.
 _REHEARSAL_MINUTES = 40

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from graphkiln.runtime.errors import CheckFailed
+from graphkiln.runtime.items.graph import Graph
 from graphkiln.runtime.store.bundle import Bundle
 from graphkiln.runtime.store.golden import Case
-from graphkiln.runtime.tasks.graphs.graph import Graph
 
 MOST_ITEMS = 10_000
 _WORDS = 32

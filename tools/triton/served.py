@@ -11,10 +11,11 @@ import triton_python_backend_utils as triton
 from graphkiln.runtime.errors import BackendUnavailable, GraphkilnError, InputError
 from graphkiln.runtime.model import Model, attempts
 from graphkiln.runtime.parity.serving import open_backend
+from graphkiln.runtime.readers.text.records import Record, attempt
 from graphkiln.runtime.store.bundle import open_bundle
 from graphkiln.runtime.tasks.watch import Watch
-from graphkiln.runtime.text.records import Record, attempt
-from graphkiln.tools.plain import plain
+from graphkiln.tools.answers import answer_of
+from graphkiln.tools.formatting import shown
 from graphkiln.tools.triton.repository import BUNDLE
 
 
@@ -34,7 +35,7 @@ class Served:
         texts = [triton.get_input_tensor_by_name(request, "item").as_numpy().ravel() for request in requests]
         records = [Record(attempt(self._item, text), place=f"item {k}") for own in texts for k, text in enumerate(own)]
         for warning in self.watch.warnings([record.item for record in records]):
-            triton.Logger.log_warn(plain(warning))
+            triton.Logger.log_warn(shown(warning))
         found = attempts(self.model, records)
         return [self._response(list(islice(found, len(own)))) for own in texts]
 
@@ -51,8 +52,8 @@ class Served:
         for record, error in found:
             if isinstance(error, GraphkilnError):
                 code = triton.TritonError.INVALID_ARG if isinstance(error, InputError) else triton.TritonError.INTERNAL
-                return triton.InferenceResponse(error=triton.TritonError(plain(record.explain(error)), code))
-        answers = [[json.dumps(self.codec.answer(outputs) | self.codec.remarks(r)).encode()] for r, outputs in found]
+                return triton.InferenceResponse(error=triton.TritonError(shown(record.explain(error)), code))
+        answers = [[json.dumps(answer_of(self.codec, r, outputs)).encode()] for r, outputs in found]
         tensors = [triton.Tensor("answer", np.array(answers, object))]
         if not self.codec.output.varies:
             tensors.append(triton.Tensor("output", self.codec.results(np.array([outputs for _, outputs in found]))))

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from graphkiln.runtime.errors import located
+from graphkiln.runtime.readers.text.records import Record
 from graphkiln.runtime.tasks.codec import Codec
 from graphkiln.runtime.tasks.tensors import Dims, Layout, Tensors, corner, cover, dims_of, pad
-from graphkiln.runtime.text.records import Record
 from graphkiln.train.data.memo import once
 
 # In the unit of Task.cost: the padding that costs as much as one more pass, and the most that a pass may hold.

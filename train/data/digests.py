@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from graphkiln.runtime.tasks.graphs.graph import Graph
+from graphkiln.runtime.items.graph import Graph
 from graphkiln.train.data.memo import once
 
 DIGEST = np.dtype("<u8")

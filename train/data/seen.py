@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from graphkiln.runtime.text.records import Record
+from graphkiln.runtime.readers.text.records import Record
 from graphkiln.train.data.digests import DIGEST, digests
 
 _BITS_AN_ITEM, _FLIPPED, _FALSE_ALARMS = 4, 0.25, 1e-3

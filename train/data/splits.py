@@ -11,10 +11,10 @@ from typing import Any, Literal
 import numpy as np
 
 from graphkiln.runtime.errors import GraphkilnWarning, InputError, located
+from graphkiln.runtime.readers.text.records import Record
 from graphkiln.runtime.schema import parse, require
 from graphkiln.runtime.store.bundle import CHECKPOINT
 from graphkiln.runtime.store.manifest import CheckpointManifest, kind_of, read_manifest
-from graphkiln.runtime.text.records import Record
 from graphkiln.train.data.digests import content_hash
 from graphkiln.train.data.seen import Seen
 

@@ -16,6 +16,11 @@ class Network(nn.Module, ABC):
     iteration: ClassVar[type[Iteration] | None] = None  # The operator that is all of its program, if there is one.
     refused: ClassVar[dict[str, str]] = {}  # The precisions that it cannot be exported in, and why.
 
+    @property
+    def amplifies_rounding(self) -> bool:
+        """Whether its own rounding may grow past the tolerance on some items. If not, export saves the time to look."""
+        return True
+
     @abstractmethod
     def trace(self, inputs: Mapping[str, Tensor]) -> tuple[Tensor, list[Tensor]]:
         """The output and each block's output, from a padded batch in any of its codec's forms."""

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from graphkiln.runtime.chemistry.probes import Readings
 from graphkiln.runtime.errors import InputError, located
 from graphkiln.runtime.tasks.factors.codec import FactorCodec
 from graphkiln.runtime.tasks.graphs.codec import Source
 from graphkiln.runtime.tasks.graphs.config import PPGNConfig
 from graphkiln.runtime.tasks.graphs.convert import as_graph
 from graphkiln.runtime.tasks.graphs.encoding import GraphEncoding
-from graphkiln.runtime.tasks.graphs.probes import Readings
 from graphkiln.runtime.tasks.graphs.regression import Target
 from graphkiln.train.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from graphkiln.train.data.batches import to_torch

@@ -59,7 +59,7 @@ def join_pools(program: Program) -> Program:
         if not isinstance(op, o.Linear) or op.axes or op.by or op.groups > 1:
             return op
         if isinstance(op.x, o.Pick) and isinstance(op.x.x, o.Reduce):
-            np.add.at(weight := np.zeros((op.width, op.x.x.width), np.float32), (..., op.x.columns), op.weight)
+            np.add.at((weight := np.zeros((op.width, op.x.x.width), np.float32)).T, op.x.columns, op.weight.T)
             op = op.changed(x=op.x.x, weight=weight)
         for other in op.addends:
             if isinstance(other, o.Linear) and _is_plain(other) and other.x is op.x and not other.relu:

@@ -20,10 +20,13 @@ from graphkiln.runtime.store.migration.layers import Layers
 from graphkiln.runtime.store.migration.ppgn import ppgn
 from graphkiln.runtime.tasks.codec import Codec
 from graphkiln.runtime.tasks.decoding.config import DecoderConfig
-from graphkiln.runtime.tasks.factors.config import CorrectedConfig
+from graphkiln.runtime.tasks.factors.config import NeuralMaxProductConfig
 from graphkiln.runtime.tasks.graphs.codec import GraphCodec
 
-_ITERATIONS: dict[str, Any] = {"decoder": (Decode, DecoderConfig), "graphical-model": (MaxProduct, CorrectedConfig)}
+_ITERATIONS: dict[str, Any] = {
+    "decoder": (Decode, DecoderConfig),
+    "graphical-model": (MaxProduct, NeuralMaxProductConfig),
+}
 _NETWORKS: dict[str, Any] = {
     "factor-graph": factors.labeller,
     "max-product": factors.constructed,
@@ -37,6 +40,7 @@ def migrated(codec: Codec, task: dict[str, Any], weights: Mapping[str, np.ndarra
     if codec.name in _ITERATIONS:
         kind, config = _ITERATIONS[codec.name]
         return Program(kind.of(inputs, weights, parse(config, task["model"]).rounds))
-    if (network := ppgn if isinstance(codec, GraphCodec) else _NETWORKS.get(codec.name)) is None:
+    network: Any = ppgn if isinstance(codec, GraphCodec) else _NETWORKS.get(codec.name)
+    if network is None:
         raise BackendUnavailable("the bundle holds no program; export it again")
     return tidied(Program(network(Layers(weights), inputs, codec, task)))

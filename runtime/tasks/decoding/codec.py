@@ -1,6 +1,6 @@
 """Decoding: channel LLRs in, posterior LLRs out. Both are log p(1)/p(0)."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
@@ -9,23 +9,23 @@ from typing import Any, ClassVar
 import numpy as np
 
 from graphkiln.runtime.errors import InputError
+from graphkiln.runtime.items.code import Code
+from graphkiln.runtime.items.llr_scale import FEWEST, INFINITE, SATURATED, rescaled
+from graphkiln.runtime.items.word import OneRound, Word, as_read
+from graphkiln.runtime.readers.text.files import File, only_file
+from graphkiln.runtime.readers.text.json_lines import SUFFIXES, read_json_lines
+from graphkiln.runtime.readers.text.matrices import row_records
+from graphkiln.runtime.readers.text.records import ReadOptions, Record, attempt, checked
 from graphkiln.runtime.tasks.codec import Codec
-from graphkiln.runtime.tasks.decoding.code import Code
-from graphkiln.runtime.tasks.decoding.config import INFINITE, SATURATED
-from graphkiln.runtime.tasks.decoding.scale import FEWEST, rescaled
-from graphkiln.runtime.tasks.decoding.word import OneRound, Word, as_read
 from graphkiln.runtime.tasks.tensors import Layout, Tensors, TensorSpec
-from graphkiln.runtime.text.files import File, only_file
-from graphkiln.runtime.text.json_lines import SUFFIXES, read_json_lines
-from graphkiln.runtime.text.matrices import row_records
-from graphkiln.runtime.text.records import ReadOptions, Record, allow_flags, attempt, checked
+from graphkiln.runtime.tasks.watch import Watched
 
 _SEVERAL = 4  # Words. One may be all ones.
 _SURE, _CLEARLY = 8, 0.1  # In standard errors of independent checks, which they are not quite; and for each check.
 
 
 @dataclass(frozen=True)
-class DecoderCodec(Codec):
+class DecoderCodec(Codec, Watched):
     name: ClassVar[str] = "ldpc"
     Item: ClassVar[type[Any]] = Word
     stops: ClassVar[bool] = False  # When the checks hold. If so, each answer says whether they do.
@@ -70,18 +70,11 @@ class DecoderCodec(Codec):
         return [word.llr for word in items]
 
     def answer(self, outputs: np.ndarray) -> dict[str, Any]:
-        return self.presenting({}).answer(outputs)
+        return Presented(self.code, self.stops).answer(outputs)
 
     def is_codeword(self, outputs: np.ndarray) -> np.ndarray:
         """Whether all checks hold on the bits of posterior LLRs (..., bits)."""
         return np.asarray(~self.code.syndrome(outputs > 0).any(axis=-1))
-
-    def answer_array(self, outputs: np.ndarray) -> np.ndarray:
-        return (outputs > 0).astype(np.uint8)
-
-    def presenting(self, flags: Mapping[str, Any]) -> Codec:
-        allow_flags(flags, "a decoder", "soft", "info_bits")
-        return _Presented(self.code, self.stops, **flags)
 
     def read(self, path: Path, options: ReadOptions) -> Iterator[Record]:
         options.allow("a decoder", "snr_db", "llr")
@@ -172,15 +165,17 @@ def _is_hard(word: Word) -> bool:
 
 
 @dataclass(frozen=True)
-class _Presented(DecoderCodec):
+class Presented(DecoderCodec):
+    """Its answers are as `predict`'s flags ask."""
+
     flagged: bool = False  # Whether each answer is a codeword.
     soft: bool = False  # Posterior LLRs in place of bits.
     info_bits: bool = False  # Only the positions of the message.
 
     def answer(self, outputs: np.ndarray) -> dict[str, Any]:
-        row = {"llr" if self.soft else "bit": self.answer_array(outputs).tolist()}
+        row = {"llr" if self.soft else "bit": self.results(outputs).tolist()}
         return row | {"codeword": bool(self.is_codeword(outputs))} if self.flagged else row
 
-    def answer_array(self, outputs: np.ndarray) -> np.ndarray:
+    def results(self, outputs: np.ndarray) -> np.ndarray:
         outputs = outputs[self.code.message_bits] if self.info_bits else outputs
-        return outputs if self.soft else super().answer_array(outputs)
+        return outputs if self.soft else (outputs > 0).astype(np.uint8)

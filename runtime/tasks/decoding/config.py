@@ -2,12 +2,8 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-
 from graphkiln.runtime.schema import require
 
-SATURATED = 127.0  # A larger finite LLR is read as this one.
-INFINITE = float(np.finfo(np.float32).max)  # A Word holds this for infinity.
 CERTAIN = 1000.0  # The prior of a bit whose LLR is infinite.
 LARGEST_MESSAGE = 20.0
 LARGEST_LLR = 100.0  # For the paper's decoder. A larger one would lie outside all that it has seen.

@@ -5,11 +5,11 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from graphkiln.runtime.items.tanner import Tanner
 from graphkiln.runtime.program.iterations import Decode
 from graphkiln.runtime.program.program import Program
-from graphkiln.runtime.tasks.codec import Codec
 from graphkiln.runtime.tasks.decoding.codec import SumProductCodec
-from graphkiln.runtime.tasks.decoding.tanner import Tanner
+from graphkiln.runtime.tasks.encoder import Encoder
 
 
 class Layer(NamedTuple):
@@ -29,7 +29,7 @@ class Rounds:
     correction: tuple[Layer, Layer]
 
     @classmethod
-    def of(cls, program: Program, codec: Codec) -> Self | None:
+    def of(cls, program: Program, codec: Encoder) -> Self | None:
         """If that is all that the program does."""
         if not (isinstance(op := program.output, Decode) and isinstance(codec, SumProductCodec)):
             return None

@@ -10,17 +10,17 @@ from typing import Any, ClassVar
 import numpy as np
 
 from graphkiln.runtime.errors import InputError, located
+from graphkiln.runtime.items.factor_graph import FactorGraph, Factors, dump_factors
+from graphkiln.runtime.readers.text.cells import canonical, require_decoded
+from graphkiln.runtime.readers.text.files import only_file
+from graphkiln.runtime.readers.text.json_lines import SUFFIXES, read_json_lines
+from graphkiln.runtime.readers.text.records import ReadOptions, Record, checked, field_name
 from graphkiln.runtime.schema import unknown
 from graphkiln.runtime.tasks.codec import Codec
 from graphkiln.runtime.tasks.factors.edges import edge_layout, edge_lists
-from graphkiln.runtime.tasks.factors.graph import FactorGraph, Factors, plain_factors
 from graphkiln.runtime.tasks.factors.tables import factor_tables
 from graphkiln.runtime.tasks.scaling import Scaling
 from graphkiln.runtime.tasks.tensors import Layout, Tensors, TensorSpec
-from graphkiln.runtime.text.cells import canonical, require_decoded
-from graphkiln.runtime.text.files import only_file
-from graphkiln.runtime.text.json_lines import SUFFIXES, read_json_lines
-from graphkiln.runtime.text.records import ReadOptions, Record, checked, field_name
 
 NO_FACTORS = Factors((), np.zeros((0, 0)), np.zeros((0, 0)))
 
@@ -107,7 +107,7 @@ class FactorCodec(Codec):
     def for_a_program(self, tensors: Tensors, wanted: Collection[str]) -> Tensors:
         found = dict(tensors)
         for k in range(len(self.types)):
-            own = (tensors.get(f"{name}{k}") for name in ("members", "member_mask", "edge_features"))
+            own = tensors[f"members{k}"], tensors[f"member_mask{k}"], tensors.get(f"edge_features{k}")
             found |= {f"{name}{k}": x for name, x in edge_lists(*own, pairs=f"pair_edge{k}" in wanted).items()}
         # As for the original, a type that the item lacks has one factor of padding.
         empty = (name for name, x in tensors.items() if not len(x))
@@ -141,7 +141,7 @@ class FactorCodec(Codec):
         return read_factor_graphs(path, options)
 
     def dump_item(self, item: FactorGraph) -> dict[str, Any]:
-        factors = {name: plain_factors(each) for name, each in item.factors.items()}
+        factors = {name: dump_factors(each) for name, each in item.factors.items()}
         features = item.variable_features.tolist() if item.variable_features.size else None
         return {"num_variables": item.num_variables, "factors": factors, "variable_features": features}
 

@@ -33,7 +33,7 @@ class FGNNConfig:
 
 
 @dataclass(frozen=True)
-class CorrectedConfig:
+class NeuralMaxProductConfig:
     width: int = 24
     rounds: int = 32  # All with the same weights.
     value_weight: float = 4.0  # In the loss: of the answer's log value, against its agreement with the optimum.

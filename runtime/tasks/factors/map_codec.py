@@ -12,19 +12,20 @@ from typing import Any, ClassVar
 import numpy as np
 
 from graphkiln.runtime.errors import InputError
+from graphkiln.runtime.items.factor_graph import FactorGraph
+from graphkiln.runtime.items.graphical_model import GraphicalModel
+from graphkiln.runtime.readers.model_lines import ModelLine, dump_model, from_factor_graph
+from graphkiln.runtime.readers.text.files import files_in, only_file
+from graphkiln.runtime.readers.text.json_lines import SUFFIXES, read_item, read_json_lines
+from graphkiln.runtime.readers.text.records import ReadOptions, Record, attempt, checked
+from graphkiln.runtime.readers.uai import read_evidence, read_uai
+from graphkiln.runtime.solvers.constraints import find_possible
+from graphkiln.runtime.solvers.local_search import polish
 from graphkiln.runtime.tasks.codec import Codec
-from graphkiln.runtime.tasks.factors.constraints import find_possible
-from graphkiln.runtime.tasks.factors.graph import FactorGraph
 from graphkiln.runtime.tasks.factors.join_graph import LAYOUT
-from graphkiln.runtime.tasks.factors.local_search import polish
-from graphkiln.runtime.tasks.factors.model import GraphicalModel
-from graphkiln.runtime.tasks.factors.model_lines import ModelLine, from_factor_graph, plain_model
 from graphkiln.runtime.tasks.factors.normal_form import normal_form
-from graphkiln.runtime.tasks.factors.uai import read_evidence, read_uai
 from graphkiln.runtime.tasks.tensors import Dims, Layout, Tensors, TensorSpec
-from graphkiln.runtime.text.files import files_in, only_file
-from graphkiln.runtime.text.json_lines import SUFFIXES, read_item, read_json_lines
-from graphkiln.runtime.text.records import ReadOptions, Record, attempt, checked
+from graphkiln.runtime.tasks.watch import Watched
 
 LOWEST = -30.0  # No score is lower. A state that its variable lacks has this one.
 _LEAD = 0.01  # By which a state that the search chose is put ahead of the network's.
@@ -43,7 +44,7 @@ class Familiar:
 
 
 @dataclass(frozen=True)
-class MapCodec(Codec):
+class MapCodec(Codec, Watched):
     """The outputs score each variable's states. The best ones form a possible assignment,
     and that no change of one variable improves.
 
@@ -152,7 +153,7 @@ class MapCodec(Codec):
             yield "have mostly variables with almost no preference of their own"
 
     def dump_item(self, item: Any) -> dict[str, Any]:
-        return plain_model(self.accept(item))
+        return dump_model(self.accept(item))
 
     def load_item(self, value: dict[str, Any]) -> GraphicalModel:
         return ModelLine(**value).model()

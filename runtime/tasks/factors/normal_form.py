@@ -4,8 +4,8 @@ from collections import defaultdict
 
 import numpy as np
 
+from graphkiln.runtime.items.graphical_model import GraphicalModel
 from graphkiln.runtime.tasks.factors.join_graph import JoinGraph, join_graph
-from graphkiln.runtime.tasks.factors.model import GraphicalModel
 
 FORBIDDEN = -100.0  # Stands for log 0. No table's finite entries span more than _WIDEST.
 _WIDEST = 30

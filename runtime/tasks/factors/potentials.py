@@ -9,13 +9,13 @@ from typing import Any, ClassVar
 import numpy as np
 
 from graphkiln.runtime.errors import InputError
+from graphkiln.runtime.items.factor_graph import FactorGraph
+from graphkiln.runtime.items.graphical_model import GraphicalModel
+from graphkiln.runtime.readers.text.records import ReadOptions, Record
+from graphkiln.runtime.readers.uai import read_uai
 from graphkiln.runtime.tasks.factors.codec import FactorCodec, FactorType
-from graphkiln.runtime.tasks.factors.graph import FactorGraph
-from graphkiln.runtime.tasks.factors.model import GraphicalModel
-from graphkiln.runtime.tasks.factors.uai import read_uai
 from graphkiln.runtime.tasks.scaling import Scaling
 from graphkiln.runtime.tasks.tensors import corner
-from graphkiln.runtime.text.records import ReadOptions, Record
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from typing import Any, ClassVar
 import numpy as np
 
 from graphkiln.runtime.errors import InputError
+from graphkiln.runtime.readers.text.cells import canonical, is_missing, require_decoded
+from graphkiln.runtime.readers.text.records import Record, field_name
 from graphkiln.runtime.tasks.graphs.codec import GraphCodec
-from graphkiln.runtime.text.cells import canonical, is_missing, require_decoded
-from graphkiln.runtime.text.records import Record, field_name
 
 
 def class_of(record: Record, column: str, known: Sequence[int | str] = ()) -> int | str | None:

@@ -10,19 +10,20 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from graphkiln.runtime.chemistry.molecules import MoleculeStyle
 from graphkiln.runtime.errors import InputError
+from graphkiln.runtime.items.graph import Graph, parts_of
+from graphkiln.runtime.readers.graphs.graphs import read_graphs
+from graphkiln.runtime.readers.graphs.row_choice import Condition
+from graphkiln.runtime.readers.text.records import ReadOptions, Record
 from graphkiln.runtime.tasks.codec import Codec
 from graphkiln.runtime.tasks.graphs.colours import colour, colour_layout
 from graphkiln.runtime.tasks.graphs.compiled import compiled_path
 from graphkiln.runtime.tasks.graphs.convert import as_graph
 from graphkiln.runtime.tasks.graphs.encoding import GraphEncoding
-from graphkiln.runtime.tasks.graphs.graph import Graph, parts_of
-from graphkiln.runtime.tasks.graphs.molecules import MoleculeStyle
-from graphkiln.runtime.tasks.graphs.readers.graphs import read_graphs
-from graphkiln.runtime.tasks.graphs.readers.row_choice import Condition
 from graphkiln.runtime.tasks.host_path import HostPath
 from graphkiln.runtime.tasks.tensors import Dims, Layout, Tensors, TensorSpec
-from graphkiln.runtime.text.records import ReadOptions, Record
+from graphkiln.runtime.tasks.watch import Watched
 
 # Label frequencies are compared only on this many nodes, and differ grossly at this total variation.
 _ENOUGH_NODES = 100
@@ -40,7 +41,7 @@ class Source:
 
 
 @dataclass(frozen=True)
-class GraphCodec(Codec):
+class GraphCodec(Codec, Watched):
     Item: ClassVar[type[Any]] = Graph
     axes: ClassVar[tuple[str, ...]] = ()  # Of the output, before its last: one for nodes, and two for pairs.
     encoding: GraphEncoding
@@ -76,9 +77,6 @@ class GraphCodec(Codec):
     def convert(self, tensors: Tensors, form: str) -> Tensors:
         return colour(tensors, self.rounds) if form == "colour" else tensors
 
-    def column_name(self, tensor: str, column: int) -> str:
-        return self.encoding.channel_names[column]
-
     @cached_property
     def program_inputs(self) -> Layout:
         return {name: spec for name, spec in self.encoding.layout.items() if name != "node_mask"}
@@ -104,7 +102,7 @@ class GraphCodec(Codec):
         """The record's target for this task, or None if it has none."""
 
     @property
-    def has_data_warnings(self) -> bool:
+    def is_watched(self) -> bool:
         """An element's symbol has one meaning."""
         return bool(self.encoding.node_label_counts) and not self.source.molecules
 
@@ -113,7 +111,7 @@ class GraphCodec(Codec):
         here = Counter(str(label) for labels in labelled for label in labels)
         known = zip(self.encoding.node_labels, self.encoding.node_label_counts, strict=False)
         trained = Counter({str(label): count for label, count in known})
-        if not self.has_data_warnings or here.total() < _ENOUGH_NODES:
+        if not self.is_watched or here.total() < _ENOUGH_NODES:
             return []
         shared = sum(min(here[k] / here.total(), trained[k] / trained.total()) for k in trained)
         if 1 - shared < _GROSS_DIFFERENCE:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from graphkiln.runtime.tasks.graphs import graph
+from graphkiln.runtime.items import graph
 from graphkiln.runtime.tasks.graphs.encoding import GraphEncoding
 from graphkiln.runtime.tasks.host_path import HostPath
 from graphkiln.runtime.tasks.tensors import Dims

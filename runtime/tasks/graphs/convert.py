@@ -5,9 +5,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from graphkiln.runtime.errors import InputError
-from graphkiln.runtime.tasks import arrays
+from graphkiln.runtime.items import arrays
+from graphkiln.runtime.items.graph import Graph
 from graphkiln.runtime.tasks.graphs.geometric import geometric_parts
-from graphkiln.runtime.tasks.graphs.graph import Graph
 from graphkiln.runtime.tasks.scaling import Scaling
 
 _NODE_ATTRIBUTES = {"label": "node_labels", "features": "node_features", "position": "positions"}

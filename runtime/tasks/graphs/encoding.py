@@ -10,11 +10,11 @@ from typing import Any, Literal
 import numpy as np
 
 from graphkiln.runtime.errors import GraphkilnWarning, InputError
+from graphkiln.runtime.items.graph import Graph
+from graphkiln.runtime.readers.text.cells import canonical
 from graphkiln.runtime.tasks.graphs.convert import as_graph
-from graphkiln.runtime.tasks.graphs.graph import Graph
 from graphkiln.runtime.tasks.scaling import Scaling
 from graphkiln.runtime.tasks.tensors import Layout, Tensors, TensorSpec
-from graphkiln.runtime.text.cells import canonical
 
 Style = Literal["paper", "authors"]
 # PPGN's radial basis covers these distances, evenly in their logarithm. In angstrom, that is any small molecule.

@@ -8,8 +8,8 @@ import numpy as np
 
 from graphkiln.runtime import limits
 from graphkiln.runtime.errors import InputError
-from graphkiln.runtime.tasks import arrays
-from graphkiln.runtime.tasks.graphs.readers.directions import one_way_edges
+from graphkiln.runtime.items import arrays
+from graphkiln.runtime.readers.graphs.directions import one_way_edges
 
 # The parts of a graph by their names in PyG. The later ones are what `from_networkx` makes of the names that we read.
 _NAMES = {

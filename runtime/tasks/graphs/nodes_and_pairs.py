@@ -7,10 +7,10 @@ from typing import Any, ClassVar
 import numpy as np
 
 from graphkiln.runtime.errors import InputError
+from graphkiln.runtime.items.graph import Graph
+from graphkiln.runtime.readers.text.records import Record, field_name
 from graphkiln.runtime.tasks.graphs.classification import ClassificationCodec, class_of
-from graphkiln.runtime.tasks.graphs.graph import Graph
 from graphkiln.runtime.tasks.graphs.regression import RegressionCodec, real_targets
-from graphkiln.runtime.text.records import Record, field_name
 
 
 def classes_of(record: Record, axes: int, known: Sequence[int | str] = ()) -> list[Any] | None:

@@ -8,12 +8,12 @@ from typing import Any, ClassVar
 import numpy as np
 
 from graphkiln.runtime.errors import InputError
+from graphkiln.runtime.items.graph import Graph
+from graphkiln.runtime.readers.graphs.molecules import MoleculeRecord
+from graphkiln.runtime.readers.text.records import Record, attempt, field_name, repeated
 from graphkiln.runtime.schema import require
 from graphkiln.runtime.tasks.graphs.classification import class_of
-from graphkiln.runtime.tasks.graphs.graph import Graph
-from graphkiln.runtime.tasks.graphs.readers.molecules import MoleculeRecord
 from graphkiln.runtime.tasks.graphs.regression import RegressionCodec
-from graphkiln.runtime.text.records import Record, attempt, field_name, repeated
 
 _REMARKS = "unseen_elements", "left_out"
 _RESULTS = {
@@ -60,6 +60,7 @@ class PropertyCodec(RegressionCodec):
         return np.concatenate([each.mean(axis=-2), each.std(axis=-2, ddof=1)], axis=-1)
 
     def remarks(self, record: Record) -> dict[str, Any]:
+        """Columns after a molecule's answer, on how it was read."""
         style, given = self.source.molecules, record.molecule if isinstance(record, MoleculeRecord) else record.item
         graph = record.item if record.item is None else attempt(self.accept, record.item)
         if style is None or not isinstance(graph, Graph):

@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
 from graphkiln.runtime.errors import InputError
-from graphkiln.runtime.tasks.graphs.readers.row_choice import ANY, Condition, cells, listed, spelling
+from graphkiln.runtime.readers.graphs.row_choice import ANY, Condition, cells, listed, spelling
+from graphkiln.runtime.readers.text.cells import number
+from graphkiln.runtime.readers.text.records import Record, field_name, normal
 from graphkiln.runtime.tasks.graphs.regression import named_values
-from graphkiln.runtime.text.cells import number
-from graphkiln.runtime.text.records import Record, field_name, normal
 
 _BOUND = re.compile(r"=?[<>]+ ?=?|[≤≥≦≧⩽⩾~≈]|[gl][te]|(greater|less)[ _]than", re.IGNORECASE)
 _SIGN = re.compile(r"=?[<>≤≥≦≧⩽⩾]")

@@ -9,11 +9,11 @@ from typing import Any, ClassVar
 import numpy as np
 
 from graphkiln.runtime.errors import InputError
+from graphkiln.runtime.items.graph import Graph
+from graphkiln.runtime.readers.text.cells import real_cell
+from graphkiln.runtime.readers.text.records import Record, field_name
 from graphkiln.runtime.schema import require
 from graphkiln.runtime.tasks.graphs.codec import GraphCodec
-from graphkiln.runtime.tasks.graphs.graph import Graph
-from graphkiln.runtime.text.cells import real_cell
-from graphkiln.runtime.text.records import Record, field_name
 
 
 @dataclass(frozen=True)

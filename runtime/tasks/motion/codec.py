@@ -4,18 +4,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import IO, Any, ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
 from graphkiln.runtime.errors import InputError
+from graphkiln.runtime.items.skeleton import Clip, Skeleton, euler_angles
+from graphkiln.runtime.readers.motion import read_bvh, read_exponential_map
+from graphkiln.runtime.readers.text.files import File, files_in
+from graphkiln.runtime.readers.text.json_lines import read_json_lines
+from graphkiln.runtime.readers.text.records import ReadOptions, Record, attempt, checked
 from graphkiln.runtime.tasks.codec import Codec
-from graphkiln.runtime.tasks.motion.readers import read_bvh, read_exponential_map
-from graphkiln.runtime.tasks.motion.skeleton import Clip, Skeleton, euler_angles
 from graphkiln.runtime.tasks.tensors import Layout, Tensors, TensorSpec
-from graphkiln.runtime.text.files import File, files_in
-from graphkiln.runtime.text.json_lines import read_json_lines
-from graphkiln.runtime.text.records import ReadOptions, Record, attempt, checked
 
 REPORTED_FRAMES = (2, 4, 8, 10, 14, 25)  # Mao et al.'s, which they call 80 to 1000 ms.
 
@@ -26,7 +26,6 @@ class MotionCodec(Codec):
 
     name: ClassVar[str] = "motion"
     Item: ClassVar[type[Any]] = Clip
-    suffix: ClassVar[str] = ".bvh"
     skeleton: Skeleton
     frame_seconds: float
     past: int
@@ -78,12 +77,6 @@ class MotionCodec(Codec):
 
     def answer(self, outputs: np.ndarray) -> dict[str, Any]:
         return {"rotation": outputs[..., :3].tolist(), "position": outputs[..., 3:].tolist()}
-
-    def write(self, stream: IO[bytes], record: Record, outputs: np.ndarray) -> None:
-        if "bvh" not in record.fields:
-            raise InputError(f"{record.place} is no BVH file, so none can be written from it; use .npy or .jsonl")
-        bvh = record.fields["bvh"]
-        bvh.write_continued(stream, outputs[..., :3], bvh.stride(self.frame_seconds))
 
     def read(self, path: Path, options: ReadOptions) -> Iterator[Record]:
         """Each file is a clip, to be continued from its last frame."""

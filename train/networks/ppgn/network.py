@@ -77,6 +77,10 @@ class PPGN(Network):
         self.heads = nn.ModuleList(MLP([2 * b, *hidden, outputs], activate=False) for b in read)
         self._initialise()
 
+    @property
+    def amplifies_rounding(self) -> bool:
+        return self.config.normalise
+
     def forward(self, x: Tensor | Mapping[str, Tensor], mask: Tensor | None = None) -> Tensor:
         """From a batch made by `collate`, or from x (B, n, n, channels) and a node mask (B, n).
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from graphkiln.runtime.tasks.decoding.code import Code
+from graphkiln.runtime.items.code import Code
 
 _ALMOST_ONE = 1 - 1e-15
 _MIN_SUM_SCALE = 0.75

@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from graphkiln.runtime.errors import InputError, located
-from graphkiln.runtime.tasks.decoding.code import Code
+from graphkiln.runtime.items.code import Code
+from graphkiln.runtime.readers.text.records import ReadOptions
 from graphkiln.runtime.tasks.decoding.codec import DecoderCodec
-from graphkiln.runtime.text.records import ReadOptions
 
 BURST_PROBABILITY = 0.05
 _LARGEST_ENCODED = 20_000_000  # Bits times checks: the encoder's matrix is dense.

@@ -3,7 +3,7 @@
 import numpy as np
 from torch import Tensor
 
-from graphkiln.runtime.tasks.decoding.code import Code
+from graphkiln.runtime.items.code import Code
 from graphkiln.runtime.tasks.factors.tables import factor_tables
 from graphkiln.train.data.batches import structure_inputs
 

@@ -1,8 +1,4 @@
-"""The parity of an iteration: what each golden word can be held to, and cases of a single round.
-
-On a word that does not settle, rounding grows from round to round, in any implementation. The original itself shows
-where: it runs again from priors that are nudged by far more than float32 rounds.
-"""
+"""The parity of an iteration: what a word that is not steady can still be held to, and cases of a single round."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -12,16 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphkiln.runtime.parity.comparison import FP32_TOLERANCE, measure_spread
+from graphkiln.runtime.items.code import Code
+from graphkiln.runtime.items.word import OneRound
 from graphkiln.runtime.store.golden import Case, Held
-from graphkiln.runtime.tasks.decoding.code import Code
 from graphkiln.runtime.tasks.decoding.codec import SumProductCodec
-from graphkiln.runtime.tasks.decoding.word import OneRound
 from graphkiln.train.tasks.decoding.channel import capacity_db
 from graphkiln.train.tasks.decoding.receivers import delivered, varied
 from graphkiln.train.tasks.decoding.sum_product import Graph, State, SumProductDecoder
 
-_NUDGE = 1 / 8  # Of the tolerance. That is tens of times the rounding of a belief.
 _SPARE = 0.2  # The share of the rounds that a word must leave unused, for its bits to be certain.
 _SINGLE_ROUNDS = 8
 _MESSAGES = 100_000  # At a time.
@@ -39,21 +33,21 @@ def invented_rounds(code: Code, rounds: int, count: int, rng: np.random.Generato
         yield OneRound(llr.astype(np.float32), messages.astype(np.float32), 1 + k % rounds)
 
 
-class Iteration:
+class GoldenWords:
     def __init__(self, network: SumProductDecoder, codec: SumProductCodec, graph: Graph) -> None:
         self.network, self.codec, self.graph = network, codec, graph
         self.batch = max(1, _MESSAGES // len(graph.bit))
 
     @torch.inference_mode()
-    def golden(self, cases: Sequence[Case], *, extend: bool) -> list[Case]:
+    def golden(self, cases: Sequence[Case], steady: Sequence[bool], *, extend: bool) -> list[Case]:
         """The cases with what they are held to; and if `extend`, single rounds of the slowest words after them."""
+        loose = {id(case) for case, kept in zip(cases, steady, strict=True) if not kept}
         words = [case for case in cases if not isinstance(case.item, OneRound)]
-        tolerance, held, taken = FP32_TOLERANCE * measure_spread(self.codec, words), dict[int, Held](), dict[int, int]()
-        for case, nudged, rounds in self._nudged(words, _NUDGE * tolerance.min()):
-            taken[id(case)] = rounds
-            if (np.abs(nudged - case.expected) > tolerance).any():
-                settled = rounds <= (1 - _SPARE) * self.network.rounds and ((nudged > 0) == (case.expected > 0)).all()
-                held[id(case)] = "decisions" if settled else "errors"
+        taken = dict(zip(map(id, words), self._rounds(words), strict=True))
+        held: dict[int, Held] = {
+            key: "decisions" if taken[key] <= (1 - _SPARE) * self.network.rounds else "errors"
+            for key in loose & taken.keys()
+        }
         slowest = sorted(words, key=lambda case: (id(case) not in held, -taken[id(case)]))
         singles = self._single_rounds(slowest[: min(self.batch, _SINGLE_ROUNDS)]) if extend else ()
         return [*(dataclasses.replace(case, held=held.get(id(case), "outputs")) for case in cases), *singles]
@@ -62,15 +56,10 @@ class Iteration:
         llr = torch.from_numpy(np.array([self.codec.encode(case.item)["llr"] for case in cases]))
         return self.network.channel(llr).T.contiguous()
 
-    def _nudged(self, cases: Sequence[Case], size: float) -> Iterator[tuple[Case, np.ndarray, int]]:
-        """Each with its outputs, and the rounds that they took."""
-        rng = np.random.default_rng(0)
+    def _rounds(self, cases: Sequence[Case]) -> Iterator[int]:
         for start in range(0, len(cases), self.batch):
-            part, rounds = cases[start : start + self.batch], torch.zeros(())
-            nudge = torch.from_numpy(rng.uniform(-size, size, (self.codec.code.bits, len(part))))
-            for state in self.network.states(self.graph, self._priors(part) + nudge):
-                rounds = rounds + state.broken
-            yield from zip(part, state.beliefs[:-1].T.numpy(), map(int, rounds), strict=True)
+            states = self.network.states(self.graph, self._priors(cases[start : start + self.batch]))
+            yield from torch.stack([state.broken.ravel() for state in states]).sum(0).tolist()
 
     def _single_rounds(self, cases: Sequence[Case]) -> Iterator[Case]:
         """At rounds that are spread from the second to the last, each for one of the words that are still running."""
@@ -84,4 +73,6 @@ class Iteration:
     def _single_round(self, case: Case, prior: Tensor, messages: Tensor, number: int) -> Case:
         states: list[State] = list(self.network.states(self.graph, prior, messages, torch.tensor([[number]])))
         item, expected = OneRound(case.item.llr, messages[:, 0].numpy(), number), states[-1].beliefs[:-1, 0].numpy()
-        return Case(f"round {number} of {case.name}", item, expected, edge=True)
+        return Case(
+            f"round {number} of {case.name}", item, expected, edge=True, invented=case.invented, reach=case.reach
+        )

@@ -5,7 +5,7 @@ Each gives LLRs (words, bits) for the all-zero word, which stands for any other,
 
 import numpy as np
 
-from graphkiln.runtime.tasks.decoding.config import SATURATED
+from graphkiln.runtime.items.llr_scale import SATURATED
 
 
 def bursty(

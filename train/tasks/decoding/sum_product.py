@@ -12,9 +12,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from graphkiln.runtime.items.code import Code
+from graphkiln.runtime.items.llr_scale import INFINITE, SATURATED
 from graphkiln.runtime.program.iterations import Decode
-from graphkiln.runtime.tasks.decoding.code import Code
-from graphkiln.runtime.tasks.decoding.config import CERTAIN, INFINITE, LARGEST_MESSAGE, SATURATED, DecoderConfig
+from graphkiln.runtime.tasks.decoding.config import CERTAIN, LARGEST_MESSAGE, DecoderConfig
 from graphkiln.train.data.batches import structure_inputs
 from graphkiln.train.networks.base import Network
 from graphkiln.train.networks.mlp import MLP

@@ -10,17 +10,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from graphkiln.runtime.items.llr_scale import SATURATED
+from graphkiln.runtime.items.word import Word
+from graphkiln.runtime.readers.text.records import Record
 from graphkiln.runtime.store.golden import INVENTED, Case
 from graphkiln.runtime.tasks.decoding.codec import SumProductCodec
-from graphkiln.runtime.tasks.decoding.config import SATURATED, DecoderConfig
-from graphkiln.runtime.tasks.decoding.word import Word
+from graphkiln.runtime.tasks.decoding.config import DecoderConfig
 from graphkiln.runtime.tasks.tensors import Dims
-from graphkiln.runtime.text.records import Record
 from graphkiln.train.data.batches import Batch
 from graphkiln.train.tasks.decoding.channel import capacity_db, transmit
 from graphkiln.train.tasks.decoding.codes import seeded_code
-from graphkiln.train.tasks.decoding.golden import Iteration, invented_rounds
-from graphkiln.train.tasks.decoding.lessons import Lessons, MixedData, lesson_loss
+from graphkiln.train.tasks.decoding.golden import GoldenWords, invented_rounds
+from graphkiln.train.tasks.decoding.objective import FreshWords, MixedData, step_loss
 from graphkiln.train.tasks.decoding.sum_product import Graph, SumProductDecoder, tanner_inputs
 from graphkiln.train.tasks.decoding.task import DecodingTask, word_records
 
@@ -34,7 +35,7 @@ class SumProductTask(DecodingTask):
     name: ClassVar[str] = SumProductCodec.name
     ModelSettings: ClassVar[type[Any]] = DecoderConfig
     DataSettings: ClassVar[type[Any]] = MixedData
-    Batches: ClassVar[type[Any]] = Lessons
+    Batches: ClassVar[type[Any]] = FreshWords
     selection: ClassVar[tuple[str, ...]] = ()  # Held-out words show one code and channel, and rank epochs by chance.
 
     model: DecoderConfig  # type: ignore[assignment]
@@ -54,7 +55,7 @@ class SumProductTask(DecodingTask):
     def loss(self, network: Any, batch: Batch) -> tuple[Tensor, Tensor]:
         """On held-out words it is the priors': that of the answers is far noisier."""
         if network.training:
-            return lesson_loss(network, batch)
+            return step_loss(network, batch)
         output, [prior] = network.trace(self.with_structure(batch.inputs))
         return functional.binary_cross_entropy_with_logits(prior, batch.targets.float()), output
 
@@ -79,6 +80,6 @@ class SumProductTask(DecodingTask):
         rounds = invented_rounds(code, self.model.rounds, min(len(items), _INVENTED_ROUNDS), np.random.default_rng(1))
         yield from ((f"{INVENTED} round {k}", each) for k, each in enumerate(rounds))
 
-    def golden(self, network: Any, cases: list[Case], *, extend: bool) -> list[Case]:
+    def golden(self, network: Any, cases: list[Case], steady: list[bool], *, extend: bool) -> list[Case]:
         graph = Graph({name: x.double() if x.is_floating_point() else x for name, x in self.structure.items()})
-        return Iteration(network.frozen(torch.float64), self.codec, graph).golden(cases, extend=extend)
+        return GoldenWords(network.frozen(torch.float64), self.codec, graph).golden(cases, steady, extend=extend)

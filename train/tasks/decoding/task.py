@@ -15,15 +15,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from graphkiln.runtime.errors import GraphkilnWarning, InputError
+from graphkiln.runtime.items.code import Code
+from graphkiln.runtime.items.word import Word
+from graphkiln.runtime.readers.alist import read_alist
+from graphkiln.runtime.readers.text.records import ReadOptions, Record
 from graphkiln.runtime.schema import require
 from graphkiln.runtime.tasks.codec import Codec
-from graphkiln.runtime.tasks.decoding.alist import read_alist
-from graphkiln.runtime.tasks.decoding.code import Code
 from graphkiln.runtime.tasks.decoding.codec import DecoderCodec
-from graphkiln.runtime.tasks.decoding.word import Word
 from graphkiln.runtime.tasks.factors.config import FGNNConfig
 from graphkiln.runtime.tasks.tensors import Dims
-from graphkiln.runtime.text.records import ReadOptions, Record
 from graphkiln.train.data.batches import Batch, Collator
 from graphkiln.train.data.seen import Seen
 from graphkiln.train.data.splits import Splits, fingerprint, leave_out_seen

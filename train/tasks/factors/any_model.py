@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,31 +15,32 @@ from torch import Tensor
 from torch.nn import functional
 
 from graphkiln.runtime import limits
-from graphkiln.runtime.errors import GraphkilnWarning, InputError
-from graphkiln.runtime.parity.comparison import FP32_TOLERANCE, compare, measure_spread
+from graphkiln.runtime.errors import InputError
+from graphkiln.runtime.items.graphical_model import GraphicalModel
+from graphkiln.runtime.readers.text.records import ReadOptions, Record, field_name
 from graphkiln.runtime.schema import require
-from graphkiln.runtime.store.golden import INVENTED, Case
+from graphkiln.runtime.store.golden import INVENTED
 from graphkiln.runtime.tasks.factors.join_graph import join_graph
 from graphkiln.runtime.tasks.factors.map_codec import Familiar, MapCodec
-from graphkiln.runtime.tasks.factors.model import GraphicalModel
 from graphkiln.runtime.tasks.tensors import Dims, dims_of
-from graphkiln.runtime.text.records import ReadOptions, Record, field_name
-from graphkiln.train.checkpoint import Checkpoint
 from graphkiln.train.data.batches import Batch, Collator
 from graphkiln.train.data.splits import Splits, with_targets
-from graphkiln.train.original import Original
 from graphkiln.train.settings import TrainSettings
 from graphkiln.train.task import Experiment, Predict, Score, Stream, Task
 from graphkiln.train.tasks.factors.any_model_scores import scores_on_a_file, scores_with_cycles
-from graphkiln.train.tasks.factors.corrected import CorrectedConfig, CorrectedMaxProduct, expected_value, scores_of
 from graphkiln.train.tasks.factors.growth import with_one_more, with_room
 from graphkiln.train.tasks.factors.map_inference import Sample, as_records, scores_on
 from graphkiln.train.tasks.factors.map_instances import MapSet, draw, exact_map
+from graphkiln.train.tasks.factors.neural_max_product import (
+    NeuralMaxProduct,
+    NeuralMaxProductConfig,
+    expected_value,
+    scores_of,
+)
 from graphkiln.train.tasks.factors.random_models import CLASSES, MOST_DEGREE, solved, unsolved
 
 _WITH_THE_VARIABLES = ("entries", "edges", "joints")  # The sizes that grow as a model does.
 _INVENTED_MODELS, _INVENTED_COST = (8, 128), 1e11  # The fewest and the most golden ones, and what they may cost.
-_NUDGE = 2e-6
 
 
 @dataclass(frozen=True)
@@ -61,22 +61,24 @@ class AnyModelEvaluation(Sample):
 @dataclass(frozen=True)
 class AnyModelTask(Task):
     name: ClassVar[str] = MapCodec.name
-    ModelSettings: ClassVar[type[Any]] = CorrectedConfig
+    ModelSettings: ClassVar[type[Any]] = NeuralMaxProductConfig
     DataSettings: ClassVar[type[Any]] = AnyModelData
     EvaluationSettings: ClassVar[type[Any]] = AnyModelEvaluation
 
-    model: CorrectedConfig
+    model: NeuralMaxProductConfig
     encoding: MapCodec
 
     @cached_property
     def codec(self) -> MapCodec:
         return self.encoding
 
-    def network(self) -> CorrectedMaxProduct:
-        return CorrectedMaxProduct(self.model)
+    def network(self) -> NeuralMaxProduct:
+        return NeuralMaxProduct(self.model)
 
     @classmethod
-    def prepare(cls, model: CorrectedConfig, data: AnyModelData, train: TrainSettings, path: Path | None) -> Experiment:
+    def prepare(
+        cls, model: NeuralMaxProductConfig, data: AnyModelData, train: TrainSettings, path: Path | None
+    ) -> Experiment:
         if path is not None:
             raise InputError("this recipe makes its own models; leave out --data, and give yours to `export`")
         states, arity = map(max, zip(*CLASSES, strict=True))
@@ -92,7 +94,7 @@ class AnyModelTask(Task):
         validation = list(batches(data.held_out_models, 10, np.random.default_rng([train.seed, 0, Stream.VALIDATION])))
         return Experiment(task, _Pool([Batch(b.inputs, b.targets) for b in pool]), {"validation": validation}, "")
 
-    def loss(self, network: CorrectedMaxProduct, batch: Batch) -> tuple[Tensor, Tensor]:
+    def loss(self, network: NeuralMaxProduct, batch: Batch) -> tuple[Tensor, Tensor]:
         """For each variable: the cross-entropy to the optimum, and the log value that the scores fall short by.
 
         The first alone would hedge between good assignments, and mix them into a bad one. In training, every fourth
@@ -184,30 +186,6 @@ class AnyModelTask(Task):
         drawn = (unsolved(dims["variables"], dims["states"], dims["arity"], rng) for _ in range(16 * count))
         return islice(filter(fits, drawn), count)
 
-    def golden(self, network: Any, cases: list[Case], *, extend: bool) -> list[Case]:
-        """Where messages never settle, rounding grows in any implementation, so such a model can prove nothing."""
-        if not extend:
-            return cases
-        single, spread = Original(Checkpoint(self, network), "float32"), measure_spread(self.codec, cases)
-        rng, own = np.random.default_rng(0), [case for case in cases if not case.invented]
-
-        def is_steady(case: Case) -> bool:
-            """An invented model can be spared, so it must bear a nudge of many times the rounding too."""
-            item = _nudged(case.item, rng) if case.invented else case.item
-            return compare(self.codec, spread, case, single(item)).worst < FP32_TOLERANCE / 4
-
-        steady = list(filter(is_steady, cases))
-        left_out = len(own) - sum(not case.invented for case in steady)
-        if left_out and not all(case.edge for case in own):
-            outcome = "they are left out of the check" if any(not c.edge for c in steady) else "the check may fail"
-            warnings.warn(
-                f"on {left_out} of {len(own)} models the messages do not settle, and PyTorch's own scores differ "
-                f"between float32 and float64; {outcome}, and `graphkiln solve` suits such models better",
-                GraphkilnWarning,
-                stacklevel=2,
-            )
-        return steady if any(not case.edge for case in steady) else cases
-
 
 @dataclass(frozen=True)
 class _Pool:
@@ -254,10 +232,6 @@ def _invented(dims: Dims, rng: np.random.Generator) -> GraphicalModel:
     fits = ring > 2 and min(dims["arity"], dims["degree"]) >= 2 and dims["width"] >= states
     scopes = *zip(range(n)), *((i, (i + 1) % ring) for i in range(ring * fits))
     return GraphicalModel((states,) * n, scopes, tuple(rng.normal(size=(states,) * len(s)) for s in scopes))
-
-
-def _nudged(model: GraphicalModel, rng: np.random.Generator) -> GraphicalModel:
-    return dataclasses.replace(model, tables=tuple(t + rng.normal(0, _NUDGE, t.shape) for t in model.tables))
 
 
 def _on_variables(model: GraphicalModel, variables: list[int]) -> GraphicalModel:

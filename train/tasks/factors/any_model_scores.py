@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from graphkiln.runtime.tasks.factors import max_product
-from graphkiln.runtime.tasks.factors.local_search import polish
-from graphkiln.runtime.text.records import Record
+from graphkiln.runtime.readers.text.records import Record
+from graphkiln.runtime.solvers import max_product
+from graphkiln.runtime.solvers.local_search import polish
 from graphkiln.train.task import Predict, Score, Stream
 from graphkiln.train.tasks.factors.map_inference import Sample, agreement_metrics
 from graphkiln.train.tasks.factors.random_models import LoopySet, solved

@@ -38,6 +38,7 @@ def decompose(table: np.ndarray) -> list[np.ndarray]:
 class MaxProductNetwork(Network):
     """Corollary 7. Each run of its one layer is one flooding iteration; it returns the beliefs, less their largest."""
 
+    amplifies_rounding = False
     refused = dict.fromkeys(
         ["fp16", "bf16", "int8"], "the constructed network subtracts large numbers, so it needs fp32"
     )

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from graphkiln.runtime.errors import InputError
+from graphkiln.runtime.items.factor_graph import FactorGraph
+from graphkiln.runtime.readers.text.records import Record
 from graphkiln.runtime.tasks.factors.codec import FactorCodec, FactorType
-from graphkiln.runtime.tasks.factors.graph import FactorGraph
 from graphkiln.runtime.tasks.scaling import Scaling
-from graphkiln.runtime.text.records import Record
 from graphkiln.train.networks.fgnn.layer import EdgeKind
 from graphkiln.train.networks.fgnn.structure import Structure
 from graphkiln.train.tasks.factors.network import edge_kind, structures_of

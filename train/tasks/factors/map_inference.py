@@ -10,12 +10,12 @@ import numpy as np
 import torch
 
 from graphkiln.runtime.errors import InputError
+from graphkiln.runtime.items.factor_graph import FactorGraph
+from graphkiln.runtime.readers.text.records import ReadOptions, Record
 from graphkiln.runtime.schema import require
 from graphkiln.runtime.tasks.factors.codec import FactorCodec, FactorType
 from graphkiln.runtime.tasks.factors.config import FGNNConfig
-from graphkiln.runtime.tasks.factors.graph import FactorGraph
 from graphkiln.runtime.tasks.scaling import Scaling
-from graphkiln.runtime.text.records import ReadOptions, Record
 from graphkiln.train.data.batches import Batch, to_torch
 from graphkiln.train.data.splits import SplitChoice, Splits
 from graphkiln.train.settings import TrainSettings

@@ -9,13 +9,13 @@ from typing import Any, ClassVar
 import numpy as np
 
 from graphkiln.runtime.errors import InputError, located
+from graphkiln.runtime.items.graphical_model import GraphicalModel
+from graphkiln.runtime.readers.text.records import ReadOptions, Record
+from graphkiln.runtime.readers.uai import read_uai
+from graphkiln.runtime.solvers.max_product import propagate
 from graphkiln.runtime.tasks.factors.config import FGNNConfig
-from graphkiln.runtime.tasks.factors.max_product import propagate
-from graphkiln.runtime.tasks.factors.model import GraphicalModel
 from graphkiln.runtime.tasks.factors.potentials import Capacity, PotentialCodec
-from graphkiln.runtime.tasks.factors.uai import read_uai
 from graphkiln.runtime.tasks.tensors import Dims
-from graphkiln.runtime.text.records import ReadOptions, Record
 from graphkiln.train.data.splits import Splits
 from graphkiln.train.settings import TrainSettings
 from graphkiln.train.task import Experiment, Predict, Score

@@ -6,9 +6,9 @@ from typing import Literal
 
 import numpy as np
 
-from graphkiln.runtime.tasks.factors.elimination import optimum
-from graphkiln.runtime.tasks.factors.model import GraphicalModel
-from graphkiln.runtime.tasks.factors.model_lines import budget_table
+from graphkiln.runtime.items.graphical_model import GraphicalModel
+from graphkiln.runtime.readers.model_lines import budget_table
+from graphkiln.runtime.solvers.elimination import optimum
 
 LoopySet = Literal["mix", "grids"]
 Scopes = list[tuple[int, ...]]

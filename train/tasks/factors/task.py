@@ -13,13 +13,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from graphkiln.runtime.errors import InputError, located
+from graphkiln.runtime.items.factor_graph import FactorGraph, dump_factors
+from graphkiln.runtime.readers.text.records import ReadOptions, Record
 from graphkiln.runtime.schema import require, unknown
 from graphkiln.runtime.tasks.factors.codec import FactorCodec, FactorType, read_factor_graphs, variable_labels
 from graphkiln.runtime.tasks.factors.config import FGNNConfig
-from graphkiln.runtime.tasks.factors.graph import FactorGraph, plain_factors
 from graphkiln.runtime.tasks.scaling import Scaling
 from graphkiln.runtime.tasks.tensors import Dims
-from graphkiln.runtime.text.records import ReadOptions, Record
 from graphkiln.train.checkpoint import read_checkpoint
 from graphkiln.train.data.batches import Batch, Collator
 from graphkiln.train.data.splits import (
@@ -182,7 +182,7 @@ def _on_variables(graph: FactorGraph, variables: list[int]) -> FactorGraph:
     position, factors = {i: k for k, i in reversed(list(enumerate(variables)))}, {}
     for name, own in graph.factors.items():
         kept = [c for c, scope in enumerate(own.scopes) if position.keys() >= set(scope)]
-        factors[name] = {key: [rows[c] for c in kept] for key, rows in plain_factors(own).items()}
+        factors[name] = {key: [rows[c] for c in kept] for key, rows in dump_factors(own).items()}
         factors[name]["scopes"] = [[position[i] for i in scope] for scope in factors[name]["scopes"]]
     return FactorGraph(len(variables), factors, graph.variable_features[variables])
 

@@ -17,19 +17,19 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from graphkiln.runtime.chemistry.molecules import MoleculeStyle
 from graphkiln.runtime.errors import CheckFailed, InputError, located
+from graphkiln.runtime.items import arrays
 from graphkiln.runtime.parity.comparison import FP32_TOLERANCE, compare, measure_spread
+from graphkiln.runtime.readers.text.matrices import read_rows
+from graphkiln.runtime.readers.text.records import ReadOptions
 from graphkiln.runtime.store.atomic import check_target
 from graphkiln.runtime.store.golden import Case
-from graphkiln.runtime.tasks import arrays
 from graphkiln.runtime.tasks.graphs.codec import Source
 from graphkiln.runtime.tasks.graphs.config import PPGNConfig
 from graphkiln.runtime.tasks.graphs.encoding import GraphEncoding
-from graphkiln.runtime.tasks.graphs.molecules import MoleculeStyle
 from graphkiln.runtime.tasks.graphs.regression import Target
 from graphkiln.runtime.tasks.scaling import Scaling
-from graphkiln.runtime.text.matrices import read_rows
-from graphkiln.runtime.text.records import ReadOptions
 from graphkiln.train.checkpoint import Checkpoint, write_checkpoint
 from graphkiln.train.original import Original
 from graphkiln.train.recipe import load_recipe

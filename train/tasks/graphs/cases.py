@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from graphkiln.runtime.items.graph import NODE_PARTS, Graph, parts_of, select_nodes
 from graphkiln.runtime.tasks.graphs.codec import GraphCodec
 from graphkiln.runtime.tasks.graphs.encoding import GraphEncoding
-from graphkiln.runtime.tasks.graphs.graph import NODE_PARTS, Graph, parts_of, select_nodes
 from graphkiln.runtime.tasks.tensors import Dims, dims_of
 
 

@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from graphkiln.runtime.errors import InputError, located
+from graphkiln.runtime.readers.text.records import Record, field_name, find_field, normal
 from graphkiln.runtime.schema import require
 from graphkiln.runtime.tasks.graphs.classification import ClassificationCodec, class_of
 from graphkiln.runtime.tasks.graphs.config import PPGNConfig
-from graphkiln.runtime.text.records import Record, field_name, find_field, normal
 from graphkiln.train.data.batches import Batch
 from graphkiln.train.data.splits import labelled, with_targets
 from graphkiln.train.networks.ppgn.network import PPGN

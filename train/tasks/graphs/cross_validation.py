@@ -11,8 +11,8 @@ import numpy as np
 
 from graphkiln.runtime.errors import InputError
 from graphkiln.runtime.progress import Report
+from graphkiln.runtime.readers.text.records import ReadOptions
 from graphkiln.runtime.store.atomic import check_target
-from graphkiln.runtime.text.records import ReadOptions
 from graphkiln.train.checkpoint import Checkpoint
 from graphkiln.train.loop.claims import claim
 from graphkiln.train.loop.devices import Run, finish

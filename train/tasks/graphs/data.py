@@ -10,16 +10,16 @@ from typing import Any, Literal
 import numpy as np
 
 from graphkiln.runtime.errors import GraphkilnWarning, InputError, located
+from graphkiln.runtime.readers.graphs.downloads import locate
+from graphkiln.runtime.readers.graphs.graphs import new_style, read_graphs
+from graphkiln.runtime.readers.graphs.molecules import MoleculeRecord
+from graphkiln.runtime.readers.graphs.row_choice import Condition
+from graphkiln.runtime.readers.text.files import files_in
+from graphkiln.runtime.readers.text.matrices import read_table
+from graphkiln.runtime.readers.text.records import ReadOptions, Record, find_field
 from graphkiln.runtime.schema import require, unknown
 from graphkiln.runtime.tasks.graphs.codec import Source
 from graphkiln.runtime.tasks.graphs.encoding import Style
-from graphkiln.runtime.tasks.graphs.readers.downloads import locate
-from graphkiln.runtime.tasks.graphs.readers.graphs import new_style, read_graphs
-from graphkiln.runtime.tasks.graphs.readers.molecules import MoleculeRecord
-from graphkiln.runtime.tasks.graphs.readers.row_choice import Condition
-from graphkiln.runtime.text.files import files_in
-from graphkiln.runtime.text.matrices import read_table
-from graphkiln.runtime.text.records import ReadOptions, Record, find_field
 from graphkiln.train.data.digests import digests
 from graphkiln.train.data.memo import once
 from graphkiln.train.data.splits import Splits, fingerprint, random_split

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from graphkiln.runtime.tasks.graphs.molecules import MoleculeStyle
-from graphkiln.runtime.tasks.graphs.toolkit import quietly, rdkit
+from graphkiln.runtime.chemistry.molecules import MoleculeStyle
+from graphkiln.runtime.chemistry.toolkit import quietly, rdkit
 
 # Those that are not nearly a sum over a molecule's parts, are slow on a large one, or repeat another.
 _LEFT_OUT = (

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from graphkiln.runtime.tasks.graphs.graph import Graph
-from graphkiln.runtime.text.records import Record
+from graphkiln.runtime.items.graph import Graph
+from graphkiln.runtime.readers.text.records import Record
 
 # With 41 nodes these skips give all ten circular skip-link graphs (Murphy et al., ICML 2019).
 SKIPS = (2, 3, 4, 5, 6, 9, 11, 12, 13, 16)

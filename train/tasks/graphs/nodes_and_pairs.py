@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from graphkiln.runtime.errors import InputError, located
+from graphkiln.runtime.readers.text.records import Record
 from graphkiln.runtime.schema import require
 from graphkiln.runtime.tasks.graphs import nodes_and_pairs as codecs
 from graphkiln.runtime.tasks.graphs.codec import Source
 from graphkiln.runtime.tasks.graphs.config import PPGNConfig
-from graphkiln.runtime.text.records import Record
 from graphkiln.train.data.batches import Batch
 from graphkiln.train.data.splits import labelled, with_targets
 from graphkiln.train.networks.ppgn.network import PPGN

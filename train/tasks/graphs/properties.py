@@ -13,20 +13,20 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from graphkiln.runtime.chemistry.features import PAIR_LABELS
+from graphkiln.runtime.chemistry.molecules import compound
 from graphkiln.runtime.errors import InputError, located
+from graphkiln.runtime.readers.text.records import Record
 from graphkiln.runtime.schema import require
-from graphkiln.runtime.tasks.graphs.chemistry import PAIR_LABELS
 from graphkiln.runtime.tasks.graphs.config import PPGNConfig
 from graphkiln.runtime.tasks.graphs.encoding import GraphEncoding
-from graphkiln.runtime.tasks.graphs.molecules import compound
 from graphkiln.runtime.tasks.graphs.properties import AssayCodec, PropertyCodec, assay_results
 from graphkiln.runtime.tasks.graphs.regression import Target, real_targets
 from graphkiln.runtime.tasks.scaling import Scaling
-from graphkiln.runtime.text.records import Record
 from graphkiln.train.data.batches import Batch, Shuffled
 from graphkiln.train.data.splits import labelled, with_targets
 from graphkiln.train.networks.base import Network
-from graphkiln.train.networks.ppgn.committee import Committee, resized
+from graphkiln.train.networks.ppgn.ensemble import Ensemble, resized
 from graphkiln.train.settings import TrainSettings
 from graphkiln.train.task import Experiment, Score, Task
 from graphkiln.train.tasks.graphs.data import GraphData, data_path, load_records, make_splits
@@ -69,7 +69,7 @@ class PropertyData(AssayData, RegressionData):
 
 @dataclass(frozen=True)
 class PropertyTask(RegressionTask):
-    """`model` is that of all members together. Training sees them apart, as a `Committee`."""
+    """`model` is that of all members together. Training sees them apart, as a `Ensemble`."""
 
     Codec: ClassVar[Any] = PropertyCodec
     name: ClassVar[str] = Codec.name
@@ -117,7 +117,7 @@ class PropertyTask(RegressionTask):
         ]
         used = [*np.any([example.tensors["table"].any(axis=0) for example in examples], axis=0)]
         start = torch.tensor(used + [True] * encoding.distances), task.first_outputs(fitted), len(extras[0])
-        learner = partial(Committee, resized(model, 1), model.members, *start)
+        learner = partial(Ensemble, resized(model, 1), model.members, *start)
         return dataclasses.replace(experiment, batches=dataclasses.replace(batches, examples=examples), learner=learner)
 
     read_targets = staticmethod(real_targets)

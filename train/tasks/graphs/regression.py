@@ -10,12 +10,12 @@ import numpy as np
 from torch import Tensor
 
 from graphkiln.runtime.errors import InputError, located
+from graphkiln.runtime.readers.graphs.row_choice import Condition, conditions
+from graphkiln.runtime.readers.text.records import ReadOptions, Record, find_field
 from graphkiln.runtime.tasks.graphs.config import PPGNConfig
 from graphkiln.runtime.tasks.graphs.encoding import GraphEncoding
 from graphkiln.runtime.tasks.graphs.qualifiers import require_exact
-from graphkiln.runtime.tasks.graphs.readers.row_choice import Condition, conditions
 from graphkiln.runtime.tasks.graphs.regression import RegressionCodec, Target, named_values, real_targets
-from graphkiln.runtime.text.records import ReadOptions, Record, find_field
 from graphkiln.train.data.batches import Batch
 from graphkiln.train.data.splits import SplitChoice, labelled, with_targets
 from graphkiln.train.networks.base import Network

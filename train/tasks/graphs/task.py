@@ -14,14 +14,14 @@ from torch import Tensor, cuda
 
 from graphkiln.runtime import limits
 from graphkiln.runtime.errors import InputError, located
+from graphkiln.runtime.items.graph import Graph
+from graphkiln.runtime.readers.text.records import ReadOptions, Record
 from graphkiln.runtime.schema import require
 from graphkiln.runtime.store.golden import INVENTED
 from graphkiln.runtime.tasks.graphs.codec import GraphCodec, Source
 from graphkiln.runtime.tasks.graphs.config import PPGNConfig
 from graphkiln.runtime.tasks.graphs.encoding import GraphEncoding
-from graphkiln.runtime.tasks.graphs.graph import Graph
 from graphkiln.runtime.tasks.tensors import Dims
-from graphkiln.runtime.text.records import ReadOptions, Record
 from graphkiln.train.checkpoint import read_checkpoint
 from graphkiln.train.data.batches import Collator
 from graphkiln.train.data.splits import SplitChoice, Splits, choose_split, labelled
@@ -109,10 +109,6 @@ class GraphTask(Task):
         with located(path):
             for score in self.scores(outputs, records):
                 yield dataclasses.replace(score, condition=condition | score.condition)
-
-    @property
-    def amplifies_rounding(self) -> bool:
-        return self.model.normalise
 
     def cost(self, form: str, dims: Dims) -> float:
         n, total = dims["nodes"], 0.0

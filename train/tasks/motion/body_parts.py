@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from graphkiln.runtime.tasks.motion.skeleton import Skeleton
+from graphkiln.runtime.items.skeleton import Skeleton
 
 _LIMB = 3  # A branch with fewer joints, such as a thumb, stays with its parent.
 

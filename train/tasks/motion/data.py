@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from graphkiln.runtime.errors import InputError, located
-from graphkiln.runtime.tasks.motion.readers import RATE_TOLERANCE, read_bvh, read_exponential_map
-from graphkiln.runtime.tasks.motion.skeleton import Skeleton
-from graphkiln.runtime.text.files import File, files_in
+from graphkiln.runtime.items.skeleton import Skeleton
+from graphkiln.runtime.readers.motion import RATE_TOLERANCE, read_bvh, read_exponential_map
+from graphkiln.runtime.readers.text.files import File, files_in
 
 _SEED = 1234567890
 _BVH_RATE = 60  # BVH takes are thinned to about this many frames a second.

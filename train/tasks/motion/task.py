@@ -13,14 +13,14 @@ import torch
 from torch import Tensor
 
 from graphkiln.runtime.errors import InputError, located
+from graphkiln.runtime.items.skeleton import Clip
+from graphkiln.runtime.readers.motion import RATE_TOLERANCE
+from graphkiln.runtime.readers.text.records import ReadOptions, Record
 from graphkiln.runtime.schema import require
 from graphkiln.runtime.tasks.factors.tables import factor_tables
 from graphkiln.runtime.tasks.motion.codec import MotionCodec
 from graphkiln.runtime.tasks.motion.config import MotionConfig
-from graphkiln.runtime.tasks.motion.readers import RATE_TOLERANCE
-from graphkiln.runtime.tasks.motion.skeleton import Clip
 from graphkiln.runtime.tasks.tensors import Dims
-from graphkiln.runtime.text.records import ReadOptions, Record
 from graphkiln.train.data.batches import Batch, Collator, structure_inputs
 from graphkiln.train.data.splits import Splits, fingerprint, leave_out_seen
 from graphkiln.train.networks.fgnn.layer import EdgeKind

@@ -23,7 +23,7 @@ from graphkiln.runtime.program.iterations import MaxProduct
 from graphkiln.runtime.program.passes.colours import TABLES, Colours
 from graphkiln.runtime.program.program import Program
 from graphkiln.runtime.program.stored import content_key
-from graphkiln.runtime.program.types import Axes, Declined, is_fixed
+from graphkiln.runtime.program.types import Axes, Declined, is_fixed, rows_of
 
 # As in kernels/machine.cpp.
 Kind = IntEnum(
@@ -38,10 +38,10 @@ _JOIN_GRAPH = "variables", "states", "joint_states", "width", "arity", "joint_wi
 
 
 class Value(NamedTuple):
-    """The rows of a call's result, or those that an index lists."""
+    """The rows of a call's result, or those that another call lists."""
 
     call: "Call"
-    index: "Call | None" = None
+    through: "Call | None" = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,34 +83,27 @@ class Translation:
     def _translate(self, op: o.Op) -> Call | Value:
         def call(kind: Kind, *values: o.Op | Call | None, list: Call | None = None, **settings: Any) -> Call:
             read = tuple(Value(x) if isinstance(x, Call) else self.values[x] for x in values if x)
-            return Call(kind, op.width if op.type.indexes is None else 0, read, list, settings)
+            return Call(kind, width, read, list, settings)
 
-        whole = self.whole
+        whole, width = self.whole, op.width if op.type.indexes is None else 0
         match op:
             case Colours():
-                first = (
-                    None if op.round < 0 else Call(Kind.INPUT, 0, settings={"number": 1 + self.tensors.index("index0")})
-                )
-                return call(
-                    Kind.COLOURS, list=first, mode=TABLES.index(op.table), number=op.round, data=self._axes(("nodes",))
-                )
+                first = Call(Kind.INPUT, 0, settings={"number": 1 + self.tensors.index("index0")})
+                settings = {"mode": TABLES.index(op.table), "number": op.round, "data": self._axes(("nodes",))}
+                return Call(Kind.COLOURS, width, (), None if op.round < 0 else first, settings)
             case o.Input():
                 return call(Kind.INPUT, number=1 + self.tensors.index(op.tensor))
             case o.Constant():
                 rows = op.values.reshape(-1, op.width)
-                return call(
-                    Kind.CONSTANT, data=padded(rows) if op.type.indexes is None else rows.copy(), number=len(rows)
-                )
+                return call(Kind.CONSTANT, data=padded(rows) if width else rows.copy(), number=len(rows))
             case o.Diagonal():
                 return call(Kind.DIAGONAL, data=self._axes(op.axes))
             case o.Linear():
-                data = self._packed(op.whole_weight, op.bias, bulk=op.bulk)
-                return call(Kind.LINEAR, whole(op.x), *op.addends, list=op.by and whole(op.by), data=data, relu=op.relu)
+                data, by = self._packed(op.whole_weight, op.bias, bulk=op.bulk), whole(op.by) if op.by else None
+                return call(Kind.LINEAR, whole(op.x), *op.addends, list=by, data=data, relu=op.relu)
             case o.Pointwise():
-                rows = [x.axes for x in op.xs].index(op.axes)
-                return self._fused(op) or call(
-                    Kind.POINTWISE, *op.xs, mode=list(FUNCTIONS).index(op.function), number=rows
-                )
+                function, full = list(FUNCTIONS).index(op.function), [x.axes for x in op.xs].index(op.axes)
+                return self._fused(op) or call(Kind.POINTWISE, *op.xs, mode=function, number=full)
             case o.LayerNorm():
                 return call(Kind.LAYER_NORM, whole(op.x), scalar=op.epsilon, data=padded_rows(op.bias, op.weight, 1.0))
             case o.Pick():
@@ -135,10 +128,10 @@ class Translation:
                 return call(Kind.SCATTER, whole(op.x), list=groups, mode=_REDUCTIONS[op.how], scalar=empty)
             case o.Reduce():
                 over = tuple(axis for k, axis in enumerate(op.x.axes) if k not in op.keep)
-                short = is_fixed(over) and np.prod(over) <= _SHORT and op.how != "mean" and not op.counts
-                groups = self.groups(self.spread(op.x.axes, op.keep), op.axes) if op.keep or short else None
+                short = is_fixed(over) and rows_of(over) <= _SHORT and op.how != "mean" and not op.counts
+                kept = self.groups(self.spread(op.x.axes, op.keep), op.axes) if op.keep or short else None
                 kind, x = (Kind.SCATTER, whole(op.x)) if short else (Kind.REDUCE, op.x)
-                return call(kind, x, op.counts, list=groups, mode=_REDUCTIONS[op.how])
+                return call(kind, x, op.counts, list=kept, mode=_REDUCTIONS[op.how])
             case o.Standardise():
                 return call(Kind.STANDARDISE, whole(op.x), op.counts, scalar=op.epsilon)
             case o.Product():
@@ -202,7 +195,7 @@ class Translation:
         return Value(call, self.taken(earlier, index) if earlier else index)
 
     def _stored(self, value: Value) -> Call:
-        if not value.index:
+        if not value.through:
             return value.call
         return Call(Kind.PICK, value.call.width, (value,)) if value.call.width else self.taken(*value)
 

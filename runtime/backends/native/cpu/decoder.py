@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from graphkiln.runtime.items.word import stacked
 from graphkiln.runtime.tasks.decoding.rounds import Rounds
-from graphkiln.runtime.tasks.decoding.word import stacked
 from graphkiln.runtime.tasks.tensors import Tensors
 
 _EDGES_A_THREAD = 1 << 19  # Of all its words in one call. More would save nothing, and delay an interrupt.

@@ -23,10 +23,10 @@ from graphkiln.runtime.backends.native.cuda.packing import MOST_ITEMS, WORDS_A_R
 from graphkiln.runtime.backends.native.cuda.tiles import Tiling
 from graphkiln.runtime.backends.pool import Pool
 from graphkiln.runtime.errors import BackendUnavailable, PassedOver
+from graphkiln.runtime.items.word import Word
 from graphkiln.runtime.schema import parse
 from graphkiln.runtime.store.bundle import Bundle
 from graphkiln.runtime.tasks.decoding.rounds import Rounds
-from graphkiln.runtime.tasks.decoding.word import Word
 from graphkiln.runtime.tasks.tensors import Tensors
 
 try:

@@ -74,7 +74,7 @@ def _launch(plan: Any, op: o.Linear) -> None:
     width, addends, first = wide(op.width) // groups, list(op.addends), op if _is_first(plan, op) else None
     through = not first and not addends and waiting(op.x) and plan.tiles.joins.first_layers
     if through := through and isinstance(op.x, o.Linear) and op.x.relu and op.x.x.width <= _NARROW_INPUT:
-        first = op.x  # type: ignore[assignment]
+        first = op.x
     elif not first:
         first = next(
             (x for x in addends if waiting(x) and isinstance(x, o.Linear) and not x.relu and x.axes == op.axes), None
@@ -134,7 +134,7 @@ def _padded(array: np.ndarray, multiple: int = 16) -> np.ndarray:
 
 
 def head_of(program: Program) -> list[Any]:
-    """If it ends in a pool over the diagonal and the rest, and then an MLP: those operators. The first joins the blocks."""
+    """Its last operators, if they join the blocks, pool the diagonal and the rest, and run an MLP."""
     head, op = list[o.Op](), program.output
     while (
         isinstance(op, o.Linear) and not (op.axes or op.addends or op.by) and op.groups == 1 and op.relu == bool(head)

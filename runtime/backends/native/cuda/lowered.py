@@ -14,7 +14,7 @@ from graphkiln.runtime.program import operators as o
 from graphkiln.runtime.program.passes.join import join_inputs, join_layers, join_pools
 from graphkiln.runtime.program.program import Program
 from graphkiln.runtime.program.types import rows_of
-from graphkiln.runtime.tasks.codec import Codec
+from graphkiln.runtime.tasks.encoder import Encoder
 from graphkiln.runtime.tasks.tensors import Dims, Tensors, dims_of
 
 # A run of this many rows fills the GPU several times over. More would only take memory.
@@ -24,7 +24,7 @@ BATCH_ROWS = 32768
 class Lowered:
     """`capacities` are all that it may run at, the largest last; and that has so many `outputs`."""
 
-    def __init__(self, program: Program, codec: Codec, largest: Dims, precision: str, tiling: Tiling) -> None:
+    def __init__(self, program: Program, codec: Encoder, largest: Dims, precision: str, tiling: Tiling) -> None:
         self.codec, self.precision, self.tiling = codec, precision, tiling
         self.program = join_inputs(join_pools(join_layers(Program(program.output), 16)), lambda layer: layer.bulk)
         self.wanted = {op.tensor for op in program.ops if isinstance(op, o.Input)}

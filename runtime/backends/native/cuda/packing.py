@@ -98,7 +98,7 @@ class Packing:
 
 
 def for_graphs(packing: Packing) -> np.ndarray | None:
-    """As call/packing.h reads it, if it can: the numbers of slots and of inputs, and the slots of the products' pairs and
+    """As call/packing.h reads it, if it can: the numbers of slots and of inputs, the slots of the products' pairs and
     of the table. Then each slot's fixed rows and its powers of the nodes and the table's rows; and which each input is.
     """
     known = "table", "index0", "distance"

@@ -139,8 +139,8 @@ class Plan(Launches):
             case o.Diagonal():
                 return Read("diagonal", lengths=self.lengths(op.axes[:1]))
             case o.Pointwise():
-                xs = [self.on_rows_of(op, x) for x in op.xs]
-                return Read(("unary", "binary", "where")[len(xs) - 1], *xs, how=op.function)
+                a, b, c, *_ = *(self.on_rows_of(op, x) for x in op.xs), None, None
+                return Read(("unary", "binary", "where")[len(op.xs) - 1], a, b, c, how=op.function)
             case o.Pick():
                 if op.start is not None:
                     return Read("slice", self.read(op.x), number=op.start)
@@ -202,9 +202,8 @@ class Plan(Launches):
             kinds = {"spans": Type(op.axes, 2), "members": Type(index.axes)}
             spans, members = (self._input(f"{name} of {index.tensor}", kind, "") for name, kind in kinds.items())
         elif isinstance(index, o.Constant):
-            spans, members = (
-                self.constant((index, k), lambda k=k: groups(index.values, rows_of(op.axes))[k]) for k in (0, 1)
-            )  # type: ignore[misc]
+            tables = groups(index.values, rows_of(op.axes))
+            spans, members = (self.constant((index, k), table.copy) for k, table in enumerate(tables))
         else:
             raise Declined("a scatter by an index that is computed", op.place)
         return spans, members
@@ -218,7 +217,7 @@ def groups(index: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _kept_in_bf16(ops: Sequence[o.Op]) -> set[o.Op]:
-    """What bulk layers and products read and write, on pairs. An FGNN's sums run through all its layers, and stay wide."""
+    """What bulk layers and products read and write, on pairs. An FGNN's sums run through all layers, so not those."""
     pairs, low = {op.axes for op in ops if isinstance(op, o.Product)}, set[o.Op]()
     for op in reversed(ops):
         bulk = isinstance(op, o.Product) or (isinstance(op, o.Linear) and op.bulk)

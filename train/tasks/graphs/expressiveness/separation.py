@@ -7,13 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
+from graphkiln.runtime.chemistry.molecules import MoleculeStyle
 from graphkiln.runtime.errors import CheckFailed, InputError, located
+from graphkiln.runtime.items.graph import Graph, select_nodes
 from graphkiln.runtime.progress import Report
+from graphkiln.runtime.readers.graphs.graphs import read_graphs
+from graphkiln.runtime.readers.text.records import ReadOptions, Record
 from graphkiln.runtime.schema import unknown
-from graphkiln.runtime.tasks.graphs.graph import Graph, select_nodes
-from graphkiln.runtime.tasks.graphs.molecules import MoleculeStyle
-from graphkiln.runtime.tasks.graphs.readers.graphs import read_graphs
-from graphkiln.runtime.text.records import ReadOptions, Record
 from graphkiln.train.checkpoint import read_checkpoint
 from graphkiln.train.original import Original
 from graphkiln.train.tasks.graphs.expressiveness.wl import TESTS, equivalence_classes

@@ -8,7 +8,7 @@ import numpy as np
 
 from graphkiln.runtime import limits
 from graphkiln.runtime.errors import InputError
-from graphkiln.runtime.tasks.graphs.graph import Graph, parts_of
+from graphkiln.runtime.items.graph import Graph, parts_of
 
 # Each test's tuple size, and whether it is the folklore variant.
 TESTS = {"1-wl": (1, False), "2-wl": (2, False), "3-wl": (3, False), "2-fwl": (2, True), "3-fwl": (3, True)}

@@ -3,9 +3,10 @@
 import triton
 import triton.language as tl
 
+from graphkiln.runtime.items import llr_scale
 from graphkiln.runtime.tasks.decoding import config
 
-INFINITE, SATURATED, CERTAIN = map(tl.constexpr, (config.INFINITE, config.SATURATED, config.CERTAIN))
+INFINITE, SATURATED, CERTAIN = map(tl.constexpr, (llr_scale.INFINITE, llr_scale.SATURATED, config.CERTAIN))
 
 
 @triton.jit

@@ -71,7 +71,8 @@ def _over_rows(
 @triton.jit
 def reduce(
     packed: tl.tensor, out: tl.tensor, sources: tl.tuple,
-    X: tl.constexpr, COUNTS: tl.constexpr, HOW: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr, ARCH: tl.constexpr,
+    X: tl.constexpr, COUNTS: tl.constexpr, HOW: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr,
+    ARCH: tl.constexpr,
 ) -> None:  # fmt: skip
     """Over all of an item's rows, which are WIDTH wide."""
     item, items, zero = tl.program_id(1), tl.load(packed + ITEMS), tl.zeros((1, 1), tl.int32)

@@ -148,7 +148,7 @@ def first_layers(
     packed: tl.tensor, input_bias: tl.tensor, weights: tl.tensor, input_weights: tl.tensor, bias: tl.tensor,
     out: tl.tensor, sources: tl.tuple, LAYER: tl.constexpr, INPUT: tl.constexpr, TILE: tl.constexpr, ARCH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Two layers on the network's input, with a ReLU between. The first is so narrow that each tile of the second repeats it."""
+    """Two layers on the input, with a ReLU between. The first is so narrow that each tile of the second repeats it."""
     TF32: tl.constexpr = weights.dtype.element_ty == tl.float32
     CHANNELS: tl.constexpr = (LAYER.input_channels + 15) // 16 * 16
     down, group = tl.program_id(1), tl.program_id(2)

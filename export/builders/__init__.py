@@ -1,1 +1,0 @@
-"""Engine builders, one file each, imported on demand."""

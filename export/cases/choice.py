@@ -1,0 +1,148 @@
+"""Chooses the golden cases, and asks the original for their answers."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import chain
+
+import numpy as np
+
+from graphkiln.export.cases.steadiness import steady
+from graphkiln.runtime.backends.routing import Forms
+from graphkiln.runtime.errors import CheckFailed, located
+from graphkiln.runtime.parity.comparison import FAR_LARGER, measure_spread, reach_of
+from graphkiln.runtime.parity.coverage import all_columns, columns_of
+from graphkiln.runtime.progress import Report, silent
+from graphkiln.runtime.readers.text.records import Record
+from graphkiln.runtime.store.bundle import Bucket
+from graphkiln.runtime.store.golden import INVENTED, Case
+from graphkiln.runtime.tasks.codec import Codec, names_in_answer
+from graphkiln.runtime.tasks.tensors import Dims, dims_of
+from graphkiln.train.checkpoint import Checkpoint
+from graphkiln.train.original import Original
+from graphkiln.train.task import Task
+
+CASES_FOR_A_BUDGET = 1024  # An error rate needs more items than a tolerance does.
+_INVENTED_CASES, _INVENTED_SIZES = (32, 128), 16
+
+
+def choose_cases(
+    checkpoint: Checkpoint,
+    records: Sequence[Record],
+    sizes: dict[str, list[Dims]],
+    buckets: Sequence[Bucket],
+    count: int,
+    report: Report,
+    *,
+    private: bool,
+) -> tuple[list[Case], list[Case]]:
+    """The cases to check and not store, which are none unless the records are `private`; and those to store."""
+    task, real = checkpoint.task, sample(records, count)
+    edges = _edge_records(task, records, sizes, buckets, spares=0 if private else task.invented_cases)
+    if not private:
+        cases = make_cases(checkpoint, real, edges, report)
+        return [], steady(checkpoint, cases, measure_spread(task.codec, cases))
+    own = make_cases(checkpoint, real, [edge for edge in edges if not _is_drawn(edge)], report)
+    wanted = task.invented_cases + int(np.clip(len(records), *_INVENTED_CASES))
+    drawn = [each for each in _invented(task, sizes, wanted) if _is_held(task.codec, each.item, buckets)]
+    edges = _edge_records(task, drawn, sizes_of(task.codec, drawn, silent), buckets, spares=0)
+    spread = measure_spread(task.codec, own)
+    reach = float(f"{max(FAR_LARGER, *(reach_of(task.codec, spread, case) for case in own if not case.edge)):.2g}")
+    made = [replace(case, invented=True, reach=reach) for case in make_cases(checkpoint, drawn, edges, report)]
+    return steady(checkpoint, own, spread), steady(checkpoint, made, spread)
+
+
+def sizes_of(codec: Codec, records: Sequence[Record], report: Report) -> dict[str, list[Dims]]:
+    """In each form."""
+    sizes: dict[str, list[Dims]] = {form: [] for form in codec.forms}
+    for k, record in enumerate(records):
+        report("planning buckets", k, len(records))
+        tensors = codec.encode(codec.accept(record.item))
+        for form, layout in codec.forms.items():
+            sizes[form].append(dims_of(layout, codec.convert(tensors, form)))
+    return sizes
+
+
+def sample(records: Sequence[Record], count: int) -> list[Record]:
+    """A seeded random sample, in the records' order."""
+    return [records[k] for k in sorted(np.random.default_rng(0).permutation(len(records))[:count])]
+
+
+def _invented(task: Task, sizes: dict[str, list[Dims]], count: int) -> list[Record]:
+    """Items of the data's sizes, of which they know only a few quantiles."""
+    form, rng = next(iter(sizes)), np.random.default_rng(1)
+    by_cost = sorted(sizes[form], key=lambda dims: task.cost(form, dims))
+    shapes = [by_cost[int((k + 0.5) * len(by_cost) / _INVENTED_SIZES)] for k in rng.permutation(_INVENTED_SIZES)]
+    return invented_records(task, shapes, count, rng)
+
+
+def invented_records(task: Task, shapes: Sequence[Dims], count: int, rng: np.random.Generator) -> list[Record]:
+    """Named so that their cases are known for invented ones."""
+    named = ((f"{INVENTED} item {k}", record) for k, record in enumerate(task.invent(shapes, count, rng)))
+    return [replace(record, id=name, place=name) for name, record in named]
+
+
+def _is_drawn(record: Record) -> bool:
+    return record.place.startswith(INVENTED) and record.place == record.id
+
+
+def _is_held(codec: Codec, item: object, buckets: Sequence[Bucket]) -> bool:
+    form, layout = next(iter(codec.forms.items()))
+    dims = dims_of(layout, codec.encode(codec.accept(item)))
+    return any(bucket.form == form and bucket.holds(dims) for bucket in buckets)
+
+
+def _edge_records(
+    task: Task, records: Sequence[Record], sizes: dict[str, list[Dims]], buckets: Sequence[Bucket], spares: int
+) -> list[Record]:
+    """The task's corner cases, and the records nearest to each limit of each bucket, on either side."""
+    made = task.edge_cases([record.item for record in records], [bucket.dims for bucket in buckets])
+    if spares:
+        made = chain(made, ((record.place, record.item) for record in _invented(task, sizes, spares)))
+    edges = [Record(item, id=name, place=name) for name, item in made if _is_held(task.codec, item, buckets)]
+    edges += [records[k] for k in sorted({k for bucket in buckets for k in _nearest(bucket, sizes[bucket.form])})]
+    return edges + list(_filling_gaps(task, edges, buckets))
+
+
+def _filling_gaps(task: Task, records: Sequence[Record], buckets: Sequence[Bucket]) -> Iterator[Record]:
+    """An invented item for each bucket in which some input column would otherwise be zero in every case."""
+    codec, rng = task.codec, np.random.default_rng(0)
+    items = [Forms(codec, codec.encode(codec.accept(record.item))) for record in records]
+    for bucket in sorted((b for b in buckets if b.form == buckets[0].form), key=lambda bucket: bucket.cost):
+        if missing := all_columns(codec).difference(*(columns_of(item) for item in items if item.fits(bucket))):
+            [made] = task.invent([bucket.dims], 1, rng)
+            item = Forms(codec, codec.encode(codec.accept(made.item)))
+            if item.fits(bucket) and missing & columns_of(item):
+                items.append(item)
+                yield Record(made.item, id=(name := f"{INVENTED} for {bucket.name}"), place=name)
+
+
+def _nearest(bucket: Bucket, sizes: list[Dims]) -> Iterator[int]:
+    limits = np.array(list(bucket.dims.values()))
+    table = np.array([[dims[axis] for axis in bucket.dims] for dims in sizes], np.int64)
+    over = table > limits
+    for axis in range(len(limits)):
+        inside = np.flatnonzero(~over.any(axis=1))
+        if len(inside):
+            yield int(inside[table[inside, axis].argmax()])
+        just_outside = np.flatnonzero(over[:, axis] & (over.sum(axis=1) == 1))
+        if len(just_outside):
+            yield int(just_outside[table[just_outside, axis].argmin()])
+
+
+def make_cases(checkpoint: Checkpoint, real: Sequence[Record], edges: Sequence[Record], report: Report) -> list[Case]:
+    cases = []
+    answers: dict[int, np.ndarray] = {}  # A real item may be an edge case too.
+    original = Original(checkpoint)
+    with checkpoint.network.borrowed():
+        for k, record in enumerate([*real, *edges]):
+            report("running the original in float64", k, len(real) + len(edges))
+            with located(record.place):
+                expected = answers[id(record)] if id(record) in answers else original(record.item)
+            if not np.isfinite(expected).all():
+                raise CheckFailed(f"{record.place}: the original network itself gives NaN or infinity")
+            answers[id(record)] = expected
+            name = record.id if isinstance(record.id, str) else f"item {record.id}"
+            names = names_in_answer(checkpoint.task.codec, expected)
+            edge = k >= len(real)
+            cases.append(Case(name, record.item, expected, record.target, edge, names, invented=_is_drawn(record)))
+    return cases

@@ -1,0 +1,50 @@
+"""The one rule for a case that no backend could pass: PyTorch's own float32 is far from its float64 there.
+
+An iteration or a repeated layer may never settle on an item, and a normalisation may divide by next to nothing.
+"""
+
+import warnings
+
+import numpy as np
+import torch
+
+from graphkiln.runtime.errors import GraphkilnWarning
+from graphkiln.runtime.parity.comparison import FP32_TOLERANCE, compare
+from graphkiln.runtime.store.golden import INVENTED, Case
+from graphkiln.train.checkpoint import Checkpoint
+from graphkiln.train.original import Original
+
+# Another implementation may round many times worse on the same item. One that is drawn at random is easily spared.
+_STEADY, _STEADY_IF_DRAWN = FP32_TOLERANCE / 4, FP32_TOLERANCE / 32
+
+
+def steady(checkpoint: Checkpoint, cases: list[Case], spread: np.ndarray, *, extend: bool = True) -> list[Case]:
+    """The cases less the unsteady ones, or with those held to less. A quarter of the typical ones always stay."""
+    task, errors = checkpoint.task, _own_errors(checkpoint, cases, spread)
+    typical = sorted(error for case, error in zip(cases, errors, strict=True) if not case.edge)
+    least = typical[len(typical) // 4] if typical else 0
+    drawn = (case.name.startswith(INVENTED) or not task.data_holds_items for case in cases)
+    held = [e <= max(least, _STEADY_IF_DRAWN if d else _STEADY) for e, d in zip(errors, drawn, strict=True)]
+    kept = task.golden(checkpoint.network, cases, held, extend=extend)
+    before, after = (sum(not case.edge and not case.invented for case in each) for each in (cases, kept))
+    if after < before:
+        warnings.warn(
+            f"on {before - after} of {before} items PyTorch's own answers differ between float32 and float64, so they "
+            "are left out of the check. The network magnifies rounding on such items, and so will every backend",
+            GraphkilnWarning,
+            stacklevel=2,
+        )
+    return kept
+
+
+def _own_errors(checkpoint: Checkpoint, cases: list[Case], spread: np.ndarray) -> list[float]:
+    """One run can be lucky. So a second has some weights raised by their last bit, and all rounding falls otherwise."""
+    if not checkpoint.network.amplifies_rounding:
+        return [0.0] * len(cases)
+    codec, single, generator = checkpoint.task.codec, Original(checkpoint, "float32"), torch.Generator().manual_seed(0)
+    nudged = {
+        name: weight.detach() * (1 + 2.0**-23 * torch.randint(2, weight.shape, generator=generator))
+        for name, weight in single.network.named_parameters()
+    }
+    with checkpoint.network.borrowed():
+        return [max(compare(codec, spread, c, single(c.item, each)).worst for each in (None, nudged)) for c in cases]

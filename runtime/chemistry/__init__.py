@@ -1,0 +1,1 @@
+"""From RDKit's molecules to graphs."""

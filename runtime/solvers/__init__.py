@@ -1,0 +1,1 @@
+"""The best assignment of a graphical model, with no network."""

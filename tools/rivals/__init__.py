@@ -1,1 +1,0 @@
-"""Other programs, each run in an environment of its own, and their figures."""
