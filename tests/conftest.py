@@ -3,6 +3,8 @@
 import json
 import os
 import shutil
+import subprocess
+import sys
 from dataclasses import dataclass
 
 # Each core has a worker, so a library's own threads would only spin while they wait for one another. These are
@@ -130,6 +132,18 @@ def kernels(request):
     if request.param not in library.usable_variants():
         pytest.skip(f"this CPU has no {request.param}")
     return library.open_library(library.usable_variants()[request.param])
+
+
+@pytest.fixture(scope="session")
+def libcuda(shared):
+    """The stand-in driver's file."""
+    if sys.platform != "linux":
+        pytest.skip("the stand-in driver is for Linux")
+    pytest.importorskip("cuda.bindings.driver")
+    # A sanitizer that is preloaded for the tests must not get into the compiler.
+    with FileLock(shared / "stand-in.lock"):
+        subprocess.run(["make", "--quiet", "stand-in"], cwd=ROOT, check=True, env=os.environ | {"LD_PRELOAD": ""})
+    return ROOT / "build/stand-in/libcuda.so.1"
 
 
 @pytest.fixture

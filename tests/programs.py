@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from graphkiln.runtime import FactorGraph
 from graphkiln.export.onnx.writers import lean_writer
+from graphkiln.runtime import FactorGraph
 from graphkiln.runtime.backends.native.cpu.library import best_library
 from graphkiln.runtime.backends.native.cpu.machine import Machine
 from graphkiln.runtime.backends.onnxruntime.emulation import emulated

@@ -61,9 +61,9 @@ def real_data(name):
     return Path(os.environ["GRAPHKILN_DATA"], name)
 
 
-def stored_predictions(task):
+def stored_predictions(task, release=RELEASE):
     """The input file and the flags of the release's `predict --json`, and its answers on each backend."""
-    return json.loads((RELEASE / task / "predict.json").read_text())
+    return json.loads((release / task / "predict.json").read_text())
 
 
 def assert_same_answers(found, expected):

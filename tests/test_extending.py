@@ -24,7 +24,7 @@ def test_both_go_through_export_verify_and_predict(cli, tmp_path):
     write_checkpoint(Checkpoint(task := SeriesTask(), task.network()), tmp_path / "series", force=False)
     assert cli("export", tmp_path / "series", "--data", data, "--out", bundle).status == 0
     results = {each["backend"]: each["status"] for each in cli("verify", bundle, "--json").json["results"]}
-    assert [results[name] for name in ("reference", "onnxruntime-cpu", "native-cpu")] == ["passed", "passed", "not run"]
+    assert [results[name] for name in ("reference", "onnxruntime-cpu", "native-cpu")] == ["passed"] * 3
     lines = cli("predict", bundle, data, "--backend", "reference", "--json").out.splitlines()
     assert [json.loads(line)["energy"] for line in lines] == [2.5, 4.5, 8.0]
 

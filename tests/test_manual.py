@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import runpy
 import shlex
@@ -20,6 +21,7 @@ from samples import random_line, write_bvh, write_sdf
 from support import HAMMING, ROOT, labelled_records
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "artifacts/README.md", *sorted(ROOT.glob("docs/*.md"))]
+SCRIPTS = [*ROOT.glob("tools/**/*.py"), *ROOT.glob("figures/*.py")]
 SHORTER = {
     "graph-classification": "epochs=3 width=16 blocks=2 learning_rate=0.02",
     "molecule-regression": "epochs=1 width=8 blocks=1 head_widths=[8]",
@@ -49,7 +51,7 @@ def write_mutag_like(file):
             archive.writestr(f"MUTAG/MUTAG_{name}.txt", "\n".join(map(str, rows)))
 
 
-def run(page):
+def run(page, request):
     for language, text in blocks(page):
         if language == "python":
             exec(text, {"graphs": [record.item for record in labelled_records()]})
@@ -58,8 +60,11 @@ def run(page):
             if "train" in words:
                 shorter = SHORTER.get(words[words.index("train") + 1], "epochs=1")
                 words += [word for setting in shorter.split() for word in ("--set", setting)]
-            if program == "graphkiln":
-                assert main(words) == (3 if "native-cuda" in words and gpu_problem() else 0), words
+            if program == "graphkiln" and "native-cuda" in words and gpu_problem():
+                on_the_stand_in = os.environ | {"LD_LIBRARY_PATH": str(request.getfixturevalue("libcuda").parent)}
+                subprocess.run([sys.executable, "-m", "graphkiln.tools", *words], check=True, env=on_the_stand_in)
+            elif program == "graphkiln":
+                assert main(words) == 0, words
             elif program == "torchrun":
                 subprocess.run([sys.executable, "-m", "torch.distributed.run", *words], check=True, timeout=300)
             else:
@@ -68,7 +73,7 @@ def run(page):
 
 
 @pytest.fixture(scope="module")
-def after_the_quick_start(tmp_path_factory):
+def after_the_quick_start(tmp_path_factory, request):
     folder, rng = tmp_path_factory.mktemp("manual"), np.random.default_rng(0)
     write_mutag_like(folder / "MUTAG.zip")
     (folder / "96.3.963.alist").write_text(HAMMING)
@@ -79,20 +84,20 @@ def after_the_quick_start(tmp_path_factory):
     write_bvh(folder / "clips/walk.bvh", 250)
     write_bvh(folder / "walk.bvh", 40)
     with contextlib.chdir(folder):
-        run(PAGES[0])
+        run(PAGES[0], request)
         yield
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES[1:] if blocks(page)], ids=lambda page: page.stem)
-def test_a_page_runs(after_the_quick_start, page):
-    run(page)
+def test_a_page_runs(after_the_quick_start, page, request):
+    run(page, request)
 
 
 def test_every_flag_and_link_in_the_manual_exists():
     commands = typer.main.get_command(app).commands
     flags = {flag for command in commands.values() for option in command.params for flag in option.opts}
-    flags |= set(re.findall(r'"(--[\w-]+)"', "".join(file.read_text() for file in ROOT.glob("tools/**/*.py"))))
+    flags |= set(re.findall(r'"(--[\w-]+)"', "".join(file.read_text() for file in SCRIPTS)))
     others = {"--help", "--standalone", "--nproc-per-node", "--model-repository"}
     for page in PAGES:
         assert set(re.findall(r"(?<![\w!-])--[a-z][\w-]*", page.read_text())) <= flags | others, page
@@ -108,7 +113,7 @@ def test_every_flag_and_link_in_the_manual_exists():
 def test_every_make_target_and_source_path_on_a_page_exists(page):
     text, targets = page.read_text(), re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
     assert [target for target in re.findall(r"`make ([\w-]+)", text) if target not in targets] == []
-    paths = re.findall(r"`((?:runtime|train|export|tools|tests|examples)/[a-z_/.]*)`", text)
+    paths = re.findall(r"`((?:runtime|train|export|tools|tests|examples|figures)/[a-z_/.]*)`", text)
     assert [path for path in paths if not (ROOT / path).exists()] == []
 
 

@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 import runpy
+import subprocess
 import sys
 from types import SimpleNamespace
 
@@ -21,34 +22,40 @@ from support import FORMATS, RELEASE, assert_same_answers, stored_predictions
 pytestmark = pytest.mark.never_skipped
 
 BOTH = "native-cpu", "onnxruntime-cpu"
-# The backends that ran each task in that release.
-BACKENDS = dict.fromkeys(["graph-classification", "graph-regression", "ldpc"], BOTH)
-BACKENDS |= dict.fromkeys(["factor-graph", "map", "max-product", "motion"], ("onnxruntime-cpu",))
-BUNDLES = {f"{RELEASE.name}/{task}/model.kiln": backends for task, backends in BACKENDS.items()}
-BUNDLES |= {f"{k}/{name}.kiln": BOTH for k in range(1, VERSIONS["bundle"] + 1) for name in ("ppgn", "decoder")}
+RELEASES = RELEASE, FORMATS / "9681b7c"
+TASKS = [
+    str(file.parent.relative_to(FORMATS)) for release in RELEASES for file in sorted(release.glob("*/predict.json"))
+]
+BUNDLES = [f"{task}/model.kiln" for task in TASKS]
+BUNDLES += [f"{k}/{name}.kiln" for k in range(1, VERSIONS["bundle"] + 1) for name in ("ppgn", "decoder")]
+NO_PYTORCH = """
+import sys
+sys.modules.update(dict.fromkeys(["torch", "onnx", "onnxscript", "onnx_ir", "scipy", "networkx"]))
+from graphkiln.tools.cli import main
+sys.exit(main(sys.argv[1:]))
+"""
 
 
-def assert_answers_as_the_release(cli, bundle, task):
-    """Where the release had no kernels, `auto` must answer as its ONNX Runtime did, whichever backend that takes."""
-    stored = stored_predictions(task)
-    assert tuple(stored["answers"]) == BACKENDS[task]
-    for backend, expected in (stored["answers"] | {"auto": stored["answers"]["onnxruntime-cpu"]}).items():
-        flags = *stored["flags"], "--backend", backend, "--json"
-        result = cli("predict", bundle, RELEASE / task / stored["input"], *flags)
-        assert result.status == 0, result.err
-        assert_same_answers(list(map(json.loads, result.out.splitlines())), expected)
+def assert_answers_as_the_release(bundle, folder):
+    """With no PyTorch. Where the release had no kernels, ours must answer as its ONNX Runtime did."""
+    stored = stored_predictions(folder.name, folder.parent)
+    for backend in BOTH:
+        words = "predict", bundle, folder / stored["input"], *stored["flags"], "--backend", backend, "--json"
+        lines = subprocess.check_output([sys.executable, "-c", NO_PYTORCH, *words]).splitlines()
+        assert_same_answers(list(map(json.loads, lines)), stored["answers"].get(backend, stored["answers"][BOTH[1]]))
 
 
-def test_nothing_that_the_release_wrote_has_been_edited():
-    stated = dict(reversed(line.split()) for line in (RELEASE / "SHA256SUMS").read_text().splitlines())
+@pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
+def test_nothing_that_the_release_wrote_has_been_edited(release):
+    stated = dict(reversed(line.split()) for line in (release / "SHA256SUMS").read_text().splitlines())
     assert {"own_loop.py", "triton/stored/1/model.py"} < set(stated)
-    assert {name: hashlib.sha256((RELEASE / name).read_bytes()).hexdigest() for name in stated} == stated
+    assert {name: hashlib.sha256((release / name).read_bytes()).hexdigest() for name in stated} == stated
 
 
 @pytest.mark.parametrize("name", BUNDLES)
 def test_a_stored_bundle_and_its_checkpoint_give_the_answers_they_were_stored_with(name):
     folder = FORMATS / name
-    verified = verify(folder, threads=1, require=BUNDLES[name])
+    verified = verify(folder, threads=1, require=BOTH)
     assert verified.passed, verified.failures
     original, cases = Original(read_checkpoint(folder)), open_bundle(folder).cases()
     assert cases
@@ -56,26 +63,34 @@ def test_a_stored_bundle_and_its_checkpoint_give_the_answers_they_were_stored_wi
         np.testing.assert_allclose(original(case.item), case.expected, rtol=1e-9, atol=1e-12)
 
 
-@pytest.mark.parametrize("task", BACKENDS)
-def test_a_releases_bundle_gives_its_answers(cli, task):
-    assert_answers_as_the_release(cli, RELEASE / task / "model.kiln", task)
+@pytest.mark.parametrize("task", TASKS)
+def test_a_releases_bundle_gives_its_answers(task):
+    assert_answers_as_the_release(FORMATS / task / "model.kiln", FORMATS / task)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("task", BACKENDS)
+@pytest.mark.parametrize("task", [task for task in TASKS if "graphical-model" not in task])
+def test_a_releases_bundle_runs_on_the_kernels_of_native_cuda(task):
+    assert verify(FORMATS / task / "model.kiln", "native-cuda", emulate=True).status == "emulated"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", TASKS)
 def test_a_releases_checkpoint_exports_to_a_bundle_that_gives_its_answers(cli, task, alist, tmp_path):
-    data = RELEASE / task / stored_predictions(task)["input"]
-    if task == "motion":  # An export needs frames to predict, too.
+    folder = FORMATS / task
+    data = folder / stored_predictions(folder.name, folder.parent)["input"]
+    if folder.name == "motion":  # An export needs frames to predict, too.
         data = write_bvh(tmp_path / "clips/walk.bvh", 18).parent
-    flags = "--data", alist if task == "ldpc" else data, "--out", tmp_path / "b", "--buckets", 2, "--batch", 2
-    result = cli("export", RELEASE / task / "model.kiln/checkpoint", *flags)
+    flags = "--data", alist if data.name == "words.csv" else data, "--out", tmp_path / "b", "--buckets", 2, "--batch", 2
+    result = cli("export", folder / "model.kiln/checkpoint", *flags)
     assert result.status == 0, result.err
-    assert_answers_as_the_release(cli, tmp_path / "b", task)
+    assert_answers_as_the_release(tmp_path / "b", folder)
 
 
 @pytest.mark.slow
-def test_a_releases_own_loop_example_runs_unchanged(tmp_path):
-    error, trivial = runpy.run_path(str(RELEASE / "own_loop.py"))["main"](tmp_path)
+@pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
+def test_a_releases_own_loop_example_runs_unchanged(release, tmp_path):
+    error, trivial = runpy.run_path(str(release / "own_loop.py"))["main"](tmp_path)
     assert error < trivial / 3
 
 

@@ -151,7 +151,7 @@ def of_constant(array: np.ndarray, sizes: Sizes) -> View:
     axes, positions = tuple(part.axis for part in rows), np.indices([part.size for part in rows])
 
     def chosen(among: np.ndarray, pairs: list[tuple[int, int]]) -> o.Op:
-        if (array[among] == array[among][0]).all():
+        if np.array_equal(array[among][1:], array[among][:-1], equal_nan=True):
             return o.constant(array[among][0])
         expect(pairs, "a constant that depends on a node's number")
         (i, j), *rest = pairs

@@ -48,7 +48,8 @@ def choose_cases(
     spread = measure_spread(task.codec, own)
     reach = float(f"{max(FAR_LARGER, *(reach_of(task.codec, spread, case) for case in own if not case.edge)):.2g}")
     made = [replace(case, invented=True, reach=reach) for case in make_cases(checkpoint, drawn, edges, report)]
-    return steady(checkpoint, own, spread), steady(checkpoint, made, spread)
+    cases = steady(checkpoint, own + made, spread)
+    return [case for case in cases if not case.invented], [case for case in cases if case.invented]
 
 
 def sizes_of(codec: Codec, records: Sequence[Record], report: Report) -> dict[str, list[Dims]]:

@@ -19,11 +19,17 @@ _STEADY, _STEADY_IF_DRAWN = FP32_TOLERANCE / 4, FP32_TOLERANCE / 32
 
 
 def steady(checkpoint: Checkpoint, cases: list[Case], spread: np.ndarray, *, extend: bool = True) -> list[Case]:
-    """The cases less the unsteady ones, or with those held to less. A quarter of the typical ones always stay."""
+    """The cases less the unsteady ones, or with those held to less.
+
+    A quarter of the typical ones always stay, and so does any case that is no worse than one of the user's that stays.
+    """
     task, errors = checkpoint.task, _own_errors(checkpoint, cases, spread)
-    typical = sorted(error for case, error in zip(cases, errors, strict=True) if not case.edge)
-    least = typical[len(typical) // 4] if typical else 0
-    drawn = (case.name.startswith(INVENTED) or not task.data_holds_items for case in cases)
+    drawn = [case.name.startswith(INVENTED) or not task.data_holds_items for case in cases]
+    typical = [(error, d) for case, error, d in zip(cases, errors, drawn, strict=True) if not case.edge]
+    least = max([0, *(error for error, d in typical if not d and error <= _STEADY)])
+    for kind in (False, True):
+        own = sorted(error for error, d in typical if d == kind)
+        least = max([least, *own[: 1 + len(own) // 4]])
     held = [e <= max(least, _STEADY_IF_DRAWN if d else _STEADY) for e, d in zip(errors, drawn, strict=True)]
     kept = task.golden(checkpoint.network, cases, held, extend=extend)
     before, after = (sum(not case.edge and not case.invented for case in each) for each in (cases, kept))

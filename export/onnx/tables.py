@@ -33,6 +33,8 @@ class Tables(Padded):
     def input(self, op: o.Input) -> Tensor:
         if isinstance(op, Colours):
             return self._unordered(op) if op.round < 0 else self._colours(op)
+        if op.tensor == "index0" and "pick1" in self.layout:
+            return self.or_first(self.mask(PAIRS), self.given(op.tensor))
         if op.tensor in self.layout:
             return self.given(op.tensor)
         k = op.tensor.removeprefix(stem := op.tensor.rstrip("0123456789"))

@@ -77,7 +77,7 @@ class Backend(ABC):
         encoded = _merged(accepted, [attempt(self.encode, item) for item in sound])
         held = [(item, each) for item, each in zip(accepted, encoded, strict=True) if not isinstance(each, InputError)]
         raw = self.run_encoded([tensors for _, (tensors, _) in held]) if held else []
-        finished = [self.codec.finish(item, dims, row) for (item, (_, dims)), row in zip(held, raw, strict=True)]
+        finished = [self.codec.finish(x, dims, row, own) for (x, (own, dims)), row in zip(held, raw, strict=True)]
         return _merged(encoded, finished)
 
     def answer_compiled(self, items: list[Any]) -> np.ndarray | None:

@@ -10,6 +10,7 @@ from graphkiln.runtime.errors import InputError
 from graphkiln.runtime.items import arrays
 
 _CROSS = np.cross(np.eye(3), np.eye(3)[:, None]).reshape(3, 9)  # From a vector to its cross product's matrix.
+_SIGNS = np.array([-1, 1], complex)[:, None, None]
 
 
 @dataclass(frozen=True)
@@ -40,26 +41,35 @@ class Skeleton:
 
     def positions(self, rotations: np.ndarray) -> np.ndarray:
         """(..., joints, 3) rotation vectors -> positions, leaving out the root's own rotation and position."""
-        links = np.zeros((len(self.parents), *rotations.shape[:-2], 4, 4))  # From each joint's frame to its parent's.
-        by_frame = np.moveaxis(links, 0, -3)
-        by_frame[..., :3, :3], by_frame[..., :3, 3], links[..., 3, 3] = matrices(rotations), self._bones, 1
-        links[0] = np.eye(4)
-        for joints, parents in self._generations:
-            links[joints] = links[parents] @ links[joints]
-        return by_frame[..., :3, 3].copy()
+        # A rotation is the complex matrix [[a, -b*], [b, a*]], of which this keeps (a, b), by joint and then by frame.
+        x, y, z = vectors = rotations.reshape(-1, len(self.parents), 3).T.copy()
+        half = np.sqrt((vectors * vectors).sum(axis=0)) / 2
+        vectors *= np.sin(half) / np.maximum(2 * half, 1e-300)
+        turns = np.empty((2, *half.shape), complex)
+        turns.real[0], turns.imag[0], turns.real[1], turns.imag[1] = np.cos(half), -z, y, -x
+        turns[0, 0], turns[1, 0] = 1, 0
+        jumps, across, along, lineage = self._tree
+        for ancestors in jumps:  # Each doubles the generations that a joint's rotation takes in.
+            above = turns.take(ancestors, axis=1)
+            turns = above * turns[0] + above[::-1].conj() * (turns[1] * _SIGNS)
+        a, b = turns.take(jumps[0], axis=1)
+        back, turned = a.conj(), b * across.conj()
+        bones = np.empty((*half.shape, 3))
+        bones[..., :2].view(complex)[..., 0] = back * (2 * along * b + back * across) - b * turned
+        bones[..., 2] = (2 * a * (along * back - turned)).real - along
+        found = lineage @ bones.reshape(len(bones), -1)
+        return found.reshape(bones.shape).swapaxes(0, 1).reshape(rotations.shape)
 
     @cached_property
-    def _bones(self) -> np.ndarray:
-        return np.array(self.offsets)
-
-    @cached_property
-    def _generations(self) -> list[tuple[np.ndarray, np.ndarray]]:
-        """The joints at each depth below the root's children, and their parents."""
-        depths = np.zeros(len(self.parents), int)
+    def _tree(self) -> tuple[list[np.ndarray], np.ndarray, np.ndarray, np.ndarray]:
+        """Each joint's ancestors 1, 2, 4 ... generations up; its bone's x + iy and z; and the bones that lead to it."""
+        jumps, lineage = [np.maximum(self.parents, 0)], np.zeros((len(self.parents),) * 2)
+        while (further := jumps[-1][jumps[-1]])[jumps[0]].any():
+            jumps.append(further)
         for joint, parent in list(enumerate(self.parents))[1:]:
-            depths[joint] = depths[parent] + 1
-        levels = (np.flatnonzero(depths == depth) for depth in range(2, depths.max() + 1))
-        return [(joints, np.array(self.parents)[joints]) for joints in levels]
+            lineage[joint], lineage[joint, joint] = lineage[parent], 1
+        x, y, z = np.array(self.offsets).T[..., None]
+        return jumps, x + 1j * y, z, lineage
 
 
 @dataclass(frozen=True, eq=False)

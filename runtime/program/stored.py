@@ -30,7 +30,7 @@ class _Stored:
 
 
 def content_key(array: np.ndarray) -> tuple[Any, ...]:
-    return array.dtype.name, array.shape, hashlib.sha256(np.ascontiguousarray(array).data).digest()
+    return array.dtype.name, array.shape, hashlib.sha256(array.ravel().view(np.uint8).data).digest()
 
 
 def dump_program(program: Program, known: Mapping[str, np.ndarray]) -> tuple[dict[str, Any], dict[str, np.ndarray]]:

@@ -8,6 +8,7 @@ import numpy as np
 
 from graphkiln.runtime.items.graphical_model import GraphicalModel
 from graphkiln.runtime.solvers.elimination import eliminate, plan
+from graphkiln.runtime.solvers.entries import end_to_end, entries_of
 
 _LARGEST_TABLE = 2**14
 _REGIONS = 32, 128, 512, 2048  # The numbers of variables that one move may change.
@@ -15,16 +16,20 @@ _REGIONS = 32, 128, 512, 2048  # The numbers of variables that one move may chan
 
 def polish(model: GraphicalModel, assignment: Sequence[int]) -> list[int]:
     """Change one variable at a time, for as long as that gains: iterated conditional modes (Besag, 1986)."""
-    best, factors_of = list(assignment), _factors_of(model)
-    waiting = OrderedDict.fromkeys(range(len(best)))
+    best, entries = list(assignment), entries_of(model.cardinalities, model.scopes)
+    around, factors_of = entries.around(end_to_end(model), best), entries.factors_of
+    doubtful = set(np.flatnonzero(around.max(axis=1) > around[np.arange(len(best)), best]).tolist())
+    waiting = OrderedDict.fromkeys(range(len(best)) if doubtful else ())
     while waiting:
-        i, _ = waiting.popitem(last=False)
+        if (i := waiting.popitem(last=False)[0]) not in doubtful:
+            continue
         values = np.zeros(model.cardinalities[i])
         for c in factors_of[i]:
             values += model.tables[c][tuple([slice(None) if j == i else best[j] for j in model.scopes[c]])]
         if values[state := int(values.argmax())] > values[best[i]] + 1e-12 * abs(values[best[i]]):
             best[i] = state
-            waiting.update((j, None) for c in factors_of[i] for j in model.scopes[c] if j != i)
+            waiting |= (neighbours := {j: None for c in factors_of[i] for j in model.scopes[c] if j != i})
+            doubtful.update(neighbours)
     return best
 
 
@@ -35,7 +40,7 @@ def improve(model: GraphicalModel, assignment: Sequence[int], patience: int, dea
     exact part is wider. It ends when each variable has been tried about `patience` times since the last gain.
     """
     best, states, rng = list(assignment), model.cardinalities, np.random.default_rng(0)
-    factors_of, tried = _factors_of(model), 0
+    factors_of, tried = entries_of(states, model.scopes).factors_of, 0
     while tried < patience * len(best) and time.monotonic() < deadline:
         size, region = rng.choice(_REGIONS), [int(rng.integers(len(best)))]
         inside, touched = set(region), dict[int, None]()
@@ -54,14 +59,6 @@ def improve(model: GraphicalModel, assignment: Sequence[int], patience: int, dea
         for (i, own), state in zip(choices.items(), new_states, strict=True):
             best[i] = int(own[state])
     return best
-
-
-def _factors_of(model: GraphicalModel) -> list[list[int]]:
-    found: list[list[int]] = [[] for _ in model.cardinalities]
-    for c, scope in enumerate(model.scopes):
-        for i in scope:
-            found[i].append(c)
-    return found
 
 
 def _within(

@@ -63,7 +63,7 @@ class Encoder(ABC):
     def offset(self, item: Any) -> np.ndarray | float:
         return 0.0
 
-    def finish(self, item: Any, dims: Dims, padded: np.ndarray) -> np.ndarray:
-        """An item's outputs from its row of the network's."""
+    def finish(self, item: Any, dims: Dims, padded: np.ndarray, encoded: Tensors | None = None) -> np.ndarray:
+        """An item's outputs from its row of the network's. The result of `encode` may save work."""
         output = padded[corner(self.output.shape(dims))]
         return output.astype(np.float64) * self.scale + self.offset(item)

@@ -1,6 +1,7 @@
 """Standardised feature columns."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -33,4 +34,9 @@ class Scaling:
     def apply(self, name: str, rows: np.ndarray) -> np.ndarray:
         if len(rows) and rows.shape[1] != self.width:
             raise InputError(f"the model takes {name} of width {self.width}, and these have {rows.shape[1]}")
-        return (rows.reshape(len(rows), self.width) - self.mean) / self.deviation + 0.0  # Adding 0 turns -0 into 0.
+        mean, deviation = self._arrays
+        return (rows.reshape(len(rows), self.width) - mean) / deviation + 0.0  # Adding 0 turns -0 into 0.
+
+    @cached_property
+    def _arrays(self) -> tuple[np.ndarray, np.ndarray]:
+        return np.array(self.mean), np.array(self.deviation)

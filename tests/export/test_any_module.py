@@ -73,11 +73,14 @@ def test_a_module_exports_verifies_and_builds(kind, tmp_path):
 
     result = verify(tmp_path / "b", threads=1, require="onnxruntime-cpu")
     assert result.passed
-    assert "no kernels for the module" in next(r.reason for r in result.results if r.backend == "native-cpu")
+    [native] = (each for each in result.results if each.backend == "native-cpu")
+    if kind is own.OwnAggregation:
+        assert "no kernel for the operator index, in the submodule `to_factors`" in native.reason
+    else:
+        assert native.status == "passed"
     with load(tmp_path / "b") as model:
-        assert (model.backend, model.classes or model.targets) in {
-            ("onnxruntime-cpu", x) for x in (("no", "yes"), ("a", "b"))
-        }
+        assert model.backend == ("onnxruntime-cpu" if kind is own.OwnAggregation else "native-cpu")
+        assert (model.classes or model.targets) in {("no", "yes"), ("a", "b")}
         answers = model.predict(graphs[12:])
     for graph, answer in zip(graphs[12:], answers, strict=True):
         inputs = collate([graph], arguments["encoding"], dense=kind is not own.OwnAggregation)

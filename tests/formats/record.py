@@ -1,6 +1,6 @@
 """Stores what a release writes and answers, for tests/test_releases.py. Run it with that release's graphkiln:
 
-    PYTHONPATH=tests python tests/formats/record.py tests/formats/COMMIT
+    PYTHONPATH=tests python tests/formats/record.py tests/formats/COMMIT [TASK ...]
 
 Nothing in such a folder may be edited afterwards, and its SHA256SUMS shows if it was.
 """
@@ -30,6 +30,10 @@ TASKS = {
     "max-product": ("model.uai", None, ""),
     "motion": ("walk.bvh", "clips", f"{FGNN} past=5 future=2 windows_per_epoch=64"),
     "ldpc": ("words.csv", "code.alist", f"{FGNN} repeats=2 words_per_epoch=64 held_out_words=4"),
+    "decoder": ("words.csv", "code.alist", f"{BRIEFLY} rounds=2 channel_width=4 words_per_epoch=64 held_out_words=4"),
+    "graphical-model": ("model.uai", None, f"{BRIEFLY} width=4 rounds=2 models=8 held_out_models=1"),
+    "molecule-regression": ("molecules.csv", "molecules.csv", f"{BRIEFLY} width=2 blocks=1 head_widths=2 members=2"),
+    "node-classification": ("nodes.jsonl", "nodes.jsonl", f"{BRIEFLY} width=4 blocks=2 depth=1 head_widths=4"),
 }
 
 
@@ -64,6 +68,7 @@ def write_inputs(rng: np.random.Generator) -> None:
     np.savetxt("words.csv", rng.normal(-2, 2, (4, 7)), "%.2f", ",")
     write_bvh(Path("clips/walk.bvh"), 60)
     write_bvh(Path("walk.bvh"), 10, phase=1)
+    write_lines("nodes.jsonl", [line | {"target": line["node_labels"]} for line in map(graph, range(10))])
 
 
 def record(task: str, folder: Path) -> None:
@@ -78,7 +83,7 @@ def record(task: str, folder: Path) -> None:
     sample = write_bvh(Path("short/walk.bvh"), 18).parent if task == "motion" else data or file
     graphkiln("export", task, "--data", sample, "--out", bundle, "--buckets", 1, "--batch", 1)
     shutil.copy(file, folder)
-    flags, answers = ["--llr", "--soft"] if task == "ldpc" else [], {}
+    flags, answers = ["--llr", "--soft"] if file == "words.csv" else [], {}
     for backend in ("native-cpu", "onnxruntime-cpu"):
         done = graphkiln("predict", bundle, file, *flags, "--backend", backend, "--json", check=False)
         assert done.returncode in (0, 3)
@@ -86,11 +91,11 @@ def record(task: str, folder: Path) -> None:
     (folder / "predict.json").write_text(json.dumps({"input": file, "flags": flags, "answers": answers}) + "\n")
 
 
-def main(release: Path) -> None:
+def main(release: Path, tasks: list[str]) -> None:
     release.mkdir()
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         write_inputs(np.random.default_rng(0))
-        for task in TASKS:
+        for task in tasks:
             record(task, release / task)
     graphkiln("triton", release / "graph-classification/model.kiln", "--out", release / "triton", "--name", "stored")
     shutil.copy(ROOT / "examples/own_loop.py", release)
@@ -100,4 +105,4 @@ def main(release: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]).resolve())
+    main(Path(sys.argv[1]).resolve(), sys.argv[2:] or list(TASKS))

@@ -10,6 +10,7 @@ import safetensors.numpy
 from onnx import helper, numpy_helper
 
 from graphkiln.export.cases.choice import make_cases
+from graphkiln.export.cases.steadiness import steady
 from graphkiln.runtime import verify
 from graphkiln.runtime.backends.native.cpu.decoder import Decoder
 from graphkiln.runtime.backends.onnxruntime.cpu import OnnxRuntimeCpu
@@ -18,7 +19,7 @@ from graphkiln.runtime.parity.comparison import compare
 from graphkiln.runtime.parity.criteria import judge, wrong_cases
 from graphkiln.runtime.progress import silent
 from graphkiln.runtime.readers.text.records import Record
-from graphkiln.runtime.store.bundle import open_bundle
+from graphkiln.runtime.store.bundle import PROGRAM, open_bundle
 from graphkiln.train.checkpoint import read_checkpoint
 from support import edit_manifest, edit_onnx, weight_of
 
@@ -141,13 +142,13 @@ def test_another_code_than_the_original_had(shipped_decoder, copy):
     assert failures(folder, "native-cpu")
 
 
-def test_other_weights_or_fewer_rounds_in_the_checkpoint(shipped_decoder, copy):
+def test_other_weights_or_fewer_rounds_in_the_bundle(shipped_decoder, copy):
     file = (folder := copy(shipped_decoder)) / "checkpoint/weights.safetensors"
     sound, weights = file.read_bytes(), safetensors.numpy.load_file(file)
     safetensors.numpy.save_file(weights | {"correction.1.bias": weights["correction.1.bias"] + np.float32(0.01)}, file)
     assert failures(folder, "native-cpu")
     file.write_bytes(sound)
-    edit_manifest(folder / "checkpoint", lambda manifest: manifest["task"]["model"].update(rounds=45))
+    (folder / PROGRAM).write_text((folder / PROGRAM).read_text().replace('"rounds": 50', '"rounds": 45'))
     assert failures(folder, "native-cpu")
 
 
@@ -162,4 +163,5 @@ def test_words_without_edge_cases_get_their_rules_too(shipped_decoder):
     stored = [case for case in open_bundle(shipped_decoder).cases() if not case.edge]
     checkpoint = read_checkpoint(shipped_decoder)
     made = make_cases(checkpoint, [Record(case.item, id=case.name) for case in stored], [], silent)
+    made = steady(checkpoint, made, np.array(open_bundle(shipped_decoder).manifest.spread), extend=False)
     assert {case.held for case in made} == {"outputs", "decisions", "errors"}

@@ -173,6 +173,6 @@ def test_another_checkpoint_than_the_onnx_files_came_from(graph_bundle, copy, ca
     assert {failure["on"] for failure in caught(file.parents[1])} == {"native-cpu"}
 
 
-def test_another_code_than_the_onnx_files_hold(decoder_bundle, copy, caught):
+def test_another_code_than_the_onnx_files_and_the_program_hold(decoder_bundle, copy, caught):
     edit_manifest(folder := copy(decoder_bundle), lambda manifest: manifest["codec"]["code"]["checks"].reverse())
-    assert {failure["on"] for failure in caught(folder)} == {"onnxruntime-cpu"}
+    assert {failure["on"] for failure in caught(folder)} == {"onnxruntime-cpu", "native-cpu"}

@@ -1,12 +1,9 @@
 import ctypes
 import gc
-import os
-import subprocess
 import sys
 
 import numpy as np
 import pytest
-from filelock import FileLock
 
 from graphkiln.export import export
 from graphkiln.runtime.backends.cuda.presence import is_stand_in
@@ -14,20 +11,7 @@ from graphkiln.runtime.tasks.decoding.config import DecoderConfig
 from graphkiln.train.checkpoint import Checkpoint, write_checkpoint
 from graphkiln.train.tasks.decoding.objective import MixedData
 from graphkiln.train.tasks.decoding.sum_product_task import SumProductTask
-from support import ROOT, random_classifier, random_graph, randomised
-
-
-@pytest.fixture(scope="session")
-def libcuda(shared):
-    """The stand-in driver's file."""
-    if sys.platform != "linux":
-        pytest.skip("the stand-in driver is for Linux")
-    pytest.importorskip("cuda.bindings.driver")
-    with FileLock(
-        shared / "stand-in.lock"
-    ):  # A sanitizer that is preloaded for the tests must not get into the compiler.
-        subprocess.run(["make", "--quiet", "stand-in"], cwd=ROOT, check=True, env=os.environ | {"LD_PRELOAD": ""})
-    return ROOT / "build/stand-in/libcuda.so.1"
+from support import random_classifier, random_graph, randomised
 
 
 @pytest.fixture(scope="session")

@@ -63,7 +63,7 @@ def test_it_promises_every_network_in_both_precisions_beside_torch_compile():
     assert promised == {
         f"{network}, {backend}, {precision}"
         for network in ("ppgn", "normalise", "qm9", "decoder", "fgnn")
-        for backend in ("inductor-cuda" if network == "fgnn" else "native-cuda", "torch.compile")
+        for backend in ("native-cuda", "torch.compile")
         for precision in ("fp32", "bf16")
     }
     assert str(checks[0]) == "ppgn, native-cuda, fp32"
@@ -180,11 +180,10 @@ def test_the_sanitizers_finding_fails_its_check(gpu, check_gpu, tmp_path, monkey
 @pytest.mark.parametrize(
     "words",
     [
-        "--backend native-cuda --network fgnn",
-        "--backend native-cuda --network fgnn --network decoder",
         "--backend native-cuda --backend tensorrt --network decoder",
+        "--backend tensorrt --network ppgn --network decoder",
         "--tune --network decoder",
-        "--sanitize --network fgnn",
+        "--sanitize --backend tensorrt",
         "--minutes 0",
     ],
 )

@@ -228,7 +228,8 @@ def test_a_fault_in_the_machine_code_is_caught(verdict, fault):
 )
 def test_a_wrong_pointer_is_caught(verdict, monkeypatch, pointer, change, found):
     def spoilt(program, capacity):
-        pointers = (plan := lowered.Plan(program, capacity)).launches[-1].pointers
+        plan = lowered.Plan(program, capacity)
+        pointers = next(launch.pointers for launch in reversed(plan.launches) if pointer in launch.pointers)
         pointers[pointer] = dataclasses.replace(pointers[pointer], **change)
         return plan
 

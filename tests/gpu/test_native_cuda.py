@@ -83,7 +83,7 @@ def test_it_builds_with_no_gpu_and_its_engines_hold_no_weights(cli, tiny_bundle,
     )
     assert {file.suffix for file in Path(built["folder"]).iterdir()} == {".cubin", ".json"}
     binaries = json.loads(Path(built["folder"], "kernels.json").read_text())["binaries"]
-    assert {kernel["parameters"] for name, kernel in binaries.items() if name.startswith("linear-")} == {6 + 2}
+    assert {kernel["parameters"] for name, kernel in binaries.items() if name.startswith("linear-")} == {7 + 2}
 
     assert "choose from sm_80" in cli(*command, "--arch", "hopper").err
     assert "--tune needs the GPU itself" in cli(*command, "--arch", "sm_120", "--tune").err

@@ -180,7 +180,7 @@ def test_weights_that_are_not_an_old_manifests_are_refused_before_any_kernel_run
     folder = copy(RELEASE / "graph-classification/model.kiln")
     edit_manifest(folder / "checkpoint", lambda manifest: manifest["task"]["model"].update(depth=2))
     edit_manifest(folder)
-    with pytest.raises(InputError, match=r"does not describe the weight blocks\.0\.m1\.1"):
+    with pytest.raises(InputError, match=r"does not describe a network for this task \('blocks\.0\.m1\.1"):
         load(folder, "native-cpu").predict([Graph(1, node_labels=[0])])
 
 
@@ -189,7 +189,7 @@ def test_weights_that_are_not_an_old_manifests_are_refused_before_any_kernel_run
     [
         ("motion", "checkpoint", lambda m: m["task"]["scopes"][0].append(999), "factors and scales are not those"),
         ("motion", "checkpoint", lambda m: m["task"]["mean"].pop(), "factors and scales are not those"),
-        ("max-product", "", lambda m: m["codec"]["capacity"].update(states=40), "not those of 40 states"),
+        ("max-product", "", lambda m: m["codec"]["capacity"].update(states=40), "weights of the shape"),
     ],
 )
 def test_a_structure_that_is_not_the_weights_is_refused_before_any_kernel_runs(copy, task, part, change, message):

@@ -7,8 +7,8 @@ from importlib.util import find_spec
 import numpy as np
 import pytest
 
+from figures import speed as suite
 from figures.speed_page import write_page
-from graphkiln.figures import speed as suite
 from graphkiln.runtime import CheckFailed
 from graphkiln.runtime.store.bundle import open_bundle
 from graphkiln.tools.bench.arithmetic import Counter

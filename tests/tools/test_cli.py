@@ -10,7 +10,7 @@ from graphkiln.runtime.readers.text.records import Record
 from graphkiln.runtime.tasks.graphs.classification import ClassificationCodec
 from graphkiln.runtime.tasks.graphs.encoding import GraphEncoding
 from graphkiln.tools.answers import write_csv
-from graphkiln.tools.formatting import plain
+from graphkiln.tools.formatting import shown
 from graphkiln.tools.options import parse_settings
 from graphkiln.train.tasks.graphs.generated import write_graph_text
 from support import labelled_records, ring
@@ -145,7 +145,7 @@ def test_users_text_stays_text_in_a_spreadsheet_and_a_terminal():
     write_csv(stream, codec, iter(answers), error_column=False, keep=False)
     rows = list(csv.reader(io.StringIO(stream.getvalue().decode())))
     assert [row[:2] for row in rows[1:]] == [['\'@a,"b"', "'=cmd()"], ["0", "-1"]]
-    assert plain("\x1b[2J[bold]") == "\\x1b[2J[bold]"
+    assert shown("\x1b[2J[bold]") == "\\x1b[2J[bold]"
 
 
 def test_answers_never_replace_a_file_of_the_bundle(cli, graph_bundle, graph_file, copy):

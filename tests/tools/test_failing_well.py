@@ -81,7 +81,7 @@ for name in {list(files)}:
 
 
 def test_a_limit_is_met_before_the_rest_of_the_file_is_read(cli, tmp_path):
-    files = {"T_graph_indicator.txt": "1\n" * 9000, "T_A.txt": "1, x\n", "m.uai": "MARKOV 2 6000 6000 3 2 0 1 2 0 1 x"}
+    files = {"T_graph_indicator.txt": "1\n" * 9000, "T_A.txt": "1, x\n", "m.uai": "MARKOV 2 6000 6000 2 2 0 1 2 0 1 x"}
     for name, text in files.items():
         (tmp_path / name).write_text(text)
     assert "graph 1: the number of nodes is 9,000" in cli("predict", MOLECULES, tmp_path / "T_A.txt").err

@@ -82,7 +82,7 @@ class Peer(Contender):
             mates = order[start : start + batch]
             feeds = pad(self.layout, [tensors[k] for k in mates], cover([dims[k] for k in mates]), len(mates))
             for k, row in zip(mates, self.clocked(self.run, feeds, batch > 1), strict=True):
-                outputs[k] = self.codec.finish(items[k], dims[k], row)
+                outputs[k] = self.codec.finish(items[k], dims[k], row, tensors[k])
         return [outputs[k] for k in range(len(items))]
 
 

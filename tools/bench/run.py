@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from graphkiln.export.cases.choice import make_cases, sample
+from graphkiln.export.cases.steadiness import steady
 from graphkiln.runtime.backends import NotRun
 from graphkiln.runtime.backends.base import Backend
 from graphkiln.runtime.backends.cpu import usable_cores
@@ -104,6 +105,7 @@ def benchmark(
     bundle, threads = backends[0].bundle, backends[0].threads or usable_cores()
     checkpoint = read_checkpoint(bundle.path)
     cases = make_cases(checkpoint, sample(checkpoint.task.examples(data, options, items), items), [], report)
+    cases = steady(checkpoint, cases, np.array(bundle.manifest.spread), extend=False)
     judge, work = _Judge(bundle, cases, report), [case.item for case in cases]
 
     with ExitStack() as stack:

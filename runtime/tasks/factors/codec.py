@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import cached_property, lru_cache, reduce
 from operator import or_
 from pathlib import Path
 from typing import Any, ClassVar
@@ -23,6 +23,8 @@ from graphkiln.runtime.tasks.scaling import Scaling
 from graphkiln.runtime.tasks.tensors import Layout, Tensors, TensorSpec
 
 NO_FACTORS = Factors((), np.zeros((0, 0)), np.zeros((0, 0)))
+# Items often differ in their features alone.
+_recent_tables, _WORTH_KEEPING = lru_cache(maxsize=32)(factor_tables), 2000
 
 
 @dataclass(frozen=True)
@@ -147,16 +149,19 @@ class FactorCodec(Codec):
 
 
 def _encode_type(kind: FactorType, factors: Factors, variables: int) -> Tensors:
-    tensors = factor_tables(factors.scopes, variables, max(1, kind.positions))
+    tables = _recent_tables if len(factors.scopes) + variables < _WORTH_KEEPING else factor_tables
+    tensors = dict(tables(factors.scopes, variables, max(1, kind.positions)))
     if kind.positions and (arity := tensors["members"].shape[1]) > kind.positions:
         raise InputError(f"one has {arity} variables, and the model has weights for {kind.positions} positions only")
     tensors["features"] = _masked(kind.features, "features", factors.features)
-    edge_features = kind.edge_features.apply("edge_features", factors.edge_features)
-    if kind.edge_features.width:
+    if kind.edge_features.width or factors.edge_features.size:
+        edge_features = kind.edge_features.apply("edge_features", factors.edge_features)
         tensors["edge_features"] = np.zeros((*tensors["members"].shape, kind.edge_features.width))
         tensors["edge_features"][tensors["member_mask"] > 0] = edge_features
     return tensors
 
 
 def _masked(scaling: Scaling, name: str, rows: np.ndarray) -> np.ndarray:
-    return np.column_stack([scaling.apply(name, rows), np.ones(len(rows))])
+    found = np.empty((len(rows), scaling.width + 1))
+    found[:, :-1], found[:, -1] = scaling.apply(name, rows), 1
+    return found

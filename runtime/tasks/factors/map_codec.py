@@ -20,6 +20,7 @@ from graphkiln.runtime.readers.text.json_lines import SUFFIXES, read_item, read_
 from graphkiln.runtime.readers.text.records import ReadOptions, Record, attempt, checked
 from graphkiln.runtime.readers.uai import read_evidence, read_uai
 from graphkiln.runtime.solvers.constraints import find_possible
+from graphkiln.runtime.solvers.entries import end_to_end, entries_of
 from graphkiln.runtime.solvers.local_search import polish
 from graphkiln.runtime.tasks.codec import Codec
 from graphkiln.runtime.tasks.factors.join_graph import LAYOUT
@@ -90,15 +91,16 @@ class MapCodec(Codec, Watched):
         rows = np.flatnonzero(features[:, :1] * allowed[tensors["edge_variable"]])
         return tensors | {"rows": rows, "row_features": features[rows // allowed.shape[1]]}
 
-    def finish(self, item: Any, dims: Dims, padded: np.ndarray) -> np.ndarray:
+    def finish(self, item: Any, dims: Dims, padded: np.ndarray, encoded: Tensors | None = None) -> np.ndarray:
         item, scores = self.accept(item), super().finish(item, dims, padded)
         if not np.isfinite(scores).all():
             return scores
-        own = [row[:states] for row, states in zip(scores, item.cardinalities, strict=True)]
-        found: list[int] | None = [int(row.argmax()) for row in own]
-        if found and item.log_value(found) == -np.inf:
+        entries = entries_of(item.cardinalities, item.scopes)
+        found: list[int] | None = (scores + entries.absent).argmax(axis=1).tolist()
+        if found and end_to_end(item)[entries.chosen(found)].sum() == -np.inf:
             # Rounded, so that a backend's own rounding seldom changes the order in which variables are fixed.
-            found, _ = find_possible(item, [row.round(2) for row in own], _DEAD_ENDS)
+            own = [row[:states] for row, states in zip(scores.round(2), item.cardinalities, strict=True)]
+            found, _ = find_possible(item, own, _DEAD_ENDS)
         if found is None:
             return np.full_like(scores, LOWEST)
         found = polish(item, found)

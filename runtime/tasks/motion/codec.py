@@ -15,7 +15,7 @@ from graphkiln.runtime.readers.text.files import File, files_in
 from graphkiln.runtime.readers.text.json_lines import read_json_lines
 from graphkiln.runtime.readers.text.records import ReadOptions, Record, attempt, checked
 from graphkiln.runtime.tasks.codec import Codec
-from graphkiln.runtime.tasks.tensors import Layout, Tensors, TensorSpec
+from graphkiln.runtime.tasks.tensors import Dims, Layout, Tensors, TensorSpec
 
 REPORTED_FRAMES = (2, 4, 8, 10, 14, 25)  # Mao et al.'s, which they call 80 to 1000 ms.
 
@@ -59,6 +59,9 @@ class MotionCodec(Codec):
     def offset(self, item: Clip) -> np.ndarray:
         """The network predicts the change from the last frame."""
         return self.poses(item.rotations[-1])
+
+    def finish(self, item: Clip, dims: Dims, padded: np.ndarray, encoded: Tensors | None = None) -> np.ndarray:
+        return np.asarray(padded + (encoded["poses"][-1] if encoded else self.offset(item)))
 
     def errors(self, outputs: Sequence[np.ndarray], targets: Sequence[Any]) -> dict[str, float]:
         """The targets are the true rotations. The mean distance over the joints, and the norm of all Euler angles."""

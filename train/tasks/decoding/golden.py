@@ -48,7 +48,8 @@ class GoldenWords:
             key: "decisions" if taken[key] <= (1 - _SPARE) * self.network.rounds else "errors"
             for key in loose & taken.keys()
         }
-        slowest = sorted(words, key=lambda case: (id(case) not in held, -taken[id(case)]))
+        # The invented ones are those that a bundle stores.
+        slowest = sorted(words, key=lambda case: (not case.invented, id(case) not in held, -taken[id(case)]))
         singles = self._single_rounds(slowest[: min(self.batch, _SINGLE_ROUNDS)]) if extend else ()
         return [*(dataclasses.replace(case, held=held.get(id(case), "outputs")) for case in cases), *singles]
 

@@ -117,7 +117,7 @@ struct Workspace {
         const int64_t n = sizes(numbers[1]);
         out.shape(list.data ? list.rows : n * n, s.width);
         multiply_adds += out.count * n * s.width;
-        return product({a, b, list, n, float(s.scalar), out}, x->count, registers[s.values[1]].count, workers);
+        return Product(a, b, list, n, s.scalar, out).run(workers);
       }
 
       case START:

@@ -1,57 +1,113 @@
 // The operator Product, with the channels along the vector, so that nothing is transposed.
+//
+// The sums of a tile of pairs, some rows i by some columns j, stay in registers. Where only some pairs are wanted, the
+// tiles pass over the rows and columns that have none.
 #pragma once
+#include <numeric>
+#include <vector>
+
 #include "team.h"
 #include "vectors.h"
 
-struct Product {
-  Source a, b;
-  Table pairs;  // Those that are wanted, as i n + j. Without it, all.
-  int64_t n;
-  float scale;
-  const Rows& out;
-
-  int32_t pair(int64_t row) const { return pairs.data ? pairs[row] : row; }
-};
-
-// V vectors of channels from `at` on, which are first copied close together.
-template <int V>
-void product_of(const Product& p, const int32_t* of_a, const int32_t* of_b, int64_t rows_a, int64_t rows_b, int64_t at, Watch* watch) {
-  constexpr int GROUP = V > 2 ? 2 : 4;  // Pairs in one row i share its loads.
-  using Channels = Floats[V];
-  const int64_t n = p.n, count = p.out.count;
-  Scratch<Buffer<float>> copies;
-  Channels *left = reinterpret_cast<Channels*>(copies->reserve((rows_a + rows_b) * V * LANES)), *right = left + rows_a;
-  for (int64_t row = 0; row < rows_a; row++) std::memcpy(left[row], p.a.data + row * p.a.stride + at, sizeof(Channels));
-  for (int64_t row = 0; row < rows_b; row++) std::memcpy(right[row], p.b.data + row * p.b.stride + at, sizeof(Channels));
-  for (int64_t row = 0, rows; row < count; row += rows) {
-    if (watch) watch->check();
-    const int64_t i = p.pair(row) / int32_t(n);
-    for (rows = 1; rows < GROUP && row + rows < count && uint64_t(p.pair(row + rows) - i * n) < uint64_t(n);) rows++;
-    int64_t j[GROUP];
-    for (int g = 0; g < GROUP; g++) j[g] = p.pair(row + (g < rows ? g : 0)) - i * n;
-    Floats sums[GROUP][V] = {};
-    for (const int32_t *own = of_a + i * n, *end = own + n, *other = of_b; own < end; own++, other += n)
-#pragma GCC unroll 4
-      for (int g = 0; g < GROUP; g++) {
-        const Floats *x = left[*own], *y = in_a_register(right[other[j[g]]]);
-#pragma GCC unroll 4
-        for (int v = 0; v < V; v++) sums[g][v] += x[v] * y[v];
-      }
-#pragma GCC unroll 4
-    for (int g = 0; g < GROUP; g++)
-#pragma GCC unroll 4
-      for (int v = 0; v < V; v++)
-        if (g < rows) store(p.out[row + g] + at + v * LANES, sums[g][v] * p.scale);
+class Product {
+ public:
+  // `pairs` are those that are wanted, as i n + j. Without it, all are.
+  Product(Source a, Source b, Table pairs, int64_t n, float scale, const Rows& out)
+      : a(a.data), b(b.data), in_a(places(a, n)), in_b(places(b, n)), n(n), scale(scale), out(out) {
+    std::vector<int32_t> row_of(n * n, -1), active;
+    for (int64_t row = 0; row < out.count; row++) {
+      int32_t& first = row_of[pairs.data ? pairs[row] : row];
+      if (first < 0) first = row;
+      else repeats.push_back({first, int32_t(row)});
+    }
+    for (int64_t i = 0; i < n; i++)
+      if (*std::max_element(row_of.data() + i * n, row_of.data() + (i + 1) * n) >= 0) active.push_back(i);
+    in_even_parts(active, ROWS, [&](const int32_t* i, int rows) { add_tiles(i, rows, row_of.data()); });
   }
-}
 
-inline void product(const Product& p, int64_t rows_a, int64_t rows_b, Workers workers) {
-  constexpr int WIDE = std::max(2 * LANES, LINE);
-  Watch* watch = p.n > 256 ? workers.watch : nullptr;  // Then one task may take seconds.
-  std::vector<int32_t> every(p.n * p.n);
-  std::iota(every.begin(), every.end(), 0);
-  workers.for_each(ceil_div(p.out.stride, WIDE), 2. * p.out.count * p.out.stride * (p.n + 8), [&](int64_t task) {
-    const auto kernel = (task + 1) * WIDE <= p.out.stride ? product_of<WIDE / LANES> : product_of<LINE / LANES>;
-    kernel(p, p.a.index ? p.a.index : every.data(), p.b.index ? p.b.index : every.data(), rows_a, rows_b, task * WIDE, watch);
-  });
-}
+  void run(Workers workers) const {
+    Watch* watch = n > 256 ? workers.watch : nullptr;  // Then one task may take seconds.
+    workers.for_each(out.stride / LINE, 2. * out.count * out.stride * (n + 8), [&](int64_t line) {
+      for (const Tile& tile : tiles) {
+        if (watch) watch->check();
+        for (int64_t at = line * LINE; at < (line + 1) * LINE; at += LANES) tile.kernel(*this, tile, at);
+      }
+    });
+    for (const auto& [first, row] : repeats) std::copy_n(out[first], out.stride, out[row]);
+  }
+
+ private:
+  static constexpr int ROWS = LANES == 16 ? 4 : 3, COLUMNS = LANES == 16 ? 6 : 4;
+
+  struct Tile {
+    void (*kernel)(const Product&, const Tile&, int64_t);
+    int32_t i[ROWS], j[COLUMNS], row[ROWS][COLUMNS];  // The result's row for each pair, or -1.
+  };
+
+  const float *a, *b;
+  const std::vector<int64_t> in_a, in_b;  // Where each pair's row starts.
+  const int64_t n;
+  const float scale;
+  const Rows& out;
+  std::vector<Tile> tiles;
+  std::vector<std::pair<int32_t, int32_t>> repeats;
+
+  static std::vector<int64_t> places(Source x, int64_t n) {
+    std::vector<int64_t> found(n * n);
+    for (int64_t pair = 0; pair < n * n; pair++) found[pair] = x[pair] - x.data;
+    return found;
+  }
+
+  template <class Take>
+  static void in_even_parts(const std::vector<int32_t>& all, int most, const Take& take) {
+    for (int64_t done = 0, size, left = ceil_div(all.size(), most); left; done += size, left--)
+      take(all.data() + done, size = ceil_div(all.size() - done, left));
+  }
+
+  void add_tiles(const int32_t* i, int rows, const int32_t* row_of) {
+    std::vector<int32_t> wanted;
+    wanted.reserve(n);
+    for (int64_t j = 0; j < n; j++)
+      if (std::any_of(i, i + rows, [&](int64_t i) { return row_of[i * n + j] >= 0; })) wanted.push_back(j);
+    in_even_parts(wanted, COLUMNS, [&](const int32_t* j, int columns) {
+      Tile& tile = tiles.emplace_back();
+      tile.kernel = kernel_for((rows - 1) * COLUMNS + columns - 1, std::make_integer_sequence<int, ROWS * COLUMNS>{});
+      std::copy_n(i, rows, tile.i), std::copy_n(j, columns, tile.j);
+      for (int r = 0; r < rows; r++)
+        for (int c = 0; c < columns; c++) tile.row[r][c] = row_of[i[r] * n + j[c]];
+    });
+  }
+
+  template <int... K>
+  static auto kernel_for(int shape, std::integer_sequence<int, K...>) -> decltype(Tile::kernel) {
+    static constexpr decltype(Tile::kernel) KERNELS[] = {multiply<K / COLUMNS + 1, K % COLUMNS + 1>...};
+    return KERNELS[shape];
+  }
+
+  // One vector of channels, from `at` on.
+  template <int R, int C>
+  static void multiply(const Product& p, const Tile& tile, int64_t at) {
+    const int64_t n = p.n, *left = p.in_a.data(), *right = p.in_b.data(), *const end = left + n;
+    const float *a = p.a + at, *b = p.b + at;
+    Floats sums[R][C] = {};
+    for (; left < end; left++, right += n) {
+      Floats x[R];
+#pragma GCC unroll 4
+      for (int r = 0; r < R; r++) x[r] = load(a + left[tile.i[r] * n]);
+#pragma GCC unroll 6
+      for (int c = 0; c < C; c++) {
+        const Floats y = load(b + right[tile.j[c]]);
+#pragma GCC unroll 4
+        for (int r = 0; r < R; r++) sums[r][c] += x[r] * y;
+      }
+    }
+    float* const result = p.out.data + at;
+    const int64_t stride = p.out.stride;
+    const float scale = p.scale;
+#pragma GCC unroll 4
+    for (int r = 0; r < R; r++)
+#pragma GCC unroll 6
+      for (int c = 0; c < C; c++)
+        if (tile.row[r][c] >= 0) store(result + tile.row[r][c] * stride, sums[r][c] * scale);
+  }
+};

@@ -1,0 +1,3 @@
+:b
+block0b
+block1

@@ -1,0 +1,5 @@
+from graphkiln.tools import triton_model
+
+
+class TritonPythonModel(triton_model.Served):
+    pass
