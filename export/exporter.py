@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import math
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -21,12 +22,12 @@ from graphkiln.export.onnx.weights import SharedWeights
 from graphkiln.export.onnx.writers import lean_writer, traced_writer
 from graphkiln.export.padding import require_independence
 from graphkiln.export.planning import plan_buckets
-from graphkiln.runtime.errors import InputError, located
+from graphkiln.runtime.errors import GraphkilnWarning, InputError, located
 from graphkiln.runtime.parity.check import ParityReport
 from graphkiln.runtime.parity.comparison import measure_spread
 from graphkiln.runtime.parity.criteria import DEFAULT_BUDGET
 from graphkiln.runtime.program.program import Program
-from graphkiln.runtime.program.types import Declined
+from graphkiln.runtime.program.types import Declined, explain_place
 from graphkiln.runtime.progress import Report, silent
 from graphkiln.runtime.readers.text.records import ReadOptions, Record
 from graphkiln.runtime.schema import require, unknown
@@ -134,6 +135,8 @@ def export(
             declined = ""
         except Declined as error:
             program, declined = None, str(error)
+            note = f"the native backends have no kernel for {error.what}, in {explain_place(error.place)}"
+            warnings.warn(f"{note}; the bundle runs on ONNX Runtime and TensorRT", GraphkilnWarning, stacklevel=2)
         blocks = _write_onnx(folder, loaded, program, planned, precisions, int8, report)
         stack.enter_context(explained_in_onnx_runtime())
         if declined:

@@ -117,6 +117,9 @@ class _Translation(Tables):
                 return self.from_channels_last(
                     self.channels_last(of(op.x)), of(op.x).batch, self.rows(op.axes), op.width
                 )
+            case o.Gather(x=o.Pick() as part) if self.dense:  # One lookup for m1 and m2 is a layer less in TensorRT.
+                self.values[whole := op.changed(x=part.x)] = self.taken(self.bounded(part.x), of(op.index))
+                return self._translate(part.changed(x=whole))
             case o.Gather():
                 return self.taken(self.bounded(op.x), of(op.index))
             case o.Scatter():
@@ -252,7 +255,8 @@ class _Translation(Tables):
 
     def _scatter(self, op: o.Scatter) -> Tensor:
         table, mask = self.groups(op)
-        x, count = self.bounded(op.x), rows_of(op.axes, self.sizes)
+        # TensorRT unrolls a short reduction, and so fuses it, only in fp32.
+        x, count = self.as_type(self.bounded(op.x), FLOAT), rows_of(op.axes, self.sizes)
         x = self.taken(x, table) if table else self.at(x, x.count // count, count)
         y = self._reduced(x, mask, (0,), op.how, op.empty)
         return self.at(y, *self.rows(op.axes))
@@ -286,10 +290,17 @@ class _Translation(Tables):
         wide = self.reshaped(x.name, *self.shape(x.batch, x.rows, *[1] * several, width))
         each = self.reshaped(counts.name, *self.shape(counts.batch, counts.rows, parts, *[1] * several))
         if how == "max":
-            away = self.op("Where", self.op("Greater", each, 0.0), *(self.constant(x, kind) for x in (0.0, -np.inf)))
+            if (known := self.constants.get(each)) is None:
+                away = self.op(
+                    "Where", self.op("Greater", each, 0.0), *(self.constant(x, kind) for x in (0.0, -np.inf))
+                )
+                some = self.op("Greater", self.op("ReduceMax", each, axes, keepdims=0), 0.0)
+            else:
+                away = self.constant(np.where(known > 0, 0, -np.inf), kind)
+                some = self.op("Greater", known.max(tuple(axes)), 0.0)
             name = self.op("ReduceMax", self.op("Add", wide, away), axes, keepdims=0)
-            some = self.op("Greater", self.op("ReduceMax", each, axes, keepdims=0), 0.0)
-            name = name if empty == -np.inf else self.op("Where", some, name, self.constant(float(empty), kind))
+            if empty > -np.inf and (known is None or not known.max(tuple(axes)).all()):
+                name = self.op("Where", some, name, self.constant(float(empty), kind))
         else:
             if several and not rows and self.channels_first:
                 name = self.op("MatMul", counts.name, self.op("Transpose", x.name, perm=[0, 2, 1]))

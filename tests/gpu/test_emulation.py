@@ -12,12 +12,13 @@ from graphkiln.export import export
 from graphkiln.runtime import verify
 from graphkiln.runtime.backends.native.cuda import decoder, interpreter, kernels, lowered, tiles
 from graphkiln.runtime.backends.native.cuda.kernels import layers, pools, products, rounds
+from graphkiln.runtime.backends.native.cuda.packing import Capacity
 from graphkiln.runtime.readers.text.records import ReadOptions
 from graphkiln.train import train
 from graphkiln.train.checkpoint import read_checkpoint
 from graphkiln.train.original import Original
 from stand_in.engines import assert_as_the_original, unexported
-from support import AWKWARD_PPGNS, ROOT, awkward_decoder, awkward_ppgn, real_data
+from support import AWKWARD_PPGNS, ROOT, awkward_decoder, awkward_ppgn, random_classifier, real_data, ring
 
 
 def interpreted(checkpoint, precision="fp32"):
@@ -127,3 +128,10 @@ def test_emulation_agrees_on_real_data(name, tmp_path):
     graphs = [record.item for record in read_checkpoint(checkpoint).task.examples(data, ReadOptions(), 0)[:60]]
     export(checkpoint, sorted(graphs, key=lambda graph: graph.num_nodes)[5:20:5], out=tmp_path / "a.kiln", buckets=1)
     assert verify(tmp_path / "a.kiln", "native-cuda", emulate=True).status == "emulated"
+
+
+@pytest.mark.parametrize("head", ["per-block", "mlp"])
+@pytest.mark.parametrize(("normalise", "launches"), [(False, [11, 13]), (True, [18, 19])])
+def test_the_launches_for_one_graph_and_for_a_batch(head, normalise, launches):
+    program = interpreted(random_classifier([ring(5)], width=400, head=head, normalise=normalise)).program
+    assert [len(program.plan(Capacity.holding(k, 324 * k, 0)).launches) for k in (1, 16)] == launches

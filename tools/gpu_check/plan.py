@@ -74,7 +74,7 @@ def rounds(options: Options, rehearsal: bool) -> list[list[Check]]:
     native = "ppgn", "qm9", "decoder", "normalise", "fgnn"
     promised = [
         each(native, OURS) + each(("ppgn",), OURS, "serve"),
-        each(("ppgn",), RIVAL) + each(("fgnn",), inductor) + each(NETWORKS[1:], RIVAL),
+        each(NETWORKS, RIVAL),
         each(_PPGNS, OURS, "tune")[: 1 if rehearsal else None] if options.tune else [],  # Simulating it takes minutes.
         [check for tool in SANITIZERS for check in each(native, OURS, tool)] if options.sanitize else [],
     ]
@@ -83,8 +83,6 @@ def rounds(options: Options, rehearsal: bool) -> list[list[Check]]:
         check
         for name in dict.fromkeys(others)
         if name not in (OURS, RIVAL)
-        for check in each(
-            ("ppgn",) if name in (inductor, "inductor-cuda") else _FOR_ANY_BACKEND, name, promised=bool(named)
-        )
+        for check in each(_FOR_ANY_BACKEND, name, promised=bool(named))
     ]
     return [checks for checks in (*promised, extra) if checks]

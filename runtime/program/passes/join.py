@@ -17,10 +17,10 @@ def join_layers(program: Program, multiple: int = 1) -> Program:
     """Each layer's outputs start at a `multiple`. Those of one input are stacked, and later ones become groups."""
 
     def of_one_input(op: o.Op) -> Hashable:
-        return _is_plain(op) and isinstance(op, o.Linear) and op.relu and (op.x, op.bulk, op.width)
+        return _is_simple(op) and isinstance(op, o.Linear) and op.relu and (op.x, op.bulk, op.width)
 
     def of_neighbours(op: o.Op) -> Hashable:
-        if _is_plain(op) and isinstance(op, o.Linear) and isinstance(op.x, o.Pick) and op.x.x in joined:
+        if _is_simple(op) and isinstance(op, o.Linear) and isinstance(op.x, o.Pick) and op.x.x in joined:
             return op.x.x, op.relu, op.bulk, op.weight.shape
         return None
 
@@ -50,10 +50,11 @@ def join_pools(program: Program) -> Program:
         return isinstance(op, o.Reduce) and not op.axes and (op.x.axes, op.how, op.counts)
 
     def together(pools: Sequence[Any]) -> list[o.Op]:
-        whole = pools[0].changed(x=o.Join(tuple(pool.x for pool in pools), place=pools[0].place))
+        order = sorted(pools, key=lambda pool: len(Program(pool).ops))  # The last to be ready comes last.
+        whole = pools[0].changed(x=o.Join(tuple(pool.x for pool in order), place=pools[0].place))
         columns = np.arange(whole.width).reshape(-1, whole.x.width)
-        parts = np.hsplit(columns, np.cumsum([pool.x.width for pool in pools[:-1]]))
-        return [o.pick(whole, part, place=pool.place) for part, pool in zip(parts, pools, strict=True)]
+        parts = np.hsplit(columns, np.cumsum([pool.x.width for pool in order[:-1]]))
+        return [o.pick(whole, parts[order.index(pool)], place=pool.place) for pool in pools]
 
     def merged(op: o.Op, _: o.Op) -> o.Op:
         if not isinstance(op, o.Linear) or op.axes or op.by or op.groups > 1:
@@ -62,7 +63,7 @@ def join_pools(program: Program) -> Program:
             np.add.at((weight := np.zeros((op.width, op.x.x.width), np.float32)).T, op.x.columns, op.weight.T)
             op = op.changed(x=op.x.x, weight=weight)
         for other in op.addends:
-            if isinstance(other, o.Linear) and _is_plain(other) and other.x is op.x and not other.relu:
+            if isinstance(other, o.Linear) and _is_simple(other) and other.x is op.x and not other.relu:
                 rest = list(op.addends)
                 rest.remove(other)
                 op = op.changed(weight=op.weight + other.weight, bias=op.bias + other.bias, addends=tuple(rest))
@@ -76,19 +77,25 @@ def join_inputs(program: Program, kind: Callable[[o.Linear], Hashable]) -> Progr
 
     def joined(op: o.Op, old: o.Op) -> o.Op:
         if isinstance(op, o.Linear) and isinstance(old, o.Linear) and not op.by and op.groups == 1:
-            for k, other in enumerate(op.addends):
-                alone = _is_plain(other) and program.uses[old.addends[k]] == 1 and other.axes == op.axes
+            for k, other in enumerate(map(_after_its_gather, op.addends)):
+                alone = _is_simple(other) and program.uses[old.addends[k]] == 1 and other.axes == op.axes
                 if alone and isinstance(other, o.Linear) and not other.relu and kind(other) == kind(op):
                     x, weight = o.Join((other.x, op.x), place=op.place), np.hstack([other.weight, op.weight])
-                    return op.changed(
-                        x=x, weight=weight, bias=op.bias + other.bias, addends=op.addends[:k] + op.addends[k + 1 :]
-                    )
+                    rest = op.addends[:k] + op.addends[k + 1 :]
+                    return op.changed(x=x, weight=weight, bias=op.bias + other.bias, addends=rest)
         return op
 
     return program.rewritten(joined)
 
 
-def _is_plain(op: o.Op) -> bool:
+def _after_its_gather(op: o.Op) -> o.Op:
+    """A first layer has few inputs, so it costs less to gather those than its outputs."""
+    if isinstance(op, o.Gather) and isinstance(op.x, o.Linear) and _is_simple(op.x) and not op.x.bulk:
+        return op.x.changed(x=op.changed(x=op.x.x))
+    return op
+
+
+def _is_simple(op: o.Op) -> bool:
     return isinstance(op, o.Linear) and not op.addends and not op.by and op.groups == 1
 
 
