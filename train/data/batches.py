@@ -67,13 +67,17 @@ class Collator:
     target: Callable[[Record], Any] = lambda record: 0
     for_gpu: bool = False
 
+    @property
+    def layout(self) -> Layout:
+        return self.codec.forms[self.form]
+
     def encode(self, record: Record) -> Example:
         with located(record.place):
-            tensors = once(record.item, self.form, partial(self._tensors, record.item), self.codec)
+            tensors = once(record.item, self.form, partial(self.tensors, record.item), self.codec)
             target = np.asarray(self.target(record))
-        return Example(record, tensors, dims_of(self.codec.forms[self.form], tensors), target)
+        return Example(record, tensors, dims_of(self.layout, tensors), target)
 
-    def _tensors(self, item: Any) -> Tensors:
+    def tensors(self, item: Any) -> Tensors:
         return self.codec.convert(self.codec.encode(self.codec.accept(item)), self.form)
 
     def passes(self, examples: Sequence[Example]) -> list[Batch]:
@@ -95,7 +99,7 @@ class Collator:
         stacked = np.zeros((len(targets), *np.max([t.shape for t in targets], axis=0)), targets[0].dtype)
         for slot, target in enumerate(targets):
             stacked[slot, ...][corner(target.shape)] = target
-        inputs = to_torch(self.codec.forms[self.form], [example.tensors for example in examples])
+        inputs = to_torch(self.layout, [example.tensors for example in examples])
         return Batch(inputs, torch.from_numpy(stacked), examples)
 
 

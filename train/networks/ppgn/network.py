@@ -16,7 +16,7 @@ from graphkiln.train.networks.base import Network
 from graphkiln.train.networks.gather import take
 from graphkiln.train.networks.mlp import MLP
 from graphkiln.train.networks.ppgn.equivariant import Equivariant
-from graphkiln.train.networks.ppgn.pairs import ColourPairs, DensePairs, Pairs
+from graphkiln.train.networks.ppgn.pairs import ColourPairs, CountedPairs, DensePairs, Pairs
 from graphkiln.train.networks.ppgn.triples import Triples
 
 # Above this many values in a block's output, training recomputes the block rather than keep its insides.
@@ -93,6 +93,8 @@ class PPGN(Network):
             mask = inputs["node_mask"]
             rounds = [
                 ColourPairs(inputs[f"index{t}"], inputs[f"pick{t + 1}"], inputs[f"size{t + 1}"], mask)
+                if f"index{t}" in inputs
+                else CountedPairs(inputs["terms"], inputs["counts"], inputs["pick1"], inputs["size1"])
                 for t in range(len(self.blocks))
             ]
             return self._run(inputs["table"], rounds)

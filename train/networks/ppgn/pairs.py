@@ -119,6 +119,19 @@ class ColourPairs(Pairs):
         return take(x, self.parent)
 
 
+class CountedPairs(Pairs):
+    """The first round of colours, with the tensors of `train.tasks.graphs.counted`."""
+
+    def __init__(self, terms: Tensor, counts: Tensor, pick: Tensor, size: Tensor) -> None:
+        self.terms, self.counts, self.parent, self.size = terms, counts, pick[..., 2], size
+
+    def product(self, *factors: Tensor) -> Tensor:
+        return self.counts @ (take(factors[0], self.terms[..., 0]) * take(factors[1], self.terms[..., 1]))
+
+    def carry(self, x: Tensor) -> Tensor:
+        return take(x, self.parent)
+
+
 def _along_rows(x: Tensor, index: Tensor) -> Tensor:
     """x (B, C, R) at index (B, ...) -> (B, C, entries)"""
     return x.gather(2, index.flatten(1).long()[:, None].expand(-1, x.shape[1], -1))
