@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 
 from graphkiln.export.onnx.writers import lean_writer
 from graphkiln.runtime import FactorGraph
@@ -52,6 +53,15 @@ def in_onnx(program, codec, form, items, precision="fp32"):
 def as_a_bundle(program, codec, largest):
     """All of one that native-cuda reads."""
     return SimpleNamespace(codec=codec, largest=largest, program=lambda: program, manifest=SimpleNamespace(buckets=()))
+
+
+def on_the_gpu_kernels(program, codec, items):
+    """Their source, run on NumPy."""
+    pytest.importorskip("triton")
+    from graphkiln.runtime.backends.native.cuda.interpreter import Interpreted
+
+    largest = cover([dims_of(next(iter(codec.forms.values())), item) for item in items])
+    return Interpreted(as_a_bundle(program, codec, largest), "fp32", 1).run_encoded(items)
 
 
 def random_program(seed):

@@ -5,7 +5,6 @@ Every form stores each weight alike, so that the bundle holds one copy for all i
 
 import math
 from functools import reduce
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -38,10 +37,8 @@ def lean_graph(program: Program, layout: Layout, output: TensorSpec, bucket: Buc
     for op in program.ops:
         graph.add(op)
     names = {f"block{k}": graph.block(op) for k, op in enumerate(program.blocks)}
-    answer, shape = (
-        graph.expanded(graph.values[program.output], bucket.batch),
-        (bucket.batch, *output.shape(bucket.dims)),
-    )
+    answer = graph.expanded(graph.values[program.output], bucket.batch)
+    shape = bucket.batch, *output.shape(bucket.dims)
     names[OUTPUT] = graph.reshaped(graph.cast(graph.channels_last(answer), FLOAT), *shape)
     inputs = [described(name, spec.dtype, (bucket.batch, *spec.shape(bucket.dims))) for name, spec in layout.items()]
     return graph.model(bucket.form, inputs, described(OUTPUT, "float32", shape), names)
@@ -62,13 +59,9 @@ class _Translation(Tables):
         self.values[op] = self._translate(op)
         inherits = not isinstance(op, o.Reduce | o.Scatter) and not self.unbounded.isdisjoint(op.operands)
         infinite = isinstance(op, o.Constant) and not np.isfinite(op.values).all()
-        looked_up = isinstance(op, o.Gather) and op.axes == PAIRS and self.dense  # TensorRT then has a layer less.
-        if (
-            infinite
-            or inherits
-            or (looked_up and isinstance(op.operands[0], o.Input))
-            or (isinstance(op, o.Pointwise) and op.function in _UNBOUNDED)
-        ):
+        # Clearing the input's padding by a selection, and not by a product, is a layer less in TensorRT.
+        looked_up = isinstance(op, o.Gather) and isinstance(op.x, o.Input) and op.axes == PAIRS and self.dense
+        if infinite or inherits or looked_up or (isinstance(op, o.Pointwise) and op.function in _UNBOUNDED):
             self.unbounded.add(op)
 
     def bounded(self, op: o.Op) -> Tensor:
@@ -106,17 +99,15 @@ class _Translation(Tables):
                 name = self.op("Slice", of(op.x).name, [op.start], [op.start + op.width], [self.channel_axis])
                 return self.like(of(op.x), name, op.width)
             case o.Pick():
-                return self.like(
-                    of(op.x), self.op("Gather", of(op.x).name, op.columns, axis=self.channel_axis), op.width
-                )
+                name = self.op("Gather", of(op.x).name, op.columns, axis=self.channel_axis)
+                return self.like(of(op.x), name, op.width)
             case o.Join():
                 return self._joined(list(map(of, op.xs)))
             case o.Spread():
                 return self._spread(of(op.x), op)
             case o.Reshape():
-                return self.from_channels_last(
-                    self.channels_last(of(op.x)), of(op.x).batch, self.rows(op.axes), op.width
-                )
+                name = self.channels_last(of(op.x))
+                return self.from_channels_last(name, of(op.x).batch, self.rows(op.axes), op.width)
             case o.Gather(x=o.Pick() as part) if self.dense:  # One lookup for m1 and m2 is a layer less in TensorRT.
                 self.values[whole := op.changed(x=part.x)] = self.taken(self.bounded(part.x), of(op.index))
                 return self._translate(part.changed(x=whole))
@@ -128,9 +119,8 @@ class _Translation(Tables):
                 return self._reduce(op)
             case o.Standardise():
                 return self._standardise(op)
-            case o.Product() if (
-                self.channels_first
-            ):  # A bias has made the padding non-zero, and the product would sum it.
+            case o.Product() if self.channels_first:
+                # A bias has made the padding non-zero, and the product would sum it.
                 a, b = (self.expanded(self.as_type(self.bounded(x), self.low), self.batch) for x in (op.a, op.b))
                 mask = self._counts(op.axes, (0, 1), None, op.place) or self.of_values(np.ones((1, 1, 1)))
                 b = self.elementwise("Mul", b, self.as_type(self.elementwise("Mul", mask, op.scale), self.low))
@@ -149,9 +139,8 @@ class _Translation(Tables):
     def _joined(self, xs: list[Tensor], kind: int | None = None) -> Tensor:
         xs = [self.as_type(x, kind) for x in xs] if kind else self._alike(xs)
         xs = [self.expanded(x, max(x.batch for x in xs)) for x in xs]
-        return self.like(
-            xs[0], self.op("Concat", *(x.name for x in xs), axis=self.channel_axis), sum(x.width or 0 for x in xs)
-        )
+        name = self.op("Concat", *(x.name for x in xs), axis=self.channel_axis)
+        return self.like(xs[0], name, sum(x.width or 0 for x in xs))
 
     def _pointwise(self, op: o.Pointwise) -> Tensor:
         xs, apply = [self._on_rows_of(op, x) for x in op.xs], self.elementwise
@@ -194,12 +183,9 @@ class _Translation(Tables):
     def _convolved(self, op: o.Linear, x: Tensor, kind: int) -> Tensor:
         """ONNX Runtime fuses a convolution with its bias and ReLU, but in this opset that takes no bf16."""
         # A joined layer is stored in its parts, as the colour form has them.
-        ends: Any = (
-            np.cumsum([part.width for part in op.x.xs])[:-1] if isinstance(op.x, o.Join) and op.groups == 1 else []
-        )
-        weight = self.op(
-            "Concat", *(self.constant(part[..., None, None], kind) for part in np.hsplit(op.weight, ends)), axis=1
-        )
+        joined = op.x.xs if isinstance(op.x, o.Join) and op.groups == 1 else [op.x]
+        parts = np.hsplit(op.weight, np.cumsum([x.width for x in joined[:-1]], dtype=int))
+        weight = self.op("Concat", *(self.constant(part[..., None, None], kind) for part in parts), axis=1)
         bias = self.constant(op.bias, kind)
         if self.low == FLOAT:
             image = self.at(x, *self._image(x))
@@ -216,16 +202,11 @@ class _Translation(Tables):
         if by is None or x.count % count or not np.array_equal(by.ravel(), np.arange(count).repeat(x.count // count)):
             raise Declined("this stack of layers", op.place)
         runs = self.reshaped(self.channels_last(x), x.batch, count, x.count // count, op.x.width)
-        runs = self.reshaped(
-            self.op("Transpose", runs, perm=[1, 0, 2, 3]) if x.batch > 1 else runs, count, -1, op.x.width
-        )
-        y = self.op("MatMul", runs, self.constant(op.weight.swapaxes(1, 2), kind))
+        runs = self.op("Transpose", runs, perm=[1, 0, 2, 3]) if x.batch > 1 else runs
+        y = self.op("MatMul", self.reshaped(runs, count, -1, op.x.width), self.constant(op.weight.swapaxes(1, 2), kind))
         y = self.op("Add", y, self.constant(op.bias[:, None], kind)) if op.bias.any() else y
-        y = (
-            self.op("Transpose", self.reshaped(y, count, x.batch, -1, op.width), perm=[1, 0, 2, 3])
-            if x.batch > 1
-            else y
-        )
+        if x.batch > 1:
+            y = self.op("Transpose", self.reshaped(y, count, x.batch, -1, op.width), perm=[1, 0, 2, 3])
         return self.from_channels_last(y, x.batch, x.rows, op.width)
 
     def _layer_norm(self, op: o.LayerNorm) -> Tensor:
@@ -235,9 +216,8 @@ class _Translation(Tables):
         x = apply("Sub", x, self.like(x, self.op("ReduceMean", x.name, [1]), 1))
         variance = self.like(x, self.op("ReduceMean", apply("Mul", x, x).name, [1]), 1)
         gain, bias = (self.of_values(each.reshape(*[1] * len(x.rows), -1)) for each in (op.weight, op.bias))
-        return apply(
-            "Add", apply("Mul", apply("Div", x, apply("Sqrt", apply("Add", variance, op.epsilon))), gain), bias
-        )
+        standard = apply("Div", x, apply("Sqrt", apply("Add", variance, op.epsilon)))
+        return apply("Add", apply("Mul", standard, gain), bias)
 
     def _spread(self, x: Tensor, op: o.Spread) -> Tensor:
         rows = self.rows(op.axes)

@@ -57,9 +57,8 @@ class Tables(Padded):
             real = (place := np.arange(sizes.max())[:, None]) < sizes
             table = order[np.where(real, sizes.cumsum() - sizes + place, 0)]
             in_order = np.array_equal(table.ravel(), np.arange(len(index)))
-            return None if in_order else self.of_values(table[..., None]), None if real.all() else self.of_values(
-                real[..., None] * 1.0
-            )
+            mask = None if real.all() else self.of_values(real[..., None] * 1.0)
+            return None if in_order else self.of_values(table[..., None]), mask
         name = op.index.tensor if isinstance(op.index, o.Input) else ""
         k = name.removeprefix(stem := name.rstrip("0123456789"))
         if stem not in ("edge_factor", "edge_variable"):

@@ -12,6 +12,7 @@ from graphkiln.runtime.program.operators import Constant, Input, Op, Pick
 from graphkiln.runtime.program.types import Type, expect
 
 T = TypeVar("T", bound=Hashable)
+_SHOWN = "function", "how", "declared", "to", "axis", "indexes", "weights"  # By a name or a type, or not at all.
 
 
 @dataclass(frozen=True)
@@ -87,11 +88,7 @@ def _arguments(op: Op, names: Mapping[Op, str]) -> Iterator[str]:
             yield f"{op.start}:{op.start + op.width}" if op.start is not None else _listed(value)
         elif isinstance(op, Constant) and name == "values":
             yield _listed(value)
-        elif name in ("function", "how", "declared", "to", "axis", "indexes", "weights") or isinstance(
-            value, np.ndarray
-        ):
-            continue
-        elif value != getattr(type(op), name, None):
+        elif name not in _SHOWN and not isinstance(value, np.ndarray) and value != getattr(type(op), name, None):
             yield name if value is True else f"{name}={text(value)}"
 
 

@@ -13,8 +13,8 @@ from graphkiln.runtime.program.passes import choose_precisions, fuse, simplify, 
 from graphkiln.runtime.program.passes.colours import Colours, on_colours
 from graphkiln.runtime.program.passes.join import join_inputs, join_layers, join_pools
 from graphkiln.runtime.program.stored import dump_program, load_program
-from graphkiln.runtime.tasks.tensors import cover, dims_of
-from programs import TASKS, as_a_bundle, by_the_interpreter, in_onnx, on_the_cpu, random_program
+from graphkiln.runtime.tasks.tensors import dims_of
+from programs import TASKS, by_the_interpreter, in_onnx, on_the_cpu, on_the_gpu_kernels, random_program
 from stock import assert_close
 from support import LONG
 
@@ -105,14 +105,9 @@ def test_native_cpu(kernels):
 
 @pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 2])
 def test_native_cudas_kernels(seed):
-    pytest.importorskip("triton")
-    from graphkiln.runtime.backends.native.cuda.interpreter import Interpreted
-
     program, codec, items, expected = either(seed)
-    largest = cover([dims_of(next(iter(codec.forms.values())), item) for item in items])
-    backend = Interpreted(as_a_bundle(program, codec, largest), "fp32", 1)
-    assert_close(backend.run_encoded(items), expected)
-    assert_close(backend.run_encoded(items[:1]), expected[:1])
+    for count in (len(items), 1):
+        assert_close(on_the_gpu_kernels(program, codec, items[:count]), expected[:count])
 
 
 def test_onnx():

@@ -9,8 +9,7 @@ import pytest
 from graphkiln.export.capture.raising import raise_program
 from graphkiln.runtime import BackendUnavailable
 from graphkiln.runtime.store.migration import migrated
-from graphkiln.runtime.tasks.tensors import cover, dims_of
-from programs import as_a_bundle, by_the_interpreter, in_onnx, on_the_cpu
+from programs import by_the_interpreter, in_onnx, on_the_cpu, on_the_gpu_kernels
 from stock import NETWORKS, assert_close, raw_outputs, stock
 
 pytestmark = pytest.mark.parametrize("name", NETWORKS)
@@ -46,14 +45,9 @@ def test_native_cpu(name, kernels):
 
 
 def test_native_cudas_kernels(name):
-    pytest.importorskip("triton")
-    from graphkiln.runtime.backends.native.cuda.interpreter import Interpreted
-
     program, codec, items, expected = raised(name)
-    largest = cover([dims_of(next(iter(codec.forms.values())), item) for item in items])
-    backend = Interpreted(as_a_bundle(program, codec, largest), "fp32", 1)
-    assert_close(backend.run_encoded(items), expected)
-    assert_close(backend.run_encoded(items[:1]), expected[:1])
+    for count in (len(items), 1):
+        assert_close(on_the_gpu_kernels(program, codec, items[:count]), expected[:count])
 
 
 def test_onnx(name):

@@ -56,14 +56,10 @@ class _Classes:
 
     def add(self, op: o.Op) -> None:
         self.rounds[op] = t = self._rounds(op)
+        is_pool = not op.axes and any(x.axes == PAIRS for x in op.operands)
         if self._is_classed(op):
             self.new[op] = self._on_classes(op, int(t))
-        elif (
-            isinstance(op, o.Reduce)
-            and not op.axes
-            and op.x.axes == PAIRS
-            and (t := self._latest(op, 1)) <= self.most_rounds
-        ):
+        elif isinstance(op, o.Reduce) and is_pool and (t := self._latest(op, 1)) <= self.most_rounds:
             self.new[op] = op.changed(x=self.at(op.x, int(t)), counts=self._counts(op.counts, int(t)))
         else:
             self.new[op] = op.reading(self.dense)

@@ -172,13 +172,9 @@ def read_out(plan: Any, head: list[Any]) -> None:
     pointers: dict[str, Any] = {"head": plan.weights.once(pool, partial(_head_weights, mlp, pooled))}
     pointers |= {"shares": plan.memory.matrix((), room, "fp32"), "answers": OUTPUT, "blocks": tuple(blocks)}
     if joined:
-        grid, both = (
-            (parts + last.grid[0] * (last.grid[1] - 1), 1, 1),
-            (last.pointers | pointers, last.constants | constants),
-        )
-        plan.launches[-1] = replace(
-            last, kernel="linear_and_read_out", pointers=both[0], constants=both[1], grid=grid, registers=255
-        )
+        grid = parts + last.grid[0] * (last.grid[1] - 1), 1, 1
+        both: dict[str, Any] = {"pointers": last.pointers | pointers, "constants": last.constants | constants}
+        plan.launches[-1] = replace(last, kernel="linear_and_read_out", grid=grid, registers=255, **both)
     else:
         plan.launch("read_out", pointers, constants, (parts, plan.items, 1), warps, 1, 255)
 

@@ -60,7 +60,8 @@ inline Floats function(Floats a, Floats b, Floats c) {
   if constexpr (F == SIGMOID) return 1 / (1 + any_exp(-a));
   if constexpr (F == GELU) {  // The normal distribution's tail, from Abramowitz and Stegun's 7.1.26.
     const Floats t = 1 / (1 + 0.231641888f * magnitude(a)), height = exp(at_least(-0.5f * a * a, -87));
-    const Floats tail = height * polynomial(t, {0.530702714f, -0.726576013f, 0.710706871f, -0.142248368f, 0.127414796f, 0});
+    const Floats tail =
+        height * polynomial(t, {0.530702714f, -0.726576013f, 0.710706871f, -0.142248368f, 0.127414796f, 0});
     return a * (a < 0 ? tail : 1 - tail);
   }
 }
@@ -72,7 +73,8 @@ void pointwise_rows(Source a, Source b, Source c, bool activate, const Rows& out
   for (float* result = out[row]; row < end; row++, result += stride) {
     const float *x = a[row], *y = F <= WHERE ? b[row] : x, *z = F == WHERE ? c[row] : x;
     const auto at = [&](int64_t k) __attribute__((always_inline)) {
-      return at_least(function<F>(a.vector(x, k), (F <= WHERE ? b : a).vector(y, k), (F == WHERE ? c : a).vector(z, k)), least);
+      const Floats second = (F <= WHERE ? b : a).vector(y, k), third = (F == WHERE ? c : a).vector(z, k);
+      return at_least(function<F>(a.vector(x, k), second, third), least);
     };
     int64_t k = 0;
     for (; k < whole; k += LANES) store(result + k, at(k));

@@ -63,7 +63,8 @@ class Graphs {
       for (int64_t k = 0; k < inputs; k++) {
         int32_t* to = buffer + sums[slots + k];
         if (kinds[k] == INDEX)
-          std::transform(graph.index.begin(), graph.index.end(), to, [first = int32_t(sums[table])](int32_t row) { return first + row; });
+          std::transform(graph.index.begin(), graph.index.end(), to,
+                         [first = int32_t(sums[table])](int32_t row) { return first + row; });
         else
           std::memcpy(to, (kinds[k] == TABLE ? graph.table : graph.distance).data(), 4 * size_of(graph, k));
         sums[slots + k] += size_of(graph, k);

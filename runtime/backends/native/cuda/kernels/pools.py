@@ -69,11 +69,8 @@ def _read_part(
     The last part to finish sums the shares in a fixed order, so that no bit depends on which one it is, and runs the
     other layers. The head's `weights` are each layer's (inputs, outputs) and then its bias.
     """
-    n, first, c = (
-        tl.load(record + HEAD.nodes),
-        tl.load(record + HEAD.first),
-        part * HEAD.lanes + tl.arange(0, HEAD.lanes),
-    )
+    n, first = tl.load(record + HEAD.nodes), tl.load(record + HEAD.first)
+    c = part * HEAD.lanes + tl.arange(0, HEAD.lanes)
     x, stride, start, width = blocks[0], HEAD.strides[0], 0, HEAD.widths[0]
     for k in tl.static_range(1, len(HEAD.starts)):
         if part * HEAD.lanes >= HEAD.starts[k]:

@@ -41,10 +41,8 @@ def product(
                     y = tl.load(right + (k + ahead) * n * STRIDES[1], k + ahead < n, 0.0)
                     total += x.to(tl.float32) * y.to(tl.float32)
                 k += UNROLL
-            total = (total * SCALE if WIDTH == WIDE else tl.where(c < WIDTH, total * SCALE, 0.0)).to(
-                out.dtype.element_ty
-            )
-            tl.store(out + (first + i * n + j) * STRIDES[2] + c, total, (i < n) & (j < n))
+            total = total * SCALE if WIDTH == WIDE else tl.where(c < WIDTH, total * SCALE, 0.0)
+            tl.store(out + (first + i * n + j) * STRIDES[2] + c, total.to(out.dtype.element_ty), (i < n) & (j < n))
             start += tl.num_programs(0) * LANES
         band += tl.num_programs(1)
         n, first, top = _band(records, band, bands)

@@ -113,10 +113,8 @@ def _scatter(
 ) -> tl.tensor:
     """`b` has where each group starts among the rows that `c` lists, and how many it has."""
     one = tl.full((1, 1), 1, tl.int32)
-    start, count = (
-        _first(at, record, row, real, E.b),
-        value(at, record, row + tl.zeros(real.shape, tl.int32), one, real, E.b),
-    )
+    start = _first(at, record, row, real, E.b)
+    count = value(at, record, row + tl.zeros(real.shape, tl.int32), one, real, E.b)
     total, k, most = filled(row, c, real, float("-inf") if E.how == "max" else 0.0), 0, tl.max(count)
     while k < most:
         x = value(at, record, _first(at, record, start + k, k < count, E.c), c, k < count, E.a)
