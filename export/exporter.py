@@ -22,12 +22,13 @@ from graphkiln.export.onnx.weights import SharedWeights
 from graphkiln.export.onnx.writers import lean_writer, traced_writer
 from graphkiln.export.padding import require_independence
 from graphkiln.export.planning import plan_buckets
+from graphkiln.export.trials import cases_of_every_size, require_same_answers
 from graphkiln.runtime.errors import GraphkilnWarning, InputError, located
 from graphkiln.runtime.parity.check import ParityReport
 from graphkiln.runtime.parity.comparison import measure_spread
 from graphkiln.runtime.parity.criteria import DEFAULT_BUDGET
 from graphkiln.runtime.program.program import Program
-from graphkiln.runtime.program.types import Declined, explain_place
+from graphkiln.runtime.program.types import Declined
 from graphkiln.runtime.progress import Report, silent
 from graphkiln.runtime.readers.text.records import ReadOptions, Record
 from graphkiln.runtime.schema import require, unknown
@@ -44,7 +45,7 @@ from graphkiln.runtime.store.bundle import (
     open_bundle,
     write_program,
 )
-from graphkiln.runtime.store.golden import write_cases
+from graphkiln.runtime.store.golden import Case, write_cases
 from graphkiln.runtime.store.manifest import write_manifest
 from graphkiln.runtime.tasks.codec import dump_codec
 from graphkiln.runtime.tasks.graphs.encoding import GraphEncoding
@@ -119,11 +120,12 @@ def export(
         private, cases = choose_cases(
             loaded, records, sizes, planned, count, report, private=theirs and golden == "generated"
         )
+        spread, trials = measure_spread(task.codec, private or cases), list[Case]()
         if network.own is not network:  # Ours are tested for these.
             require_one_scale(task.codec, private or cases)
+            trials = [*private, *cases, *cases_of_every_size(loaded, largest, spread, report)]
             with network.borrowed():
-                require_independence(task, network, [*private, *cases], largest, report)
-        spread = tuple(measure_spread(task.codec, private or cases).tolist())
+                require_independence(task, network, trials, largest, report)
 
         folder = stack.enter_context(publish(out, force=force, folder=True))
         splits = loaded.splits and loaded.splits.for_a_bundle()
@@ -131,18 +133,18 @@ def export(
         write_cases(folder / GOLDEN, task.codec, cases)
         int8 = calibrate(loaded, private or cases) if "int8" in precisions else {}
         try:
-            write_program(folder, program := raise_program(task, network))
+            require_same_answers(raised := raise_program(task, network), task.codec, trials, spread)
+            write_program(folder, program := raised)
             declined = ""
         except Declined as error:
             program, declined = None, str(error)
-            note = f"the native backends have no kernel for {error.what}, in {explain_place(error.place)}"
-            warnings.warn(f"{note}; the bundle runs on ONNX Runtime and TensorRT", GraphkilnWarning, stacklevel=2)
+            warnings.warn(f"the native backends will not run this bundle: {declined}", GraphkilnWarning, stacklevel=2)
         blocks = _write_onnx(folder, loaded, program, planned, precisions, int8, report)
         stack.enter_context(explained_in_onnx_runtime())
         if declined:
             warn_of_what_tensorrt_lacks(folder / onnx_name(planned[0], precisions[0]))
         manifest = BundleManifest(
-            dump_codec(task.codec), precisions, tuple(planned), blocks, budget, spread, (), declined
+            dump_codec(task.codec), precisions, tuple(planned), blocks, budget, tuple(spread.tolist()), (), declined
         )
         write_manifest(folder, "bundle", manifest)
         reports, verdicts = check_new_bundle(open_bundle(folder), private, report)

@@ -75,7 +75,7 @@ def open_module(
         )
     if isinstance(data, Dataset):
         records = _labelled(task, data.records)
-    if isinstance(task, GraphTask) and type(module) is PPGN:  # If it is as it was built, our own kernels can run it.
+    if isinstance(task, GraphTask) and type(module) is PPGN:  # If it is as it was built, the checkpoint can rebuild it.
         stock = dataclasses.replace(task, model=module.config)
         if not any(changes(module, rebuilt := stock.network())) and alike_in_shape(module, rebuilt):
             return Checkpoint(stock, module), records

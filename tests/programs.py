@@ -156,8 +156,8 @@ class _Drawing:
 
     def pointwise(self, x):
         function = self.one_of([*FUNCTIONS, "add", "multiply", "relu"])
-        if function in ("sqrt", "log", "divide"):
-            positive = o.apply("add", o.apply("abs", x), 0.5)
+        if function in ("sqrt", "log", "log1p", "divide"):
+            positive = o.apply("add", o.apply("abs", x), -0.4 if function == "log1p" else 0.5)
             return o.apply(function, *[self.partner(x)] * (function == "divide"), positive)
         if function in ("greater", "equal"):  # Rounding must not decide it.
             return o.apply(function, o.apply("maximum", x, 0.37) if function == "equal" else x, 0.37)

@@ -80,18 +80,17 @@ def _gelu(x: o.Op, approximate: str = "none") -> o.Op:
 
 # Each takes its tensors as operators, and then the operation's other arguments.
 _FORMULAS: dict[str, tuple[int, Callable[..., o.Op]]] = {
-    **{name: (1, partial(apply, name)) for name in ("relu", "abs", "sqrt", "exp", "log", "tanh", "sigmoid")},
+    **{name: (1, partial(apply, name)) for name in ("relu", "abs", "sqrt", "exp", "log", "log1p", "tanh", "sigmoid")},
     **{name: (2, partial(apply, name)) for name in ("maximum", "minimum")},
     "add": (2, lambda a, b, alpha=1: add(a, multiply(b, alpha))),
     "sub": (2, lambda a, b, alpha=1: subtract(a, multiply(b, alpha))),
     "rsub": (2, lambda a, b, alpha=1: subtract(b, multiply(a, alpha))),
     "mul": (2, multiply),
-    "div": (2, lambda a, b: divide(a, b)),
+    "div": (2, lambda a, b, rounding_mode=None: divide(a, b)),
     "neg": (1, lambda x: multiply(x, -1)),
     "pow": (1, _power),
     "reciprocal": (1, lambda x: _power(x, -1)),
     "rsqrt": (1, lambda x: _power(x, -0.5)),
-    "log1p": (1, lambda x: apply("log", add(x, 1))),
     "gelu": (1, _gelu),
     "silu": (1, lambda x: multiply(x, apply("sigmoid", x))),
     "leaky_relu": (1, lambda x, negative_slope=0.01: apply("where", greater(x, 0), x, multiply(x, negative_slope))),

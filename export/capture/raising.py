@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from graphkiln.export.capture.aten import Call, numbers
-from graphkiln.export.capture.recorder import Recorder
+from graphkiln.export.capture.recorder import Guard, Recorder
 from graphkiln.export.capture.views import Sizes, View, whole
 from graphkiln.runtime.program import operators as o
 from graphkiln.runtime.program.passes import tidied
@@ -69,6 +69,7 @@ def _primes(avoided: set[int]) -> Iterator[int]:
     return (n for n in odd if all(length % n for length in avoided))
 
 
+@torch.inference_mode(False)  # In that mode the recorder would see operations before they are decomposed.
 def _record(task: Task, network: Network, structure: dict[str, Tensor], sizes: Sizes, seed: int) -> Program:
     codec, rng = task.codec, np.random.default_rng(seed)
     layout: Layout = next(iter(codec.forms.values())) | codec.program_inputs
@@ -83,7 +84,7 @@ def _record(task: Task, network: Network, structure: dict[str, Tensor], sizes: S
         recorder.bind(inputs[name], whole(source, spec.axes, sizes))
     token = RECORDER.set(recorder)
     try:
-        with network.borrowed(), torch.no_grad(), recorder:
+        with network.borrowed(), torch.no_grad(), recorder, Guard(recorder):
             output, blocks = network.trace(inputs | structure)
     except Declined:
         raise

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -14,6 +15,8 @@ from graphkiln.export.capture import aten, parts
 from graphkiln.export.capture.views import Sizes, View
 from graphkiln.runtime.program.operators import Op
 from graphkiln.runtime.program.types import Declined, IllTyped
+
+_WAYS_OUT = "tolist", "numpy", "__array__", "__dlpack__", "data_ptr", "apply_", "map_"
 
 
 class Recorder(TorchDispatchMode):
@@ -34,6 +37,10 @@ class Recorder(TorchDispatchMode):
 
     def bind(self, tensor: Tensor, found: View | Declined) -> None:
         self.known[id(tensor)] = tensor, found, len(self.writes.get(_memory(tensor), ()))
+
+    def knows(self, x: Tensor) -> bool:
+        """Whether it may depend on the item."""
+        return id(x) in self.known or _memory(x) in self.writes
 
     def traced(self, x: Any) -> View | None:
         """None for a constant."""
@@ -62,14 +69,16 @@ class Recorder(TorchDispatchMode):
         if self.paused:
             return function(*args, **kwargs)
         with self._pause():
-            result = function(*args, **kwargs)
             given = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
-            if not any(id(x) in self.known or _memory(x) in self.writes for x in given):
-                return result
-            place, results = self._place(), [x for x in tree_leaves(result) if isinstance(x, Tensor)]
+            if not any(map(self.knows, given)):
+                return function(*args, **kwargs)
+            constant = written is not None and not self.knows(written)  # Until now, so the rule needs its old values.
+            before = [x.clone() if constant and id(x) == id(written) else x for x in args]
+            result = function(*args, **kwargs)
+            place, results = self.place(), [x for x in tree_leaves(result) if isinstance(x, Tensor)]
             if not results:
                 raise Declined("a branch or a number that depends on the item's values", place)
-            found = self._raised(name, rule, place, result, given, args, kwargs)
+            found = self._raised(name, rule, place, result, given, before, kwargs)
             if written is not None:
                 note = Declined(f"{name} on a tensor that is also read through another view", place)
                 self.writes.setdefault(_memory(written), []).append(note)
@@ -92,6 +101,8 @@ class Recorder(TorchDispatchMode):
             return [earlier] * count
         except IllTyped as error:
             return [Declined(str(error) if name in str(error) else f"{name} ({error})", place)] * count
+        except TypeError:
+            return [Declined(f"{name} with these arguments", place)] * count
         views = [found] if isinstance(found, View) else found
         return views and [replace(view, op=self._at(view.op, place)) for view in views]
 
@@ -102,7 +113,7 @@ class Recorder(TorchDispatchMode):
             self.placed[new] = new
         return self.placed[op]
 
-    def _place(self) -> str:
+    def place(self) -> str:
         frame: Any = sys._getframe()
         while frame := frame.f_back:
             if frame.f_code.co_varnames[:1] == ("self",) and (path := self.paths.get(id(frame.f_locals.get("self")))):
@@ -116,6 +127,20 @@ class Recorder(TorchDispatchMode):
             yield
         finally:
             self.paused = False
+
+
+class Guard(TorchFunctionMode):
+    """Numbers can also leave PyTorch with no operation for the recorder to see."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self.recorder = recorder
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(function, "__name__", "")
+        if name in _WAYS_OUT and not self.recorder.paused and self.recorder.knows(args[0]):
+            raise Declined(f"{name} on a tensor that depends on the item", self.recorder.place())
+        return function(*args, **(kwargs or {}))
 
 
 def _memory(tensor: Tensor) -> int:

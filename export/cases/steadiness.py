@@ -14,8 +14,8 @@ from graphkiln.runtime.store.golden import INVENTED, Case
 from graphkiln.train.checkpoint import Checkpoint
 from graphkiln.train.original import Original
 
-# Another implementation may round many times worse on the same item. One that is drawn at random is easily spared.
-_STEADY, _STEADY_IF_DRAWN = FP32_TOLERANCE / 4, FP32_TOLERANCE / 32
+# Another implementation may round several times worse. So the more easily a case is spared, the lower is its limit.
+_OF_THE_DATA, _CORNER, _DRAWN = FP32_TOLERANCE / 2, FP32_TOLERANCE / 4, FP32_TOLERANCE / 32
 
 
 def steady(checkpoint: Checkpoint, cases: list[Case], spread: np.ndarray, *, extend: bool = True) -> list[Case]:
@@ -26,11 +26,11 @@ def steady(checkpoint: Checkpoint, cases: list[Case], spread: np.ndarray, *, ext
     task, errors = checkpoint.task, _own_errors(checkpoint, cases, spread)
     drawn = [case.name.startswith(INVENTED) or not task.data_holds_items for case in cases]
     typical = [(error, d) for case, error, d in zip(cases, errors, drawn, strict=True) if not case.edge]
-    least = max([0, *(error for error, d in typical if not d and error <= _STEADY)])
+    least = max([0, *(error for error, d in typical if not d and error <= _OF_THE_DATA)])
     for kind in (False, True):
         own = sorted(error for error, d in typical if d == kind)
         least = max([least, *own[: 1 + len(own) // 4]])
-    held = [e <= max(least, _STEADY_IF_DRAWN if d else _STEADY) for e, d in zip(errors, drawn, strict=True)]
+    held = [e <= max(least, _DRAWN if d else _CORNER) for e, d in zip(errors, drawn, strict=True)]
     kept = task.golden(checkpoint.network, cases, held, extend=extend)
     before, after = (sum(not case.edge and not case.invented for case in each) for each in (cases, kept))
     if after < before:

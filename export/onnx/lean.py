@@ -21,7 +21,7 @@ from graphkiln.runtime.store.bundle import OUTPUT, Bucket
 from graphkiln.runtime.tasks.tensors import Layout, TensorSpec
 
 _OPERATORS = {"subtract": "Sub", "multiply": "Mul", "divide": "Div", "maximum": "Max", "minimum": "Min"}
-_UNBOUNDED = "divide", "sqrt", "exp", "log"  # They may make NaN or infinity of the padding.
+_UNBOUNDED = "divide", "sqrt", "exp", "log", "log1p"  # They may make NaN or infinity of the padding.
 
 
 def for_onnx(program: Program, layout: Layout, precision: str) -> Program:
@@ -149,6 +149,9 @@ class _Translation(Tables):
                 return apply("Where", truth, *self._alike(xs[1:]))
             return apply("Where", apply("Equal", xs[0], 0), *self._alike(xs[:0:-1]))
         x, *rest = self._alike(xs)
+        if op.function == "log1p":  # With a term for what the sum has rounded away.
+            lost = apply("Div", apply("Sub", x, apply("Sub", total := apply("Add", x, 1), 1)), total)
+            return apply("Add", apply("Log", total), apply("Where", apply("Less", apply("Abs", x), 0.5), lost, 0))
         if op.function == "gelu":
             return apply("Mul", apply("Mul", x, apply("Add", apply("Erf", apply("Div", x, math.sqrt(2))), 1)), 0.5)
         y = apply(_OPERATORS.get(op.function, op.function.title()), x, *rest)

@@ -30,6 +30,7 @@ FUNCTIONS = {
     "sqrt": Function(1, np.sqrt),
     "exp": Function(1, np.exp),
     "log": Function(1, np.log),
+    "log1p": Function(1, np.log1p),
     "tanh": Function(1, np.tanh),
     "sigmoid": Function(1, lambda x: 1 / (1 + np.exp(-x))),
     "gelu": Function(1, lambda x: x * (1 + _erf(x / math.sqrt(2))) / 2),

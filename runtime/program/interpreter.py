@@ -82,7 +82,7 @@ def _computed(op: o.Op, of: Callable[[o.Op], np.ndarray], sizes: Mapping[str, in
             x = rows(op.x) - _reduced(rows(op.x), counts, "mean", (0,))
             return x / np.sqrt(_reduced(x * x, counts, "mean", (0,)) + op.epsilon)
         case o.Product():
-            return np.einsum("ikc,kjc->ijc", of(op.a), of(op.b)) * op.scale
+            return np.einsum("ikc,kjc->ijc", of(op.a), of(op.b), optimize=True) * op.scale
     raise Declined(op.name, op.place)
 
 

@@ -22,8 +22,7 @@ class Declined(BackendUnavailable):
     """Something has no translation. `what` names the operator, and `place` the submodule that it came from."""
 
     def __init__(self, what: str, place: str = "") -> None:
-        super().__init__(f"it has no kernel for {what}, in {explain_place(place)}; use ONNX Runtime or TensorRT")
-        self.what, self.place = what, place
+        super().__init__(f"there is no kernel for {what}, in {explain_place(place)}; use ONNX Runtime or TensorRT")
 
 
 def explain_place(path: str) -> str:

@@ -48,7 +48,7 @@ def damaged(rng, described, arrays):
 
 @pytest.mark.kernels
 def test_a_damaged_program_is_refused_or_is_another_program_that_the_kernels_run_rightly():
-    refused = []
+    refused, compared = [], []
     for seed in range(3000 if LONG else 150):
         (program, codec, items), rng = random_program(seed), np.random.default_rng(seed)
         inputs = {name: spec.type for name, spec in codec.program_inputs.items()}
@@ -63,10 +63,11 @@ def test_a_damaged_program_is_refused_or_is_another_program_that_the_kernels_run
             refused.append(False)
             with contextlib.suppress(Declined):
                 found, expected = on_the_cpu(other, codec)(items[:2]), by_the_interpreter(other, codec, items[:2])
-                assert [x.size for x in found] == [x.size for x in expected]
-                if described == text and arrays.keys() == sound.keys() and all(arrays[k] is sound[k] for k in sound):
-                    assert_close(found, expected)
+                if all((np.abs(x) < 100).all() for x in expected):  # It may now divide by 0.
+                    assert_close(found, expected, 1e-3)
+                    compared.append(described != text)
     assert 0.4 < np.mean(refused) < 0.9
+    assert sum(compared) > 50
 
 
 def shorter_bias(described, arrays):

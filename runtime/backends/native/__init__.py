@@ -1,1 +1,1 @@
-"""graphkiln's own kernels. They run a network's list of steps."""
+"""graphkiln's own kernels. They run a bundle's program."""

@@ -7,7 +7,7 @@
 // As in runtime/program/functions.py.
 enum Function {
   ADD, SUBTRACT, MULTIPLY, DIVIDE, MAXIMUM, MINIMUM, GREATER, EQUAL, WHERE,
-  RELU, ABS, SQRT, EXP, LOG, TANH, SIGMOID, GELU,
+  RELU, ABS, SQRT, EXP, LOG, LOG1P, TANH, SIGMOID, GELU,
   FUNCTIONS,
 };
 
@@ -53,6 +53,10 @@ inline Floats function(Floats a, Floats b, Floats c) {
   }
   if constexpr (F == EXP) return any_exp(a);
   if constexpr (F == LOG) return any_log(a);
+  if constexpr (F == LOG1P) {  // With a term for what the sum has rounded away.
+    const Floats sum = 1 + a;
+    return any_log(sum) + (magnitude(a) < 0.5f ? (a - (sum - 1)) / sum : all(0));
+  }
   if constexpr (F == TANH) {
     const Floats series = a * polynomial(a * a, {62.f / 2835, -17.f / 315, 2.f / 15, -1.f / 3, 1.f});
     return magnitude(a) < 0.25f ? series : 1 - 2 / (any_exp(2 * a) + 1);

@@ -21,6 +21,8 @@ def unary(x: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
         y = tl.exp(x)
     elif NAME == "log":
         y = tl.log(x)
+    elif NAME == "log1p":  # With a term for what the sum has rounded away.
+        y = tl.log(1 + x) + tl.where(tl.abs(x) < 0.5, (x - ((1 + x) - 1)) / (1 + x), 0.0)
     elif NAME == "tanh":
         square = x * x
         series = x + x * square * (square * (2 / 15 + square * (square * (62 / 2835) - 17 / 315)) - 1 / 3)
