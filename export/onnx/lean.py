@@ -178,10 +178,12 @@ class _Translation(Tables):
             weight, bias = (self.constant(each, kind) for each in (op.whole_weight.T, op.bias))
             name = self.op("MatMul", x.name, weight) if op.axes else self.op("Gemm", x.name, weight, bias)
             y = self.like(x, self.op("Add", name, bias) if op.axes and op.bias.any() else name, op.width)
-        for addend in (self._on_rows_of(op, each) for each in op.addends):
+        for addend in (
+            self.at(self.values[each], *(y.rows if each.axes else [1] * len(y.rows))) for each in op.addends
+        ):
             both = [y, self.as_type(addend, kind)] if self.channels_first and op.bulk else self._alike([y, addend])
             y = self.elementwise("Add", *both)
-        return self.elementwise("Relu", y) if op.relu else y
+        return self.at(self.elementwise("Relu", y) if op.relu else y, *x.rows)
 
     def _convolved(self, op: o.Linear, x: Tensor, kind: int) -> Tensor:
         """ONNX Runtime fuses a convolution with its bias and ReLU, but in this opset that takes no bf16."""
@@ -193,7 +195,7 @@ class _Translation(Tables):
         if self.low == FLOAT:
             image = self.at(x, *self._image(x))
             name = self.op("Conv", image.name, weight, *[bias] * bool(op.bias.any()), group=op.groups)
-            return self.at(self.like(image, name, op.width), *x.rows)
+            return self.like(image, name, op.width)
         rows = [op.groups, op.width // op.groups] if op.groups > 1 else [op.width]
         weight, bias = (self.op("Reshape", each, [*rows, -1]) for each in (weight, bias))
         name = self.op("MatMul", weight, self.reshaped(x.name, x.batch, *rows[:-1], op.weight.shape[1], x.count))

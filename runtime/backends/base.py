@@ -6,6 +6,7 @@ import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
@@ -16,7 +17,7 @@ from graphkiln.runtime.limits import check_held
 from graphkiln.runtime.readers.text.records import attempt
 from graphkiln.runtime.store.bundle import Bundle
 from graphkiln.runtime.store.engines import EngineKey
-from graphkiln.runtime.tasks.tensors import Dims, Tensors, dims_of
+from graphkiln.runtime.tasks.tensors import Dims, Tensors, places_of_axes
 
 T = TypeVar("T")
 
@@ -84,13 +85,17 @@ class Backend(ABC):
         """All items' outputs through the host path; None if any item or output is unusual, or there is no such path."""
         return None
 
+    @cached_property
+    def _axes(self) -> dict[str, tuple[str, int]]:
+        return places_of_axes(next(iter(self.codec.forms.values())))
+
     def encode(self, item: Any) -> tuple[Tensors, Dims]:
         for axis, size in self.codec.sizes(item).items():
             check_held(size, axis, self.largest[axis])
         tensors = self.codec.encode(item)
-        dims = dims_of(next(iter(self.codec.forms.values())), tensors)
-        for axis in sorted(dims, key=lambda axis: axis[-1].isdigit()):
-            check_held(dims[axis], axis, self.largest[axis])
+        dims = {axis: tensors[name].shape[k] for axis, (name, k) in self._axes.items()}
+        if over := [axis for axis, size in dims.items() if size > self.largest[axis]]:
+            check_held(dims[axis := min(over, key=lambda axis: axis[-1].isdigit())], axis, self.largest[axis])
         return tensors, dims
 
     @abstractmethod

@@ -87,7 +87,7 @@ def _computed(op: o.Op, of: Callable[[o.Op], np.ndarray], sizes: Mapping[str, in
 
 
 def _reduced(x: np.ndarray, counts: np.ndarray, how: o.Pooling, over: tuple[int, ...]) -> np.ndarray:
-    total = counts.sum(over)
+    total = counts.clip(min=0).sum(over)
     if how == "max":
         return np.where(total > 0, np.where(counts > 0, x, -np.inf).max(over, initial=-np.inf), 0)
     sums = np.where(counts > 0, x * counts, 0).sum(over)

@@ -301,6 +301,7 @@ class Reduce(Op):
     """Over all axes but those to `keep`. Of no rows, it is 0.
 
     Each channel of `counts` gives a result of its own, in which each row counts so many times. They are joined.
+    A count must not be negative.
     """
 
     x: Op

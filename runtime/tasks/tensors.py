@@ -44,6 +44,14 @@ class TensorSpec:
 Layout: TypeAlias = dict[str, TensorSpec]
 
 
+def places_of_axes(layout: Layout) -> dict[str, tuple[str, int]]:
+    """For each named dimension, the first tensor that has it, and where."""
+    places: dict[str, tuple[str, int]] = {}
+    for name, spec in layout.items():
+        places |= {axis: (name, k) for k, axis in enumerate(spec.axes) if isinstance(axis, str) and axis not in places}
+    return places
+
+
 def dims_of(layout: Layout, tensors: Tensors) -> Dims:
     """The size of each named dimension in one encoded item."""
     return {

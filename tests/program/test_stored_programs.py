@@ -53,6 +53,7 @@ def test_a_damaged_program_is_refused_or_is_another_program_that_the_kernels_run
         (program, codec, items), rng = random_program(seed), np.random.default_rng(seed)
         inputs = {name: spec.type for name, spec in codec.program_inputs.items()}
         text, sound = dump_program(program, {})
+        text = json.loads(json.dumps(text))
         for _ in range(10):
             damaged(rng, described := json.loads(json.dumps(text)), arrays := dict(sound))
             try:

@@ -111,9 +111,10 @@ class FactorCodec(Codec):
         for k in range(len(self.types)):
             own = tensors[f"members{k}"], tensors[f"member_mask{k}"], tensors.get(f"edge_features{k}")
             found |= {f"{name}{k}": x for name, x in edge_lists(*own, pairs=f"pair_edge{k}" in wanted).items()}
-        # As for the original, a type that the item lacks has one factor of padding.
-        empty = (name for name, x in tensors.items() if not len(x))
-        return found | {name: np.zeros((1, *tensors[name].shape[1:]), tensors[name].dtype) for name in empty}
+            if not len(own[0]):  # As for the original, a type that the item lacks has one factor of padding.
+                empty = (name for name, x in tensors.items() if not len(x))
+                found |= {name: np.zeros((1, *tensors[name].shape[1:]), tensors[name].dtype) for name in empty}
+        return found
 
     def class_indices(self, labels: Sequence[Any]) -> np.ndarray:
         """-1 where the label is unknown."""

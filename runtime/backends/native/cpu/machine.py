@@ -5,7 +5,9 @@ import math
 import os
 import threading
 import weakref
+from array import array
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +15,7 @@ from graphkiln.runtime.backends.native.cpu.calls import Call, Kind, Translation
 from graphkiln.runtime.program.operators import Input
 from graphkiln.runtime.program.passes.colours import on_colours
 from graphkiln.runtime.program.program import Program, in_order
-from graphkiln.runtime.tasks.tensors import Layout, Tensors, TensorSpec
+from graphkiln.runtime.tasks.tensors import Layout, Tensors, TensorSpec, places_of_axes
 
 # As in kernels/machine.cpp.
 _CALL = np.dtype(
@@ -34,17 +36,11 @@ class Machine:
         self.wanted = {op.tensor for op in program.ops if isinstance(op, Input)}
         self.library, self._output = library, output
         self._inputs = [
-            (k, name, spec.dtype, spec.type.width)
+            (k, name, np.dtype(spec.dtype), spec.type.width)
             for k, (name, spec) in enumerate(inputs.items(), 1)
             if name in self.wanted
         ]
-        # Where each size is found: in the first tensor that has it.
-        self._sizes: dict[str, tuple[str, int]] = {}
-        for name, spec in inputs.items():
-            self._sizes |= {
-                x: (name, k) for k, x in enumerate(spec.axes) if isinstance(x, str) and x not in self._sizes
-            }
-        self._tables = 1 + len(inputs)
+        self._sizes, self._tables = places_of_axes(inputs), 1 + len(inputs)
         program = on_colours(program) if "index0" in self.wanted else program
         translation = Translation(library, program, list(inputs), list(self._sizes), precision)
         calls = in_order([translation.answer], lambda call: call.reads)
@@ -59,20 +55,18 @@ class Machine:
 
     def __call__(self, items: Sequence[Tensors]) -> list[np.ndarray]:
         """Each item has the inputs that are `wanted`, at least."""
-        places, shapes, held = [0] * (2 * self._tables * len(items)), [], []
-        for number, item in enumerate(items):
+        places, shapes, held = array("Q", bytes(16 * self._tables * len(items))), [], list[Any]()
+        for first, item in zip(range(0, len(places), 2 * self._tables), items, strict=True):
             sizes = {axis: item[name].shape[k] if name in item else 0 for axis, (name, k) in self._sizes.items()}
             shapes.append(self._output.shape(sizes))
-            tables = [(k, np.ascontiguousarray(item[name], dtype), width) for k, name, dtype, width in self._inputs]
-            held.append(tables := [(0, np.array([*sizes.values()], np.int32), 1), *tables])
-            for k, x, width in tables:
-                at = 2 * (number * self._tables + k)
-                places[at : at + 2] = x.ctypes.data, x.size // width
+            held.append(listed := array("i", sizes.values()))
+            places[first], places[first + 1] = listed.buffer_info()
+            for k, name, dtype, width in self._inputs:
+                held.append(x := np.ascontiguousarray(item[name], dtype))
+                places[first + 2 * k], places[first + 2 * k + 1] = x.ctypes.data, x.size // width
         size = max(map(math.prod, shapes), default=0)
-        inputs, out = np.array(places, np.uint64), np.empty((len(items), size), np.float32)
-        if not self.library.run_machine(
-            self.handle, inputs.ctypes.data, len(items), self._tables, out.ctypes.data, size
-        ):
+        inputs, out = places.buffer_info()[0], np.empty((len(items), size), np.float32)
+        if not self.library.run_machine(self.handle, inputs, len(items), self._tables, out.ctypes.data, size):
             raise MemoryError("the item is too large for this machine's memory")
         return [row[: math.prod(shape)].reshape(shape) for row, shape in zip(out, shapes, strict=True)]
 

@@ -1,5 +1,6 @@
 // Lists of rows. A transpose, a broadcast or a gather moves no values: whatever reads them goes through such a list.
 #pragma once
+#include <numeric>
 #include <vector>
 
 #include "colours.h"

@@ -76,7 +76,7 @@ int64_t linear(const Linear& layer, bool matrix_unit, std::vector<Block>& blocks
   const Weights& w = layer.weights;
   const int64_t rows = layer.in.count, size = w.size();
   const bool on_unit = P != FP32 && matrix_unit && rows >= 4 * layer.runs() && rows * size >= 20'000;
-  const bool listed = !on_unit && size >= 64 * layer.out.stride;  // Shorter lists save less than they cost.
+  const bool listed = !on_unit && size >= 48 * layer.out.stride;  // Shorter lists save less than they cost.
   const int64_t tallest =
       on_unit ? layer.cut<amx::HALF>(workers.size(), blocks) : layer.cut<TILE_ROWS<P>>(workers.size(), blocks);
   const int64_t chunk = listed ? 48 : 96, chunks = ceil_div(tallest, chunk), panels = w.count;  // Of whole tiles.

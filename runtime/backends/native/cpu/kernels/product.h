@@ -3,7 +3,6 @@
 // The sums of a tile of pairs, some rows i by some columns j, stay in registers. Where only some pairs are wanted, the
 // tiles pass over the rows and columns that have none.
 #pragma once
-#include <numeric>
 #include <vector>
 
 #include "team.h"
@@ -13,8 +12,9 @@ class Product {
  public:
   // `pairs` are those that are wanted, as i n + j. Without it, all are.
   Product(Source a, Source b, Table pairs, int64_t n, float scale, const Rows& out)
-      : a(a.data), b(b.data), in_a(places(a, n)), in_b(places(b, n)), n(n), scale(scale), out(out) {
+      : a(a), b(b), in_a(places(a, n, false)), in_b(places(b, n, true)), n(n), scale(scale), out(out) {
     std::vector<int32_t> row_of(n * n, -1), active;
+    active.reserve(n);
     for (int64_t row = 0; row < out.count; row++) {
       int32_t& first = row_of[pairs.data ? pairs[row] : row];
       if (first < 0) first = row;
@@ -22,15 +22,19 @@ class Product {
     }
     for (int64_t i = 0; i < n; i++)
       if (*std::max_element(row_of.data() + i * n, row_of.data() + (i + 1) * n) >= 0) active.push_back(i);
+    tiles.reserve(ceil_div(active.size(), ROWS) * ceil_div(n, COLUMNS));
     in_even_parts(active, ROWS, [&](const int32_t* i, int rows) { add_tiles(i, rows, row_of.data()); });
   }
 
   void run(Workers workers) const {
     Watch* watch = n > 256 ? workers.watch : nullptr;  // Then one task may take seconds.
     workers.for_each(out.stride / LINE, 2. * out.count * out.stride * (n + 8), [&](int64_t line) {
+      const int64_t next = (line + 1) * LINE, rows = next < out.stride ? std::max(a.stored, b.stored) : 0;
+      int64_t each = ceil_div(rows, std::max<size_t>(1, tiles.size())), fetched = 0;
       for (const Tile& tile : tiles) {
         if (watch) watch->check();
-        for (int64_t at = line * LINE; at < (line + 1) * LINE; at += LANES) tile.kernel(*this, tile, at);
+        fetch(a, fetched, each, next), fetch(b, fetched, each, next), fetched += each;
+        for (int64_t at = line * LINE; at < next; at += LANES) tile.kernel(*this, tile, at);
       }
     });
     for (const auto& [first, row] : repeats) std::copy_n(out[first], out.stride, out[row]);
@@ -44,18 +48,25 @@ class Product {
     int32_t i[ROWS], j[COLUMNS], row[ROWS][COLUMNS];  // The result's row for each pair, or -1.
   };
 
-  const float *a, *b;
-  const std::vector<int64_t> in_a, in_b;  // Where each pair's row starts.
+  const Source a, b;
+  const std::vector<int64_t> in_a, in_b;  // Where each pair's row starts; b's are listed by column.
   const int64_t n;
   const float scale;
   const Rows& out;
   std::vector<Tile> tiles;
   std::vector<std::pair<int32_t, int32_t>> repeats;
 
-  static std::vector<int64_t> places(Source x, int64_t n) {
+  static std::vector<int64_t> places(Source x, int64_t n, bool by_column) {
     std::vector<int64_t> found(n * n);
-    for (int64_t pair = 0; pair < n * n; pair++) found[pair] = x[pair] - x.data;
+    for (int64_t i = 0; i < n; i++)
+      for (int64_t j = 0; j < n; j++) found[by_column ? j * n + i : i * n + j] = x[i * n + j] - x.data;
     return found;
+  }
+
+  // Rows lie far apart, where the CPU does not foresee them. So each tile fetches its share of the next line.
+  static void fetch(Source x, int64_t first, int64_t count, int64_t at) {
+    for (int64_t row = first; row < std::min(x.stored, first + count); row++)
+      __builtin_prefetch(x.data + row * x.stride + at, 0, 2);
   }
 
   template <class Take>
@@ -87,23 +98,25 @@ class Product {
   // One vector of channels, from `at` on.
   template <int R, int C>
   static void multiply(const Product& p, const Tile& tile, int64_t at) {
-    const int64_t n = p.n, *left = p.in_a.data(), *right = p.in_b.data(), *const end = left + n;
-    const float *a = p.a + at, *b = p.b + at;
+    const int64_t *left[R], *right[C];  // At their ends, so that the loop needs no register for its limit.
+    for (int r = 0; r < R; r++) left[r] = in_a_register(p.in_a.data() + (tile.i[r] + 1) * p.n);
+    for (int c = 0; c < C; c++) right[c] = in_a_register(p.in_b.data() + (tile.j[c] + 1) * p.n);
+    const float *a = in_a_register(p.a.data + at), *b = in_a_register(p.b.data + at);
     Floats sums[R][C] = {};
-    for (; left < end; left++, right += n) {
+    for (int64_t k = -p.n; k; k = in_a_register(k + 1)) {
       Floats x[R];
 #pragma GCC unroll 4
-      for (int r = 0; r < R; r++) x[r] = load(a + left[tile.i[r] * n]);
+      for (int r = 0; r < R; r++) x[r] = load(a + left[r][k]);
 #pragma GCC unroll 6
       for (int c = 0; c < C; c++) {
-        const Floats y = load(b + right[tile.j[c]]);
+        const Floats y = load(b + right[c][k]);
 #pragma GCC unroll 4
         for (int r = 0; r < R; r++) sums[r][c] += x[r] * y;
       }
     }
-    float* const result = p.out.data + at;
+    float* const result = in_a_register(p.out.data + at);
     const int64_t stride = p.out.stride;
-    const float scale = p.scale;
+    const Floats scale = all(p.scale);
 #pragma GCC unroll 4
     for (int r = 0; r < R; r++)
 #pragma GCC unroll 6

@@ -174,10 +174,10 @@ struct Rows {
 struct Source {
   const float* data = nullptr;
   const int32_t* index = nullptr;
-  int64_t count = 0, width = 0, stride = 0;
+  int64_t count = 0, stored = 0, width = 0, stride = 0;
 
   Source(const Rows* rows, const Rows* list) {
-    if (rows) data = rows->data, count = rows->count, width = rows->width, stride = count == 1 ? 0 : rows->stride;
+    if (rows) data = rows->data, count = stored = rows->count, width = rows->width, stride = count == 1 ? 0 : rows->stride;
     if (list) index = static_cast<const int32_t*>(list->table().data), count = list->count;
   }
   Source from(int64_t column) const {
