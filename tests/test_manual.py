@@ -101,7 +101,7 @@ def test_every_flag_and_link_in_the_manual_exists():
     others = {"--help", "--standalone", "--nproc-per-node", "--model-repository"}
     for page in PAGES:
         assert set(re.findall(r"(?<![\w!-])--[a-z][\w-]*", page.read_text())) <= flags | others, page
-        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        for path, anchor in re.findall(r"(?<!&)\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / path if path else page
             assert target.exists(), (page, path)
             if anchor:

@@ -256,6 +256,12 @@ class _Translation(Tables):
         return reduce(lambda a, b: self.elementwise("Mul", a, b), parts) if parts else None
 
     def _reduce(self, op: o.Reduce) -> Tensor:
+        if op.how == "mean" and op.x.axes == PAIRS and isinstance(op.counts, o.Diagonal) and not op.keep:
+            # Counting the pairs one by one would take TensorRT two layers more.
+            n, apply = self.made(self.op("ReduceSum", "node_mask", [1]), self.batch, (), 1), self.elementwise
+            on, off = (self.of_values(each.repeat(op.x.width)) for each in np.eye(2))
+            pairs = apply("Mul", n, apply("Add", on, apply("Mul", off, apply("Sub", n, 1))))
+            return apply("Div", self._reduce(op.changed(how="sum")), apply("Max", pairs, 1))
         over = tuple(k for k in range(len(op.x.axes)) if k not in op.keep)
         x, counts = self.bounded(op.x), self._counts(op.x.axes, over, op.counts, op.place)
         if not op.keep and counts:

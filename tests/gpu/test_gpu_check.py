@@ -98,7 +98,7 @@ def test_leaving_out_a_promised_check_exits_3(gpu, check_gpu, monkeypatch, cause
     words = ["--network", "decoder"]
     if cause == "a tool to build":
         monkeypatch.setattr(backends, "build", cannot_build)
-        words, reason = [*words, "--network", "fgnn"], "CUDA toolkit"
+        words, reason = ["--network", "fgnn", "--backend", "native-cuda", "--backend", "inductor-cuda"], "CUDA toolkit"
     elif cause == "a named backend":
         words, reason = ["--network", "ppgn", "--backend", "native-cuda", "--backend", "tensorrt"], "not installed"
     elif cause == "a package":

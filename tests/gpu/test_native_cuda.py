@@ -20,7 +20,7 @@ from graphkiln.runtime.store.bundle import open_bundle
 from graphkiln.train.checkpoint import read_checkpoint
 from graphkiln.train.original import Original
 from graphkiln.train.tasks.graphs.generated import write_graph_text
-from support import ROOT, real_data, ring
+from support import FORMATS, ROOT, real_data, ring
 
 pytestmark = pytest.mark.slow
 
@@ -73,7 +73,7 @@ def test_the_shipped_decoder_runs_from_its_machine_code_and_leaves_no_pass(
     np.testing.assert_array_equal([answer["bit"] for answer in answers], [case.expected > 0 for case in cases])
 
 
-def test_it_builds_with_no_gpu_and_its_engines_hold_no_weights(cli, tiny_bundle, decoder_bundle, tmp_path, monkeypatch):
+def test_it_builds_with_no_gpu_and_its_engines_hold_no_weights(cli, tiny_bundle, tmp_path, monkeypatch):
     command = "build", tiny_bundle, "--backend", "native-cuda", "--engine-dir", tmp_path, "--json"
     built = cli(*command, "--arch", "SM120").json
     assert (built["key"]["device"], built["parity"]["status"], min(built["layers"].values())) == (
@@ -89,7 +89,8 @@ def test_it_builds_with_no_gpu_and_its_engines_hold_no_weights(cli, tiny_bundle,
     assert "--tune needs the GPU itself" in cli(*command, "--arch", "sm_120", "--tune").err
     assert "--tune is for native-cuda" in cli("build", tiny_bundle, "--backend", "tensorrt-rtx", "--tune").err
     assert "--arch is for native-cuda" in cli("build", tiny_bundle, "--backend", "tensorrt", "--arch", "sm_90").err
-    assert "only for a graph's PPGN" in cli("build", decoder_bundle, *command[2:], "--arch", "sm_90").err
+    any_model = FORMATS / "9681b7c/graphical-model/model.kiln"
+    assert "no kernel for maxproduct" in cli("build", any_model, *command[2:], "--arch", "sm_90").err
     monkeypatch.setitem(triton_builder.SHARED_MEMORY, 120, 1)
     refused = cli(*command, "--arch", "sm_120")
     assert (refused.status, "of shared memory, and sm_120 has 1 KB" in refused.err) == (3, True)
