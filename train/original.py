@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from graphkiln.runtime.readers.text.records import Record
 from graphkiln.runtime.tasks.tensors import dims_of
@@ -24,12 +23,12 @@ class Original:
         self.layout = next(iter(self.task.codec.forms.values()))
 
     @torch.inference_mode()
-    def __call__(self, item: Any, weights: dict[str, Tensor] | None = None) -> np.ndarray:
+    def __call__(self, item: Any) -> np.ndarray:
         codec = self.task.codec
         item = codec.accept(item)
         tensors = codec.encode(item)
         inputs = self.task.with_structure(self.task.unpadded(to_torch(self.layout, [tensors], self.real)))
-        output = torch.func.functional_call(self.network, weights, (inputs,)) if weights else self.network(inputs)
+        output = self.network(inputs)
         return codec.finish(item, dims_of(self.layout, tensors), output[0].numpy())
 
 

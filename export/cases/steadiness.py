@@ -4,9 +4,11 @@ An iteration or a repeated layer may never settle on an item, and a normalisatio
 """
 
 import warnings
+from typing import Any
 
 import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 
 from graphkiln.runtime.errors import GraphkilnWarning
 from graphkiln.runtime.parity.comparison import FP32_TOLERANCE, compare
@@ -16,6 +18,7 @@ from graphkiln.train.original import Original
 
 # Another implementation may round several times worse. So the more easily a case is spared, the lower is its limit.
 _OF_THE_DATA, _CORNER, _DRAWN = FP32_TOLERANCE / 2, FP32_TOLERANCE / 4, FP32_TOLERANCE / 32
+_PRODUCTS = "linear", "conv1d", "conv2d", "matmul", "mm", "bmm", "addmm", "einsum"
 
 
 def steady(checkpoint: Checkpoint, cases: list[Case], spread: np.ndarray, *, extend: bool = True) -> list[Case]:
@@ -44,13 +47,27 @@ def steady(checkpoint: Checkpoint, cases: list[Case], spread: np.ndarray, *, ext
 
 
 def _own_errors(checkpoint: Checkpoint, cases: list[Case], spread: np.ndarray) -> list[float]:
-    """One run can be lucky. So a second has some weights raised by their last bit, and all rounding falls otherwise."""
+    """One run can be lucky, so there are two."""
     if not checkpoint.network.amplifies_rounding:
         return [0.0] * len(cases)
-    codec, single, generator = checkpoint.task.codec, Original(checkpoint, "float32"), torch.Generator().manual_seed(0)
-    nudged = {
-        name: weight.detach() * (1 + 2.0**-23 * torch.randint(2, weight.shape, generator=generator))
-        for name, weight in single.network.named_parameters()
-    }
+    codec, single = checkpoint.task.codec, Original(checkpoint, "float32")
     with checkpoint.network.borrowed():
-        return [max(compare(codec, spread, c, single(c.item, each)).worst for each in (None, nudged)) for c in cases]
+        first = [single(case.item) for case in cases]
+        with _RoundingOtherwise():
+            second = [single(case.item) for case in cases]
+    runs = zip(cases, first, second, strict=True)
+    return [max(compare(codec, spread, case, outputs).worst for outputs in both) for case, *both in runs]
+
+
+class _RoundingOtherwise(TorchFunctionMode):
+    """Raises some of each product's results by their last bit. Equal rows then differ, as they may on a backend."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.generator = torch.Generator().manual_seed(0)
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        if getattr(function, "__name__", "") in _PRODUCTS and result.is_floating_point():
+            return result * (1 + 2.0**-23 * torch.randint(2, result.shape, generator=self.generator, dtype=torch.uint8))
+        return result

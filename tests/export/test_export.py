@@ -62,7 +62,7 @@ def test_an_export_that_fails_parity_leaves_the_old_bundle(
 ):
     out, honest = copy(decoder_bundle), Original.__call__
     before = open_bundle(out).digest
-    monkeypatch.setattr(Original, "__call__", lambda *given: honest(*given) + 0.01)
+    monkeypatch.setattr(Original, "__call__", lambda self, item: honest(self, item) + 0.01)
     with pytest.raises(CheckFailed, match="no bundle was written"):
         export(decoder_checkpoint, alist, out=out, batch=1, force=True)
     assert open_bundle(out).digest == before

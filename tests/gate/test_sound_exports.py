@@ -55,7 +55,7 @@ def random_fgnn(rng):
     return Checkpoint(task, randomised(task.network())), graphs
 
 
-@pytest.mark.parametrize("seed", range(100 if LONG else 3))
+@pytest.mark.parametrize("seed", range(100) if LONG else [0, 1, 2, 36])  # The last has `normalise`.
 def test_a_sound_export_of_a_random_architecture_passes(seed, tmp_path, recwarn):
     checkpoint, items = (random_fgnn if seed % 3 == 2 else random_ppgn)(np.random.default_rng(seed))
     write_checkpoint(checkpoint, tmp_path / "c", force=False)
