@@ -23,9 +23,10 @@ class Entries:
                 self.factors_of[i].append(c)
         self.starts, self._shape = np.array(starts), (len(states), max(states, default=1))
         self._factor, self._variable, self._stride = np.array(edges, int).reshape(-1, 3).T.copy()
-        self._edge, state = (np.arange(self._shape[1]) < np.array(states, int)[self._variable, None]).nonzero()
+        has_state = np.arange(self._shape[1]) < np.array(states, int)[:, None]
+        self._edge, state = has_state[self._variable].nonzero()
         self._step, self._slot = state * self._stride[self._edge], self._variable[self._edge] * self._shape[1] + state
-        self.absent = np.where(np.arange(self._shape[1]) < np.array(states, int)[:, None], 0, -np.inf)  # Of states.
+        self.absent = np.where(has_state, 0, -np.inf)
 
     def chosen(self, assignment: Sequence[int]) -> np.ndarray:
         """Each factor's entry."""

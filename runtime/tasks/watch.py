@@ -27,19 +27,22 @@ class Watch:
     """It looks each time that the items have grown eightfold, and stops when it has something to say."""
 
     def __init__(self, codec: Encoder) -> None:
-        self.codec = codec if isinstance(codec, Watched) and codec.is_watched else None
-        self.open = self.codec is not None
+        self._codec = codec if isinstance(codec, Watched) and codec.is_watched else None
         self._items, self._due = list[Any](), 1
 
+    @property
+    def open(self) -> bool:
+        return self._codec is not None
+
     def warnings(self, items: Sequence[Any]) -> list[str]:
-        if not (self.open and self.codec):
+        if (codec := self._codec) is None:
             return []
         self._items += items[: SAMPLE - len(self._items)]
         if len(seen := self._items) < self._due:
             return []
-        accepted = (attempt(self.codec.accept, item) for item in seen)
-        found = self.codec.data_warnings([item for item in accepted if not isinstance(item, InputError)])
+        accepted = (attempt(codec.accept, item) for item in seen)
+        found = codec.data_warnings([item for item in accepted if not isinstance(item, InputError)])
         self._due = min(8 * len(seen), SAMPLE)
         if found or len(seen) >= SAMPLE:
-            self.open, self._items = False, []
+            self._codec, self._items = None, []
         return found
