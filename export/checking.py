@@ -23,11 +23,12 @@ from graphkiln.runtime.store.verdicts import EMULATION, Verdict, checker_of_file
 
 
 def check_new_bundle(
-    bundle: Bundle, private: Sequence[Case], report: Report
+    bundle: Bundle, private: Sequence[Case], trials: Sequence[Case], report: Report
 ) -> tuple[tuple[ParityReport, ...], tuple[Verdict, ...]]:
     """fp32 must pass on all, and a lower precision on one at least.
 
     `private` cases are checked, but not stored. They then decide a lower precision, whose rounding is recorded.
+    The `trials` of a user's module are checked in fp32 too. They have every size, and so test the masks.
     """
     require_same_readings(bundle)
     cases, fingerprints = bundle.cases(), Fingerprints(bundle.path, recording=True)
@@ -36,8 +37,9 @@ def check_new_bundle(
         report(f"verifying {precision}", k, len(precisions))
         with ExitStack() as stack:
             backends = [stack.enter_context(closing(backend)) for backend in _backends(bundle, precision)]
-            on_data = {each: check_parity(each, private, every_bucket=False) for each in backends if private}
-            sound = [each for each in backends if not private or on_data[each].passed]
+            unstored = [*(private or cases), *trials] if trials and precision == "fp32" else private
+            on_data = {each: check_parity(each, unstored, every_bucket=False) for each in backends if unstored}
+            sound = [each for each in backends if not unstored or on_data[each].passed]
             if private and sound and precision != "fp32":
                 cases = _with_rounding(cases, sound)
                 write_cases(bundle.path / GOLDEN, bundle.codec, cases)

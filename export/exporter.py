@@ -5,24 +5,37 @@ import itertools
 import math
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
+from graphkiln.export.capture.blocks import with_blocks
+from graphkiln.export.capture.foreign import foreign_in
 from graphkiln.export.capture.raising import raise_program
+from graphkiln.export.capture.recorder import ByValues
 from graphkiln.export.cases.choice import CASES_FOR_A_BUDGET, choose_cases, sample, sizes_of
 from graphkiln.export.checking import check_new_bundle
-from graphkiln.export.module import accepted, open_module, require_one_scale
-from graphkiln.export.onnx.int8 import calibrate
+from graphkiln.export.module import (
+    accepted,
+    open_module,
+    require_examples,
+    require_exportable,
+    require_one_scale,
+    serve_small_graphs,
+)
+from graphkiln.export.onnx.foreign import converted
+from graphkiln.export.onnx.int8 import calibrate, quantised
 from graphkiln.export.onnx.submodules import explained_in_onnx_runtime, warn_of_what_tensorrt_lacks
 from graphkiln.export.onnx.traced import taps
 from graphkiln.export.onnx.weights import SharedWeights
-from graphkiln.export.onnx.writers import lean_writer, traced_writer
-from graphkiln.export.padding import require_independence
+from graphkiln.export.onnx.writers import Writer, lean_writer, onnx_program, program_writer, traced_writer
+from graphkiln.export.padding import refusal, tried
 from graphkiln.export.planning import plan_buckets
-from graphkiln.export.trials import cases_of_every_size, require_same_answers
+from graphkiln.export.tensors import open_tensors
+from graphkiln.export.trials import cases_of_every_size
 from graphkiln.runtime.errors import GraphkilnWarning, InputError, located
 from graphkiln.runtime.parity.check import ParityReport
 from graphkiln.runtime.parity.comparison import measure_spread
@@ -52,10 +65,11 @@ from graphkiln.runtime.tasks.graphs.encoding import GraphEncoding
 from graphkiln.runtime.tasks.graphs.regression import Target
 from graphkiln.runtime.tasks.tensors import Dims, cover, dims_of
 from graphkiln.train.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
-from graphkiln.train.networks.own_module import borrowed
+from graphkiln.train.networks.own_module import OwnModule, borrowed
 from graphkiln.train.task import Task
 from graphkiln.train.tasks.factors.encoding import FactorEncoding
 from graphkiln.train.tasks.own_loop import with_its_past
+from graphkiln.train.tasks.tensors.task import TensorTask
 
 _REAL_CASES = 128
 _PLANNED_ITEMS = 5000
@@ -87,8 +101,9 @@ def export(
     It checks on `data`, but the cases that it stores are invented. `golden="real"` stores a sample of `data`.
     `options` and `report` are the command line's own: its flags for reading `data`, and its progress bar.
 
-    `checkpoint` may be any `nn.Module`, with its `encoding` and its `classes` or `targets`. The original is then that
-    very object. If padding changes its answer, CheckFailed names the submodule; see docs/own-model.md.
+    `checkpoint` may be any `nn.Module`, and the original is then that very object. `data` is a list of examples, each
+    the arguments of `forward` for one unpadded item: a tuple, or a dict of keywords. Or with an `encoding`, and
+    `classes` or `targets`, it is a list of graphs. See docs/own-model.md.
     """
     out = Path(out)
     check_target(out, force=force, folder=True, inputs=[checkpoint, data])
@@ -105,51 +120,76 @@ def export(
     with ExitStack() as stack:
         if isinstance(checkpoint, nn.Module):
             stack.enter_context(borrowed(checkpoint))
-            loaded, records = open_module(checkpoint, data, encoding, classes, targets)
-            loaded = with_its_past(loaded, checkpoint)
+            loaded, records, program = _open_own(checkpoint, data, encoding, classes, targets)
         elif (encoding, classes, targets) != (None, None, None):
             raise InputError("a checkpoint has its own encoding, classes and targets; give them only with a module")
         else:
             loaded, records = _open(read_checkpoint(checkpoint), data, options or ReadOptions(), count)
-        task, network = loaded.task, loaded.network
-        for name in set(precisions) & set(network.refused):
-            raise InputError(f"precision is {name!r}, but {network.refused[name]}")
+            program = _raised(loaded)
+        task, own = loaded.task, loaded.network if isinstance(loaded.network, OwnModule) else None
         largest, records, sizes = _measure(task, records, max_nodes, report)
         planned = plan_buckets(sizes, largest, task, buckets, batch)
         theirs = task.data_holds_items if isinstance(data, str | os.PathLike) else data is not None
         private, cases = choose_cases(
             loaded, records, sizes, planned, count, report, private=theirs and golden == "generated"
         )
-        spread, trials = measure_spread(task.codec, private or cases), list[Case]()
-        if network.own is not network:  # Ours are tested for these.
+        spread, trials, submodules = measure_spread(task.codec, private or cases), list[Case](), tuple[str, ...]()
+        if own:  # Ours are tested for these.
             require_one_scale(task.codec, private or cases)
-            trials = [*private, *cases, *cases_of_every_size(loaded, largest, spread, report)]
-            with network.borrowed():
-                require_independence(task, network, trials, largest, report)
+            trials = cases_of_every_size(loaded, largest, spread, report)
+            program = tried(loaded, program, [*private, *cases, *trials], spread, planned, report)
+            if isinstance(program, Program):
+                program, submodules = with_blocks(program, own.module)
+            elif "int8" in precisions:
+                raise InputError(f"int8 needs a program, and there is none because of {program.cause}; leave int8 out")
+            elif isinstance(task, TensorTask):  # It is traced as it is, and takes one item.
+                planned = [bucket for bucket in planned if bucket.batch == 1]
 
         folder = stack.enter_context(publish(out, force=force, folder=True))
         splits = loaded.splits and loaded.splits.for_a_bundle()
         write_checkpoint(dataclasses.replace(loaded, splits=splits), folder / CHECKPOINT, force=False)
         write_cases(folder / GOLDEN, task.codec, cases)
-        int8 = calibrate(loaded, private or cases) if "int8" in precisions else {}
-        try:
-            require_same_answers(raised := raise_program(task, network), task.codec, trials, spread)
-            write_program(folder, program := raised)
-            declined = ""
-        except Declined as error:
-            program, declined = None, str(error)
-            warnings.warn(f"the native backends will not run this bundle: {declined}", GraphkilnWarning, stacklevel=2)
-        blocks = _write_onnx(folder, loaded, program, planned, precisions, int8, report)
+        foreign = isinstance(program, Program) and foreign_in(program)
+        declined = str(foreign.declined if foreign else program if isinstance(program, Declined) else "")
+        if isinstance(program, Program) and not foreign:
+            write_program(folder, program)
+        blocks = _write_onnx(folder, loaded, program, planned, precisions, private or cases, report)
         stack.enter_context(explained_in_onnx_runtime())
         if declined:
+            warnings.warn(f"the native backends will not run this bundle: {declined}", GraphkilnWarning, stacklevel=2)
             warn_of_what_tensorrt_lacks(folder / onnx_name(planned[0], precisions[0]))
         manifest = BundleManifest(
             dump_codec(task.codec), precisions, tuple(planned), blocks, budget, tuple(spread.tolist()), (), declined
         )
+        manifest = dataclasses.replace(manifest, smallest=own.smallest if own else {}, submodules=submodules)
         write_manifest(folder, "bundle", manifest)
-        reports, verdicts = check_new_bundle(open_bundle(folder), private, report)
+        reports, verdicts = check_new_bundle(open_bundle(folder), private, trials, report)
         write_manifest(folder, "bundle", dataclasses.replace(manifest, verdicts=verdicts))
     return reports
+
+
+def _raised(checkpoint: Checkpoint) -> Program | Declined:
+    try:
+        return raise_program(checkpoint.task, checkpoint.network)
+    except Declined as declined:
+        return declined
+
+
+def _open_own(
+    module: nn.Module, data: Any, encoding: Any, classes: Any, targets: Any
+) -> tuple[Checkpoint, list[Record], Program | Declined]:
+    require_exportable(module)
+    require_examples(data)
+    try:
+        if (encoding, classes, targets) == (None, None, None):
+            return open_tensors(module, list(data))
+        checkpoint, records = open_module(module, data, encoding, classes, targets)
+        if isinstance(program := _raised(checkpoint), ByValues):
+            raise program
+    except Declined as declined:
+        raise refusal(declined) from None
+    serve_small_graphs(checkpoint)
+    return with_its_past(checkpoint, module), records, program
 
 
 def _open(
@@ -185,19 +225,26 @@ def _measure(
 def _write_onnx(
     folder: Path,
     checkpoint: Checkpoint,
-    program: Program | None,
+    program: Program | Declined,
     buckets: list[Bucket],
     precisions: tuple[str, ...],
-    int8: Mapping[str, nn.Module],
+    cases: Sequence[Case],
     report: Report,
 ) -> tuple[str, ...]:
-    weights = SharedWeights(folder)
+    weights, codec, is_own = SharedWeights(folder), checkpoint.task.codec, isinstance(checkpoint.network, OwnModule)
+    int8 = calibrate(checkpoint, cases) if "int8" in precisions and not is_own else {}
     jobs = list(itertools.product(precisions, dict.fromkeys(bucket.form for bucket in buckets)))
     blocks = tuple[str, ...]()
     for k, (precision, form) in enumerate(jobs):
         report(f"writing ONNX files in {precision}", k, len(jobs))
         first, *_ = shapes = [bucket for bucket in buckets if bucket.form == form]
-        own = program and lean_writer(program, checkpoint.task.codec, first, precision)
+        if isinstance(program, Program) and is_own:
+            lowered = quantised(program, codec, cases) if precision == "int8" else program
+            if precision == "int8" or foreign_in(program):
+                write_program(folder, converted(lowered), onnx_program(precision))
+            own: Writer | None = program_writer(lowered, codec, first, precision)
+        else:
+            own = lean_writer(program, codec, first, precision) if isinstance(program, Program) else None
         own = own or traced_writer(checkpoint, form, precision, int8)
         blocks = own.blocks
         for bucket in shapes:

@@ -1,4 +1,6 @@
-"""Shows that a module's answer depends on neither padding, batch mates nor chance; or finds the layer where it does.
+"""Decides how a user's module is padded: by the masks of its program, or failing that by its own.
+
+For those, it shows that the answer depends on neither padding, batch mates nor chance; or finds where it does.
 
 Everything runs in float64, where a sound module's answers agree to about 1e-15, so a leak far below the tolerance of
 parity still shows.
@@ -15,13 +17,20 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from graphkiln.runtime.errors import CheckFailed
+from graphkiln.export.onnx.writers import program_writer
+from graphkiln.export.trials import require_same_answers
+from graphkiln.runtime.errors import CheckFailed, WorkFailed
 from graphkiln.runtime.parity.comparison import FP32_TOLERANCE, compare, measure_spread
+from graphkiln.runtime.program.program import Program
+from graphkiln.runtime.program.types import Declined
 from graphkiln.runtime.progress import Report
+from graphkiln.runtime.store.bundle import Bucket
 from graphkiln.runtime.store.golden import Case
 from graphkiln.runtime.tasks.tensors import Dims, Tensors, cover, dims_of, pad
+from graphkiln.train.checkpoint import Checkpoint
 from graphkiln.train.networks.base import Network
 from graphkiln.train.task import Task
+from graphkiln.train.tasks.tensors.task import TensorTask
 
 _LEAK = FP32_TOLERANCE / 100
 _SAME_VALUE = 1e-9  # Of a tensor's largest.
@@ -44,7 +53,39 @@ class _Call:
     outputs: list[np.ndarray]
 
 
-def require_independence(task: Task, module: Network, cases: Sequence[Case], largest: Dims, report: Report) -> None:
+def tried(
+    checkpoint: Checkpoint,
+    program: Program | Declined,
+    cases: Sequence[Case],
+    spread: np.ndarray,
+    buckets: Sequence[Bucket],
+    report: Report,
+) -> Program | Declined:
+    """The program, if it answers as the module does. Otherwise why not, if the module can do without one."""
+    task, largest = checkpoint.task, cover([bucket.dims for bucket in buckets])
+    try:
+        if isinstance(program, Declined):
+            raise program
+        require_same_answers(program, checkpoint, cases, spread)
+        program_writer(program, task.codec, Bucket(buckets[0].form, 1, largest, 0), "fp32")
+        return program
+    except Declined as error:
+        declined = error
+    if isinstance(task, TensorTask) and largest:
+        raise refusal(declined)
+    if not isinstance(task, TensorTask):
+        with checkpoint.network.borrowed():
+            if leak := _first_leak(task, checkpoint.network, cases, largest, report):
+                raise CheckFailed(f"{refusal(declined)}. With no masks but the module's own, {leak}")
+    return declined
+
+
+def refusal(declined: Declined) -> WorkFailed:
+    remedy = declined.remedy or "write that step with other operators"
+    return WorkFailed(f"no bundle was written, because of {declined.cause}; {remedy}")
+
+
+def _first_leak(task: Task, module: Network, cases: Sequence[Case], largest: Dims, report: Report) -> str | None:
     codec, network = task.codec, module.frozen(torch.float64)
     layout, spread = next(iter(codec.forms.values())), measure_spread(codec, cases)
     items = [codec.encode(case.item) for case in cases]
@@ -75,10 +116,8 @@ def require_independence(task: Task, module: Network, cases: Sequence[Case], lar
             if found.worst > _LEAK:
                 alone = partial(run, [items[k]], cover([sizes[k]]), 1)
                 where = _first_to_move(*(_calls(module.own, each) for each in (alone, changed)))
-                raise CheckFailed(
-                    f"{cause} changes the module's answer, so no bundle was written. {where}. "
-                    f"On {case.name}, {found.describe()}. {_REMEDIES[cause]}"
-                )
+                return f"{cause} changes its answer. {where}. On {case.name}, {found.describe()}. {_REMEDIES[cause]}"
+    return None
 
 
 def _calls(module: nn.Module, run: Any) -> list[_Call]:

@@ -3,7 +3,6 @@
 import json
 import warnings
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -19,15 +18,16 @@ from graphkiln.export.cases.choice import invented_records, make_cases
 from graphkiln.export.cases.steadiness import steady
 from graphkiln.export.onnx.int8 import calibrate
 from graphkiln.export.onnx.plain_inputs import PlainInputs, plain_inputs
+from graphkiln.export.onnx.plain_tensors import PlainTensors
 from graphkiln.export.onnx.traced import specialise, taps, to_onnx
-from graphkiln.export.onnx.writers import lean_writer, traced_writer
+from graphkiln.export.onnx.writers import stored_writer, traced_writer
 from graphkiln.export.static import capture_at
 from graphkiln.runtime import limits
 from graphkiln.runtime.backends.base import Backend
 from graphkiln.runtime.backends.onnxruntime.cpu import OnnxRuntimeCpu
 from graphkiln.runtime.backends.onnxruntime.emulation import emulated
 from graphkiln.runtime.backends.onnxruntime.library import ort
-from graphkiln.runtime.errors import BackendUnavailable, CheckFailed, GraphkilnWarning, InputError
+from graphkiln.runtime.errors import CheckFailed, GraphkilnWarning, InputError
 from graphkiln.runtime.parity.check import ParityReport, check_parity
 from graphkiln.runtime.parity.comparison import FP32_TOLERANCE
 from graphkiln.runtime.progress import Report, silent
@@ -39,6 +39,7 @@ from graphkiln.runtime.store.golden import Case
 from graphkiln.runtime.store.verdicts import checker_of_files
 from graphkiln.runtime.tasks.codec import Codec
 from graphkiln.runtime.tasks.graphs.properties import AssayCodec, PropertyCodec
+from graphkiln.runtime.tasks.modules.codec import TensorCodec
 from graphkiln.runtime.tasks.tensors import Dims, Tensors, corner, dims_of, pad
 from graphkiln.train.checkpoint import Checkpoint, read_checkpoint
 
@@ -52,7 +53,8 @@ class SingleFile:
     out: str
     bytes: int
     inputs: dict[str, dict[str, Any]]
-    output: tuple[int, ...]
+    output: tuple[int, ...]  # The shape of the first of the `outputs`.
+    outputs: dict[str, tuple[int, ...]]
     metadata: dict[str, Any]
     parity: ParityReport
 
@@ -66,7 +68,12 @@ def write_single_file(
     precision = bundle.choose_precision(precision)
     checkpoint = None if bundle.checkpoint_manifest().module else read_checkpoint(path)
     bundle.require_not_refused(checker_of_files(precision), precision)
-    plain = plain_inputs(bundle.codec, _dims(bundle, nodes, checkpoint is None))
+    dims, codec = _dims(bundle, nodes, checkpoint is None), bundle.codec
+    plain = (
+        PlainTensors(codec, dims, bundle.manifest.smallest)
+        if isinstance(codec, TensorCodec)
+        else plain_inputs(codec, dims)
+    )
     bucket = Bucket(next(iter(bundle.codec.forms)), batch, plain.dims, 0.0)
     _require_one_file(ir.load(bundle.onnx_file(bundle.manifest.buckets[0], precision)))
     cases = _cases(bundle, checkpoint, bucket, plain, report)
@@ -86,7 +93,8 @@ def write_single_file(
         note = f"the answers are so large that float32 rounds them by up to {runner.rounding:.2g} standard deviations"
         warnings.warn(f"{note}; predict scales them in float64", GraphkilnWarning, stacklevel=2)
     inputs = {name: {"type": x.dtype, "shape": (batch, *x.shape(plain.dims))} for name, x in plain.layout.items()}
-    return SingleFile(str(out), out.stat().st_size, inputs, _output_shape(plain, batch), metadata, parity)
+    outputs = {str(value.name): tuple(value.shape.numpy()) for value in model.graph.outputs if value.shape}
+    return SingleFile(str(out), out.stat().st_size, inputs, next(iter(outputs.values())), outputs, metadata, parity)
 
 
 def _require_one_file(model: ir.Model) -> None:
@@ -105,7 +113,13 @@ def _dims(bundle: Bundle, nodes: int | None, module: bool) -> Dims:
         return bundle.largest
     require(axis, "--nodes", nodes, "left out, since this model's items all have one size")
     most = bundle.largest[str(axis)] if module or axis != "nodes" else limits.NODES
-    require(1 <= nodes <= most, "--nodes", nodes, f"from 1 to {most}; for more, export again with a larger --max-nodes")
+    least = max(1, bundle.manifest.smallest.get(str(axis), 1))
+    require(
+        least <= nodes <= most,
+        "--nodes",
+        nodes,
+        f"from {least} to {most}; for more, export again with a larger --max-nodes",
+    )
     first = next(iter(bundle.codec.forms))
     holding = [b for b in bundle.manifest.buckets if b.form == first and b.dims[str(axis)] >= nodes]
     return (min(holding, key=lambda bucket: bucket.cost).dims if holding else bundle.largest) | {str(axis): nodes}
@@ -154,10 +168,12 @@ def _network(bundle: Bundle, checkpoint: Checkpoint | None, bucket: Bucket, prec
     if bucket in bundle.manifest.buckets:
         return loaded(bundle.onnx_file(bucket, precision))
     if (file := bundle.path / any_shape_name(precision)).exists():
+        require(
+            not isinstance(bundle.codec, TensorCodec), "--batch", bucket.batch, "1, since this module has no program"
+        )
         return specialise(loaded(file), bundle.codec.forms[bucket.form], bucket)
-    with suppress(BackendUnavailable):
-        if lean := lean_writer(bundle.program(), bundle.codec, bucket, precision):
-            return lean.write(bucket)
+    if lean := stored_writer(bundle, bucket, precision):
+        return lean.write(bucket)
     if not checkpoint:
         raise InputError(
             f"the code of {bundle.checkpoint_manifest().module} needs its sizes as numbers, so it has been traced "
@@ -206,9 +222,12 @@ def _joined(plain: PlainInputs, network: ir.Model, bucket: Bucket) -> ir.Model:
     graph.extend(nodes)
     scaled = tape.op("Add", [tape.op("Where", [real, tape.op("Mul", [raw, scale]), zero]), offset])
     scaled.name, scaled.shape, scaled.type = _SCALED, raw.shape, raw.type
-    output = tape.op("Identity", [_results(plain.codec, tape, scaled)])
-    output.name, output.shape, output.type = OUTPUT, ir.Shape(_output_shape(plain, bucket.batch)), raw.type
-    graph.outputs[:], graph.name = [output], bucket.form
+    if isinstance(plain, PlainTensors):
+        outputs = list(plain.split(tape, scaled, bucket.batch))
+    else:
+        outputs = [output := tape.op("Identity", [_results(plain.codec, tape, scaled)])]
+        output.name, output.shape, output.type = OUTPUT, ir.Shape(_output_shape(plain, bucket.batch)), raw.type
+    graph.outputs[:], graph.name = outputs, bucket.form
     common.NameFixPass()(model)
     common.RemoveUnusedNodesPass()(model)
     return model
@@ -274,6 +293,12 @@ class _Runner(Backend):
         for start in range(0, len(items), self.batch):
             own = [self.codec.accept(item) for item in items[start : start + self.batch]]
             feeds = pad(self.plain.layout, [self.plain.arrays(item) or {} for item in own], self.plain.dims, self.batch)
+            if isinstance(plain := self.plain, PlainTensors):
+                outputs = self.session.run(list(plain.outputs), feeds)
+                answers += [
+                    plain.joined(rows, item.sizes).astype(float) for item, *rows in zip(own, *outputs, strict=False)
+                ]
+                continue
             outputs = self.session.run([OUTPUT, _SCALED, _UNSCALED], feeds)
             for item, results, output, raw in zip(own, *outputs, strict=False):
                 answers.append(exact := self.codec.finish(item, self.encode(item)[1], raw))

@@ -28,9 +28,14 @@ def check_nodes(size: int, held: int) -> None:
     check_held(size, "nodes", held)
 
 
-def check_held(size: int, axis: str, most: int) -> None:
+def check_held(size: int, axis: str, most: int, least: int = 0) -> None:
+    if size < least:
+        raise InputError(
+            f"the item has {size} {axis}, and the bundle needs at least {least}; "
+            "if the module can answer so small an item, export it again with one among the examples"
+        )
     if size > most:
         raise InputError(
             f"the item has {size} {axis}, and the bundle holds at most {most}; "
-            "export it again with a larger --max-nodes"
+            f"export it again with {'examples of several sizes' if least == most else 'a larger --max-nodes'}"
         )

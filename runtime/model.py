@@ -14,10 +14,11 @@ import numpy as np
 from graphkiln.runtime.backends.base import Backend
 from graphkiln.runtime.errors import CheckFailed, GraphkilnError, GraphkilnWarning, InputError
 from graphkiln.runtime.parity.serving import open_backend
-from graphkiln.runtime.readers.text.records import Record
+from graphkiln.runtime.readers.text.records import Record, attempt
 from graphkiln.runtime.store.bundle import open_bundle
 from graphkiln.runtime.tasks.decoding.codec import DecoderCodec
 from graphkiln.runtime.tasks.graphs.convert import is_dataset
+from graphkiln.runtime.tasks.modules.codec import TensorCodec
 from graphkiln.runtime.tasks.watch import SAMPLE, Watch
 
 # Items are encoded and grouped this many at a time, which bounds the memory of a long stream.
@@ -79,8 +80,13 @@ class Model:
         Factor graphs differ in size, so they get a list with an array (variables, classes) for each. So do
         graphs, if the model answers for each node or pair: (n, outputs) or (n, n, outputs).
 
+        A bundle that was exported from tensors takes items like its examples. It gives a list, with what the module
+        returns for each, as NumPy arrays.
+
         It warns once if its first 512 items are unlike those of training, as with another numbering of labels.
         """
+        if isinstance(codec := self._backend.codec, TensorCodec):
+            return self._returned(codec, items)
         if self._watch.open:
             items = self._watched(items)
         if type(items) is list and (answers := self._backend.answer_compiled(items)) is not None:
@@ -90,6 +96,18 @@ class Model:
         if output.varies:
             return outputs
         return self._backend.codec.results(np.array(outputs) if outputs else np.empty((0, *output.shape({}))))
+
+    def _returned(self, codec: TensorCodec, items: Iterable[Any]) -> list[Any]:
+        if hasattr(items, "shape"):
+            raise InputError("predict takes a list of items, not one tensor; pass [item]")
+        if type(items) is list and len(items) == 1:  # Without the bookkeeping of a stream, unless it fails.
+            with suppress(InputError):
+                [outputs] = self._backend.run_encoded([self._backend.encode(item := codec.accept(items[0]))[0]])
+                if np.isfinite(outputs).all():
+                    return [codec.returned(item, outputs)]
+        each = enumerate(_each_of(items))
+        records = (Record(attempt(codec.accept, item), place=f"item {index}") for index, item in each)
+        return [codec.returned(record.item, outputs) for record, outputs in stream(self, records)]
 
     def _watched(self, items: Iterable[Any]) -> Iterable[Any]:
         first = list(islice(rest := _each_of(items), SAMPLE))

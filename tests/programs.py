@@ -17,10 +17,10 @@ from graphkiln.runtime.program.interpreter import interpret
 from graphkiln.runtime.program.program import Program
 from graphkiln.runtime.program.types import Type, is_fixed, rows_of
 from graphkiln.runtime.store.bundle import Bucket
-from graphkiln.runtime.tasks.tensors import corner, cover, dims_of, pad
+from graphkiln.runtime.tasks.tensors import cover, dims_of, pad
 from stock import NETWORKS
 
-NODES, PAIRS = ("nodes",), ("nodes", "nodes")
+NODES, PAIRS, TRIPLES = ("nodes",), ("nodes",) * 2, ("nodes",) * 3
 TASKS = "ppgn", "nodes, max", "pairs", "distances", "labeller", "motion"
 
 
@@ -47,12 +47,14 @@ def in_onnx(program, codec, form, items, precision="fp32"):
         return None
     session = ort.InferenceSession(emulated(writer.write(bucket)), providers=["CPUExecutionProvider"])
     [padded] = session.run(None, pad(layout, items, bucket.dims, bucket.batch))
-    return [row[corner(codec.output.shape(own))] for row, own in zip(padded, sizes, strict=False)]
+    return [codec.output.unpadded(row, bucket.dims, own) for row, own in zip(padded, sizes, strict=False)]
 
 
 def as_a_bundle(program, codec, largest):
     """All of one that native-cuda reads."""
-    return SimpleNamespace(codec=codec, largest=largest, program=lambda: program, manifest=SimpleNamespace(buckets=()))
+    return SimpleNamespace(
+        codec=codec, largest=largest, program=lambda: program, manifest=SimpleNamespace(buckets=(), smallest={})
+    )
 
 
 def on_the_gpu_kernels(program, codec, items):
@@ -81,11 +83,11 @@ class _Drawing:
         self.rng, self.output = rng, codec.output.type
         inputs = {name: o.Input(name, spec.type) for name, spec in codec.program_inputs.items()}
         self.indices, self.rules = [], [self.linear] * 3 + [self.pointwise] * 3 + [self.layer_norm, self.pick]
-        self.rules += [self.join, self.reduce, self.standardise, self.spread]
+        self.rules += [self.join, self.reduce, self.standardise, self.spread, self.dot, self.softmax, self.mix]
         if "index0" in inputs:
             self.values = [o.Gather(inputs["table"], inputs["index0"]), o.Diagonal("nodes")]
             self.values += [inputs["distance"]] if "distance" in inputs else []
-            self.rules += [self.product, self.product, self.spread]
+            self.rules += [self.product, self.product, self.spread, self.triangle, self.lookup]
         elif "poses" in inputs:
             self.values = [o.Reshape(inputs["poses"], Type((6, 5), 6))]
             self.rules += [self.reshape, self.gather, self.scatter, self.stack]
@@ -161,6 +163,8 @@ class _Drawing:
             return o.apply(function, *[self.partner(x)] * (function == "divide"), positive)
         if function in ("greater", "equal"):  # Rounding must not decide it.
             return o.apply(function, o.apply("maximum", x, 0.37) if function == "equal" else x, 0.37)
+        if function == "floor":
+            return o.apply(function, o.apply("add", x, 0.317))
         if function == "where":
             return o.apply(function, o.apply("greater", x, 0.21), self.partner(x), self.partner(x))
         xs = [o.apply("tanh", x) if function == "exp" else x, self.partner(x)][: FUNCTIONS[function].arity]
@@ -194,6 +198,39 @@ class _Drawing:
 
     def product(self, x):
         return o.Product(self.to(x, PAIRS), self.other(PAIRS, x.width), 0.25)
+
+    def share(self, x):
+        return self.one_of([count for count in (1, 2, 3, 4, 8, x.width) if x.width % count == 0])
+
+    def some_axes(self, x):
+        return tuple(k for k in range(len(x.axes)) if self.rng.random() < 0.5)
+
+    def dot(self, x):
+        return o.apply("tanh", o.Dot(x, self.other(x.axes, x.width), self.share(x)))
+
+    def softmax(self, x):
+        return o.Softmax(x, self.some_axes(x))
+
+    def mix(self, x):
+        return o.apply("multiply", o.Mix(self.other(x.axes, self.share(x)), x, self.some_axes(x)), 0.1)
+
+    def triangle(self, x):
+        def on_triples(width):
+            axes = self.one_of([PAIRS, PAIRS, NODES])
+            return o.Spread(self.other(axes, width), TRIPLES, tuple(self.rng.permutation(3)[: len(axes)].tolist()))
+
+        width, keeps = self.one_of([6, 16, 32, 64]), [(0, 1), (0, 2), (1, 2)]
+        scores = o.Dot(on_triples(width), on_triples(width), self.one_of([1, 2, width // 2]))
+        weights = o.Softmax(o.apply("tanh", o.apply("add", scores, on_triples(1))), keep := self.one_of(keeps))
+        if self.rng.random() < 0.3:
+            return o.Reduce(weights, self.one_of(["max", "mean"]), keep)
+        return o.Mix(weights, on_triples(width), self.one_of([keep] * 4 + keeps))
+
+    def lookup(self, x):
+        halves = o.Index(o.apply("floor", o.apply("multiply", o.Position("nodes"), 0.5)), "nodes")
+        if self.rng.random() < 0.5:
+            return o.Scatter(self.to(x, NODES), halves, self.one_of(["max", "sum"]))
+        return o.Gather(self.to(x, PAIRS), o.Index(o.Position("nodes"), "nodes", halves))
 
     def reshape(self, x):
         if x.axes and x.axes[-1] * x.width < 100:

@@ -6,6 +6,7 @@ import json
 import re
 import tempfile
 import warnings
+import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import chain
@@ -18,6 +19,7 @@ from graphkiln.runtime.errors import ENCODING_HINT, UNDECODED, GraphkilnWarning,
 from graphkiln.runtime.readers.text.records import Record, field_name
 from graphkiln.runtime.tasks.codec import Codec
 from graphkiln.runtime.tasks.graphs.properties import PropertyCodec
+from graphkiln.runtime.tasks.modules.codec import TensorCodec
 from graphkiln.runtime.tasks.motion.codec import MotionCodec
 from graphkiln.tools.formatting import shown, to_json
 
@@ -35,10 +37,23 @@ def writer_for(out: Path | None, codec: Codec, *, skipping: bool, keep: bool = F
     as_csv = partial(write_csv, error_column=skipping, keep=keep)
     writers: dict[str, Writer] = {".csv": as_csv, ".jsonl": partial(write_jsonl, keep=keep), ".npy": write_npy}
     writers |= {".bvh": write_bvh} if isinstance(codec, MotionCodec) else {}
+    if isinstance(codec, TensorCodec):
+        writers = {name: own for name, own in writers.items() if name != ".npy"} | {".npz": write_npz}
     suffix = out.suffix.lower() if out else ".jsonl" if jsonl else ""
     if keep and suffix in writers and suffix not in (".csv", ".jsonl"):
         raise InputError(f"{out}: a {suffix} file has no room for --keep-columns; use .csv or .jsonl")
-    if suffix not in writers and suffix in (".bvh", ".json", ".npz", ".tsv", ".xlsx", ".parquet", ".gz", ".xz", ".bz2"):
+    if suffix not in writers and suffix in (
+        ".bvh",
+        ".json",
+        ".npy",
+        ".npz",
+        ".tsv",
+        ".xlsx",
+        ".parquet",
+        ".gz",
+        ".xz",
+        ".bz2",
+    ):
         raise InputError(f"{out}: answers cannot be written as {suffix}; use {', '.join(writers)}")
     return writers.get(suffix, as_csv)
 
@@ -70,8 +85,8 @@ def write_csv(stream: IO[bytes], codec: Codec, answers: Answers, *, error_column
             else:
                 yield record, [*cells(record, outputs).values(), *[""] * error_column]
 
-    first, answers = _first_answer(answers)
-    names = list(cells(Record(None), first))
+    record, first, answers = _first_answer(answers)
+    names = list(cells(Record(record.item), first))
     names += [_unused("error", names)] * error_column  # A regression's target may have that name.
     text = io.TextIOWrapper(stream, encoding="utf-8", newline="")
     try:
@@ -112,7 +127,7 @@ def _unused(name: str, taken: Iterable[str]) -> str:
 
 def write_npy(stream: IO[bytes], codec: Codec, answers: Answers) -> None:
     """The header has room for any number of rows, and is written again when that is known."""
-    first, answers = _first_answer(answers)
+    _, first, answers = _first_answer(answers)
     like, count = np.ascontiguousarray(codec.results(first)), 0
     blank = np.full_like(like, np.nan if like.dtype.kind == "f" else np.iinfo(like.dtype).max)
     header = np.lib.format.header_data_from_array_1_0(like[None])
@@ -127,7 +142,25 @@ def write_npy(stream: IO[bytes], codec: Codec, answers: Answers) -> None:
     np.lib.format.write_array_header_1_0(stream, header | {"shape": (count, *like.shape)})
 
 
+def write_npz(stream: IO[bytes], codec: Any, answers: Answers) -> None:
+    """The array "ID/NAME" is that output of that item. One that was skipped has "ID/error"."""
+    seen = set[str]()
+    with zipfile.ZipFile(stream, "w") as file:
+        for record, outputs in answers:
+            if not re.fullmatch(r"\w[\w. -]*", name := str(record.id)) or name in seen:
+                raise InputError(f"{record.place}: the id {name!r:.60} is no unique, plain name for a .npz; use .jsonl")
+            seen.add(name)
+            arrays = (
+                {"error": np.array(outputs)} if isinstance(outputs, str) else codec.named_outputs(record.item, outputs)
+            )
+            for key, array in arrays.items():
+                with file.open(f"{name}/{key}.npy", "w", force_zip64=True) as member:
+                    np.lib.format.write_array(member, array, allow_pickle=False)
+
+
 def answer_of(codec: Codec, record: Record, outputs: np.ndarray) -> dict[str, Any]:
+    if isinstance(codec, TensorCodec):
+        return {name: x.tolist() for name, x in codec.named_outputs(record.item, outputs).items()}
     return codec.answer(outputs) | (codec.remarks(record) if isinstance(codec, PropertyCodec) else {})
 
 
@@ -136,13 +169,13 @@ def _row(codec: Codec, record: Record, outputs: np.ndarray | str) -> dict[str, A
     return {"id": to_json(record.id)} | found
 
 
-def _first_answer(answers: Answers) -> tuple[np.ndarray, Answers]:
-    """The first outputs, which give the columns; and all the answers again."""
+def _first_answer(answers: Answers) -> tuple[Record, np.ndarray, Answers]:
+    """The first record that has outputs, and those, which give the columns; and all the answers again."""
     passed = []
     for record, outputs in answers:
         passed.append((record, outputs))
         if not isinstance(outputs, str):
-            return outputs, chain(passed, answers)
+            return record, outputs, chain(passed, answers)
     raise InputError("there is no answer to write")
 
 

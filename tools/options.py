@@ -2,6 +2,9 @@
 
 import functools
 import inspect
+import pkgutil
+import re
+import sys
 import tomllib
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -27,6 +30,9 @@ Precision = Annotated[
 ]
 EngineDir = Annotated[Path | None, Option(help="Keep engines here, not in the bundle, which may then be read-only.")]
 Threads = Annotated[int | None, Option(min=1, max=limits.THREADS, help="CPU threads; by default all cores.")]
+Module = Annotated[
+    str, Option(metavar="PACKAGE:FACTORY", help="For a bundle of your own module: a function that returns it, trained.")
+]
 Force = Annotated[bool, Option("--force", help="Replace the output if it exists.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Settings = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a setting. Repeatable.")]
@@ -78,6 +84,25 @@ def read_options(
             raise InputError(f"--label-map sends {theirs} to both {mapping[theirs]} and {ours}; choose one")
     parts = tuple(part.lower().replace("_", "-") for part in split(ignore))
     return ReadOptions(given(label_map=mapping, ignore=parts, **others), keep_bad)
+
+
+def own_module(name: str) -> object:
+    """What `--module` names, if it is given. The working folder is searched too, as `python -m` does."""
+    if not name:
+        return None
+    from torch import nn
+
+    from graphkiln.train.networks.own_module import explained
+
+    if not re.fullmatch(r"[\w.]+:[\w.]+", name):
+        raise InputError(f"--module is {name!r}, but must be package:factory, such as models.ppgn:load_trained")
+    sys.path.insert(0, "")
+    with explained(f"--module {name}"):
+        found = pkgutil.resolve_name(name)
+        found = found if isinstance(found, nn.Module) else found()
+    if not isinstance(found, nn.Module):
+        raise InputError(f"--module {name} gives a {type(found).__name__}; let it return the module")
+    return found
 
 
 def given(**flags: Any) -> dict[str, Any]:

@@ -79,7 +79,7 @@ def read_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
     if manifest.module:
         raise BackendUnavailable(
             f"this needs the PyTorch original, and a bundle holds none of the code of {manifest.module}; "
-            "to check other items or change the bundle, pass the module to graphkiln.export.export again"
+            "`verify` and `bench` take it as --module package:factory, and anything else needs a new export"
         )
     with located(folder / NAME):
         network = task.network().eval()

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -15,7 +14,10 @@ from graphkiln.runtime.program.types import expect
 def pointwise(formula: Callable[..., o.Op], *views: View) -> View:
     """In the layout of the one that stores most."""
     first = max(alike := aligned(views), key=_weight)
-    rows, channels = first.split()
+    varying = {
+        own for own, *all_ in zip(first.parts, *(x.parts for x in alike), strict=True) if any(p.stored for p in all_)
+    }
+    rows, channels = ([part for part in side if part in varying] for side in first.split())
     return placed(formula(*(_as(view, first, rows, channels) for view in alike)), first.dims, rows, channels)
 
 
@@ -41,6 +43,8 @@ def reduced(view: View, dims: Sequence[int], how: o.Pooling) -> View:
     """Each of the `dims` stays, with a length of 1."""
     if not (over := _parts(view, dims)):
         return view
+    if (first := [k for k in dims if all(map(view.is_row, view.dims[k]))]) and 0 < len(_parts(view, first)) < len(over):
+        return reduced(reduced(view, first, how), dims, how)  # Along the rows first, while they are wide.
     if how != "max" and not any(map(view.is_row, over)) and all(view.is_row(p) or p in over for p in view.parts):
         weight = np.full((size_of(over), 1), 1 / size_of(over) if how == "mean" else 1, np.float32)
         flat = view.with_dims([tuple(part for part in view.parts if part not in over), tuple(over)])
@@ -49,6 +53,15 @@ def reduced(view: View, dims: Sequence[int], how: o.Pooling) -> View:
     rows, channels = view.split(rows=over)
     op = o.Reduce(view.laid_out(rows, channels), how, tuple(k for k, part in enumerate(rows) if part not in over))
     return placed(op, _without(view, dims), [part for part in rows if part not in over], channels)
+
+
+def softmax(view: View, dim: int) -> View:
+    if not any(map(view.is_row, over := view.dims[dim])):
+        powers = pointwise(lambda a, b: o.apply("exp", o.apply("subtract", a, b)), view, reduced(view, [dim], "max"))
+        return pointwise(partial(o.apply, "divide"), powers, reduced(powers, [dim], "sum"))
+    rows, channels = view.split(rows=over)
+    keep = tuple(k for k, part in enumerate(rows) if part not in over)
+    return placed(o.Softmax(view.laid_out(rows, channels), keep), view.dims, rows, channels)
 
 
 def with_counts(view: View, counts: View) -> tuple[o.Op, o.Op, View, list[Part]]:
@@ -67,6 +80,11 @@ def on_channels(view: View, dims: Sequence[int], make: Callable[[o.Op], o.Op]) -
 
 
 def joined(views: Sequence[View], dim: int) -> View:
+    if any(part.named for view in views for part in view.dims[dim]):
+        alike = len({tuple(part.axis for part in view.dims[dim]) for view in views}) == 1
+        expect(alike, "a join along one of the item's sizes")
+        view = joined([view.with_dim(dim, (), view.dims[dim]) for view in views], dim)
+        return view.with_dims([*view.dims[:dim], view.dims[dim] + view.dims[dim + 1], *view.dims[dim + 2 :]])
     views = aligned(views, skip=[dim])
     rest = [view.with_dims(_without(view, [dim])) for view in views]
     first = max(rest, key=_weight)
@@ -90,6 +108,11 @@ def sliced(view: View, dim: int, chosen: range) -> View:
 
 def diagonal(view: View, first: int, second: int) -> View:
     """It becomes the last dimension."""
+    if not any(part.named for part in (*view.dims[first], *view.dims[second])):
+        view = view.merged(first).merged(second)
+        step = sum(part.step for part in (*view.dims[first], *view.dims[second]))
+        last = fixed(min(view.shape[first], view.shape[second]), step)
+        return view.with_dims([*(dim for k, dim in enumerate(view.dims) if k not in (first, second)), last])
     view = view.again()
     axes = [[part.axis for part in view.dims[k]] for k in (first, second)]
     expect(axes[0] == axes[1] and len(axes[0]) == 1 and view.dims[first][0].named, "this diagonal")
@@ -120,9 +143,8 @@ def product(a: View, b: View) -> View:
     sides = *a.dims[1:], *b.dims[1:]
     square = len({tuple(part.axis for part in dim) for dim in sides}) == 1 and [p.named for p in sides[0]] == [True]
     if not square or any(part.named for part in a.dims[0]):
-        factors = a.with_dims([*a.dims, ()]), b.with_dims([b.dims[0], (), *b.dims[1:]])
-        found = reduced(pointwise(partial(o.apply, "multiply"), *factors), [2], "sum")
-        return found.with_dims([*found.dims[:2], found.dims[3]])
+        found = _contracted(*aligned([a.with_dims([*a.dims, ()]), b.with_dims([b.dims[0], (), *b.dims[1:]])]))
+        return found.with_dim(2)
     (i,), (k,), (same,), (j,) = sides
     channels = sorted(a.dims[0], key=lambda part: -part.step)
     own = [b.dims[0][a.dims[0].index(part)] for part in channels]
@@ -131,27 +153,21 @@ def product(a: View, b: View) -> View:
     return placed(op, [a.dims[0], (i,), (j_again,)], [i, j_again], channels)
 
 
-def constant_index(values: np.ndarray, count: int) -> View:
-    dims = [fixed(size) for size in values.shape]
-    parts = [part for dim in dims for part in dim]
-    index = values.astype(np.int32).reshape(*(part.size for part in parts), 1)
-    return placed(o.Constant(index, tuple(part.axis for part in fixed(count))), dims, parts, ())
-
-
-def gathered(view: View, dim: int, index: View) -> View:
-    """`index` has one dimension, which takes the place of `dim`."""
-    view = view if any(part.named for part in view.dims[dim]) else view.merged(dim)
-    over, others = list(view.dims[dim]), [part for part in view.parts if part not in view.dims[dim]]
-    if isinstance(index.op, o.Constant) and over and (any(part.named for part in others) or not view.is_row(over[0])):
-        return joined([sliced(view, dim, range(k, k + 1)) for k in index.op.values.flat], dim)
-    (_, channels), (rows, _) = view.split(over, others), index.split(rows=index.parts)
-    op = o.Gather(view.laid_out(over, channels), index.laid_out(rows, ()))
-    return placed(op, [*view.dims[:dim], index.dims[0], *view.dims[dim + 1 :]], rows, channels)
-
-
-def scattered(view: View, index: View, count: int, how: Any, empty: float) -> View:
-    """(1, entries, channels) by (1, entries) -> (1, count, channels)."""
-    x, which, view, _ = with_counts(view, index.with_dims([*index.dims, ()]))
-    op = o.Scatter(x, which, how, float(empty))
-    rows = tuple(Part(axis, count) for axis in op.axes)
-    return placed(op, [(), rows, view.dims[-1]], rows, view.dims[-1])
+def _contracted(a: View, b: View) -> View:
+    """The sum of a times b along the third of their dimensions (batch, m, k, n). What is a channel stays one."""
+    if not a.dims[2]:
+        return pointwise(partial(o.apply, "multiply"), a, b)
+    free = [[part for part in view.dims[k] if not view.is_row(part)] for view, k in ((a, 1), (b, 3))]
+    if size_of(free[0]) > size_of(free[1]):
+        a, b, free = b, a, free[::-1]
+    own, over = dict(zip(b.parts, a.parts, strict=True)), b.dims[2]
+    groups = sorted((p for p in b.dims[0] if not (b.is_row(p) or a.is_row(own[p]))), key=lambda part: -part.step)
+    dot = not free[1] and not any(part.named for part in over)
+    channels = [*groups, *sorted(over if dot else free[1], key=lambda part: -part.step)]
+    rows = sorted((part for part in b.parts if part not in channels), key=lambda part: (not part.named, part in over))
+    x = b.laid_out(rows, channels)
+    other = a.laid_out([own[part] for part in rows], [own[part] for part in (channels if dot else groups)])
+    if dot:
+        return placed(o.Dot(other, x, size_of(groups)), _without(b, [2]), rows, groups)
+    op = o.Mix(other, x, tuple(k for k, part in enumerate(rows) if part not in over))
+    return placed(op, _without(b, [2]), [part for part in rows if part not in over], channels)

@@ -1,58 +1,113 @@
 """Raises a network to its program.
 
-It runs twice, on one small item of random numbers, with other sizes each time. Whatever does not depend on the item
-is taken as a constant. So the two programs differ if the code has used a size or a value in any way that was not seen.
+It runs on one small item of random numbers, and again with other sizes. Whatever does not depend on the item is taken
+as a constant. So the programs differ if the code has used a size or a value in any way that was not seen.
 """
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from itertools import count
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from graphkiln.export.capture.aten import Call, numbers
-from graphkiln.export.capture.recorder import Guard, Recorder
-from graphkiln.export.capture.views import Sizes, View, whole
+from graphkiln.export.capture.guard import Guard
+from graphkiln.export.capture.recorder import ByValues, Recorder
+from graphkiln.export.capture.rules.base import numbers
+from graphkiln.export.capture.sizes import first_difference, with_sizes
+from graphkiln.export.capture.views import Sizes, View, of_leaf, whole
+from graphkiln.runtime.errors import InputError
 from graphkiln.runtime.program import operators as o
 from graphkiln.runtime.program.passes import tidied
 from graphkiln.runtime.program.program import Program
-from graphkiln.runtime.program.stored import dump_program
 from graphkiln.runtime.program.types import Declined, IllTyped, rows_of
 from graphkiln.runtime.tasks.factors.edges import edge_lists
+from graphkiln.runtime.tasks.modules.leaves import Leaf
 from graphkiln.runtime.tasks.tensors import Layout, TensorSpec
 from graphkiln.train.data.batches import structure_inputs
 from graphkiln.train.networks.base import Network
+from graphkiln.train.networks.checks import Checks, Site
 from graphkiln.train.networks.operators import RECORDER
+from graphkiln.train.networks.own_module import OwnModule, explained
 from graphkiln.train.task import Task
+from graphkiln.train.tasks.tensors.network import TensorModule
 
-_RUNS = 3  # One may fail because a length in the module happens to be a multiple of a size.
+_RUNS = 5  # Two may do. One may fail since a length in the module is a multiple of a size, and a fit needs four.
+_LARGEST_START = 128
+
+
+@dataclass(frozen=True)
+class Raised:
+    program: Program
+    outputs: tuple[Leaf, ...]  # Of a module that gives tensors of its own.
+    recorded: Program  # On the first item, as it was.
+    lines: dict[o.Op, str]  # For its operators.
+
+    def declined(self, what: str, op: o.Op, remedy: str) -> Declined:
+        op = next((op for op in Program(op).ops[::-1] if op in self.lines), op)
+        return Declined(what, op.place, self.lines.get(op, ""), remedy)
+
+
+class _Failed(Declined):
+    """The module itself has raised an error."""
 
 
 def raise_program(task: Task, network: Network) -> Program:
     """Or Declined, which names the operator and the submodule."""
-    layout = task.codec.program_inputs
-    if network.iteration:
-        inputs = {name: o.Input(name, spec.type) for name, spec in layout.items()}
-        weights = {name: numbers(value) for name, value in network.state_dict().items()}
-        return Program(network.iteration.of(inputs, weights, network.rounds))  # type: ignore[arg-type]
-    structure, programs, failures = _listed(task.structure), list[Program](), list[Declined]()
-    shapes = [x.shape for x in (*network.parameters(), *network.buffers(), *structure.values())]
-    lengths = {axis for shape in (*shapes, *(spec.axes for spec in layout.values())) for axis in shape}
-    primes = _primes({axis for axis in lengths if isinstance(axis, int) and axis})
-    names = sorted((axis for axis in lengths if isinstance(axis, str)), key=lambda name: (name != "nodes", name))
-    drawn = {name: [next(primes) for _ in range(_RUNS)] for name in names}
-    for run in range(_RUNS):
+    if not network.iteration:
+        return raise_network(task, network).program
+    inputs = {name: o.Input(name, spec.type) for name, spec in task.codec.program_inputs.items()}
+    weights = {name: numbers(value) for name, value in network.state_dict().items()}
+    return Program(network.iteration.of(inputs, weights, network.rounds))  # type: ignore[arg-type]
+
+
+def raise_network(task: Task, network: Network, least: int = 0) -> Raised:
+    """On items of at `least` that size. A user's module is left knowing how to pass its checks."""
+    structure, checks = _listed(task.structure), Checks()
+    recordings, tidy, sizes, failures = list[Raised](), list[Program](), list[Sizes](), list[Declined]()
+    for run, own in enumerate(_sizes(task, network, structure, least)):
         try:
-            found = _record(task, network, structure, {name: own[run] for name, own in drawn.items()}, run)
+            found, checks = _Trial(task, network, structure, own, run).settled(checks)
         except Declined as failure:
             failures.append(failure)
+            if isinstance(failure, ByValues) or (len(failures) == 2 and not recordings):
+                raise (failure if isinstance(failure, ByValues) else failures[0]) from None
             continue
-        if any(_same(found, other) for other in programs):
-            return found
-        programs.append(found)
-    raise failures[0] if failures else _first_difference(*programs[:2])
+        finally:
+            if isinstance(network, OwnModule):
+                network.checks = checks
+        program = tidied(found.program)
+        if any(not first_difference([program, other]) for other in tidy):
+            return replace(found, program=program)
+        recordings, tidy, sizes = [*recordings, found], [*tidy, program], [*sizes, own]
+    if len(recordings) < _RUNS - 1:
+        raise failures[0]
+    fitted = with_sizes([each.program for each in recordings], sizes)
+    if isinstance(fitted, Program):
+        return replace(recordings[0], program=tidied(fitted))
+    what = "a loop over a size, a size in an unusual formula, or a number that changes from call to call"
+    remedy = (
+        "use tensor operations in place of the loop, or take the size as a tensor, with (torch.arange(n) >= 0).sum()"
+    )
+    raise recordings[0].declined(what, fitted, remedy)
+
+
+def _sizes(task: Task, network: Network, structure: dict[str, Tensor], least: int) -> Iterator[Sizes]:
+    """For each run, a prime for each size. None divides a length that is known."""
+    shapes: list[Any] = [x.shape for x in (*network.parameters(), *network.buffers(), *structure.values())]
+    shapes += [leaf.axes for leaf in network.codec.inputs] if isinstance(network, TensorModule) else []
+    lengths = {axis for shape in (*shapes, *(x.axes for x in task.codec.program_inputs.values())) for axis in shape}
+    least = max(least, min(_LARGEST_START, network.smallest.get("nodes", 0)) if isinstance(network, OwnModule) else 0)
+    odd = (n for n in count(max(5, least | 1), 2) if all(n % k for k in range(3, math.isqrt(n) + 1)))
+    primes = (n for n in odd if all(length % n for length in lengths if isinstance(length, int) and length))
+    names = sorted((axis for axis in lengths if isinstance(axis, str)), key=lambda name: (name != "nodes", name))
+    first = {name: [next(primes) for _ in range(3)] for name in names}
+    for run in range(_RUNS):
+        yield {name: own[run] if run < 3 else next(primes) for name, own in first.items()}
 
 
 def _listed(tables: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -64,39 +119,112 @@ def _listed(tables: dict[str, Tensor]) -> dict[str, Tensor]:
     return tables | structure_inputs(edge_lists(members, mask, pairs=True))
 
 
-def _primes(avoided: set[int]) -> Iterator[int]:
-    odd = (n for n in count(5, 2) if all(n % k for k in range(3, math.isqrt(n) + 1)))
-    return (n for n in odd if all(length % n for length in avoided))
+@dataclass
+class _Trial:
+    task: Task
+    network: Network
+    structure: dict[str, Tensor]
+    sizes: Sizes
+    seed: int
 
+    def settled(self, before: Checks) -> tuple[Raised, Checks]:
+        """A truth value is a mere check if one of its answers makes the module fail, or both give one program."""
+        checks, known, forced = dict(before), set(before), set[Site]()
+        while True:
+            try:
+                found = self._recorded(checks)
+                break
+            except _Failed:
+                if not self.guard.asked or (last := self.guard.asked[-1]) in forced | known:
+                    raise
+                checks[last] = not checks[last]
+                forced.add(last)
+        for site, branch in self.guard.branches.items():
+            if site in forced | known:
+                continue
+            try:
+                other = self._recorded(checks | {site: not checks[site]})
+            except _Failed:
+                continue
+            except Declined:
+                raise branch from None
+            if first_difference([found.program, other.program]):
+                raise branch
+        return found, checks
 
-@torch.inference_mode(False)  # In that mode the recorder would see operations before they are decomposed.
-def _record(task: Task, network: Network, structure: dict[str, Tensor], sizes: Sizes, seed: int) -> Program:
-    codec, rng = task.codec, np.random.default_rng(seed)
-    layout: Layout = next(iter(codec.forms.values())) | codec.program_inputs
-    bulk = [network.own.get_submodule(name).weight for name in network.bulk_layers()]
-    recorder, inputs = Recorder(network.own, sizes, bulk), {}  # type: ignore[arg-type]
-    for name, spec in layout.items():
-        is_mask = name not in codec.program_inputs
-        inputs[name] = torch.from_numpy(
-            np.ones(spec.shape(sizes), np.float32) if is_mask else _random(spec, sizes, rng)
-        )[None]
-        source = o.Spread(o.constant(np.ones(spec.type.width)), spec.type.axes) if is_mask else o.Input(name, spec.type)
-        recorder.bind(inputs[name], whole(source, spec.axes, sizes))
-    token = RECORDER.set(recorder)
-    try:
-        with network.borrowed(), torch.no_grad(), recorder, Guard(recorder):
-            output, blocks = network.trace(inputs | structure)
-    except Declined:
-        raise
-    except Exception as error:
-        raise Declined(f"code that fails on a random item ({str(error).strip()[-200:]})") from error
-    finally:
-        RECORDER.reset(token)
-    view = Call(None, sizes, recorder.traced, bool).view
-    try:
-        return tidied(Program(_output(view(output), codec.output), tuple(_block(view(block)) for block in blocks)))
-    except IllTyped as error:
-        raise Declined(f"the layout of its output ({error})") from None
+    @torch.inference_mode(False)  # In that mode the recorder would see operations before they are decomposed.
+    def _recorded(self, checks: Checks) -> Raised:
+        network, rng = self.network, np.random.default_rng(self.seed)
+        bulk: list[Any] = [network.own.get_submodule(name).weight for name in network.bulk_layers()]
+        bulk += network.parameters() if isinstance(network, OwnModule) else ()
+        recorder = Recorder(network.own, self.sizes, bulk)
+        self.guard, token = Guard(recorder, checks), RECORDER.set(recorder)
+        network = network.frozen() if isinstance(network, OwnModule) else network
+        if isinstance(network, OwnModule):
+            network.checks = {}
+        inputs = (
+            self._tensors(network, recorder, rng) if isinstance(network, TensorModule) else self._encoded(recorder, rng)
+        )
+        try:
+            with (
+                network.borrowed(),
+                explained("code that"),
+                sdpa_kernel(SDPBackend.MATH),
+                torch.no_grad(),
+                recorder,
+                self.guard,
+            ):
+                ends = (
+                    network.results(inputs, dict(self.sizes))
+                    if isinstance(network, TensorModule)
+                    else network.trace(inputs)
+                )
+        except InputError as error:
+            if recorder.escaped and not self.guard.asked:
+                raise recorder.escaped from None
+            remedy = "let it take any sizes, each apart from the others; or give examples of one shape"
+            raise _Failed(
+                f"{error} (on a random item with the sizes {list(self.sizes.values())})", remedy=remedy
+            ) from error
+        finally:
+            RECORDER.reset(token)
+        if recorder.escaped:
+            raise recorder.escaped
+        view = recorder.call().view
+        try:
+            if isinstance(network, TensorModule):
+                each = zip(ends, network.codec.outputs, strict=True)
+                results, leaves = zip(*(view(x).as_leaf(leaf.name, leaf.dtype) for x, leaf in each), strict=True)
+                return Raised(program := Program(o.Outputs(results)), leaves, program, recorder.lines)
+            output, blocks = _output(view(ends[0]), self.task.codec.output), (_block(view(x)) for x in ends[1])
+            return Raised(program := Program(output, tuple(blocks)), (), program, recorder.lines)
+        except IllTyped as error:
+            raise Declined(f"the layout of its output ({error})") from None
+
+    def _tensors(self, network: TensorModule, recorder: Recorder, rng: np.random.Generator) -> Any:
+        """Where the examples hold whole numbers, the smallest of them is likeliest to be a valid index."""
+        tensors = []
+        for name, leaf in zip(network.codec.program_inputs, network.codec.inputs, strict=True):
+            values = rng.uniform(0.5, 1.5, leaf.shape(dict(self.sizes)))
+            values = np.full_like(values, network.safe[leaf.name]) if leaf.name in network.safe else values
+            tensors.append(torch.tensor(values.astype(leaf.dtype)))
+            recorder.bind(tensors[-1], of_leaf(o.Input(name, leaf.spec.type), leaf, self.sizes))
+        return tensors
+
+    def _encoded(self, recorder: Recorder, rng: np.random.Generator) -> Any:
+        codec, sizes, inputs = self.task.codec, self.sizes, {}
+        layout: Layout = next(iter(codec.forms.values())) | codec.program_inputs
+        for name, spec in layout.items():
+            if name in codec.program_inputs:
+                inputs[name], source = torch.from_numpy(_random(spec, sizes, rng))[None], o.Input(name, spec.type)
+                recorder.bind(inputs[name], whole(source, spec.axes, sizes))
+            elif spec.dtype == "float32":
+                inputs[name], ones = torch.ones(1, *spec.shape(sizes)), o.constant(np.ones(spec.type.width))
+                recorder.bind(inputs[name], whole(o.Spread(ones, spec.type.axes), spec.axes, sizes))
+            else:
+                inputs[name] = torch.zeros(1, *spec.shape(sizes), dtype=torch.int32)
+                recorder.bind(inputs[name], Declined(f"a lookup in the padded table {name}"))
+        return inputs | self.structure
 
 
 def _random(spec: TensorSpec, sizes: Sizes, rng: np.random.Generator) -> np.ndarray:
@@ -115,14 +243,3 @@ def _block(view: View) -> o.Op:
     return view.laid_out(
         sorted((part for part in view.parts if part not in channels), key=lambda p: not p.named), channels
     )
-
-
-def _same(one: Program, other: Program) -> bool:
-    (text, arrays), (other_text, other_arrays) = (dump_program(each, {}) for each in (one, other))
-    return text == other_text and all(x.tobytes() == other_arrays[name].tobytes() for name, x in arrays.items())
-
-
-def _first_difference(one: Program, other: Program) -> Declined:
-    pairs = zip(one.ops, other.ops, strict=False)
-    place = next((a.place for a, b in pairs if not _same(Program(a), Program(b))), "")
-    return Declined("a size that is used as a number, or a constant that changes from call to call", place)

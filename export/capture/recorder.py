@@ -1,22 +1,48 @@
-"""Watches a module run, and keeps for each tensor that depends on the item its view of a value of the program."""
+"""Watches a module run, and keeps for each tensor that depends on the item its view of a value of the program.
+
+An operation is raised by its rule; or else by PyTorch's decomposition of it; or else it stays a foreign operator.
+"""
 
 import sys
-from collections.abc import Callable, Collection
-from contextlib import contextmanager
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, TypeAlias
 
+import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+from torch._decomp import decomposition_table
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from graphkiln.export.capture import aten, parts
-from graphkiln.export.capture.views import Sizes, View
-from graphkiln.runtime.program.operators import Op
+from graphkiln.export.capture.foreign import foreign
+from graphkiln.export.capture.rules import RULES, parts
+from graphkiln.export.capture.rules.base import Call
+from graphkiln.export.capture.rules.layouts import written_through
+from graphkiln.export.capture.views import Sizes, View, parts_of, positions
+from graphkiln.runtime.program.operators import Op, apply
 from graphkiln.runtime.program.types import Declined, IllTyped
+from graphkiln.train.networks.checks import line_of, site
 
-_WAYS_OUT = "tolist", "numpy", "__array__", "__dlpack__", "data_ptr", "apply_", "map_"
+Found: TypeAlias = View | Declined
+SAME_SHAPES = "keep every entry, and leave some out with torch.where or a mask"
+_BY_VALUES = "nonzero", "masked_select", "unique", "bincount", "repeat_interleave"
+_WITH_A_MASK = "write that step with a mask, or with operations that treat all positions along that size alike"
+
+
+class ByValues(Declined):
+    """No static shape holds it, so no other way to export could help."""
+
+
+@dataclass(frozen=True)
+class _Origin:
+    """Of a tensor that shares its memory with the first of the `args`."""
+
+    name: str
+    args: Any
+    kwargs: Any
+    result: Any
 
 
 class Recorder(TorchDispatchMode):
@@ -26,21 +52,24 @@ class Recorder(TorchDispatchMode):
         super().__init__()
         self.sizes, self.bulk = sizes, set(map(_memory, bulk))
         self.paths = {id(each): path for path, each in module.named_modules()}
-        self.known: dict[int, tuple[Tensor, View | Declined, int]] = {}  # With the writes that its memory had had.
+        self.known: dict[int, tuple[Tensor, Found, int]] = {}  # With the writes that its memory had had.
         self.writes: dict[int, list[Declined]] = {}  # To each memory, of what depends on the item.
+        self.origins: dict[int, _Origin] = {}
         self.placed: dict[Op, Op] = {}
-        self.paused = False
+        self.lines: dict[Op, str] = {}
+        self.escaped: Declined | None = None  # The first value that has left PyTorch. The run goes on.
+        self.paused, self.decomposing = False, list[Any]()
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # Nothing is compiled here, and importing the compiler takes seconds.
 
-    def bind(self, tensor: Tensor, found: View | Declined) -> None:
+    def bind(self, tensor: Tensor, found: Found) -> None:
         self.known[id(tensor)] = tensor, found, len(self.writes.get(_memory(tensor), ()))
 
-    def knows(self, x: Tensor) -> bool:
+    def knows(self, x: Any) -> bool:
         """Whether it may depend on the item."""
-        return id(x) in self.known or _memory(x) in self.writes
+        return isinstance(x, Tensor) and (id(x) in self.known or _memory(x) in self.writes)
 
     def traced(self, x: Any) -> View | None:
         """None for a constant."""
@@ -48,69 +77,184 @@ class Recorder(TorchDispatchMode):
             return None
         _, found, seen = self.known.get(id(x), (x, None, 0))
         if seen < len(writes := self.writes.get(_memory(x), [])):
-            raise writes[-1]
+            if not (origin := self.origins.get(id(x))) or origin.name not in RULES:
+                raise writes[-1]
+            again = self._attempt(origin.name, origin.result, RULES[origin.name], origin.args, origin.kwargs)
+            self.bind(x, found := again[list(map(id, tree_leaves(origin.result))).index(id(x))])
         if isinstance(found, Declined):
             raise found
         return found
 
+    def call(self, result: Any = None) -> Call:
+        return Call(result, self.sizes, self.traced, lambda x: _memory(x) in self.bulk)
+
+    def declined(self, what: str, remedy: str = "", kind: type[Declined] = Declined) -> Declined:
+        return kind(what, self.place(), line_of(site()), remedy)
+
+    def escape(self, what: str) -> None:
+        remedy = "keep it a tensor, and take a size from a shape"
+        self.escaped = self.escaped or self.declined(f"{what} that depends on the item's values", remedy, ByValues)
+
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = function.overloadpacket.__name__, kwargs or {}
-        in_place = name.endswith("_") and not name.endswith("__")
-        rule = aten.RULES.get(name.removesuffix("_"))
-        if "out" in kwargs or (name in ("max", "min") and function._overloadname == "other"):
-            rule = None
-        return self._record(name, rule, function, args, kwargs, args[0] if in_place else kwargs.get("out"))
-
-    def part(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        name = function.__name__
-        return self._record(name, parts.RULES[name], function, args, kwargs, None)
-
-    def _record(self, name: str, rule: Any, function: Any, args: Any, kwargs: Any, written: Tensor | None) -> Any:
         if self.paused:
             return function(*args, **kwargs)
-        with self._pause():
-            given = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
-            if not any(map(self.knows, given)):
-                return function(*args, **kwargs)
-            constant = written is not None and not self.knows(written)  # Until now, so the rule needs its old values.
-            before = [x.clone() if constant and id(x) == id(written) else x for x in args]
-            result = function(*args, **kwargs)
-            place, results = self.place(), [x for x in tree_leaves(result) if isinstance(x, Tensor)]
-            if not results:
-                raise Declined("a branch or a number that depends on the item's values", place)
-            found = self._raised(name, rule, place, result, given, before, kwargs)
-            if written is not None:
-                note = Declined(f"{name} on a tensor that is also read through another view", place)
-                self.writes.setdefault(_memory(written), []).append(note)
-            for k, tensor in enumerate(results if found is not None else ()):
-                self.bind(tensor, found[k] if k < len(found) else Declined(f"result {k + 1} of {name}", place))
+        with self.pause():
+            in_place = name.endswith("_") and not name.endswith("__")
+            written = args[0] if in_place else kwargs.get("out")
+            name = name.removesuffix("_") if in_place else name
+            if name.startswith("_assert"):
+                return None
+            if torch.Tag.inplace_view in function.tags:
+                self.origins.pop(id(written), None)
+                written = None
+            if torch.Tag.nondeterministic_seeded in function.tags:
+                remedy = "pass the noise as an input; F.dropout needs training=self.training"
+                for tensor in tree_leaves(result := function(*args, **kwargs)):
+                    self.bind(tensor, self.declined(f"{name}, which draws random numbers", remedy))
+            elif any(map(self.knows, tree_leaves((args, kwargs)))):
+                result = self._record(name, function, args, kwargs, written)
+            else:
+                result = self._constant(name, function(*args, **kwargs))
+            for tensor in tree_leaves(result) if function.is_view else ():
+                if tensor is not args[0]:
+                    self.origins[id(tensor)] = _Origin(name, args, kwargs, result)
             return result
 
-    def _raised(
-        self, name: str, rule: Any, place: str, result: Any, given: list[Tensor], args: Any, kwargs: Any
-    ) -> Any:
+    def part(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        raised = not self.paused
+        with self.pause():
+            raised = raised and any(map(self.knows, tree_leaves((args, kwargs))))
+            name, result = function.__name__, function(*args, **kwargs)
+            if raised and result.numel():
+                self.bind(result, self._attempt(name, result, parts.RULES[name], args, kwargs)[0])
+            return result
+
+    def _constant(self, name: str, result: Any) -> Any:
+        if name.startswith("empty"):
+            return result.zero_()
+        if name in ("arange", "linspace") and [p.named for p in parts_of(len(result), self.sizes)] == [True]:
+            first, step = result[0].item(), (result[-1].item() - result[0].item()) / (len(result) - 1)
+            numbers = positions(parts_of(len(result), self.sizes)[0])
+            stepped = partial(_stepped, first, step)
+            self.bind(result, self._attempt(name, result, Call.pointwise, (stepped, numbers), {})[0])
+        return result
+
+    def _record(self, name: str, function: Any, args: Any, kwargs: Any, written: Tensor | None) -> Any:
+        constant = written is not None and not self.knows(written)  # Until now, so the rule needs its old values.
+        before = [x.clone() if constant and id(x) == id(written) else x for x in args]
+        wholes = (
+            []
+            if written is None or not written.numel()
+            else [(each, self._now(each.args[0])) for each in self._origins(written)]
+        )
+        result = function(*args, **kwargs)
+        if not (results := [x for x in tree_leaves(result) if isinstance(x, Tensor)]):
+            self.escape("a number")
+            return result
+        found = self._raised(name, function, result, before, kwargs)
+        if written is not None:
+            note = self.declined(f"{name} on a tensor that is also read through another view", "write to a clone")
+            self.writes.setdefault(_memory(written), []).append(note)
+        for tensor, own in zip(results, found, strict=False):
+            self.bind(tensor, own)
+        for origin, whole in wholes:
+            if isinstance(whole, Declined):
+                found = [whole]
+            elif isinstance(found[0], View):
+                given = origin.name, whole, found[0], *origin.args[1:]
+                found = self._attempt(name, origin.args[0], written_through, given, origin.kwargs)
+            self.bind(origin.args[0], found[0])
+        return result
+
+    def _origins(self, tensor: Tensor) -> Iterator[_Origin]:
+        while origin := self.origins.get(id(tensor)):
+            yield origin
+            tensor = origin.args[0]
+
+    def _now(self, tensor: Tensor) -> Found:
+        return self._attempt("a constant", tensor, Call.view, (tensor,), {})[0]
+
+    def _raised(self, name: str, function: Any, result: Any, args: Any, kwargs: Any) -> list[Found]:
+        """For each result; or none, if they are constants."""
+        count, given = len(tree_leaves(result)), tree_leaves((args, kwargs))
+        by_truths = name == "index" and any(x.dtype == torch.bool for x in args[1] if x is not None)
+        if by_truths or (torch.Tag.dynamic_output_shape in function.tags and any(word in name for word in _BY_VALUES)):
+            what = "an index of truth values" if by_truths else name.strip("_2")
+            self.escaped = self.escaped or self.declined(
+                f"{what}, whose shape depends on the item's values", SAME_SHAPES, ByValues
+            )
+            return [self.escaped] * count
+        if "empty" in name:  # Whatever the memory held would be taken for a constant.
+            result.zero_()
+        if not any(x.numel() for x in tree_leaves(result)):
+            return []
+        plain = function.namespace == "aten" and "out" not in kwargs and function._overloadname != "other"
+        found = self._attempt(name, result, RULES[name], args, kwargs) if plain and name in RULES else None
+        if found is not None and not (found and isinstance(found[0], Declined)):
+            return found
+        try:
+            list(map(self.traced, given))  # An earlier cause comes first.
+        except Declined as earlier:
+            return [earlier] * count
+        if function._schema.is_mutable:
+            function = getattr(getattr(torch.ops.aten, name, None), function._overloadname, None) if plain else None
+        if function and (steps := self._decomposed(function, args, kwargs)):
+            return steps
+        if function and not function.is_view and not self.decomposing:
+            last = self._attempt(name, result, foreign, (function, args, kwargs, line_of(site())), {})
+            return last if isinstance(last[0], View) or not found else found
+        return found or [self.declined(f"the operator {name}", "write that step with other operators")] * count
+
+    def _decomposed(self, function: Any, args: Any, kwargs: Any) -> list[Found] | None:
+        steps = (
+            function.impl_aten
+            if function.namespace == "prims"
+            else decomposition_table.get(function, function.decompose)
+        )
+        if function in self.decomposing:
+            return None
+        escaped, self.paused = self.escaped, False
+        self.decomposing.append(function)
+        try:
+            with suppress(Exception):  # It then stays whole.
+                with self:
+                    results = tree_leaves(steps(*args, **kwargs))
+                self.paused = True
+                if self.escaped is escaped and isinstance(results[0], Tensor) and self.call().view(results[0]):
+                    return [self._now(x) for x in results]
+            return None
+        finally:
+            self.escaped, self.paused = escaped, True
+            self.decomposing.pop()
+
+    def _attempt(self, name: str, result: Any, rule: Any, args: Any, kwargs: Any) -> list[Found]:
         count = len(tree_leaves(result))
         try:
-            if rule is None:
-                list(map(self.traced, given))  # An earlier cause comes first.
-                raise IllTyped(f"the operator {name}")
-            if not any(x.numel() for x in tree_leaves(result)):
-                return None
-            found = rule(aten.Call(result, self.sizes, self.traced, lambda x: _memory(x) in self.bulk), *args, **kwargs)
+            found = rule(self.call(result), *args, **kwargs)
         except Declined as earlier:
             return [earlier] * count
         except IllTyped as error:
-            return [Declined(str(error) if name in str(error) else f"{name} ({error})", place)] * count
+            found = [error] * count
         except TypeError:
-            return [Declined(f"{name} with these arguments", place)] * count
-        views = [found] if isinstance(found, View) else found
-        return views and [replace(view, op=self._at(view.op, place)) for view in views]
+            found = [IllTyped(f"{name} with these arguments")] * count
+        if found is None:
+            return []
+        found = [found] if isinstance(found, View) else found
+        found += [IllTyped(f"a further result of {name}")] * (count - len(found))
+        place, line = self.place(), line_of(site())
+        return [
+            replace(x, op=self._at(x.op, place, line))
+            if isinstance(x, View)
+            else Declined(str(x) if name in str(x) else f"{name} ({x})", place, line, _WITH_A_MASK)
+            for x in found
+        ]
 
-    def _at(self, op: Op, place: str) -> Op:
+    def _at(self, op: Op, place: str, line: str) -> Op:
         """The operators that a rule has added are of that submodule."""
         if op not in self.placed:
-            self.placed[op] = new = op.reading(lambda x: self._at(x, place)).changed(place=place)
-            self.placed[new] = new
+            self.placed[op] = new = op.reading(lambda x: self._at(x, place, line)).changed(place=place)
+            self.placed[new], self.lines[new] = new, line
         return self.placed[op]
 
     def place(self) -> str:
@@ -121,27 +265,17 @@ class Recorder(TorchDispatchMode):
         return ""
 
     @contextmanager
-    def _pause(self) -> Any:
-        self.paused = True
+    def pause(self) -> Iterator[None]:
+        before, self.paused = self.paused, True
         try:
             yield
         finally:
-            self.paused = False
-
-
-class Guard(TorchFunctionMode):
-    """Numbers can also leave PyTorch with no operation for the recorder to see."""
-
-    def __init__(self, recorder: Recorder) -> None:
-        super().__init__()
-        self.recorder = recorder
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(function, "__name__", "")
-        if name in _WAYS_OUT and not self.recorder.paused and self.recorder.knows(args[0]):
-            raise Declined(f"{name} on a tensor that depends on the item", self.recorder.place())
-        return function(*args, **(kwargs or {}))
+            self.paused = before
 
 
 def _memory(tensor: Tensor) -> int:
     return 0 if tensor.is_sparse else tensor.untyped_storage().data_ptr()
+
+
+def _stepped(first: float, step: float, numbers: Op) -> Op:
+    return apply("add", apply("multiply", numbers, step), first)

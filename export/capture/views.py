@@ -15,6 +15,7 @@ import numpy as np
 
 from graphkiln.runtime.program import operators as o
 from graphkiln.runtime.program.types import Axes, Axis, Type, expect, is_fixed, rows_of
+from graphkiln.runtime.tasks.modules.leaves import Leaf
 
 Sizes: TypeAlias = Mapping[str, int]  # Of the item that is run. They are primes, and so can be told in any shape.
 
@@ -58,6 +59,23 @@ class View:
     def parts(self) -> list[Part]:
         return [part for dim in self.dims for part in dim]
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(map(size_of, self.dims))
+
+    @property
+    def ndim(self) -> int:
+        return len(self.dims)
+
+    def with_dim(self, k: int, *new: Dim) -> "View":
+        """With those in the place of one of its dimensions."""
+        return self.with_dims([*self.dims[:k], *new, *self.dims[k + 1 :]])
+
+    def as_leaf(self, name: str, dtype: str) -> tuple[o.Op, Leaf]:
+        rows, channels = ([part for part in self.parts if part.named == side] for side in (True, False))
+        dims = tuple(tuple(part.axis for part in _of_any_layout(dim)) or (1,) for dim in self.dims)
+        return self.laid_out(rows, channels), Leaf(name, dtype, dims)
+
     def with_dims(self, dims: Iterable[Dim]) -> "View":
         return replace(self, dims=tuple(dims))
 
@@ -76,14 +94,14 @@ class View:
     def laid_out(self, rows: Sequence[Part], channels: Sequence[Part]) -> o.Op:
         """As a value with these axes and channels. The named axes come first."""
         expect(not any(part.named for part in channels), "a size of the item as channels")
-        named, rest = [part for part in rows if part.named], [part for part in rows if not part.named]
+        named = [part for part in rows if part.named]
+        rest = [part for part in rows if not part.named and part.stored]
         places = np.array(self.offset)
         for part in (*rest, *channels):
             places = places[..., None] + part.step * np.arange(part.size)
         x = _rearranged(self.op, tuple(part.size for part in rest), places.reshape(size_of(rest), -1))
         own = sorted((part for part in named if part.stored), key=lambda part: part.row or 0)
-        follows = *map(named.index, own), *range(len(named), len(named) + len(x.axes) - len(own))
-        return o.Spread(x, tuple(part.axis for part in rows), follows)
+        return o.Spread(x, tuple(part.axis for part in rows), tuple(map(rows.index, (*own, *rest)))[: len(x.axes)])
 
     def again(self, rows: Iterable[Part] = (), channels: Iterable[Part] = ()) -> "View":
         """The same tensor, in a value of its own."""
@@ -113,17 +131,28 @@ class View:
 
 
 def placed(op: o.Op, dims: Iterable[Dim], rows: Sequence[Part], channels: Sequence[Part]) -> View:
-    """The tensor with these dimensions, whose value has those rows and channels."""
+    """The tensor with these dimensions, whose value has those rows and channels. It is the same along the rest."""
     new, step = {part: replace(part, row=k, step=0) for k, part in enumerate(rows) if part.named}, 1
     for part in reversed([part for part in (*rows, *channels) if not part.named]):
         new[part], step = replace(part, row=None, step=step), step * part.size
-    return View(op, tuple(tuple(new[part] for part in dim) for dim in dims))
+    return View(op, tuple(tuple(new.get(part, part) for part in dim) for dim in dims))
 
 
 def whole(op: o.Op, shape: Axes, sizes: Sizes) -> View:
     """An item's tensor of that shape, after a batch of one."""
     dims = [(Part(axis, sizes[axis]),) if isinstance(axis, str) else fixed(axis) for axis in (1, *shape)]
     return placed(op, dims, [part for dim in dims for part in dim], ())
+
+
+def of_leaf(op: o.Op, leaf: Leaf, sizes: Sizes) -> View:
+    dims = [tuple(Part(axis, rows_of((axis,), sizes)) for axis in dim if axis != 1) for dim in leaf.dims]
+    return placed(op, dims, [part for dim in dims for part in dim], ())
+
+
+def positions(part: Part) -> View:
+    """0, 1, 2 and so on, along one like it."""
+    own = replace(part)
+    return placed(o.Position(part.axis), [(own,)], [own], ())
 
 
 def parts_of(size: int, sizes: Sizes) -> Dim:
@@ -137,7 +166,7 @@ def parts_of(size: int, sizes: Sizes) -> Dim:
 
 
 def of_constant(array: np.ndarray, sizes: Sizes) -> View:
-    """Along the item's sizes, it may depend on nothing but which positions are equal."""
+    """Along the item's sizes, it may depend on nothing but which positions are equal, or larger."""
     dims = [parts_of(size, sizes) for size in array.shape]
     parts = [part for dim in dims for part in dim]
     array, varying = array.reshape([part.size for part in parts]), list[Part]()
@@ -148,19 +177,21 @@ def of_constant(array: np.ndarray, sizes: Sizes) -> View:
             varying.append(part)
     rows, channels = [part for part in varying if part.named], [part for part in varying if not part.named]
     array = array.transpose([varying.index(part) for part in (*rows, *channels)]).reshape(size_of(rows), -1)
-    axes, positions = tuple(part.axis for part in rows), np.indices([part.size for part in rows])
+    axes, numbers = tuple(part.axis for part in rows), np.indices([part.size for part in rows])
 
-    def chosen(among: np.ndarray, pairs: list[tuple[int, int]]) -> o.Op:
+    def chosen(among: np.ndarray, tests: list[tuple[int, int, bool]]) -> o.Op:
         if np.array_equal(array[among][1:], array[among][:-1], equal_nan=True):
             return o.constant(array[among][0])
-        expect(pairs, "a constant that depends on a node's number")
-        (i, j), *rest = pairs
-        same = (positions[i] == positions[j]).ravel()
-        sides = [chosen(side, rest) for side in (among & same, among & ~same) if side.any()]
-        test = o.Spread(o.pick(o.Diagonal(axes[i]), [0]), axes, (i, j))
+        expect(tests, "a constant that depends on a node's number")
+        (i, j, equal), *rest = tests
+        holds = (np.equal if equal else np.greater)(numbers[i], numbers[j]).ravel()
+        sides = [chosen(side, rest) for side in (among & holds, among & ~holds) if side.any()]
+        test: o.Op = o.apply("greater", *(o.Spread(o.Position(axes[k]), axes, (k,)) for k in (i, j)))
+        test = o.Spread(o.pick(o.Diagonal(axes[i]), [0]), axes, (i, j)) if equal else test
         return o.apply("where", test, *sides) if len(sides) > 1 else sides[0]
 
-    op = chosen(np.ones(len(array), bool), [(i, j) for i, j in combinations(range(len(axes)), 2) if axes[i] == axes[j]])
+    pairs = [(i, j) for i, j in combinations(range(len(axes)), 2) if axes[i] == axes[j]]
+    op = chosen(np.ones(len(array), bool), [(*pair, equal) for equal in (True, False) for pair in pairs])
     new = dict(zip(varying, placed(op, [tuple(varying)], rows, channels).parts, strict=True))
     return View(op, tuple(tuple(new.get(part, part) for part in dim) for dim in dims))
 
@@ -202,6 +233,10 @@ def _joined(parts: Iterable[Part]) -> Dim:
     return tuple(found)
 
 
+def _of_any_layout(dim: Dim) -> Dim:
+    return _joined(Part(part.axis, part.size) for part in dim)
+
+
 def _regrouped(parts: Sequence[Part], shape: Sequence[int]) -> list[Dim] | None:
     left, dims = list(parts), list[Dim]()
     for size in shape:
@@ -240,6 +275,15 @@ def _rearranged(x: Any, axes: tuple[int, ...], places: np.ndarray) -> o.Op:
             return cut(picked(x, columns[0]), axes, places.shape[1])
         if is_fixed(x.axes):
             return o.Gather(picked(x, columns[0]), o.Constant(rows[:, 0].astype(np.int32).reshape(*axes, 1), x.axes))
+    for k in range(min(len(axes), len(x.axes) - len(named)), 0, -1):  # Its first axes may stay as they are.
+        outer, inner = rows_of(axes[:k]), count * x.width // rows_of(axes[:k])
+        within = places.reshape(outer, -1) - inner * np.arange(outer)[:, None]
+        if (
+            x.axes[len(named) :][:k] == axes[:k]
+            and (within == within[0]).all()
+            and 0 <= within.min() <= within.max() < inner
+        ):
+            return cut(picked(cut(x, axes[:k], inner), within[0]), axes, places.shape[1])
     if places.size != count * x.width or not np.array_equal(places.ravel(), np.arange(places.size)):
         x = picked(cut(x, (), count * x.width), places.ravel())
     return cut(x, axes, places.shape[1])

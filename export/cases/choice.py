@@ -8,7 +8,7 @@ import numpy as np
 
 from graphkiln.export.cases.steadiness import steady
 from graphkiln.runtime.backends.routing import Forms
-from graphkiln.runtime.errors import CheckFailed, located
+from graphkiln.runtime.errors import CheckFailed, InputError
 from graphkiln.runtime.parity.comparison import FAR_LARGER, measure_spread, reach_of
 from graphkiln.runtime.parity.coverage import all_columns, columns_of
 from graphkiln.runtime.progress import Report, silent
@@ -18,11 +18,12 @@ from graphkiln.runtime.store.golden import INVENTED, Case
 from graphkiln.runtime.tasks.codec import Codec, names_in_answer
 from graphkiln.runtime.tasks.tensors import Dims, dims_of
 from graphkiln.train.checkpoint import Checkpoint
+from graphkiln.train.networks.own_module import OwnModule, TooSmall
 from graphkiln.train.original import Original
 from graphkiln.train.task import Task
 
 CASES_FOR_A_BUDGET = 1024  # An error rate needs more items than a tolerance does.
-_INVENTED_CASES, _INVENTED_SIZES = (32, 128), 16
+_INVENTED_CASES, _FEWEST_INVENTED, _INVENTED_SIZES = (32, 128), 8, 16
 
 
 def choose_cases(
@@ -43,11 +44,18 @@ def choose_cases(
         return [], steady(checkpoint, cases, measure_spread(task.codec, cases))
     own = make_cases(checkpoint, real, [edge for edge in edges if not _is_drawn(edge)], report)
     wanted = task.invented_cases + int(np.clip(len(records), *_INVENTED_CASES))
+    if task.invented_numbers < np.inf:
+        numbers = [case.expected.size + sum(x.size for x in task.codec.encode(case.item).values()) for case in own[:16]]
+        wanted = int(np.clip(task.invented_numbers / np.mean(numbers), _FEWEST_INVENTED, wanted))
     drawn = [each for each in _invented(task, sizes, wanted) if _is_held(task.codec, each.item, buckets)]
     edges = _edge_records(task, drawn, sizes_of(task.codec, drawn, silent), buckets, spares=0)
     spread = measure_spread(task.codec, own)
     reach = float(f"{max(FAR_LARGER, *(reach_of(task.codec, spread, case) for case in own if not case.edge)):.2g}")
     made = [replace(case, invented=True, reach=reach) for case in make_cases(checkpoint, drawn, edges, report)]
+    if all(case.edge for case in made):
+        raise CheckFailed(
+            'the module gives NaN or infinity on every invented item; store real ones, with golden="real"'
+        )
     cases = steady(checkpoint, own + made, spread)
     return [case for case in cases if not case.invented], [case for case in cases if case.invented]
 
@@ -118,6 +126,8 @@ def _filling_gaps(task: Task, records: Sequence[Record], buckets: Sequence[Bucke
 
 
 def _nearest(bucket: Bucket, sizes: list[Dims]) -> Iterator[int]:
+    if not bucket.dims:
+        return
     limits = np.array(list(bucket.dims.values()))
     table = np.array([[dims[axis] for axis in bucket.dims] for dims in sizes], np.int64)
     over = table > limits
@@ -137,9 +147,18 @@ def make_cases(checkpoint: Checkpoint, real: Sequence[Record], edges: Sequence[R
     with checkpoint.network.borrowed():
         for k, record in enumerate([*real, *edges]):
             report("running the original in float64", k, len(real) + len(edges))
-            with located(record.place):
+            # A user's module need not have an answer for all that we make up.
+            spared = isinstance(checkpoint.network, OwnModule) and record.place == record.id
+            try:
                 expected = answers[id(record)] if id(record) in answers else original(record.item)
+            except InputError as error:
+                if spared and isinstance(error, TooSmall):
+                    continue
+                remedy = "; if it cannot take so large an item, lower max_nodes" * spared
+                raise InputError(f"{record.place}: {error}{remedy}") from error.__cause__
             if not np.isfinite(expected).all():
+                if spared:
+                    continue
                 raise CheckFailed(f"{record.place}: the original network itself gives NaN or infinity")
             answers[id(record)] = expected
             name = record.id if isinstance(record.id, str) else f"item {record.id}"

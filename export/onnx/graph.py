@@ -52,6 +52,18 @@ class Graph:
         self.constants[name], self.types[name], self.shapes[name] = array, kind, array.shape
         return name
 
+    def inlined(self, model: onnx.ModelProto, *inputs: str) -> str:
+        """Another graph's one output."""
+        graph = onnx.compose.add_prefix(model, f"part{len(self.nodes)}_", rename_nodes=False).graph
+        for tensor in graph.initializer:
+            self.constants[tensor.name] = onnx.numpy_helper.to_array(tensor)
+        given = zip(inputs, graph.input, strict=True)
+        self.nodes += [helper.make_node("Identity", [name], [value.name]) for name, value in given]
+        for node in graph.node:
+            node.name = f"{self.place or 'forward'}/node_{node.op_type.lower()}{len(self.nodes)}"
+            self.nodes.append(node)
+        return str(graph.output[0].name)
+
     def cast(self, x: str, kind: int) -> str:
         if self.types[x] == kind:
             return x
@@ -72,14 +84,14 @@ class Graph:
 
     def model(self, name: str, inputs: Sequence[Any], output: Any, named: Mapping[str, str]) -> ir.Model:
         """Only what the `named` values need is kept. The weights join last, since inferring shapes would copy them."""
-        new, made = dict[str, str](), {node.output[0] for node in self.nodes}
+        new, made = dict[str, str](), {name for node in self.nodes for name in node.output}
         for wanted, old in named.items():
             if old not in made or new.setdefault(old, wanted) != wanted:
                 self.nodes.append(helper.make_node("Identity", [old], [wanted]))
         needed, nodes = set(named), []
         for node in reversed(self.nodes):
-            node.output[0] = new.get(node.output[0], node.output[0])
-            if node.output[0] in needed:
+            node.output[:] = [new.get(x, x) for x in node.output]
+            if not needed.isdisjoint(node.output):
                 node.input[:] = [new.get(x, x) for x in node.input]
                 needed.update(node.input)
                 nodes.append(node)

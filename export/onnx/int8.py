@@ -1,16 +1,23 @@
 """int8 for the ONNX files: each bulk layer is fitted to what it reads on the user's data, or else left in fp32."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from types import SimpleNamespace
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from graphkiln.runtime.parity.comparison import measure_spread
+from graphkiln.export.trials import interpreted, program_inputs
+from graphkiln.runtime.parity.comparison import measure_spread, spread_of
+from graphkiln.runtime.program import operators as o
+from graphkiln.runtime.program.interpreter import interpret
+from graphkiln.runtime.program.program import Program
 from graphkiln.runtime.store.golden import Case
+from graphkiln.runtime.tasks.codec import Codec
 from graphkiln.train.checkpoint import Checkpoint
 from graphkiln.train.original import Original
 
@@ -32,6 +39,16 @@ class _Inputs:
     high: Tensor
     moments: Tensor
 
+    @classmethod
+    def none(cls, width: int) -> Self:
+        return cls(torch.zeros(width), torch.zeros(width), torch.zeros(width, width).double())
+
+    def add(self, x: Tensor, rng: np.random.Generator) -> None:
+        if len(x := x.reshape(-1, len(self.low))):
+            self.low, self.high = self.low.minimum(x.amin(0)), self.high.maximum(x.amax(0))
+            some = x[rng.permutation(len(x))[:_ROWS_A_CALL]].double()
+            self.moments.addmm_(some.T, some)
+
 
 class Int8Linear(nn.Module):
     """Symmetric Q/DQ, as TensorRT requires, with a scale for each output.
@@ -40,7 +57,7 @@ class Int8Linear(nn.Module):
     bias undo that.
     """
 
-    def __init__(self, layer: nn.Linear, seen: _Inputs) -> None:
+    def __init__(self, layer: Any, seen: _Inputs) -> None:
         super().__init__()
         self.weight, self.bias = layer.weight, layer.bias
         low = _HEADROOM * seen.low.clamp(max=_NARROWEST * seen.low.min()).double()
@@ -86,54 +103,100 @@ def _rounded(weight: Tensor, moments: Tensor) -> Tensor:
 
 @torch.no_grad()
 def calibrate(checkpoint: Checkpoint, cases: Sequence[Case]) -> dict[str, Int8Linear]:
-    """The bulk layers that go to int8, by name.
-
-    While the error is above the aim, the layer that causes most of it stays in fp32; but at least half of them go.
-    """
-    original, real = Original(checkpoint, "float32"), [case for case in cases if not case.edge]
+    """The bulk layers that go to int8, by name."""
+    original = Original(checkpoint, "float32")
     exact: dict[str, Any] = {name: original.network.get_submodule(name) for name in original.network.bulk_layers()}
     if not exact:
         return {}
-    edges = [case for case in cases if case.edge and not case.invented]  # They reach the largest size.
-    seen = _watch(original, exact, [*_evenly(real, _CALIBRATED_CASES), *edges])
-    layers = {name: Int8Linear(layer, seen[name]) for name, layer in exact.items() if name in seen}
-    tried, spread = _evenly(real, _TRIED_CASES), measure_spread(checkpoint.task.codec, cases)
+    seen, rng = dict[str, _Inputs](), np.random.default_rng(0)
 
-    def error(lowered: Collection[str]) -> float:
+    def note(name: str, layer: Any, inputs: tuple[Tensor, ...]) -> None:
+        if inputs[0].numel():
+            seen.setdefault(name, _Inputs.none(layer.in_features)).add(inputs[0], rng)
+
+    with ExitStack() as stack:
+        for name, layer in exact.items():
+            stack.enter_context(layer.register_forward_pre_hook(partial(note, name)))
+        for case in _calibrating(cases):
+            original(case.item)
+    layers = {name: Int8Linear(layer, seen[name]) for name, layer in exact.items() if name in seen}
+
+    def answering(lowered: Collection[str]) -> Callable[[Any], np.ndarray]:
         for name in layers:
             original.network.set_submodule(name, (layers if name in lowered else exact)[name])
-        return float(np.mean([(np.abs(original(case.item) - case.expected) / spread).mean() for case in tried]))
+        return original
+
+    return {name: layers[name] for name in _chosen(list(layers), answering, checkpoint.task.codec, cases)}
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Quantised(o.Linear):
+    """With the buffers of an Int8Linear."""
+
+    factor: np.ndarray
+    shift: np.ndarray
+    whole: np.ndarray
+    scale: np.ndarray
+    offset: np.ndarray
+
+    def by_itself(self, of: Callable[[o.Op], np.ndarray], sizes: Mapping[str, int]) -> Any:
+        y = (of(self.x) * self.factor + self.shift).round().clip(-128, 127) @ self.whole * self.scale + self.offset
+        y = sum(map(of, self.addends), y)
+        return np.maximum(y, 0) if self.relu else y
+
+
+@torch.no_grad()
+def quantised(program: Program, codec: Codec, cases: Sequence[Case]) -> Program:
+    """The same for a user's module, whose layers are known only in its program."""
+    bulk = [op for op in program.ops if isinstance(op, o.Linear) and op.bulk and not op.by and op.groups == 1]
+    seen, rng = {op: _Inputs.none(op.x.width) for op in bulk}, np.random.default_rng(0)
+    for case in _calibrating(cases) if bulk else ():
+        values = interpret(program, *program_inputs(codec, case.item))
+        for op, own in seen.items():
+            own.add(torch.tensor(values[op.x]).float(), rng)
+    layers = {
+        op: Int8Linear(SimpleNamespace(weight=torch.tensor(op.weight), bias=torch.tensor(op.bias)), seen[op])
+        for op in bulk
+    }
+
+    def lowered(chosen: Collection[Any]) -> Program:
+        def rule(op: o.Op, old: Any) -> o.Op:
+            if old not in chosen:
+                return op
+            fitted = {
+                name: getattr(layers[old], name).numpy() for name in ("factor", "shift", "whole", "scale", "offset")
+            }
+            return Quantised(**op.fields, **fitted, place=op.place)
+
+        return program.rewritten(rule)
+
+    return lowered(bulk and _chosen(bulk, lambda chosen: partial(interpreted, lowered(chosen), codec), codec, cases))
+
+
+def _calibrating(cases: Sequence[Case]) -> list[Case]:
+    """The edge cases reach the largest size."""
+    edges = [case for case in cases if case.edge and not case.invented]
+    return [*_evenly([case for case in cases if not case.edge], _CALIBRATED_CASES), *edges]
+
+
+def _chosen(layers: list[T], answering: Callable[[list[T]], Any], codec: Codec, cases: Sequence[Case]) -> list[T]:
+    """While the error is above the aim, the layer that causes most of it stays in fp32. At least half go."""
+    tried, spread = _evenly([case for case in cases if not case.edge], _TRIED_CASES), measure_spread(codec, cases)
+
+    def error(lowered: list[T]) -> float:
+        answer = answering(lowered)
+        return float(
+            np.mean([(np.abs(answer(x.item) - x.expected) / spread_of(codec, spread, x)).mean() for x in tried])
+        )
 
     chosen = list(layers)
     if error(chosen) > _AIM:
-        chosen.sort(key=lambda name: error([name]))
+        chosen.sort(key=lambda layer: error([layer]))
         while 2 * (len(chosen) - 1) >= len(layers):
             chosen.pop()
             if error(chosen) <= _AIM:
                 break
-    return {name: layers[name] for name in chosen}
-
-
-def _watch(original: Original, layers: dict[str, Any], cases: Sequence[Case]) -> dict[str, _Inputs]:
-    seen: dict[str, _Inputs] = {}
-    rng = np.random.default_rng(0)
-
-    def note(name: str, layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        x = inputs[0].reshape(-1, width := inputs[0].shape[-1])
-        if len(x):
-            if name not in seen:
-                seen[name] = _Inputs(torch.zeros(width), torch.zeros(width), torch.zeros(width, width).double())
-            own = seen[name]
-            own.low, own.high = own.low.minimum(x.amin(0)), own.high.maximum(x.amax(0))
-            some = x[rng.permutation(len(x))[:_ROWS_A_CALL]].double()
-            own.moments.addmm_(some.T, some)
-
-    hooks = [layer.register_forward_pre_hook(partial(note, name)) for name, layer in layers.items()]
-    for case in cases:
-        original(case.item)
-    for hook in hooks:
-        hook.remove()
-    return seen
+    return chosen
 
 
 def _evenly(items: Sequence[T], most: int) -> Sequence[T]:

@@ -7,9 +7,14 @@ import math
 from functools import reduce
 
 import numpy as np
+import onnx
 import onnx_ir as ir
+from onnx import TensorProto
 
+from graphkiln.export.onnx.contractions import contracted, labelled
+from graphkiln.export.onnx.foreign import Converted
 from graphkiln.export.onnx.graph import FLOAT, TYPES, described
+from graphkiln.export.onnx.int8 import Quantised
 from graphkiln.export.onnx.padded import Tensor
 from graphkiln.export.onnx.tables import Tables
 from graphkiln.runtime.program import operators as o
@@ -21,36 +26,46 @@ from graphkiln.runtime.store.bundle import OUTPUT, Bucket
 from graphkiln.runtime.tasks.tensors import Layout, TensorSpec
 
 _OPERATORS = {"subtract": "Sub", "multiply": "Mul", "divide": "Div", "maximum": "Max", "minimum": "Min"}
+_LARGEST_SCATTER = 2**29
 _UNBOUNDED = "divide", "sqrt", "exp", "log", "log1p"  # They may make NaN or infinity of the padding.
 
 
 def for_onnx(program: Program, layout: Layout, precision: str) -> Program:
     """With the passes that suit this form."""
-    if "index0" in layout:
+    if "index0" in layout and precision != "int8":
         program = on_colours(program, sum(name.startswith("pick") for name in layout))
         program = join_pools(join_layers(program))
-    return join_inputs(program, lambda layer: layer.bulk and precision != "fp32")
+    return program if precision == "int8" else join_inputs(program, lambda layer: layer.bulk and precision != "fp32")
+
+
+def has_channels_first(program: Program, layout: Layout) -> bool:
+    cubic = (isinstance(op, o.Product) or sum(isinstance(axis, str) for axis in op.axes) > 2 for op in program.ops)
+    return "index0" in layout or any(cubic)
 
 
 def lean_graph(program: Program, layout: Layout, output: TensorSpec, bucket: Bucket, precision: str) -> ir.Model:
-    graph = _Translation(layout, bucket, TYPES[precision])
-    for op in program.ops:
+    graph = _Translation(layout, bucket, TYPES.get(precision, FLOAT), has_channels_first(program, layout))
+    for op in (op for op in program.ops if not isinstance(op, o.Outputs)):
         graph.add(op)
     names = {f"block{k}": graph.block(op) for k, op in enumerate(program.blocks)}
-    answer = graph.expanded(graph.values[program.output], bucket.batch)
+    answers = (graph.expanded(graph.values[op], bucket.batch) for op in program.results)
+    flat = [graph.reshaped(graph.cast(graph.channels_last(x), FLOAT), bucket.batch, -1) for x in answers]
     shape = bucket.batch, *output.shape(bucket.dims)
-    names[OUTPUT] = graph.reshaped(graph.cast(graph.channels_last(answer), FLOAT), *shape)
+    names[OUTPUT] = graph.reshaped(graph.op("Concat", *flat, axis=1), *shape)
     inputs = [described(name, spec.dtype, (bucket.batch, *spec.shape(bucket.dims))) for name, spec in layout.items()]
     return graph.model(bucket.form, inputs, described(OUTPUT, "float32", shape), names)
 
 
 class _Translation(Tables):
-    def __init__(self, layout: Layout, bucket: Bucket, low: int) -> None:
-        super().__init__(layout, bucket)
-        self.low, self.dense = low, bucket.form == "dense"
+    def __init__(self, layout: Layout, bucket: Bucket, low: int, channels_first: bool) -> None:
+        super().__init__(layout, bucket, channels_first=channels_first)
+        self.low, self.dense = low, bucket.form == "dense" and "index0" in layout
         self.values: dict[o.Op, Tensor] = {}
         self.truths: dict[str, Tensor] = {}  # From a comparison's number to its truth value.
         self.unbounded: set[o.Op] = set()
+        self.infinite: set[o.Op] = (
+            set()
+        )  # Even in real rows, as an attention's mask is. A broadcast brings that to the padding.
 
     def add(self, op: o.Op) -> None:
         self.place = op.place
@@ -59,9 +74,15 @@ class _Translation(Tables):
         self.values[op] = self._translate(op)
         inherits = not isinstance(op, o.Reduce | o.Scatter) and not self.unbounded.isdisjoint(op.operands)
         infinite = isinstance(op, o.Constant) and not np.isfinite(op.values).all()
+        infinite |= isinstance(op, o.Input) and op.tensor.startswith("input")  # A module's own tensors hold anything.
+        if infinite := infinite or (
+            not isinstance(op, o.Linear | o.Softmax | o.Index) and not self.infinite.isdisjoint(op.operands)
+        ):
+            self.infinite.add(op)
         # Clearing the input's padding by a selection, and not by a product, is a layer less in TensorRT.
         looked_up = isinstance(op, o.Gather) and isinstance(op.x, o.Input) and op.axes == PAIRS and self.dense
-        if infinite or inherits or looked_up or (isinstance(op, o.Pointwise) and op.function in _UNBOUNDED):
+        makes = isinstance(op, o.Softmax | Converted) or (isinstance(op, o.Pointwise) and op.function in _UNBOUNDED)
+        if (infinite or inherits or looked_up or makes) and op.type.indexes is None:
             self.unbounded.add(op)
 
     def bounded(self, op: o.Op) -> Tensor:
@@ -87,6 +108,16 @@ class _Translation(Tables):
                 same = self.elementwise("Equal", self.at(nodes, n, 1), self.at(nodes, 1, n))
                 same = self.as_type(same, FLOAT)
                 return self._joined([same, self.elementwise("Sub", 1, same)])
+            case o.Position():
+                return self.of_values(np.arange(self.rows(op.axes)[0], dtype=float)[:, None])
+            case o.Index():
+                return self._index(op)
+            case o.Dot() | o.Mix():
+                return self._contraction(op)
+            case o.Softmax():
+                return self._softmax(op)
+            case Converted():
+                return self._foreign(op)
             case o.Linear():
                 return self._linear(op)
             case o.Pointwise(function="relu", xs=[o.Standardise() as x]):
@@ -152,6 +183,12 @@ class _Translation(Tables):
         if op.function == "log1p":  # With a term for what the sum has rounded away.
             lost = apply("Div", apply("Sub", x, apply("Sub", total := apply("Add", x, 1), 1)), total)
             return apply("Add", apply("Log", total), apply("Where", apply("Less", apply("Abs", x), 0.5), lost, 0))
+        if op.function == "silu":
+            return apply("Mul", x, apply("Sigmoid", x))
+        if op.function == "leaky_relu":
+            if (slope := self.constants.get(rest[0].name)) is not None and slope.size == 1:
+                return apply("LeakyRelu", x, alpha=float(slope.item()))
+            return self.where(x, x, apply("Mul", x, *rest))
         if op.function == "gelu":
             return apply("Mul", apply("Mul", x, apply("Add", apply("Erf", apply("Div", x, math.sqrt(2))), 1)), 0.5)
         y = apply(_OPERATORS.get(op.function, op.function.title()), x, *rest)
@@ -170,7 +207,9 @@ class _Translation(Tables):
             x = self._joined([self.values[part] for part in op.x.xs], kind)
         else:
             x = self.as_type(self.bounded(op.x), kind)
-        if op.by:
+        if isinstance(op, Quantised):
+            y = self._quantised(op, x)
+        elif op.by:
             y = self._stacked(op, x, kind)
         elif self.channels_first and op.axes:
             y = self._convolved(op, x, kind)
@@ -201,6 +240,16 @@ class _Translation(Tables):
         name = self.op("MatMul", weight, self.reshaped(x.name, x.batch, *rows[:-1], op.weight.shape[1], x.count))
         return self.like(x, self.reshaped(self.op("Add", name, bias), x.batch, op.width, *x.rows), op.width)
 
+    def _quantised(self, op: Quantised, x: Tensor) -> Tensor:
+        """As Int8Linear does."""
+        name = self.reshaped(self.channels_last(x), x.batch * x.count, op.x.width)
+        name = self.op("Add", self.op("Mul", name, op.factor), op.shift)
+        for operator in ("QuantizeLinear", "DequantizeLinear"):
+            name = self.op(operator, name, 1.0, np.int8(0))
+        weight = self.op("DequantizeLinear", op.whole, op.scale, np.zeros(op.width, np.int8), axis=1)
+        name = self.op("Add", self.op("MatMul", name, weight), op.offset)
+        return self.from_channels_last(name, x.batch, x.rows, op.width)
+
     def _stacked(self, op: o.Linear, x: Tensor, kind: int) -> Tensor:
         """As one product for each layer of the stack, which must take its rows in turn."""
         count, by = len(op.weight), self.constants.get(self.values[op.by or op].name)
@@ -224,7 +273,7 @@ class _Translation(Tables):
         standard = apply("Div", x, apply("Sqrt", apply("Add", variance, op.epsilon)))
         return apply("Add", apply("Mul", standard, gain), bias)
 
-    def _spread(self, x: Tensor, op: o.Spread) -> Tensor:
+    def _spread(self, x: Tensor, op: o.Spread, *, expand: bool = True) -> Tensor:
         rows = self.rows(op.axes)
         if len(set(op.follows)) < len(op.follows):
             kept = sorted(set(op.follows))
@@ -236,10 +285,81 @@ class _Translation(Tables):
             rest = range(first + len(order), len(self.shapes[x.name]))
             name = self.op("Transpose", x.name, perm=[*range(first), *(first + k for k in order), *rest])
             x = self.made(name, x.batch, [x.rows[k] for k in order], x.width)
-        return self.expanded(self.at(x, *(n if k in op.follows else 1 for k, n in enumerate(rows))), x.batch, rows)
+        x = self.at(x, *(n if k in op.follows else 1 for k, n in enumerate(rows)))
+        return self.expanded(x, x.batch, rows) if expand else x
+
+    def _index(self, op: o.Index) -> Tensor:
+        """What stands in the padding is a valid index too."""
+        x, [length], apply = self.as_type(self.bounded(op.x), FLOAT), self.rows((op.along,)), self.elementwise
+        name = self.op("Cast", apply("Min", self.where(x, x, 0), length - 1).name, to=TensorProto.INT32)
+        name, batch = self.reshaped(name, x.batch, *x.rows), x.batch
+        if op.within:
+            name = self.op("Add", self.op("Mul", self.values[op.within].name, np.int32(length)), name)
+            batch = max(batch, self.values[op.within].batch)
+        return self.made(name, batch, x.rows, None)
+
+    def _contraction(self, op: o.Dot | o.Mix) -> Tensor:
+        """It reads each operand from before its broadcast."""
+
+        def source(x: o.Op) -> Tensor:
+            if isinstance(x, o.Spread) and x.name != "on_diagonal":
+                return self._spread(self.bounded(x.x), x, expand=False)
+            return self.bounded(x)
+
+        (a, b), axes = map(source, op.operands), range(len(op.a.axes))
+        groups, keep = (op.groups, axes) if isinstance(op, o.Dot) else (op.a.width, op.keep)
+        if mask := self.mask(op.a.axes, [k for k in axes if k not in keep]):
+            a = self.where(mask, a, 0)
+        lengths = self.rows(op.a.axes)
+        a = self.expanded(a, a.batch, [a.rows[k] if k in keep or b.rows[k] > 1 else lengths[k] for k in axes])
+        both = (labelled(self, x, axes, {"group": groups, "in it": (x.width or 0) // groups}) for x in (a, b))
+        y = contracted(self, *both, keep, ["group"] if isinstance(op, o.Dot) else ["group", "in it"])  # type: ignore[call-arg, arg-type]
+        return self.expanded(y, y.batch, self.rows(op.axes))
+
+    def _softmax(self, op: o.Softmax) -> Tensor:
+        x, over = self.as_type(self.values[op.x], FLOAT), [k for k in range(len(op.axes)) if k not in op.keep]
+        x = self.where(mask, x, -np.inf) if (mask := self.mask(op.axes, over)) else x
+        if len(axes := [self.first_row_axis + k for k in over]) == 1:
+            return self.like(x, self.op("Softmax", x.name, axis=axes[0]))
+
+        def reduced(operator: str, name: str) -> str:
+            return self.op(operator, name, axes) if axes else name
+
+        powers = self.op("Exp", self.op("Sub", x.name, reduced("ReduceMax", x.name)))
+        return self.like(x, self.op("Div", powers, reduced("ReduceSum", powers)))
+
+    def _foreign(self, op: Converted) -> Tensor:
+        """Item by item."""
+        operands, results = [], []
+        for x, fill in zip(op.xs, op.fills.tolist(), strict=True):
+            value = self.as_type(self.values[x], FLOAT)
+            value = self.expanded(self.where(mask, value, fill) if (mask := self.mask(x.axes)) else value, self.batch)
+            operands.append(self.reshaped(self.channels_last(value), self.batch, *value.rows, x.width))
+        for k in range(self.batch):
+            name = self.inlined(onnx.load_from_string(op.nodes.tobytes()), *(self.op("Gather", x, k) for x in operands))
+            results.append(self.op("Reshape", name, (1, *self.rows(op.axes), op.width)))
+        return self.from_channels_last(self.op("Concat", *results, axis=0), self.batch, self.rows(op.axes), op.width)
+
+    def _scatter_by_comparing(self, op: o.Scatter) -> Tensor:
+        """Each row of the result looks at every row of the index."""
+        x, index, count = self.as_type(self.bounded(op.x), FLOAT), self.values[op.index], rows_of(op.axes, self.sizes)
+        if count * x.count * (op.width if op.how == "max" else 1) > _LARGEST_SCATTER:
+            what = f"a scatter of {x.count:,} rows into {count:,}"
+            raise Declined(what, op.place, remedy="lower max_nodes, since with static shapes it needs their product")
+        own = self.reshaped(index.name, *self.shape(index.batch, (x.count, 1), 1))
+        names = self.op("Equal", own, np.arange(count, dtype=np.int32).reshape(self.shape(1, (1, count), 1)))
+        counts = self.made(self.cast(names, FLOAT), index.batch, (x.count, count), 1)
+        if mask := self.mask(op.x.axes):
+            counts = self.elementwise("Mul", counts, self.at(self.expanded(mask, mask.batch, x.rows), x.count, 1))
+        x = self.at(x, x.count, 1)
+        if op.how == "max":
+            return self._reduced(self.expanded(x, x.batch, counts.rows), counts, (0,), op.how, op.empty)
+        return contracted(self, labelled(self, counts, (0, 1), {}), labelled(self, x, (0, 1), {2: op.width}), [1], [2])
 
     def _scatter(self, op: o.Scatter) -> Tensor:
-        table, mask = self.groups(op)
+        if not (groups := self.groups(op)):
+            return self.at(self._scatter_by_comparing(op), *self.rows(op.axes))
+        table, mask = groups
         # TensorRT unrolls a short reduction, and so fuses it, only in fp32.
         x, count = self.as_type(self.bounded(op.x), FLOAT), rows_of(op.axes, self.sizes)
         x = self.taken(x, table) if table else self.at(x, x.count // count, count)

@@ -1,6 +1,6 @@
 """A program's values at one bucket's shapes, and what the bucket's inputs say of the padding.
 
-On graphs a value is (batch, channels, *rows): the matrix product then needs no transpose, and a layer's weights are
+On pairs a value is (batch, channels, *rows): the matrix product then needs no transpose, and a layer's weights are
 the left operand, which ONNX Runtime reads where they lie. Otherwise it is (batch, *rows, channels), so that a gather
 moves whole rows. An index is (batch, *rows). What is the same for every item has a batch of 1.
 """
@@ -32,10 +32,10 @@ class Tensor:
 
 
 class Padded(Graph):
-    def __init__(self, layout: Layout, bucket: Bucket) -> None:
+    def __init__(self, layout: Layout, bucket: Bucket, *, channels_first: bool) -> None:
         super().__init__()
         self.layout, self.batch, self.sizes = layout, bucket.batch, dict(bucket.dims)
-        self.channels_first = "nodes" in self.sizes
+        self.channels_first = channels_first
 
     def rows(self, axes: Axes) -> tuple[int, ...]:
         return lengths(axes, self.sizes)

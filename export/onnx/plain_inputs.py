@@ -47,8 +47,11 @@ class PlainInputs(nn.Module, ABC):
     def forward(self, given: dict[str, Tensor]) -> Encoded:
         """A maximum or a ReLU may drop a NaN, and leave an answer that looks sound."""
         inputs, offset, real = self.encode(given)
-        refusal = _unless([~(x.abs() <= self.largest) for x in given.values() if x.is_floating_point()])
-        refusal = refusal.view(-1, *[1] * len(self.codec.output.axes))
+        reals = [x for x in given.values() if x.is_floating_point()] or [
+            torch.zeros(len(next(iter(given.values()))), 1)
+        ]
+        refusal = unless([~(x.abs() <= self.largest).reshape(len(x), -1) for x in reals])
+        refusal = refusal.view(-1, *[1] * max(1, len(self.codec.output.axes)))
         return Encoded(inputs, refusal if offset is None else offset + refusal, real)
 
     @abstractmethod
@@ -131,7 +134,7 @@ class _Graphs(PlainInputs):
                 both, (positions[:, :, None] - positions[:, None]).square().sum(-1).sqrt(), 0.0
             )
         mean, per_label = (torch.tensor(part, dtype=torch.float32) for part in self.codec.offsets)
-        offset = _unless(faults) + (mean + labels.sum(1) @ per_label.T if per_label.numel() else mean)
+        offset = unless(faults) + (mean + labels.sum(1) @ per_label.T if per_label.numel() else mean)
         if not self.codec.axes:
             return Encoded(inputs, offset)
         real = (node if len(self.codec.axes) == 1 else both)[..., None]
@@ -172,7 +175,7 @@ class _Words(PlainInputs):
         iterates = "syndrome" not in next(iter(self.codec.forms.values()))
         llr = given["llr"]
         bits = ((llr == 0) | (llr == 1)).float().amin(1, keepdim=True) * (llr.amax(1, True) - llr.amin(1, True))
-        given, refusal = {"llr": _rescaled(llr, whole=iterates)}, _unless([bits > 0])
+        given, refusal = {"llr": _rescaled(llr, whole=iterates)}, unless([bits > 0])
         if iterates:
             return Encoded(given, refusal)
         code = self.codec.code
@@ -260,7 +263,7 @@ class _FactorGraphs(PlainInputs):
             if kind.edge_features.width:
                 own["edge_features"] = _scaled(given[f"edge_features{k}"], kind.edge_features, real)
             inputs |= {f"{name}{k}": tensor for name, tensor in own.items()}
-        return Encoded(inputs, _unless(faults)[:, None], (mask > 0)[..., None])
+        return Encoded(inputs, unless(faults)[:, None], (mask > 0)[..., None])
 
     def arrays(self, item: FactorGraph) -> Tensors:
         found = {"variable_mask": np.ones(item.num_variables), "variable_features": item.variable_features}
@@ -305,7 +308,7 @@ def _faults_of_mask(mask: Tensor) -> Tensor:
     return mask != (torch.arange(mask.shape[-1]) < mask.sum(-1, keepdim=True)).float()
 
 
-def _unless(faults: list[Tensor]) -> Tensor:
+def unless(faults: list[Tensor]) -> Tensor:
     """(B, 1): NaN for an item with any fault, and otherwise 0."""
     count = torch.cat([fault.flatten(1).float().sum(1, keepdim=True) for fault in faults], dim=1).sum(1, keepdim=True)
     return torch.where(count > 0, torch.nan, 0.0)

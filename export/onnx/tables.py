@@ -1,4 +1,4 @@
-"""A program's inputs, from those of a bucket: colour classes, and edges in padded tables. It needs no scatter."""
+"""A program's inputs, from those of a bucket: colour classes, and edges in padded tables."""
 
 from functools import cache
 
@@ -9,14 +9,14 @@ from graphkiln.runtime.program import operators as o
 from graphkiln.runtime.program.passes.colours import PAIRS, UNORDERED, Colours
 from graphkiln.runtime.program.types import Axis, Declined, rows_of
 from graphkiln.runtime.store.bundle import Bucket
-from graphkiln.runtime.tasks.tensors import Layout
+from graphkiln.runtime.tasks.tensors import Layout, mask_of
 
 
 class Tables(Padded):
     """Type k's edges are the entries of its table (arity, factors). Padding finds the first row, whatever it holds."""
 
-    def __init__(self, layout: Layout, bucket: Bucket) -> None:
-        super().__init__(layout, bucket)
+    def __init__(self, layout: Layout, bucket: Bucket, *, channels_first: bool) -> None:
+        super().__init__(layout, bucket, channels_first=channels_first)
         n = self.sizes.get("nodes", 0)
         self.sizes[UNORDERED] = n * (n + 1) // 2
         for name in filter(lambda name: name.startswith("members"), layout):
@@ -49,8 +49,11 @@ class Tables(Padded):
                 return self.at(self._short_first(f"edge_features{k}", factors, arity, op.width), arity * factors)
         raise Declined("messages between the variables of a factor", op.place)
 
-    def groups(self, op: o.Scatter) -> tuple[Tensor | None, Tensor | None]:
-        """A table (most, results) of the rows that each result reads, or None for all rows in order; and its mask."""
+    def groups(self, op: o.Scatter) -> tuple[Tensor | None, Tensor | None] | None:
+        """A table (most, results) of the rows that each result reads, or None for all rows in order; and its mask.
+
+        None if the inputs have no such table.
+        """
         if isinstance(op.index, o.Constant):
             index, count = op.index.values.ravel(), rows_of(op.axes)
             sizes, order = np.bincount(index, minlength=count), index.argsort(kind="stable")
@@ -62,7 +65,7 @@ class Tables(Padded):
         name = op.index.tensor if isinstance(op.index, o.Input) else ""
         k = name.removeprefix(stem := name.rstrip("0123456789"))
         if stem not in ("edge_factor", "edge_variable"):
-            raise Declined("this scatter", op.place)
+            return None
         factors, arity = self.layout[f"members{k}"].shape(self.sizes)
         if stem == "edge_factor":
             return None, self._short_first(f"member_mask{k}", factors, arity, 1)
@@ -87,8 +90,8 @@ class Tables(Padded):
 
     def _axis_mask(self, axis: Axis) -> Tensor | None:
         k = str(axis).removeprefix(stem := str(axis).rstrip("0123456789"))
-        if axis == "nodes":
-            return self.given("node_mask")
+        if mask_of(str(axis)) in self.layout:
+            return self.given(mask_of(str(axis)))
         if axis == UNORDERED and (both := self.mask(PAIRS)):
             return self.taken(both, self._pairs_in_order())
         if stem == "rows" and f"size{k}" in self.layout:
@@ -116,6 +119,8 @@ class Tables(Padded):
         t, n = op.round, np.int32(self.sizes["nodes"])
         if op.table == "size":
             return self.given(f"size{t}")
+        if op.table in ("first", "second"):
+            raise Declined("triples on colour classes", op.place)
         if op.table in ("class", "transposed") and f"index{t}" not in self.layout:
             raise Declined("pairs after the last round of colouring", op.place)
         if op.table == "class":

@@ -1,6 +1,7 @@
 """Chooses how a network becomes ONNX: from its program; or where that is declined, by PyTorch's own exporter."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -8,15 +9,17 @@ import onnx_ir as ir
 from torch import nn
 
 from graphkiln.export.onnx.decoder import BLOCKS, decoder_graph
+from graphkiln.export.onnx.foreign import Converted, converted
 from graphkiln.export.onnx.graph import TYPES
+from graphkiln.export.onnx.int8 import Quantised
 from graphkiln.export.onnx.lean import for_onnx, lean_graph
 from graphkiln.export.onnx.submodules import explained
 from graphkiln.export.onnx.traced import block_names, convert, specialise
 from graphkiln.export.static import StaticNetwork
-from graphkiln.runtime.errors import CheckFailed
+from graphkiln.runtime.errors import BackendUnavailable, CheckFailed
 from graphkiln.runtime.program.program import Program
 from graphkiln.runtime.program.types import Declined
-from graphkiln.runtime.store.bundle import Bucket
+from graphkiln.runtime.store.bundle import Bucket, Bundle, program_names
 from graphkiln.runtime.tasks.codec import Codec
 from graphkiln.runtime.tasks.decoding.rounds import Rounds
 from graphkiln.train.checkpoint import Checkpoint
@@ -37,13 +40,30 @@ def lean_writer(program: Program, codec: Codec, sample: Bucket, precision: str) 
         return Writer(partial(decoder_graph, rounds), BLOCKS)
     if precision not in TYPES:
         return None
-    layout = codec.forms[sample.form]
+    with suppress(Declined):
+        return program_writer(program, codec, sample, precision)
+    return None
+
+
+def program_writer(program: Program, codec: Codec, sample: Bucket, precision: str) -> Writer:
+    """Or Declined. For int8 the program's layers must have been quantised."""
+    layout, program = codec.forms[sample.form], converted(program)
     write = partial(lean_graph, for_onnx(program, layout, precision), layout, codec.output, precision=precision)
-    try:
-        write(sample)
-    except Declined:
-        return None
+    write(sample)
     return Writer(write, tuple(f"block{k}" for k in range(len(program.blocks))))
+
+
+def onnx_program(precision: str) -> str:
+    """The name of a module's program as its ONNX files have it, if that is not the one which the kernels run."""
+    return f"onnx-{precision}"
+
+
+def stored_writer(bundle: Bundle, sample: Bucket, precision: str) -> Writer | None:
+    if (bundle.path / program_names(name := onnx_program(precision))[0]).exists():
+        return program_writer(bundle.program(name, [Converted, Quantised]), bundle.codec, sample, precision)
+    with suppress(BackendUnavailable):
+        return lean_writer(bundle.program(), bundle.codec, sample, precision)
+    return None
 
 
 def traced_writer(checkpoint: Checkpoint, form: str, precision: str, int8: Mapping[str, nn.Module]) -> Writer:

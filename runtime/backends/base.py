@@ -34,8 +34,8 @@ class Backend(ABC):
     def __init__(self, bundle: Bundle, precision: str, threads: int | None, engines: Path | None = None) -> None:
         self.bundle, self.codec, self.precision, self.threads = bundle, bundle.codec, precision, threads
         self.engines = engines or Path()  # The folder that `build` wrote, for a backend that needs one.
-        self.largest = bundle.largest
-        self.host_path = self.codec.host_path(self.largest)
+        self.largest, self.smallest = bundle.largest, bundle.manifest.smallest
+        self.host_path = None if self.smallest else self.codec.host_path(self.largest)
         self._opened: dict[Hashable, Any] = {}
         self._opening = threading.RLock()
         self._closed = self._stranded = False
@@ -91,7 +91,8 @@ class Backend(ABC):
 
     def encode(self, item: Any) -> tuple[Tensors, Dims]:
         for axis, size in self.codec.sizes(item).items():
-            check_held(size, axis, self.largest[axis])
+            if not self.smallest.get(axis, 0) <= size <= self.largest[axis]:
+                check_held(size, self.codec.size_name(axis), self.largest[axis], self.smallest.get(axis, 0))
         tensors = self.codec.encode(item)
         dims = {axis: tensors[name].shape[k] for axis, (name, k) in self._axes.items()}
         if over := [axis for axis, size in dims.items() if size > self.largest[axis]]:

@@ -101,9 +101,9 @@ class StaticBackend(Backend):
     def run_encoded(self, items: Sequence[Tensors]) -> list[np.ndarray]:
         forms, outputs = [Forms(self.codec, item) for item in items], dict[int, np.ndarray]()
         for bucket, positions in self.router.runs([self.router.choose(f, alone=len(items) == 1) for f in forms]):
-            outputs.update(
-                zip(positions, self.run(bucket, [forms[k][bucket.form][0] for k in positions]), strict=False)
-            )
+            tensors, sizes = zip(*(forms[k][bucket.form] for k in positions), strict=True)
+            for k, dims, row in zip(positions, sizes, self.run(bucket, tensors), strict=False):
+                outputs[k] = self.codec.output.unpadded(row, bucket.dims, dims)
         return [outputs[position] for position in range(len(items))]
 
     # The compiled path.

@@ -11,7 +11,7 @@ _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 def reals(name: str, value: Any, *, infinite: bool = False) -> np.ndarray:
     """A float64 copy, every entry finite in float32 too. With `infinite`, one beyond that becomes its largest."""
-    array = _array(name, value)
+    array = as_array(name, value)
     if array.dtype.kind not in "biuf":
         raise InputError(f"{name} must be real numbers, but holds {_example(array)}")
     array = array.astype(np.float64).clip(-_FLOAT32_MAX, _FLOAT32_MAX) if infinite else array.astype(np.float64)
@@ -24,7 +24,7 @@ def reals(name: str, value: Any, *, infinite: bool = False) -> np.ndarray:
 
 def integers(name: str, value: Any) -> np.ndarray:
     """An int64 copy. 2.0 is taken as 2; 2.5 is refused."""
-    array = _array(name, value)
+    array = as_array(name, value)
     if array.dtype.kind in "biu":
         return array.astype(np.int64)
     array = reals(name, array)
@@ -36,7 +36,7 @@ def integers(name: str, value: Any) -> np.ndarray:
 
 def labels(name: str, value: Any, count: int, per: str) -> np.ndarray:
     """(count,) whole numbers or text."""
-    array = _array(name, value)
+    array = as_array(name, value)
     array = array.copy() if array.dtype.kind == "U" else integers(name, array)
     if array.shape not in ((count,), (count, 1)):
         raise InputError(f"{name} has shape {array.shape}, but must have one label per {per}: ({count},)")
@@ -51,7 +51,7 @@ def features(name: str, value: Any, count: int, per: str) -> np.ndarray:
     return array[:, None] if array.ndim == 1 else array
 
 
-def _array(name: str, value: Any) -> np.ndarray:
+def as_array(name: str, value: Any) -> np.ndarray:
     if hasattr(value, "detach"):
         value = value.detach().cpu()
     try:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -49,20 +50,33 @@ class Deviation:
 def measure_spread(codec: Codec, cases: Sequence[Case]) -> np.ndarray:
     """Each output column's standard deviation on the typical cases, without the host's offsets, with a floor."""
     real = [(case.expected - codec.offset(case.item)) / codec.scale for case in cases if not case.edge]
-    pooled = isinstance(codec.output.axes[-1], str)  # Items differ in their number of columns.
-    raw = np.concatenate([output.reshape(-1, 1 if pooled else output.shape[-1]) for output in real])
-    own = np.where(raw.any(axis=0), np.sqrt(np.mean(raw**2, axis=0)), np.inf)
+    columns: list[Any] = [codec.columns(case.item) for case in cases if not case.edge]
+    if columns[0] is None:
+        pooled = isinstance(codec.output.axes[-1], str)  # Items differ in their number of columns.
+        columns = [np.arange(x.size) % (1 if pooled else x.shape[-1]) for x in real]
+    raw, which = np.concatenate(real, axis=None), np.concatenate(columns, axis=None)
+
+    def means(x: np.ndarray) -> np.ndarray:
+        return np.bincount(which, x) / np.bincount(which)
+
+    own = np.where((squares := means(raw**2)) > 0, np.sqrt(squares), np.inf)
     floor = np.minimum(_SPREAD_FLOOR * np.sqrt(np.mean(raw**2)), _FLOOR_OVER_OWN * own).clip(min=1e-12)
-    return np.maximum(raw.std(axis=0), floor) * np.abs(codec.scale)
+    return np.maximum(np.sqrt(means((raw - means(raw)[which]) ** 2)), floor) * np.abs(codec.scale)
+
+
+def spread_of(codec: Codec, spread: np.ndarray, case: Case) -> np.ndarray:
+    """For each of the case's outputs."""
+    return spread if (columns := codec.columns(case.item)) is None else spread[columns]
 
 
 def reach_of(codec: Codec, spread: np.ndarray, case: Case) -> float:
-    return float((np.abs(case.expected - codec.offset(case.item)) / spread).max())
+    return float((np.abs(case.expected - codec.offset(case.item)) / spread_of(codec, spread, case)).max())
 
 
 def compare(codec: Codec, spread: np.ndarray, case: Case, outputs: np.ndarray) -> Deviation:
     # Rounding grows with the outputs, so an invented case gets as much more room as it is larger than any real one.
-    unit = spread * max(1, reach_of(codec, spread, case) / case.reach) if case.reach else spread
+    room, spread = reach_of(codec, spread, case) / case.reach if case.reach else 1, spread_of(codec, spread, case)
+    unit = spread * max(1, room)
     if case.edge:
         size = np.abs((case.expected - codec.offset(case.item)) / codec.scale).max() * np.abs(codec.scale)
         unit = np.where(size > FAR_LARGER * spread, np.maximum(size, unit), unit)

@@ -4,6 +4,8 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
 from typing import Any, Literal
 
 from graphkiln.runtime.backends import ALL, BACKENDS, NotRun, open_each
@@ -17,6 +19,7 @@ from graphkiln.runtime.parity.fingerprints import Fingerprints
 from graphkiln.runtime.parity.readings import other_readings
 from graphkiln.runtime.parity.serving import note_report
 from graphkiln.runtime.progress import Report, silent
+from graphkiln.runtime.readers.text.records import ReadOptions
 from graphkiln.runtime.schema import unknown
 from graphkiln.runtime.store.bundle import Bundle, open_bundle
 from graphkiln.runtime.store.verdicts import EMULATION
@@ -57,16 +60,27 @@ def verify(
     budget: float | None = None,
     require: str | Sequence[str] = (),
     emulate: bool = False,
+    data: str | os.PathLike[str] | Sequence[object] | None = None,
+    original: object = None,
 ) -> Verification:
     """Check a bundle against its golden cases: by default on every backend and precision that can run here.
 
     What fails is refused by `load` on this kind of device, until it passes.
     It fails if a backend in `require` did not run. `budget` replaces the one that it was exported with.
     `emulate` runs native-cuda's kernels with no GPU; if they agree, the status is "emulated", never "passed".
+
+    `data`, a file or a list of items, is checked in place of the golden cases. That needs PyTorch. For a bundle of your
+    own module it needs that module too, as `original`.
     """
     bundle = open_bundle(path)
     backends = backends_to_verify(bundle, backend, precision, threads, engine_dir, emulate=emulate)
-    return verify_each(bundle, backends, golden_check(bundle, budget), require)
+    if data is None and original is None:
+        return verify_each(bundle, backends, golden_check(bundle, budget), require)
+    if data is not None and not (data := Path(data) if isinstance(data, str | os.PathLike) else list(data)):
+        raise InputError("data holds no items; give at least one")
+    references = import_module("graphkiln.export.references")  # By name, since all else here works without PyTorch.
+    check = references.check_against(bundle, None, data, ReadOptions(), budget, silent, original)
+    return verify_each(bundle, backends, check, require, references.describe_reference(None, data))
 
 
 def golden_check(bundle: Bundle, budget: float | None) -> Callable[[Backend], ParityReport]:

@@ -24,6 +24,7 @@ FUNCTIONS = {
     "minimum": Function(2, np.minimum),
     "greater": Function(2, lambda a, b: 1.0 * (a > b)),
     "equal": Function(2, lambda a, b: 1.0 * (a == b)),
+    "leaky_relu": Function(2, lambda x, slope: np.where(x > 0, x, x * slope)),
     "where": Function(3, lambda condition, a, b: np.where(condition != 0, a, b)),
     "relu": Function(1, lambda x: np.maximum(x, 0)),
     "abs": Function(1, np.abs),
@@ -34,4 +35,9 @@ FUNCTIONS = {
     "tanh": Function(1, np.tanh),
     "sigmoid": Function(1, lambda x: 1 / (1 + np.exp(-x))),
     "gelu": Function(1, lambda x: x * (1 + _erf(x / math.sqrt(2))) / 2),
+    "erf": Function(1, _erf),
+    "silu": Function(1, lambda x: x / (1 + np.exp(-x))),
+    "floor": Function(1, np.floor),
+    "sin": Function(1, np.sin),
+    "cos": Function(1, np.cos),
 }

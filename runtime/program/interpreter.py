@@ -17,9 +17,15 @@ from graphkiln.runtime.program.types import Declined, lengths, rows_of
 def interpret(program: Program, inputs: Mapping[str, np.ndarray], sizes: Mapping[str, int]) -> dict[o.Op, np.ndarray]:
     """Every operator's value."""
     values: dict[o.Op, np.ndarray] = {}
-    for op in program.ops:
+    for op in (op for op in program.ops if not isinstance(op, o.Outputs)):
         values[op] = _shaped(op, inputs[op.tensor], sizes) if isinstance(op, o.Input) else evaluate(op, values, sizes)
     return values
+
+
+def answer(program: Program, inputs: Mapping[str, np.ndarray], sizes: Mapping[str, int]) -> np.ndarray:
+    """All its results in turn, flat."""
+    values = interpret(program, inputs, sizes)
+    return np.concatenate([values[op] for op in program.results], axis=None)
 
 
 def evaluate(op: o.Op, values: Mapping[o.Op, np.ndarray], sizes: Mapping[str, int]) -> np.ndarray:
@@ -38,11 +44,18 @@ def _computed(op: o.Op, of: Callable[[o.Op], np.ndarray], sizes: Mapping[str, in
     def rows(x: o.Op) -> np.ndarray:
         return of(x).reshape(-1, x.width)
 
+    def over(x: o.Op, keep: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(k for k in range(len(x.axes)) if k not in keep)
+
+    if (own := op.by_itself(of, sizes)) is not None:
+        return own
     match op:
         case o.Constant():
             return op.values
         case o.Diagonal():
             return np.stack([np.eye(shape[0]), 1 - np.eye(shape[0])], axis=-1)
+        case o.Position():
+            return np.arange(shape[0])
         case o.Linear():
             if op.by:
                 which = rows(op.by)[:, 0]
@@ -61,22 +74,35 @@ def _computed(op: o.Op, of: Callable[[o.Op], np.ndarray], sizes: Mapping[str, in
             return of(op.x)[..., op.columns]
         case o.Join():
             return np.concatenate([of(x) for x in op.xs], axis=-1)
+        case o.Dot():
+            return np.einsum(
+                "...c,...c->...", *(of(x).reshape(*shape, op.groups, x.width // op.groups) for x in op.operands)
+            )
+        case o.Index():
+            count = rows_of((op.along,), sizes)
+            return np.nan_to_num(of(op.x)).clip(0, max(0, count - 1)) + (of(op.within) * count if op.within else 0)
         case o.Spread():
-            return np.broadcast_to(of(op.x)[tuple(np.indices(shape)[k] for k in op.follows)], (*shape, op.width))
+            along = np.indices(shape, sparse=True)
+            return np.broadcast_to(of(op.x)[tuple(along[k] for k in op.follows)], (*shape, op.width))
         case o.Reshape():
             return of(op.x)
         case o.Gather():
             return rows(op.x)[rows(op.index)[:, 0]]
         case o.Scatter():
-            groups = (rows(op.x)[rows(op.index)[:, 0] == k] for k in range(rows_of(op.axes, sizes)))
-            return [
-                x.sum(0) if op.how == "sum" else x.max(0) if len(x) else np.full(op.width, op.empty) for x in groups
-            ]
+            which, count = rows(op.index)[:, 0], rows_of(op.axes, sizes)
+            y = np.full((count, op.width), 0.0 if op.how == "sum" else -np.inf)
+            (np.add if op.how == "sum" else np.maximum).at(y, which, rows(op.x))
+            return y if op.how == "sum" else np.where(np.isin(range(count), which)[:, None], y, op.empty)
         case o.Reduce():
-            over = tuple(k for k in range(len(op.x.axes)) if k not in op.keep)
             counts = of(op.counts) if op.counts else np.ones_like(of(op.x)[..., :1])
             each = np.split(counts, counts.shape[-1], axis=-1)
-            return np.concatenate([_reduced(of(op.x), part, op.how, over) for part in each], axis=-1)
+            return np.concatenate([_reduced(of(op.x), part, op.how, over(op.x, op.keep)) for part in each], axis=-1)
+        case o.Softmax():
+            powers = np.exp(of(op.x) - of(op.x).max(over(op.x, op.keep), keepdims=True, initial=-np.inf))
+            return powers / powers.sum(over(op.x, op.keep), keepdims=True)
+        case o.Mix():
+            x, axes = of(op.x).reshape(*of(op.a).shape, op.width // op.a.width), range(len(op.x.axes) + 2)
+            return np.einsum(of(op.a), axes[:-1], x, axes, [*op.keep, *axes[-2:]])
         case o.Standardise():
             counts = rows(op.counts) if op.counts else np.ones_like(rows(op.x))
             x = rows(op.x) - _reduced(rows(op.x), counts, "mean", (0,))

@@ -5,7 +5,7 @@ The kernels check nothing, so every width, weight and index is checked here. int
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, Literal, Self
@@ -27,6 +27,7 @@ class Op:
     def __post_init__(self) -> None:
         entries = (entry for value in self.fields.values() for entry in (value if type(value) is tuple else [value]))
         object.__setattr__(self, "operands", tuple(entry for entry in entries if isinstance(entry, Op)))
+        expect(not any(isinstance(x, Outputs) for x in self.operands), "it reads the end of the program")
         object.__setattr__(self, "type", self.infer())
 
     def infer(self) -> Type:
@@ -48,6 +49,10 @@ class Op:
     @property
     def width(self) -> int:
         return self.type.width
+
+    def by_itself(self, of: Callable[["Op"], np.ndarray], sizes: Mapping[str, int]) -> Any:
+        """Its value, if it is one of the exporter's own, which the interpreter does not know."""
+        return None
 
     def changed(self, **fields: Any) -> Self:
         return dataclasses.replace(self, **fields)
@@ -83,6 +88,11 @@ def _common_axes(operands: Iterable[Op]) -> Axes:
     found = {x.axes for x in operands} - {()}
     expect(len(found) <= 1, "its operands have different rows")
     return found.pop() if found else ()
+
+
+def _kept(x: Op, keep: tuple[int, ...]) -> Axes:
+    expect(list(keep) == sorted(set(keep) & set(range(len(x.axes)))), "it keeps an axis that it lacks")
+    return tuple(x.axes[k] for k in keep)
 
 
 # Sources.
@@ -121,6 +131,16 @@ class Diagonal(Op):
 
     def infer(self) -> Type:
         return Type((self.axis, self.axis), 2)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Position(Op):
+    """Each row's number, from 0."""
+
+    axis: Axis
+
+    def infer(self) -> Type:
+        return Type((self.axis,))
 
 
 # On each row by itself.
@@ -226,6 +246,37 @@ class Join(Op):
         return Type(self.xs[0].axes, sum(x.width for x in self.xs))
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Dot(Op):
+    """The channels are cut into `groups`, such as the heads of an attention. For each, the sum of a times b."""
+
+    a: Op
+    b: Op
+    groups: int = 1
+
+    def infer(self) -> Type:
+        _reals(self.a)
+        expect(self.a.type == self.b.type, "its operands differ")
+        expect(self.groups >= 1 and self.a.width % self.groups == 0, "its groups are uneven")
+        return Type(self.a.axes, self.groups)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Index(Op):
+    """A whole number as a position along an axis, or the nearest one that there is. `within` has the axes before."""
+
+    x: Op
+    along: Axis
+    within: Op | None = None
+
+    def infer(self) -> Type:
+        _reals(self.x)
+        before = self.within.type if self.within else Type(self.x.axes, 1, ())
+        expect(self.x.width == 1 and before.axes == self.x.axes, "it has no number for each row")
+        expect(before.indexes is not None, "a real is read as an index")
+        return Type(self.x.axes, 1, Type((*(before.indexes or ()), self.along)).axes)
+
+
 # From rows to other rows.
 
 
@@ -311,15 +362,39 @@ class Reduce(Op):
 
     def infer(self) -> Type:
         _reals(self.x, self.counts)
-        expect(
-            list(self.keep) == sorted(set(self.keep) & set(range(len(self.x.axes)))), "it keeps an axis that it lacks"
-        )
         expect(not self.counts or self.counts.axes == self.x.axes, "it has no count for each row")
-        return Type(tuple(self.x.axes[k] for k in self.keep), self.x.width * (self.counts.width if self.counts else 1))
+        return Type(_kept(self.x, self.keep), self.x.width * (self.counts.width if self.counts else 1))
 
     @property
     def name(self) -> str:
         return self.how
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Softmax(Op):
+    """For each channel, over all axes but those to `keep`."""
+
+    x: Op
+    keep: tuple[int, ...] = ()
+
+    def infer(self) -> Type:
+        _reals(self.x)
+        _kept(self.x, self.keep)
+        return self.x.type
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Mix(Op):
+    """The sum of a times x, over all axes but those to `keep`. Each channel of a weighs an equal share of x's."""
+
+    a: Op
+    x: Op
+    keep: tuple[int, ...] = ()
+
+    def infer(self) -> Type:
+        _reals(self.a, self.x)
+        expect(self.a.axes == self.x.axes and self.x.width % self.a.width == 0, "its weights do not fit")
+        return Type(_kept(self.x, self.keep), self.x.width)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -349,6 +424,22 @@ class Product(Op):
         expect(self.a.type == self.b.type and self.a.axes == self.a.axes[:1] * 2 != (), "its operands are no pairs")
         expect(math.isfinite(self.scale), "its scale is not finite")
         return self.a.type
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Outputs(Op):
+    """The end of a program that has several results. It is no value."""
+
+    xs: tuple[Op, ...]
+
+    def infer(self) -> Type:
+        _reals(*self.xs)
+        return Type(())
+
+
+def size(axis: Axis, **more: Any) -> Op:
+    """Its length, as a real."""
+    return Reduce(Spread(constant(1), (axis,), **more), "sum", **more)
 
 
 def constant(values: Any, **more: Any) -> Constant:

@@ -1,18 +1,27 @@
 """A whole program, and its text."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
 
-from graphkiln.runtime.program.operators import Constant, Input, Op, Pick
+from graphkiln.runtime.program.operators import Constant, Input, Op, Outputs, Pick
 from graphkiln.runtime.program.types import Type, expect
 
 T = TypeVar("T", bound=Hashable)
-_SHOWN = "function", "how", "declared", "to", "axis", "indexes", "weights"  # By a name or a type, or not at all.
+_SHOWN = (
+    "function",
+    "how",
+    "declared",
+    "to",
+    "axis",
+    "along",
+    "indexes",
+    "weights",
+)  # By a name or a type, or not at all.
 
 
 @dataclass(frozen=True)
@@ -25,6 +34,10 @@ class Program:
         """Each after its operands."""
         return in_order([*self.blocks, self.output], lambda op: op.operands)
 
+    @property
+    def results(self) -> tuple[Op, ...]:
+        return self.output.xs if isinstance(self.output, Outputs) else (self.output,)
+
     @cached_property
     def uses(self) -> Counter[Op]:
         return Counter([self.output, *self.blocks, *(x for op in self.ops for x in op.operands)])
@@ -36,13 +49,15 @@ class Program:
             new[op] = rule(op.reading(new.__getitem__), op)
         return Program(new[self.output], tuple(new[block] for block in self.blocks))
 
-    def require_of(self, inputs: Mapping[str, Type], output: Type) -> None:
-        """That it reads these, as they are, and gives that."""
+    def require_of(self, inputs: Mapping[str, Type], outputs: Sequence[Type]) -> None:
+        """That it reads these, as they are, and gives those."""
         sizes = {axis for kind in inputs.values() for axis in kind.axes}
         for op in self.ops:
             expect(not isinstance(op, Input) or inputs.get(op.tensor) == op.type, "it reads an input that there is not")
-            expect(all(isinstance(axis, int) or axis in sizes for axis in op.axes), "it has a size that no item has")
-        expect(self.output.type == output, f"it gives {self.output.type}, and the task needs {output}")
+            axes = *op.axes, *(op.type.indexes or ())
+            expect(all(isinstance(axis, int) or axis in sizes for axis in axes), "it has a size that no item has")
+        gives, needs = (" and ".join(map(str, each)) for each in ([op.type for op in self.results], outputs))
+        expect(gives == needs, f"it gives {gives}, and the task needs {needs}")
 
     def lines(self) -> Iterator[tuple[str, str, str]]:
         """Each operator as text, with its type and its submodule. A single number stands where it is used."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any, get_type_hints
 
@@ -57,8 +57,10 @@ def dump_program(program: Program, known: Mapping[str, np.ndarray]) -> tuple[dic
     return vars(_Stored(listed, plain(program.output), plain(program.blocks))), arrays
 
 
-def load_program(value: Any, arrays: Mapping[str, np.ndarray]) -> Program:
+def load_program(value: Any, arrays: Mapping[str, np.ndarray], more: Iterable[type[Op]] = ()) -> Program:
+    """It may have `more` kinds of operator than a backend knows."""
     stored, ops = parse(_Stored, value), list[Op]()
+    kinds: dict[str, Any] = _KINDS | {kind.__name__: kind for kind in more}
 
     def operand(number: Any) -> Op:
         expect(type(number) is int and 0 <= number < len(ops), "it reads an operator that does not come before it")
@@ -79,7 +81,7 @@ def load_program(value: Any, arrays: Mapping[str, np.ndarray]) -> Program:
 
     for number, entry in enumerate(stored.operators):
         with located(f"operator {number}"):
-            if (kind := _KINDS.get(str(entry.get("operator")))) is None:
+            if (kind := kinds.get(str(entry.get("operator")))) is None:
                 raise unknown("operator", entry.get("operator"), _KINDS)
             names = "place", *field_names(kind)
             expect(entry.keys() == {"operator", *names}, f"its fields are not {', '.join(names)}")

@@ -19,10 +19,11 @@ class IllTyped(InputError):
 
 
 class Declined(BackendUnavailable):
-    """Something has no translation. `what` names the operator, and `place` the submodule that it came from."""
+    """Something has no translation. `what` names the operator, `place` the submodule, and `line` the user's own."""
 
-    def __init__(self, what: str, place: str = "") -> None:
-        super().__init__(f"there is no kernel for {what}, in {explain_place(place)}; use ONNX Runtime or TensorRT")
+    def __init__(self, what: str, place: str = "", line: str = "", remedy: str = "") -> None:
+        self.cause, self.remedy = f"{what}, in {explain_place(place)}{line and f', at {line}'}", remedy
+        super().__init__(f"there is no kernel for {self.cause}; use ONNX Runtime or TensorRT")
 
 
 def explain_place(path: str) -> str:

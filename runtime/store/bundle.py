@@ -4,12 +4,14 @@ import hashlib
 import json
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from graphkiln.runtime.errors import BackendUnavailable, InputError, located
+from graphkiln.runtime.program.operators import Op
 from graphkiln.runtime.program.program import Program
 from graphkiln.runtime.program.stored import dump_program, load_program
 from graphkiln.runtime.store.golden import Case, read_cases
@@ -60,6 +62,8 @@ class BundleManifest:
     spread: tuple[float, ...]  # Of each output column on real items; errors are measured against it.
     verdicts: tuple[Verdict, ...] = ()  # Of each backend that `export` checked, in each precision.
     declined: str = ""  # Why there is no program, if the network did not raise.
+    smallest: dict[str, int] = field(default_factory=dict)  # Of a user's module: the sizes below which it refuses.
+    submodules: tuple[str, ...] = ()  # Of a user's module: the one whose output each block is.
 
 
 @dataclass(frozen=True)
@@ -81,25 +85,29 @@ class Bundle:
         self.require_unchanged()
         return read_manifest(self.path / CHECKPOINT, "checkpoint", CheckpointManifest, check=False)[0]
 
-    def program(self) -> Program:
-        """Checked against the codec. It raises BackendUnavailable if the network did not raise to one."""
+    def program(self, name: str = "", more: Iterable[type[Op]] = ()) -> Program:
+        """Checked against the codec. It raises BackendUnavailable if the network did not raise to one.
+
+        One with a `name` is for the ONNX writer alone, which knows `more` operators.
+        """
         import safetensors.numpy
 
-        checkpoint, stored = self.checkpoint_manifest(), self.path / PROGRAM in self.stamps
+        text, weights = (self.path / file for file in program_names(name))
+        checkpoint, stored = self.checkpoint_manifest(), text in self.stamps
         if not stored and (self.manifest.declined or checkpoint.module):
             old = f"the module {checkpoint.module} was exported without a program; export it again"
             raise BackendUnavailable(self.manifest.declined or old)
         try:
             arrays = safetensors.numpy.load_file(self.path / CHECKPOINT / WEIGHTS)
             if stored:
-                arrays |= safetensors.numpy.load_file(self.path / PROGRAM_ARRAYS)
-                program = load_program(json.loads((self.path / PROGRAM).read_bytes()), arrays)
+                arrays |= safetensors.numpy.load_file(weights)
+                program = load_program(json.loads(text.read_bytes()), arrays, more)
             else:
                 program = migrated(self.codec, checkpoint.task, arrays)
             inputs = {name: spec.type for name, spec in self.codec.program_inputs.items()}
-            program.require_of(inputs, self.codec.output.type)
+            program.require_of(inputs, self.codec.output.types)
         except (safetensors.SafetensorError, KeyError, ValueError, OSError, RecursionError) as error:
-            file = self.path / (PROGRAM if stored else f"{CHECKPOINT}/{NAME}")
+            file = text if stored else self.path / CHECKPOINT / NAME
             raise InputError(f"{file} does not describe a network for this task ({error}); export it again") from None
         finally:
             self.require_unchanged()
@@ -141,14 +149,19 @@ class Bundle:
         return precision or held[0]
 
 
-def write_program(bundle: Path, program: Program) -> None:
+def program_names(name: str) -> tuple[str, str]:
+    return (f"program/{name}.json", f"program/{name}.safetensors") if name else (PROGRAM, PROGRAM_ARRAYS)
+
+
+def write_program(bundle: Path, program: Program, name: str = "") -> None:
     """An operator a line. It names the checkpoint's weights wherever it has them unchanged."""
     import safetensors.numpy
 
     described, arrays = dump_program(program, safetensors.numpy.load_file(bundle / CHECKPOINT / WEIGHTS))
-    (bundle / PROGRAM).parent.mkdir(exist_ok=True)
-    (bundle / PROGRAM).write_bytes(json.dumps(described).replace('{"operator"', '\n{"operator"').encode())
-    (bundle / PROGRAM_ARRAYS).write_bytes(safetensors.numpy.save(arrays))
+    text, weights = (bundle / file for file in program_names(name))
+    text.parent.mkdir(exist_ok=True)
+    text.write_bytes(json.dumps(described).replace('{"operator"', '\n{"operator"').encode())
+    weights.write_bytes(safetensors.numpy.save(arrays))
 
 
 def explain_bucket(name: str) -> str:

@@ -29,6 +29,10 @@ class Codec(Encoder):
         """One item's decisions, and how far each is from a tie. Both are empty if there are none."""
         return np.zeros(0), np.zeros(0)
 
+    def columns(self, item: Any) -> np.ndarray | None:
+        """The column of each of an item's outputs, if that is not their last axis. Each column has its own spread."""
+        return None
+
     @abstractmethod
     def errors(self, outputs: Sequence[np.ndarray], targets: Sequence[Any]) -> dict[str, float]:
         """The task's own measures on labelled items; lower is better."""

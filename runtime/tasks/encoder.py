@@ -29,6 +29,10 @@ class Encoder(ABC):
         """Those of its dimensions that are known before it is encoded, so that one too large is refused at once."""
         return {}
 
+    def size_name(self, axis: str) -> str:
+        """What a size counts, for a message."""
+        return axis
+
     @abstractmethod
     def encode(self, item: Any) -> Tensors:
         """An accepted item in the first form, unpadded, with floats in float64."""

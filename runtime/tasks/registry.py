@@ -50,6 +50,9 @@ TASKS = {
     "motion": Halves(
         "graphkiln.runtime.tasks.motion.codec:MotionCodec", "graphkiln.train.tasks.motion.task:MotionTask"
     ),
+    "tensors": Halves(
+        "graphkiln.runtime.tasks.modules.codec:TensorCodec", "graphkiln.train.tasks.tensors.task:TensorTask"
+    ),
     "ldpc": Halves(
         "graphkiln.runtime.tasks.decoding.codec:DecoderCodec", "graphkiln.train.tasks.decoding.task:DecodingTask"
     ),

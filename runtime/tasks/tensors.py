@@ -4,10 +4,11 @@ An item encodes to tensors at its own size. Padding is always zeros, so a tensor
 mask, and a padded index is a valid one.
 """
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
@@ -21,7 +22,7 @@ Dims: TypeAlias = dict[str, int]
 class TensorSpec:
     """One item's tensor. A named dimension varies from item to item; a number does not."""
 
-    dtype: Literal["float32", "int32"]
+    dtype: str  # In a bundle, float32 or int32.
     axes: tuple[str | int, ...]
     indexes: str | int = ""  # The dimension whose positions it holds, if it is of whole numbers and has just one.
 
@@ -38,10 +39,50 @@ class TensorSpec:
         return any(isinstance(axis, str) for axis in self.axes)
 
     def shape(self, dims: Mapping[str, int]) -> tuple[int, ...]:
-        return tuple(dims[axis] if isinstance(axis, str) else axis for axis in self.axes)
+        return tuple([dims[axis] if isinstance(axis, str) else axis for axis in self.axes])
+
+    @property
+    def types(self) -> tuple[Type, ...]:
+        """Of a program's results, if this is its output."""
+        return (self.type,)
+
+    def unpadded(self, padded: np.ndarray, bucket: Dims, dims: Dims) -> np.ndarray:
+        return padded[corner(self.shape(dims))]
+
+
+@dataclass(frozen=True)
+class Several(TensorSpec):
+    """An output that is its `parts` in turn, flat. In a bucket each has its own padding."""
+
+    parts: tuple[TensorSpec, ...] = ()
+
+    @property
+    def varies(self) -> bool:
+        return True
+
+    @property
+    def types(self) -> tuple[Type, ...]:
+        return tuple(part.type for part in self.parts)
+
+    def shape(self, dims: Mapping[str, int]) -> tuple[int, ...]:
+        return (sum([math.prod(part.shape(dims)) for part in self.parts]),)
+
+    def split(self, flat: np.ndarray, dims: Dims) -> Iterator[np.ndarray]:
+        end = 0
+        for part in self.parts:
+            yield flat[end : (end := end + math.prod(shape := part.shape(dims)))].reshape(shape)
+
+    def unpadded(self, padded: np.ndarray, bucket: Dims, dims: Dims) -> np.ndarray:
+        each = zip(self.parts, self.split(padded, bucket), strict=True)
+        return np.concatenate([part.unpadded(x, bucket, dims) for part, x in each], axis=None)
 
 
 Layout: TypeAlias = dict[str, TensorSpec]
+
+
+def mask_of(axis: str) -> str:
+    """The name of the tensor that is 1 for what is real along it."""
+    return "node_mask" if axis == "nodes" else f"{axis}_mask"
 
 
 def places_of_axes(layout: Layout) -> dict[str, tuple[str, int]]:
@@ -78,6 +119,6 @@ def pad(layout: Layout, items: Sequence[Tensors], dims: Dims, batch: int, real: 
     for name, spec in layout.items():
         array = np.zeros((batch, *spec.shape(dims)), real if spec.dtype == "float32" else spec.dtype)
         for slot, item in enumerate(items):
-            array[slot][corner(item[name].shape)] = item[name]
+            array[slot, ...][corner(item[name].shape)] = item[name]
         padded[name] = array
     return padded

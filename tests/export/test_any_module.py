@@ -18,14 +18,7 @@ from support import long_only, random_graph, randomised
 GRAPHS = [random_graph(np.random.default_rng(k), 3 + k % 6, features=True) for k in range(20)]
 ENCODING = GraphEncoding.fit(GRAPHS)
 TARGETS = [Target("a", 5, 2), Target("b", -1, 30)]
-# Each module, and what the message must say of its leak.
-MODULES = {
-    own.hooked_ppgn: "moved is `blocks.1.m4_product`. ",
-    own.Attentive: "moved is `pool`. ",
-    own.PerNode: "moved is `head`; its input had moved already, in the code that runs before it and after `block`",
-    own.PerPair: "moved is `blocks.1.mix`; its input had moved already",
-    own.OwnAggregation: "moved is `to_variables`. ",
-}
+MODULES = own.hooked_ppgn, own.Attentive, own.PerNode, own.PerPair, own.OwnAggregation
 
 
 def setting(kind):
@@ -65,8 +58,9 @@ class Step(nn.Module):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", MODULES, ids=lambda kind: kind.__name__)
 def test_a_module_exports_verifies_and_builds(kind, tmp_path):
+    """Those on graphs leak padding, and get their masks from the compiler."""
     graphs, arguments = setting(kind)
-    module = randomised(kind(arguments["encoding"], leaks=False)).train()
+    module = randomised(kind(arguments["encoding"], leaks=kind is not own.OwnAggregation)).train()
     export(module, graphs[:12], out=tmp_path / "b", buckets=1, batch=3, **arguments)
     assert all(each.training for each in module.modules())
     assert {(each.dtype, each.requires_grad) for each in module.parameters()} == {(torch.float32, True)}
@@ -75,7 +69,7 @@ def test_a_module_exports_verifies_and_builds(kind, tmp_path):
     assert result.passed
     [native] = (each for each in result.results if each.backend == "native-cpu")
     if kind is own.OwnAggregation:
-        assert "no kernel for the operator index, in the submodule `to_factors`" in native.reason
+        assert "padded tables, in the submodule `to_factors`" in native.reason
     else:
         assert native.status == "passed"
     with load(tmp_path / "b") as model:
@@ -91,26 +85,51 @@ def test_a_module_exports_verifies_and_builds(kind, tmp_path):
     assert build(tmp_path / "b", "tensorrt-rtx").engines == 2
 
 
-@pytest.mark.parametrize("kind", MODULES, ids=lambda kind: kind.__name__)
-def test_a_module_that_leaks_padding_is_refused_with_the_layer_named(kind, tmp_path):
-    graphs, arguments = setting(kind)
-    with pytest.raises(CheckFailed, match=r"^padding changes .* Multiply by the mask") as error:
-        export(randomised(kind(arguments["encoding"], leaks=True)), graphs, out=tmp_path / "b", buckets=1, **arguments)
-    assert MODULES[kind] in str(error.value)
+def test_a_module_with_no_program_that_leaks_padding_is_refused_with_the_layer_named(tmp_path):
+    graphs, arguments = setting(own.OwnAggregation)
+    module = randomised(own.OwnAggregation(arguments["encoding"], leaks=True))
+    with pytest.raises(CheckFailed, match=r"padding changes .* moved is `to_variables`\. .* Multiply by the mask"):
+        export(module, graphs, out=tmp_path / "b", buckets=1, **arguments)
     assert not list(tmp_path.iterdir())
+
+
+def looped(x):
+    """It has no program."""
+    return torch.stack([row.tanh() for row in x.unbind(1)], 1)
 
 
 @pytest.mark.parametrize(
     ("function", "cause"),
     [
         (lambda x: nn.functional.dropout(x, 0.3), "chance"),
-        (lambda x: x + x.mean(0), "the rest of the batch"),
-        (lambda x: x + 1e-5 * x.mean(1, keepdim=True), "padding"),  # Far below the tolerance of parity.
+        (lambda x: looped(x) + x.mean(0), "the rest of the batch"),
+        (lambda x: looped(x) + 1e-5 * x.mean(1, keepdim=True), "padding"),  # Far below the tolerance of parity.
     ],
 )
-def test_whatever_else_moves_an_answer_is_named(function, cause, tmp_path):
-    with pytest.raises(CheckFailed, match=rf"^{cause} changes .* moved is `tail.1`\. "):
+def test_whatever_else_moves_its_answer_is_named(function, cause, tmp_path):
+    with pytest.raises(CheckFailed, match=rf"own, {cause} changes .* moved is `tail.1`\. "):
         exported(randomised(Around(Step(function))), tmp_path)
+
+
+class Maskless(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.read = nn.Linear(ENCODING.channels, 2)
+
+    def forward(self, x):
+        y, n = self.read(x), x.shape[1]
+        return ((y - y.mean(0).amax()).sum((1, 2)) / (n * (n - 1))).squeeze()
+
+
+def test_a_module_may_have_no_mask_squeeze_its_batch_and_fail_on_one_node(tmp_path):
+    module = randomised(Maskless())
+    with load(exported(module, tmp_path, batch=4), "onnxruntime-cpu") as model:
+        wanted = [module(collate([graph], ENCODING, dense=True)[0]).detach() for graph in GRAPHS]
+        np.testing.assert_allclose((model.predict(GRAPHS) - [5, -1]) / [2, 30], wanted, atol=1e-5)
+        model.predict([random_graph(np.random.default_rng(0), 2, features=True)])
+        with pytest.raises(InputError, match="has 1 nodes, and the bundle needs at least 2"):
+            model.predict([random_graph(np.random.default_rng(0), 1, features=True)])
+    assert verify(tmp_path / "b", threads=1, data=GRAPHS, original=module).passed
 
 
 @pytest.mark.parametrize("masked", [lambda x: x.masked_fill(x < 0, -1e9), lambda x: x - 1e4 * torch.tensor([0, 1])])
@@ -171,8 +190,7 @@ def test_a_ppgn_with_other_tensors_is_a_module_of_ones_own(change, tmp_path):
     ("function", "message"),
     [
         (torch.digamma, r"the operator \S*digamma"),
-        (lambda x: x if x.abs().max() < 1e9 else -x, r"line \d+ of test_any_module.py"),
-        pytest.param(lambda x: x + x[x > 1e9].sum(), "the operator NonZero", marks=long_only),
+        (lambda x: x if x.abs().max() < 1e9 else -x, "a branch that depends on the item's values"),
     ],
 )
 def test_what_onnx_cannot_take_is_named_with_its_submodule(function, message, tmp_path):
@@ -195,7 +213,7 @@ def test_what_tensorrt_cannot_take_is_named_with_its_submodule(tmp_path):
 
 @long_only
 def test_code_that_needs_its_sizes_as_numbers_is_traced_for_each_bucket(tmp_path):
-    module = randomised(Around(Step(lambda x: torch.stack([x[k].tanh() for k in range(len(x))]))))
+    module = randomised(Around(Step(looped)))
     assert verify(exported(module, tmp_path, batch=2), threads=1).passed
 
 
@@ -239,17 +257,15 @@ def test_an_unchanged_ppgn_keeps_our_kernels_and_a_data_sets_molecules_stay_mole
 @pytest.mark.parametrize(
     ("module", "change", "message"),
     [
-        (nn.Linear(3, 2), {}, r"module\(\*collate\(graphs, encoding, dense=True\)\) raises TypeError"),
+        (nn.Linear(3, 2), {}, r"module\(\*collate\(graphs, encoding, dense=True\)\) raises RuntimeError"),
         (Around(Step(lambda x: (x, x))), {}, "gives a tuple"),
-        (Around(Step(lambda x: x[..., 0, 0])), {}, r"the shape \(2,\), and not \(2, 2\)"),
-        (Around(Step(torch.squeeze)), {}, r"item 0: .* gives the shape \(3, 2\), .* squeeze"),
-        (Around(Step(lambda x: x + x[:, [1]])), {}, r"one node: in float64, .* \(1, 1, 1, \d+\), .* IndexError"),
-        (Around(nn.Identity()), {"targets": TARGETS[:1]}, r"the shape \(2, 3, 2\), and not \(2, 3, 1\)"),
+        (Around(Step(lambda x: x[..., 0, 0])), {}, r"the shape \(1,\), and not \(1, 2\)"),
+        (Around(nn.Identity()), {"targets": TARGETS[:1]}, r"the shape \(1, 8, 2\), and not \(1, 8, 1\)"),
         (Around(nn.Identity()).double(), {}, r"read.weight is torch.float64 .* module.cpu\(\).float\(\)"),
         (Around(nn.Identity()), {"encoding": None}, "needs the encoding"),
         (Around(nn.Identity()), {"classes": [0, 1]}, "either classes"),
         (Around(nn.Identity()), {"targets": ["a", "b"]}, "a list such as"),
-        (Around(nn.Identity()), {"precision": "int8"}, "fp32, fp16 or bf16"),
+        (Around(Step(looped)), {"precision": "int8"}, "int8 needs a program"),
         ("a/checkpoint", {}, "only with a module"),
     ],
 )

@@ -9,6 +9,7 @@ from base64 import b64decode
 import numpy as np
 import pytest
 
+import own_modules as own
 from graphkiln.export import export
 from graphkiln.runtime import InputError, Word, verify
 from graphkiln.runtime.backends.native.cpu.backend import NativeCpu
@@ -23,7 +24,7 @@ from graphkiln.train.checkpoint import Checkpoint, read_checkpoint, write_checkp
 from graphkiln.train.data.digests import digests
 from graphkiln.train.tasks.factors.any_model import AnyModelTask
 from samples import random_line, write_bvh
-from support import RELEASE, ROOT, random_graph, random_model, uai_text
+from support import RELEASE, ROOT, random_graph, random_model, randomised, uai_text
 
 PPGN = {"width": 4, "blocks": 1, "epochs": 1}
 FGNN = {"width": 4, "layers": 1, "epochs": 1}
@@ -112,7 +113,7 @@ def leaks(folder, records, codec):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("task", [task for task in TASKS if task != "tensors"])
 def test_no_file_of_a_default_bundle_holds_any_of_the_users_items(task, cli, tmp_path):
     checkpoint, data = checkpoint_and_data(task, tmp_path, cli)
     export(checkpoint, data, out=(out := tmp_path / "out") / "b", buckets=1, batch=1)
@@ -129,6 +130,16 @@ def test_no_file_of_a_default_bundle_holds_any_of_the_users_items(task, cli, tmp
     assert leaks(out, records, bundle.codec) == set()
     assert all(case.invented for case in bundle.cases())
     assert not np.isin(digests(r.item for r in records), digests(case.item for case in bundle.cases())).any()
+
+
+@pytest.mark.parametrize("count", [1, 6])
+def test_nor_of_a_modules_examples(count, tmp_path):
+    examples = [own.noisy(3 + k) for k in range(count)]
+    for golden, found in (("generated", False), ("real", True)):
+        export(randomised(own.Denoiser()), examples, out=tmp_path / golden, buckets=1, batch=1, golden=golden)
+        stored = np.concatenate([x for case in open_bundle(tmp_path / golden).cases() for x in case.item.arrays], None)
+        secret = np.concatenate([x for example in examples for x in (example[0], example[2])], None)
+        assert np.isin(secret, stored).any() == found
 
 
 @pytest.mark.parametrize("task", ["molecule-regression", "graph-classification"])

@@ -8,9 +8,9 @@ from torch import nn
 from graphkiln.export import export
 from graphkiln.export.capture.raising import raise_program
 from graphkiln.export.module import open_module
-from graphkiln.runtime import CheckFailed, GraphkilnWarning, load
+from graphkiln.runtime import CheckFailed
 from graphkiln.runtime.program.types import Declined
-from graphkiln.train import GraphEncoding, Target, collate
+from graphkiln.train import GraphEncoding, Target
 from programs import in_onnx, on_the_cpu, on_the_gpu_kernels
 from stock import assert_close, raw_outputs
 from support import random_graph, randomised
@@ -65,11 +65,10 @@ def test_it_raises_and_every_backend_answers_as_it_does(step, inference):
 @pytest.mark.parametrize(
     ("step", "cause"),
     [
-        (lambda y, real: y * (1 + (max(real.sum((1, 2, 3)).tolist()) > 300)), "tolist on a tensor that depends"),
-        (lambda y, real: y * (1 + float(real.numpy().sum() > 300)), "numpy on a tensor that depends"),
-        (lambda y, real: y * (1 + float(np.asarray(real).sum() > 300)), "on a tensor that depends"),
-        (lambda y, real: y * (1 + (real.sum().item() > 300)), "a number that depends on the item"),
-        (lambda y, _: y / y.shape[1], "a size that is used as a number"),
+        (lambda y, real: y * (1 + (max(real.sum((1, 2, 3)).tolist()) > 300)), "tolist of a tensor that depends"),
+        (lambda y, real: y * (1 + float(real.numpy().sum() > 300)), "numpy of a tensor that depends"),
+        (lambda y, real: y * (1 + float(np.asarray(real).sum() > 300)), "of a tensor that depends"),
+        (lambda y, real: y * (2 if real.sum().item() > 300 else 1), "a branch that depends on the item"),
     ],
 )
 def test_what_the_recorder_cannot_follow_is_declined(step, cause):
@@ -78,18 +77,11 @@ def test_what_the_recorder_cannot_follow_is_declined(step, cause):
         raise_program(checkpoint.task, checkpoint.network)
 
 
-@pytest.mark.slow
 def test_a_program_that_holds_only_for_small_graphs_is_not_kept(tmp_path):
-    def band(y, _):
-        return y * (((node := torch.arange(y.shape[1]))[:, None] - node).abs() < 16)[..., None]
-
-    with pytest.warns(GraphkilnWarning, match="native backends will not run this bundle: .* takes another course"):
-        module = exported(band, tmp_path)
-    with load(tmp_path / "b") as model:
-        wanted = module(*collate(GRAPHS, SETTINGS["encoding"], dense=True)).detach()
-        np.testing.assert_allclose(model.predict(GRAPHS), wanted, atol=1e-5)
+    with pytest.raises(CheckFailed, match=r"another course on an item of 17 nodes, [^;]* line \d+ of test_raising.py"):
+        exported(lambda y, _: y + y[:, :16].mean(1, keepdim=True), tmp_path)
 
 
 def test_a_branch_for_one_size_is_found(tmp_path):
-    with pytest.raises(CheckFailed, match=r"padding changes .* a graph of 1\d nodes"):
+    with pytest.raises(CheckFailed, match="takes another course on an item of 17 nodes"):
         exported(lambda y, _: 2 * y if y.shape[1] == 17 else y, tmp_path)

@@ -11,7 +11,9 @@ from graphkiln.runtime.program.functions import FUNCTIONS
 from graphkiln.runtime.program.interpreter import interpret
 from graphkiln.runtime.program.passes import choose_precisions, fuse, simplify, tidied
 from graphkiln.runtime.program.passes.colours import Colours, on_colours
+from graphkiln.runtime.program.passes.expand import expand_attention
 from graphkiln.runtime.program.passes.join import join_inputs, join_layers, join_pools
+from graphkiln.runtime.program.passes.split import split_inputs, split_outputs
 from graphkiln.runtime.program.stored import dump_program, load_program
 from graphkiln.runtime.tasks.tensors import dims_of
 from programs import TASKS, by_the_interpreter, in_onnx, on_the_cpu, on_the_gpu_kernels, random_program
@@ -35,6 +37,9 @@ PASSES = {
     "join layers, padded": lambda program: join_layers(tidied(program), 16),
     "join pools": lambda program: join_pools(tidied(program)),
     "join inputs": lambda program: join_inputs(tidied(program), lambda layer: layer.bulk),
+    "split inputs": lambda program: split_inputs(tidied(program)),
+    "split outputs": lambda program: split_outputs(tidied(program)),
+    "expand attention": expand_attention,
     "store": stored_and_read,
 }
 
@@ -49,7 +54,9 @@ def either(seed):
 def test_the_programs_have_every_operator_and_give_every_pass_work():
     programs = [random_program(seed)[0] for seed in SEEDS[:120]]
     ops = [op for program in programs for op in program.ops]
-    assert {type(op) for op in ops} == {kind for kind in o.Op.__subclasses__() if kind.__module__ == o.__name__}
+    assert {type(op) for op in ops} | {o.Outputs} == {
+        kind for kind in o.Op.__subclasses__() if kind.__module__ == o.__name__
+    }
     assert {op.function for op in ops if isinstance(op, o.Pointwise)} == set(FUNCTIONS)
     for rewrite in (join_layers, join_pools, partial(join_inputs, kind=lambda layer: layer.bulk)):
         assert sum(rewrite(program).output is not program.output for program in map(tidied, programs)) >= 10
@@ -76,6 +83,7 @@ def colour_tables(index, rounds):
         classes, (i, j) = np.array(list(map(sorted(set(keys)).index, keys))).reshape(n, n), np.divmod(first, n)
         own = {"class": classes, "pair": first, "row": i, "column": j, "parent": index[i, j], "graph": 0 * i}
         own |= {"transposed": classes[j, i], "size": np.bincount(classes.ravel())[:, None] * np.c_[i == j, i != j]}
+        own |= {"first": n * i[:, None] + np.arange(n), "second": n * np.arange(n) + j[:, None]}
         found |= {f"{name}{t}": table for name, table in own.items()}
         index = classes if t > 0 else index
     return found

@@ -49,7 +49,7 @@ def damaged(rng, described, arrays):
 @pytest.mark.kernels
 def test_a_damaged_program_is_refused_or_is_another_program_that_the_kernels_run_rightly():
     refused, compared = [], []
-    for seed in range(3000 if LONG else 150):
+    for seed in range(3000 if LONG else 250):
         (program, codec, items), rng = random_program(seed), np.random.default_rng(seed)
         inputs = {name: spec.type for name, spec in codec.program_inputs.items()}
         text, sound = dump_program(program, {})
@@ -57,7 +57,7 @@ def test_a_damaged_program_is_refused_or_is_another_program_that_the_kernels_run
         for _ in range(10):
             damaged(rng, described := json.loads(json.dumps(text)), arrays := dict(sound))
             try:
-                (other := load_program(described, arrays)).require_of(inputs, codec.output.type)
+                (other := load_program(described, arrays)).require_of(inputs, codec.output.types)
             except InputError:
                 refused.append(True)
                 continue

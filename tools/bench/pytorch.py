@@ -11,6 +11,7 @@ from graphkiln.export.static import StaticNetwork, capture, in_precision, quiet
 from graphkiln.runtime.tasks.tensors import Tensors
 from graphkiln.tools.bench.contenders import COMPILED, EAGER, Peer, PlainOnnx
 from graphkiln.train.checkpoint import Checkpoint
+from graphkiln.train.networks.own_module import OwnModule
 
 
 class PyTorch(Peer):
@@ -19,8 +20,10 @@ class PyTorch(Peer):
         self.task, self.device, self.precision = checkpoint.task, device, precision
         self.name = (COMPILED if compiled else EAGER) + (" on the GPU" if device == "cuda" else "")
         self.structure = {name: tensor.to(device) for name, tensor in self.task.structure.items()}
+        if own := isinstance(checkpoint.network, OwnModule):  # It is never copied, and may have no masks.
+            self.batches = (1,)
         network = in_precision(checkpoint.network, precision, {})
-        self.network: Any = copy.deepcopy(network).to(device).requires_grad_(False)
+        self.network: Any = network if own else copy.deepcopy(network).to(device).requires_grad_(False)
         if compiled:
             torch.compiler.reset()
             self.network = self.compiled(self.network)

@@ -16,6 +16,7 @@ import torch
 
 from graphkiln.export.cases.choice import make_cases, sample
 from graphkiln.export.cases.steadiness import steady
+from graphkiln.export.reopening import original_of
 from graphkiln.runtime.backends import NotRun
 from graphkiln.runtime.backends.base import Backend
 from graphkiln.runtime.backends.cpu import usable_cores
@@ -28,12 +29,15 @@ from graphkiln.runtime.schema import unknown
 from graphkiln.runtime.store.atomic import tidying_up
 from graphkiln.runtime.store.bundle import Bundle
 from graphkiln.runtime.store.golden import Case
+from graphkiln.runtime.tasks.modules.codec import TensorCodec
 from graphkiln.tools.bench import footprint
 from graphkiln.tools.bench.arithmetic import Counter, peak
-from graphkiln.tools.bench.contenders import COMPILED, ON_PLAIN_ONNX, OPENVINO, PEERS, Contender, Ours
+from graphkiln.tools.bench.contenders import COMPILED, EAGER, ON_PLAIN_ONNX, OPENVINO, PEERS, Contender, Ours
+from graphkiln.tools.bench.own_tensors import EagerModule, PlainModule, as_given, export_module_plainly
 from graphkiln.tools.bench.pytorch import PyTorch, export_plainly
 from graphkiln.tools.diagnosis import versions
-from graphkiln.train.checkpoint import Checkpoint, read_checkpoint
+from graphkiln.train.checkpoint import Checkpoint
+from graphkiln.train.tasks.tensors.network import TensorModule
 
 # Contenders take turns of this many items. Between turns the last one's threads are left to fall asleep.
 _TURN = 25
@@ -87,6 +91,7 @@ def benchmark(
     throughput: bool = True,
     plain: Path | None = None,
     engine_dir: Path | None = None,
+    module: object = None,
     report: Report,
 ) -> Benchmark:
     """Backends of one bundle beside eager PyTorch and `peers`. With one on a GPU, PyTorch runs there too.
@@ -103,33 +108,38 @@ def benchmark(
     if not backends:
         raise BackendUnavailable("no backend can run:" + "".join(f"\n  {n.backend}: {n.reason}" for n in not_run))
     bundle, threads = backends[0].bundle, backends[0].threads or usable_cores()
-    checkpoint = read_checkpoint(bundle.path)
+    checkpoint, codec = original_of(bundle, module), bundle.codec
     cases = make_cases(checkpoint, sample(checkpoint.task.examples(data, options, items), items), [], report)
     cases = steady(checkpoint, cases, np.array(bundle.manifest.spread), extend=False)
-    judge, work = _Judge(bundle, cases, report), [case.item for case in cases]
+    judge, own = _Judge(bundle, cases, report), module is not None
+    work = judge.items
 
     with ExitStack() as stack:
         stack.enter_context(tidying_up())
+        stack.enter_context(checkpoint.network.borrowed())
         plain = plain or Path(stack.enter_context(tempfile.TemporaryDirectory()))
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(threads)
         contenders: list[Contender] = [Ours(stack.enter_context(closing(backend))) for backend in backends]
-        device = "cuda" if torch.cuda.is_available() and any(c.device == "cuda" for c in contenders) else "cpu"
-        contenders.append(baseline := PyTorch(checkpoint, device, compiled=False))
-        if "compile" in peers:
-            report(f"running {COMPILED}", 0, 1)
-            try:
-                (compiled := PyTorch(checkpoint, device, compiled=True)).answer(work[:1])
-                contenders.append(compiled)
-            except RuntimeError as error:
-                not_run.append(NotRun(COMPILED, "fp32", str(error).partition("\n")[0]))
-        for name in (name for peer, name in PEERS.items() if peer in peers and name in ON_PLAIN_ONNX):
+        on_gpu = torch.cuda.is_available() and any(c.device == "cuda" for c in contenders) and not own
+        made = _Peers(
+            checkpoint, "cuda" if on_gpu else "cpu", threads, plain, cases, batches=throughput and not quick and not own
+        )
+        contenders.append(baseline := made.make(EAGER))
+        for name in (name for peer, name in PEERS.items() if peer in peers and name != EAGER):
             if name == OPENVINO and not find_spec("openvino"):
                 not_run.append(NotRun(name, "fp32", "it is not installed; run pip install openvino"))
                 continue
-            report("exporting plain ONNX", 0, 1)
-            export_plainly(checkpoint, plain, batches=throughput and not quick)
-            contenders.append(ON_PLAIN_ONNX[name](bundle.codec, plain, threads))
+            report(f"preparing {name}", 0, 1)
+            try:
+                (rival := made.make(name)).answer(work[:1])
+                if own:  # A peer may well fail on someone's module, or be wrong.
+                    judge.check(rival)
+                contenders.append(rival)
+            except Exception as error:
+                if not (own or (name == COMPILED and isinstance(error, RuntimeError))):
+                    raise
+                not_run.append(NotRun(name, "fp32", str(error).strip().partition("\n")[0]))
 
         errors = [judge.check(contender) for contender in contenders]
         times = _interleave(contenders, work * repeats, report)
@@ -137,10 +147,10 @@ def benchmark(
         results = [_timing(*each, unit) for each in zip(contenders, times, errors, strict=True)]
         peaks: dict[str, float] = {}
         if not quick:
-            file = stack.enter_context(footprint.scratch(bundle.codec, work))
+            file = stack.enter_context(footprint.scratch(codec, [case.item for case in cases]))
             results = _add_throughput(results, contenders, judge, repeats) if throughput else results
             results, peaks = _add_arithmetic(results, contenders, checkpoint, work, threads)
-            for k, each in enumerate(contenders):
+            for k, each in enumerate(contenders[: len(backends)] if own else contenders):  # Its code stays here.
                 report(f"starting {each.name} afresh", k, len(contenders))
                 path = (each.backend.bundle if isinstance(each, Ours) else bundle).path
                 places = str(path), str(engine_dir) if engine_dir else None, file, str(plain)
@@ -150,18 +160,49 @@ def benchmark(
     return Benchmark(len(cases), repeats, threads, baseline.name, machine, peaks, tuple(results), tuple(not_run))
 
 
+@dataclass
+class _Peers:
+    checkpoint: Checkpoint
+    device: str
+    threads: int
+    folder: Path
+    cases: list[Case]
+    batches: bool
+
+    def make(self, name: str) -> Contender:
+        network, codec = self.checkpoint.network, self.checkpoint.task.codec
+        if name not in ON_PLAIN_ONNX:
+            if isinstance(network, TensorModule):
+                return EagerModule(network, compiled=name == COMPILED)
+            return PyTorch(self.checkpoint, self.device, compiled=name == COMPILED)
+        peer = ON_PLAIN_ONNX[name](codec, self.folder, self.threads)
+        if isinstance(network, TensorModule):
+            export_module_plainly(
+                network,
+                max((case.item for case in self.cases), key=lambda x: min(x.sizes.values(), default=0)),
+                self.folder,
+            )
+            return PlainModule(peer, network.codec)
+        export_plainly(self.checkpoint, self.folder, batches=self.batches)
+        peer.batches = peer.batches if self.batches else (1,)
+        return peer
+
+
 class _Judge:
     """Nothing is timed before it has answered every item rightly, which also warms it up."""
 
     def __init__(self, bundle: Bundle, cases: list[Case], report: Report) -> None:
         self.codec, self.cases, self.report = bundle.codec, cases, report
         self.spread = np.maximum(bundle.manifest.spread, measure_spread(bundle.codec, cases))
+        self.items = [as_given(self.codec, x.item) if isinstance(self.codec, TensorCodec) else x.item for x in cases]
 
     def check(self, contender: Contender, batch: int | None = None) -> float:
         self.report(f"checking {contender.name}", 0, 1)
-        items = [case.item for case in self.cases]
+        items = self.items
         for _ in range(3 if contender.device == "cuda" else 1):  # CUDA graphs are recorded on a shape's second run.
             outputs = contender.answer(items, batch) if batch else [contender.answer([item])[0] for item in items]
+        if isinstance(codec := self.codec, TensorCodec):
+            outputs = [codec.flattened(case.item, each) for case, each in zip(self.cases, outputs, strict=True)]
         found = [compare(self.codec, self.spread, *pair) for pair in zip(self.cases, outputs, strict=True)]
         for wrong in wrong_cases(contender.precision, found, one_bucket=True):
             raise CheckFailed(f"{contender.name} is not timed: it is wrong on {wrong.case.name}: {wrong.describe()}")
@@ -197,7 +238,7 @@ def _timing(contender: Contender, times: np.ndarray, error: float, baseline: flo
 
 def _add_throughput(results: list[Timing], contenders: list[Contender], judge: _Judge, repeats: int) -> list[Timing]:
     """The whole sample in one call. Each contender's batch grows for as long as that makes it faster."""
-    items, batches = [case.item for case in judge.cases], []
+    items, batches = judge.items, []
     for contender, result in zip(contenders, results, strict=True):
         seconds = {1: result.mean_ms / 1000 * len(items)} if 1 in contender.batches else {}
         for batch in (batch for batch in contender.batches if batch > 1):

@@ -15,6 +15,7 @@ from graphkiln.tools.unfamiliar_data import check_data_sample
 def bench(
     bundle: flags.BundlePath,
     data: flags.Data = None,
+    module: flags.Module = "",
     backend: flags.Backends = ALL,
     peers: Annotated[str, Option(help="Of compile, onnx and openvino; eager always runs.")] = "eager,compile,onnx",
     quick: Annotated[bool, Option("--quick", help="Only latency: no throughput, memory or start-up.")] = False,
@@ -35,6 +36,7 @@ def bench(
     check_data_sample(bundle, data, options)
     opened = list(open_each(open_bundle(bundle), backend, precision, threads, engine_dir))
     settings: dict[str, Any] = {"peers": flags.split([peers.lower()]), "quick": quick, "engine_dir": engine_dir}
+    settings["module"] = flags.own_module(module)
     with progress() as report:
         result = benchmark(opened, data, options, items=items, repeats=repeats, report=report, **settings)
     if json:

@@ -29,6 +29,6 @@ def onnx(
     if json:
         return print_json(written)
     say(f"wrote {out}: {written.bytes / 1e6:.1f} MB")
-    tensors = written.inputs | {"output": {"type": "float32", "shape": written.output}}
+    tensors = written.inputs | {name: {"type": "float32", "shape": shape} for name, shape in written.outputs.items()}
     print_table([{"name": name} | described for name, described in tensors.items()])
     show_parity(written.parity)

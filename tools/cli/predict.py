@@ -38,9 +38,9 @@ class OnError(StrEnum):
 
 def predict(
     bundle: flags.BundlePath,
-    file: Annotated[Path, Argument(metavar="INPUT", help="Graphs, molecules, factor graphs, words or clips.")],
+    file: Annotated[Path, Argument(metavar="INPUT", help="Graphs, molecules, factor graphs, words, clips or tensors.")],
     out: Annotated[
-        Path | None, Option(help="CSV, or .jsonl, .npy or .bvh by suffix; by default CSV on stdout.")
+        Path | None, Option(help="CSV, or .jsonl, .npy, .npz or .bvh by suffix; by default CSV on stdout.")
     ] = None,
     on_error: Annotated[
         OnError, Option(case_sensitive=False, help="skip: a bad item gets a row with its error, and the rest answers.")

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
+from graphkiln.export.references import check_against, describe_reference
 from graphkiln.runtime.backends import ALL, NotRun
 from graphkiln.runtime.parity.audit import GOLDEN_CASES
 from graphkiln.runtime.parity.check import ParityReport
@@ -15,7 +16,6 @@ from graphkiln.tools import options as flags
 from graphkiln.tools.console import print_json, progress, say
 from graphkiln.tools.formatting import counted
 from graphkiln.tools.gate import reports as report_files
-from graphkiln.tools.gate.references import check_against, describe_reference
 from graphkiln.tools.unfamiliar_data import check_data_sample
 
 
@@ -52,6 +52,7 @@ def verify(
         Path | None, Option(metavar="OTHER", help="Compare with this bundle or checkpoint, in place of the original.")
     ] = None,
     data: flags.Data = None,
+    module: flags.Module = "",
     reports: Annotated[
         list[Path] | None, Option("--report", metavar="FILE", help="Write .json, .xml (JUnit) or .html. Repeatable.")
     ] = None,
@@ -81,7 +82,10 @@ def verify(
             check_data_sample(bundle, data, options)
         else:
             options.allow("the golden cases")
-        check = check_against(opened, against, data, options, budget, report) if data or against else None
+        own = flags.own_module(module)
+        check = (
+            check_against(opened, against, data, options, budget, report, own) if data or against or module else None
+        )
         backends = backends_to_verify(opened, backend, precision, threads, engine_dir, emulate=emulate, report=report)
         reference = describe_reference(against, data) if check else GOLDEN_CASES
         result = verify_each(opened, backends, check or golden_check(opened, budget), flags.split(require), reference)

@@ -14,7 +14,6 @@ from graphkiln.runtime.program.iterations import Iteration
 
 class Network(nn.Module, ABC):
     iteration: ClassVar[type[Iteration] | None] = None  # The operator that is all of its program, if there is one.
-    refused: ClassVar[dict[str, str]] = {}  # The precisions that it cannot be exported in, and why.
 
     @property
     def amplifies_rounding(self) -> bool:

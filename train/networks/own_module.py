@@ -1,56 +1,59 @@
 """A user's own module as a Network. It is never copied, so its hooks, closures and buffers are the ones that run."""
 
 import copy
+import traceback
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, ClassVar, Self
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_map
 
-from graphkiln.runtime.errors import InputError
+from graphkiln.runtime.errors import GraphkilnError, InputError
+from graphkiln.runtime.tasks.tensors import Dims, Layout, TensorSpec
 from graphkiln.train.networks.base import Network
+from graphkiln.train.networks.checks import Checks, Passing, is_users, line_of, run_from_here
 
 Arguments = Callable[[Mapping[str, Tensor]], tuple[Any, ...]]  # From a codec's tensors to those of `forward`.
 _IN_PLACE = "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"
 
 
-class OwnModule(Network):
-    refused: ClassVar[dict[str, str]] = {"int8": "your own module may have fp32, fp16 or bf16"}
+class TooSmall(InputError):
+    pass
 
-    def __init__(self, module: nn.Module, arguments: Arguments, ndim: int, dtype: torch.dtype = torch.float32) -> None:
+
+class OwnModule(Network):
+    def __init__(self, module: nn.Module, layout: Layout) -> None:
         super().__init__()
-        self.module, self.arguments, self.ndim, self.dtype = module, arguments, ndim, dtype
+        self.module, self.layout, self.dtype = module, layout, torch.float32
+        self.checks: Checks = {}
+        self.smallest: Dims = {}  # The sizes below which it is not served.
 
     def forward(self, inputs: Mapping[str, Tensor]) -> Tensor:
-        """The checks call it with one item, with one node and in float64, as its author may never have."""
-        try:
-            output = self.trace(inputs)[0]
-        except Exception as error:
-            cause = str(error).strip().rpartition("\n")[2]
-            raise InputError(f"{self._call(inputs)}, the module raises {type(error).__name__}: {cause}") from error
-        if output.ndim != self.ndim:
-            raise InputError(
-                f"{self._call(inputs)}, the module gives the shape {tuple(output.shape)}, where it gave {self.ndim} "
-                "dimensions before; a squeeze() without a dimension drops those of the batch and the nodes too"
-            )
-        return output
+        """The checks call it at other sizes and in float64, as its author may never have."""
+        sizes = self.sizes(inputs)
+        if any(sizes[axis] < least for axis, least in self.smallest.items()):
+            raise TooSmall("it is smaller than any item that the bundle serves")
+        with explained(f"in {str(self.dtype).removeprefix('torch.')}, the module"):
+            return self.trace(inputs)[0]
 
-    def _call(self, inputs: Mapping[str, Tensor]) -> str:
-        first = tree_leaves(self.arguments(inputs))[0]
-        return f"in {str(self.dtype).removeprefix('torch.')}, on an input of the shape {tuple(first.shape)}"
+    def sizes(self, inputs: Mapping[str, Tensor]) -> Dims:
+        each = ((spec.axes, inputs[name].shape[1:]) for name, spec in self.layout.items() if name in inputs)
+        return {axis: n for axes, shape in each for axis, n in zip(axes, shape, strict=True) if isinstance(axis, str)}
 
-    def trace(self, inputs: Mapping[str, Tensor]) -> tuple[Tensor, list[Tensor]]:
-        arguments = self.arguments(inputs)
-        mode = _Float64() if self.dtype == torch.float64 else _LowLinear(self.dtype)
-        with nullcontext() if self.dtype == torch.float32 else mode:
-            return self.module(*arguments), []
+    def call(self, *args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as stack:
+            if self.dtype != torch.float32:
+                stack.enter_context(_Float64() if self.dtype == torch.float64 else _LowLinear(self.dtype))
+            if self.checks:
+                stack.enter_context(Passing(self.checks))
+            return run_from_here(self.module, args, kwargs)
 
     def bulk_layers(self) -> list[str]:
-        return [name for name, layer in self.module.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
+        return []  # In a program, any product with its weights is one.
 
     @property
     def own(self) -> nn.Module:
@@ -60,11 +63,45 @@ class OwnModule(Network):
         return borrowed(self.module)
 
     def frozen(self, dtype: torch.dtype = torch.float32) -> Self:
-        return type(self)(self.module, self.arguments, self.ndim, dtype)
+        (other := copy.copy(self)).dtype = dtype
+        return other
 
     def lowered(self, dtype: torch.dtype) -> Self:
         """Only the linear layers compute in that type."""
         return self.frozen(dtype)
+
+
+class EncodedModule(OwnModule):
+    """One that takes what an encoding of ours makes, and gives one tensor."""
+
+    def __init__(self, module: nn.Module, layout: Layout, arguments: Arguments, output: TensorSpec) -> None:
+        super().__init__(module, layout)
+        self.arguments, self.output = arguments, output
+
+    def trace(self, inputs: Mapping[str, Tensor]) -> tuple[Tensor, list[Tensor]]:
+        """A bare squeeze() may have dropped the batch."""
+        output, batch = self.call(*self.arguments(inputs)), next(iter(inputs.values())).shape[0]
+        wanted = batch, *self.output.shape(self.sizes(inputs))
+        if output.ndim < len(wanted) and [n for n in output.shape if n != 1] == [n for n in wanted if n != 1]:
+            output = output.reshape(wanted)
+        if output.shape != wanted:
+            raise InputError(f"the module gives the shape {tuple(output.shape)}, and not {wanted}")
+        return output, []
+
+
+@contextmanager
+def explained(who: str) -> Iterator[None]:
+    """A failure of the user's code becomes an InputError with their line."""
+    try:
+        yield
+    except GraphkilnError:
+        raise
+    except Exception as error:
+        frames = [(f.f_code.co_filename, line, 0) for f, line in traceback.walk_tb(error.__traceback__) if is_users(f)]
+        line, cause = line_of(tuple(frames[::-1])), str(error).strip().rpartition("\n")[2][:300]
+        raise InputError(
+            f"{who} raises {type(error).__name__}{line and f' at {line}'}{cause and f': {cause}'}"
+        ) from error
 
 
 @contextmanager

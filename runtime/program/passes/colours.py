@@ -1,24 +1,25 @@
 """Puts values on pairs of nodes on colour classes, with one row for each.
 
 Pairs with the same 2-FWL colour after t rounds have the same value, if that took at most t rounds to make. Work on a
-row takes none. A product takes one, and so does whatever takes a row or the diagonal of a matrix to its node. A value
-that this reasoning does not reach stays dense, and so does all that follows it.
+row takes none. A product takes one, and so does an attention over a third node, and whatever takes a row or the
+diagonal of a matrix to its node. A value that this reasoning does not reach stays dense, and so does all that follows.
 
-It needs the input to be `table` at a symmetric `index0`, in which no row is both on the diagonal and off it. With
+A graph's input is `table` at a symmetric `index0`, in which no row is both on the diagonal and off it. With
 distances hardly any two pairs are alike. Then the classes are the unordered pairs, and no round follows.
+For any other input, round 0 tells pairs apart by all that the inputs say of (i, j), of (j, i), of i and of j.
 """
 
 import math
 from dataclasses import dataclass
 from functools import cache
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from graphkiln.runtime.program import operators as o
 from graphkiln.runtime.program.program import Program
 from graphkiln.runtime.program.types import Type
 
-NODES, PAIRS, UNORDERED = ("nodes",), ("nodes", "nodes"), "unordered"
-Table = Literal["class", "pair", "row", "column", "parent", "transposed", "graph", "size"]
+NODES, PAIRS, TRIPLES, UNORDERED = ("nodes",), ("nodes",) * 2, ("nodes",) * 3, "unordered"
+Table = Literal["class", "pair", "row", "column", "parent", "transposed", "graph", "size", "first", "second"]
 TABLES = get_args(Table)
 
 
@@ -30,6 +31,7 @@ class Colours(o.Input):
     pair:         one pair (i, j) of each class; `row` is its i, and `column` its j.
     parent:       its class a round earlier; `transposed` is the class of (j, i), and `graph` is 0.
     size:         its pairs on the diagonal, and off it.
+    first:        for each class and each node k, the pair (i, k); `second` is the pair (k, j).
     """
 
     table: Table
@@ -38,28 +40,42 @@ class Colours(o.Input):
 
 def on_colours(program: Program, most_rounds: int = 1000) -> Program:
     """With 0 rounds, the only classes are the unordered pairs."""
-    distances = any(isinstance(op, o.Input) and op.tensor == "distance" for op in program.ops)
+    inputs = {op.tensor for op in program.ops if isinstance(op, o.Input)}
+    distances, indexed = "distance" in inputs, "index0" in inputs
     if not distances and not most_rounds:
         return program
-    classes = _Classes(unordered=distances, most_rounds=0 if distances else most_rounds)
+    classes = _Classes(unordered=distances, indexed=indexed or distances, most_rounds=0 if distances else most_rounds)
     for op in program.ops:
         classes.add(op)
     return Program(classes.dense(program.output), tuple(map(classes.block, program.blocks)))
 
 
+def is_worth_colouring(program: Program) -> bool:
+    """On inputs that come with no classes. A round takes n cubed steps, so the network must take that many too."""
+    return any(op.axes == TRIPLES or (isinstance(op, o.Product) and op.axes == PAIRS) for op in program.ops)
+
+
 class _Classes:
-    def __init__(self, *, unordered: bool, most_rounds: int) -> None:
-        self.unordered, self.most_rounds = unordered, most_rounds
+    def __init__(self, *, unordered: bool, indexed: bool, most_rounds: int) -> None:
+        self.unordered, self.indexed, self.most_rounds = unordered, indexed, most_rounds
+        self.first = int(indexed)  # The first round that has all tables.
         self.rounds: dict[o.Op, float] = {}  # That each took; infinite if colours do not decide it.
         self.new: dict[o.Op, o.Op] = {}  # On the classes of that round, if it is on pairs and took few enough.
+        self.thirds: dict[o.Op, set[int]] = {}  # Of a value on triples: the axes along which it has had a softmax.
         self.table, self.dense, self.at = cache(self._table), cache(self._dense), cache(self._at)
+        self.with_a_third = cache(self._with_a_third)
 
     def add(self, op: o.Op) -> None:
+        self.thirds[op] = set().union(*(self.thirds[x] for x in op.operands if x.axes == TRIPLES))
+        if isinstance(op, o.Spread) and op.x.axes == op.to == TRIPLES:
+            self.thirds[op] = {op.follows[k] for k in self.thirds[op]}
+        elif isinstance(op, o.Softmax | o.Mix | o.Reduce):
+            self.thirds[op] |= {0, 1, 2}.difference(op.keep)
         self.rounds[op] = t = self._rounds(op)
         is_pool = not op.axes and any(x.axes == PAIRS for x in op.operands)
         if self._is_classed(op):
             self.new[op] = self._on_classes(op, int(t))
-        elif isinstance(op, o.Reduce) and is_pool and (t := self._latest(op, 1)) <= self.most_rounds:
+        elif isinstance(op, o.Reduce) and is_pool and (t := self._latest(op, self.first)) <= self.most_rounds:
             self.new[op] = op.changed(x=self.at(op.x, int(t)), counts=self._counts(op.counts, int(t)))
         else:
             self.new[op] = op.reading(self.dense)
@@ -79,16 +95,22 @@ class _Classes:
         match op:
             case o.Input(tensor="distance") | o.Gather(index=o.Input(tensor="index0")):
                 return 0
-            case o.Pointwise() | o.LayerNorm() | o.Pick() | o.Join() | o.Linear(by=None):
+            case o.Input() if not self.indexed and op.axes in (NODES, PAIRS):
+                return 0
+            case o.Pointwise() | o.LayerNorm() | o.Pick() | o.Join() | o.Dot() | o.Linear(by=None):
                 return self._latest(op)
-            case o.Diagonal() | o.Standardise():
-                return self._latest(op, 1)
+            case o.Diagonal(axis="nodes") | o.Standardise() if op.axes != TRIPLES:
+                return self._latest(op, self.first)
             case o.Product():
                 return self._latest(op) + 1
-            case o.Spread() | o.Reduce() if (op.x.axes, op.axes) == (PAIRS, NODES):
+            case o.Spread() | o.Reduce() | o.Mix() if (op.x.axes, op.axes) == (PAIRS, NODES):
                 return self._latest(op) + 1
-            case o.Spread() if op.x.axes in ((), NODES, PAIRS) and op.name != "on_diagonal":
-                return self._latest(op, 1)
+            case o.Reduce() | o.Mix() if (op.x.axes, op.axes) == (TRIPLES, PAIRS) and len(self.thirds[op]) == 1:
+                return self._latest(op) + 1
+            case o.Softmax() if op.axes == TRIPLES:
+                return self._latest(op)
+            case o.Spread() if op.axes in (NODES, PAIRS, TRIPLES) and op.name != "on_diagonal":
+                return self._latest(op, self.first)
         return math.inf
 
     def _on_classes(self, op: o.Op, t: int) -> o.Op:
@@ -99,6 +121,9 @@ class _Classes:
                 return op.changed(x=self.dense(op.x), index=o.Gather(op.index, self.table("pair", t)))
             case o.Gather():
                 return self.dense(op.x)
+            case o.Reduce() | o.Mix():
+                roles = "".join("ij"[op.keep.index(k)] if k in op.keep else "k" for k in range(3))
+                return self._over_the_third(op, roles, t)
             case o.Diagonal():
                 return self.at(op, t)
             case o.Product():
@@ -114,6 +139,30 @@ class _Classes:
             case o.Standardise():
                 return op.changed(x=self.at(op.x, t), counts=self._counts(op.counts, t))
         return op.reading(lambda x: self.at(x, t) if x.axes else self.dense(x))
+
+    def _with_a_third(self, op: o.Op, roles: str, t: int) -> o.Op:
+        """A value on triples, for a pair (i, j) of each class and every node k. `roles` says which each axis is."""
+        if not op.axes:
+            return self.dense(op)
+        if not isinstance(op, o.Spread):
+            return self._over_the_third(op, roles, t)
+        own = "".join(roles[k] for k in op.follows)
+        if op.x.axes == TRIPLES:
+            return self.with_a_third(op.x, own, t)
+        pair = "ij" if "k" not in own else "kj" if "j" in own else "ik"
+        x: Any = op.changed(x=self.dense(op.x), to=PAIRS, follows=tuple(map(pair.index, own)))
+        x = x.x if own == pair else x
+        if pair == "ij":
+            return o.Spread(o.Gather(x, self.table("pair", t)), self.table("first", t).axes, (0,), place=op.place)
+        return o.Gather(x, self.table("first" if pair == "ik" else "second", t), place=op.place)
+
+    def _over_the_third(self, op: o.Op, roles: str, t: int) -> o.Op:
+        def moved(value: Any) -> Any:
+            if isinstance(value, o.Op):
+                return self.with_a_third(value, roles, t)
+            return tuple(map(moved, value)) if type(value) is tuple else value
+
+        return op.changed(**{name: (0,) if name == "keep" else moved(value) for name, value in op.fields.items()})
 
     def _counts(self, counts: o.Op | None, t: int) -> o.Op:
         sizes = self.table("size", t)
@@ -137,8 +186,10 @@ class _Classes:
 
     def _table(self, name: Table, t: int) -> o.Op:
         own = (UNORDERED if self.unordered else f"rows{t}",)
-        if name == "class" and not t and not self.unordered:
+        if name == "class" and not t and self.indexed and not self.unordered:
             return o.Input("index0", Type(PAIRS, 1, own))
         indexes = {"pair": PAIRS, "row": NODES, "column": NODES, "parent": (f"rows{t - 1}",), "graph": (), "size": None}
-        kind = Type(PAIRS if name == "class" else own, 1 + (name == "size"), indexes.get(name, own))
+        indexes |= dict.fromkeys(["first", "second"], PAIRS)
+        axes = {"class": PAIRS, "first": (*own, *NODES), "second": (*own, *NODES)}.get(name, own)
+        kind = Type(axes, 1 + (name == "size"), indexes.get(name, own))
         return Colours(f"{name}{-1 if self.unordered else t}", kind, name, -1 if self.unordered else t)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from graphkiln.runtime.program.operators import Constant, Linear, Op, Pointwise, Product
+from graphkiln.runtime.program.operators import Constant, Gather, Linear, Op, Pick, Pointwise, Product
 from graphkiln.runtime.program.program import Program
 
 
@@ -20,6 +20,8 @@ def fuse(program: Program) -> Program:
                 if (one := _absorbing(x, op.function, [other for other in op.xs if other is not x])) is not None:
                     op = one
                     break
+        elif isinstance(op, Pick) and isinstance(op.x, Gather) and {op.x, op.x.x} <= alone.keys():
+            op = _before_the_gather(op, op.x)
         elif isinstance(op, Linear) and not op.bulk and op.groups == 1:  # A lower precision needs the input's range.
             op = _with_its_factor(op)
         if program.uses[old] == 1:
@@ -44,6 +46,13 @@ def _absorbing(x: Op, function: str, others: list[Op]) -> Op | None:
     if function == "multiply" and row is not None and not x.addends:
         return x.changed(weight=x.weight * row[:, None], bias=x.bias * row)
     return None
+
+
+def _before_the_gather(op: Pick, gather: Gather) -> Op:
+    """The layer then gives its outputs in the order in which they are wanted."""
+    if not isinstance(x := gather.x, Linear) or x.by or x.addends or x.groups > 1:
+        return op
+    return gather.changed(x=x.changed(weight=x.weight[op.columns], bias=x.bias[op.columns]))
 
 
 def _with_its_factor(op: Linear) -> Linear:

@@ -42,7 +42,8 @@ class _Simplest:
     def _simpler(self, op: o.Op) -> o.Op | None:
         if isinstance(op, o.Spread):  # A broadcast of a constant is no larger one.
             return self._spread(op)
-        if op.operands and all(isinstance(x, o.Constant) for x in op.operands) and is_fixed(op.axes):
+        known = op.operands and all(isinstance(x, o.Constant) for x in op.operands) and not isinstance(op, o.Outputs)
+        if (known or isinstance(op, o.Position)) and is_fixed((*op.axes, *(op.type.indexes or ()))):
             values = evaluate(op, {x: evaluate(x, {}, {}) for x in op.operands}, {})
             return o.Constant(values.astype(np.float32 if op.type.indexes is None else np.int32), op.type.indexes)
         match op:
@@ -58,7 +59,7 @@ class _Simplest:
                 return None if others else op.changed(x=parts[k], columns=op.columns - starts[k])
             case o.Join():
                 return self._join(op) or self._before_the_spread(op)
-            case o.Pick() | o.LayerNorm() | o.Linear(by=None, addends=()):
+            case o.Pick() | o.LayerNorm() | o.Dot() | o.Index() | o.Linear(by=None, addends=()):
                 return self._before_the_spread(op)
             case o.Reshape(x=o.Reshape() as twice):
                 return op.changed(x=twice.x)
@@ -66,6 +67,8 @@ class _Simplest:
                 return op.x
             case o.Reduce(counts=o.Op(width=1) as counts) | o.Standardise(counts=o.Op() as counts):
                 return op.changed(counts=None) if _number(counts) == 1 else None
+            case o.Reduce(counts=None):
+                return self._reduce(op)
         return None
 
     def _spread(self, op: o.Spread) -> o.Op | None:
@@ -83,6 +86,10 @@ class _Simplest:
         narrow = op.changed(xs=tuple(map(self._least, op.xs)))
         if narrow.xs != op.xs:
             return self._like(op, self(narrow))
+        if op.function == "equal" and all(isinstance(x, o.Spread) and x.operands == op.xs[0].operands for x in op.xs):
+            (position,), follows = op.xs[0].operands, tuple(k for x in op.xs for k in x.follows)  # type: ignore[attr-defined]
+            if isinstance(position, o.Position):
+                return o.Spread(self(o.pick(self(o.Diagonal(position.axis)), [0])), op.axes, follows)
         if op.function == "where" and (condition := _number(op.xs[0])) is not None:
             return self._like(op, op.xs[1 if condition else 2])
         for k, neutral in enumerate(_NEUTRAL.get(op.function, ())):
@@ -123,6 +130,15 @@ class _Simplest:
             return o.Spread(self(o.constant(on)), op.axes)
         masks = (on + off == 1).all() and (on * off == 0).all()
         return o.pick(self(o.Diagonal(axis, place=op.place)), off, place=op.place) if masks else None
+
+    def _reduce(self, op: o.Reduce) -> o.Op | None:
+        """A pool that is written in steps becomes one, which colour classes need no round for."""
+        match op.x:
+            case o.Reduce(counts=None) as first if first.how == op.how and not is_fixed(first.x.axes[-1:]):
+                return op.changed(x=first.x, keep=tuple(first.keep[k] for k in op.keep))
+            case o.Spread(to=(str() as axis,), follows=(0, 0)) as diagonal if not op.keep:
+                return op.changed(x=diagonal.x, counts=self(o.pick(self(o.Diagonal(axis)), [0])))
+        return None
 
     def _join(self, op: o.Join) -> o.Op | None:
         if len(op.xs) == 1:

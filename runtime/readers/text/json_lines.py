@@ -29,11 +29,11 @@ def read_json_lines(file: File, kind: Any, id_column: str = "") -> Iterator[Reco
 
 
 def read_item(text: str, kind: Any) -> Any:
-    limits.check_limit("the item's length", len(text), limits.LINE_CHARACTERS)
     return kind(**_read_line(text, kind, "")[0])
 
 
-def _read_line(line: str, kind: Any, id_column: str) -> tuple[dict[str, Any], dict[str, Any], Any]:
+def read_object(line: str) -> dict[str, Any]:
+    limits.check_limit("the item's length", len(line), limits.LINE_CHARACTERS)
     try:
         value = json.loads(line, object_pairs_hook=_without_repeats)
     except InputError:
@@ -42,6 +42,11 @@ def _read_line(line: str, kind: Any, id_column: str) -> tuple[dict[str, Any], di
         raise InputError(f"not valid JSON ({error}); write one whole object on each line") from None
     if not isinstance(value, dict):
         raise InputError(f"found a {type(value).__name__}; write one JSON object on each line")
+    return value
+
+
+def _read_line(line: str, kind: Any, id_column: str) -> tuple[dict[str, Any], dict[str, Any], Any]:
+    value = read_object(line)
     own = {field.name: field for field in dataclasses.fields(kind)}
     values = {normal(key): entry for key, entry in value.items() if normal(key) in own}
     fields = {key: entry for key, entry in value.items() if normal(key) not in own}

@@ -4,7 +4,7 @@ import ctypes
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +20,7 @@ from graphkiln.runtime.backends.native.cpu.packing import (
 from graphkiln.runtime.program import operators as o
 from graphkiln.runtime.program.functions import FUNCTIONS
 from graphkiln.runtime.program.iterations import MaxProduct
-from graphkiln.runtime.program.passes.colours import TABLES, Colours
+from graphkiln.runtime.program.passes.colours import NODES, PAIRS, TABLES, Colours
 from graphkiln.runtime.program.program import Program
 from graphkiln.runtime.program.stored import content_key
 from graphkiln.runtime.program.types import Axes, Declined, is_fixed, rows_of
@@ -28,8 +28,9 @@ from graphkiln.runtime.program.types import Axes, Declined, is_fixed, rows_of
 # As in kernels/machine.cpp.
 Kind = IntEnum(
     "Kind",
-    "INPUT CONSTANT DIAGONAL COLOURS SPREAD TAKE GROUP "
-    "LINEAR POINTWISE LAYER_NORM PICK JOIN RESHAPE SCATTER REDUCE STANDARDISE PRODUCT START PROPAGATE CORRECT SCORE",
+    "INPUT CONSTANT DIAGONAL POSITION OUTPUT COLOURS DISTINCT FIRST_COLOURS SPREAD TAKE GROUP INDEX "
+    "LINEAR POINTWISE LAYER_NORM PICK JOIN RESHAPE SCATTER REDUCE STANDARDISE PRODUCT DOT SOFTMAX MIX "
+    "START PROPAGATE CORRECT SCORE",
     start=0,
 )
 _REDUCTIONS = {"max": 0, "sum": 1, "mean": 2}
@@ -71,10 +72,12 @@ class Translation:
         self.values: dict[o.Op, Value] = {}
         self.spread, self.taken, self.groups = cache(self._spread), cache(self._taken), cache(self._groups)
         self.stored = cache(self._stored)
-        for op in program.ops:
+        self.inputs = [op for op in program.ops if type(op) is o.Input]
+        self.rounds: dict[str, tuple[int, Call]] = {}  # For the axis of each one's classes: a call that counts them.
+        for op in (*self.inputs, *(op for op in program.ops if type(op) not in (o.Input, o.Outputs))):
             found = self._translate(op)
             self.values[op] = found if isinstance(found, Value) else Value(found)
-        self.answer = self.whole(program.output)
+        self.answers = [Call(Kind.OUTPUT, 0, (self.values[op],)) for op in program.results]
 
     def whole(self, op: o.Op) -> Call:
         """With a row of its own for each of the operator's."""
@@ -88,9 +91,10 @@ class Translation:
         whole, width = self.whole, op.width if op.type.indexes is None else 0
         match op:
             case Colours():
-                first = Call(Kind.INPUT, 0, settings={"number": 1 + self.tensors.index("index0")})
-                settings = {"mode": TABLES.index(op.table), "number": op.round, "data": self._axes(("nodes",))}
-                return Call(Kind.COLOURS, width, (), None if op.round < 0 else first, settings)
+                settings = {"mode": TABLES.index(op.table), "number": op.round, "data": self._axes(NODES)}
+                table = Call(Kind.COLOURS, width, (), None if op.round < 0 else self._first_colours, settings)
+                self.rounds.setdefault(f"rows{op.round}", (op.round, table))
+                return table
             case o.Input():
                 return call(Kind.INPUT, number=1 + self.tensors.index(op.tensor))
             case o.Constant():
@@ -98,6 +102,18 @@ class Translation:
                 return call(Kind.CONSTANT, data=padded(rows) if width else rows.copy(), number=len(rows))
             case o.Diagonal():
                 return call(Kind.DIAGONAL, data=self._axes(op.axes))
+            case o.Position():
+                return call(Kind.POSITION, data=self._axes(op.axes))
+            case o.Index():
+                before = whole(op.within) if op.within else None
+                return call(Kind.INDEX, op.x, list=before, data=self._axes(op.type.indexes or ()))
+            case o.Dot():
+                return call(Kind.DOT, op.a, op.b)
+            case o.Softmax():
+                return call(Kind.SOFTMAX, op.x, list=self._kept(op.x.axes, op.keep))
+            case o.Mix():
+                which = np.arange(op.width, dtype=np.int32) // (op.width // op.a.width)
+                return call(Kind.MIX, op.a, op.x, list=self._kept(op.x.axes, op.keep), data=padded(which))
             case o.Linear():
                 data, by = self._packed(op.whole_weight, op.bias, bulk=op.bulk), whole(op.by) if op.by else None
                 return call(Kind.LINEAR, whole(op.x), *op.addends, list=by, data=data, relu=op.relu)
@@ -129,7 +145,7 @@ class Translation:
             case o.Reduce():
                 over = tuple(axis for k, axis in enumerate(op.x.axes) if k not in op.keep)
                 short = is_fixed(over) and rows_of(over) <= _SHORT and op.how != "mean" and not op.counts
-                kept = self.groups(self.spread(op.x.axes, op.keep), op.axes) if op.keep or short else None
+                kept = self._kept(op.x.axes, op.keep) if op.keep or short else None
                 kind, x = (Kind.SCATTER, whole(op.x)) if short else (Kind.REDUCE, op.x)
                 return call(kind, x, op.counts, list=kept, mode=_REDUCTIONS[op.how])
             case o.Standardise():
@@ -140,17 +156,31 @@ class Translation:
                 return self._max_product(op)
         raise Declined(op.name, op.place)
 
+    @cached_property
+    def _first_colours(self) -> Call:
+        if "index0" in self.tensors:
+            return Call(Kind.INPUT, 0, settings={"number": 1 + self.tensors.index("index0")})
+        numbers = None
+        for op in (op for op in self.inputs if op.axes in (NODES, PAIRS)):
+            value = self.values[op] if op.axes == PAIRS else self._through(op, self.spread(PAIRS, (0,)))
+            numbers = Call(Kind.DISTINCT, 0, (value,), numbers)
+        numbers = numbers or self.spread(PAIRS, ())
+        return Call(Kind.FIRST_COLOURS, 0, (), numbers, {"data": self._axes(NODES)})
+
+    def _kept(self, axes: Axes, keep: tuple[int, ...]) -> Call:
+        return self.groups(self.spread(axes, keep), tuple(axes[k] for k in keep))
+
     def _fused(self, op: o.Pointwise) -> Call | None:
         """A ReLU or an addend joins the call before it, if nothing else reads that one's result."""
         for x, other in zip(op.xs, op.xs[::-1], strict=True):
             before = self.values[x].call
             if self.uses[x] > 1 or x.type != op.type or isinstance(x, o.Spread | o.Gather | o.Join):
                 continue
-            if op.function == "relu" and before.kind in (Kind.POINTWISE, Kind.STANDARDISE):
+            if op.function == "relu" and before.kind in (Kind.POINTWISE, Kind.STANDARDISE, Kind.LAYER_NORM):
                 return replace(before, settings=before.settings | {"relu": True})
             if (
                 op.function == "add"
-                and before.kind == Kind.SCATTER
+                and before.kind in (Kind.SCATTER, Kind.MIX)
                 and len(before.values) < 3
                 and other.width == op.width
             ):
@@ -186,9 +216,10 @@ class Translation:
         return self.packed[key].header
 
     def _axes(self, axes: Axes, *more: int) -> np.ndarray:
-        return np.array(
-            [len(axes), *(x if isinstance(x, int) else -1 - self.sizes.index(x) for x in axes), *more], np.int64
-        )
+        def place(axis: str) -> int:
+            return self.sizes.index(axis) if axis in self.sizes else len(self.sizes) + self.rounds[axis][0]
+
+        return np.array([len(axes), *(x if isinstance(x, int) else -1 - place(x) for x in axes), *more], np.int64)
 
     def _through(self, x: o.Op, index: Call) -> Value:
         call, earlier = self.values[x]
@@ -200,7 +231,8 @@ class Translation:
         return Call(Kind.PICK, value.call.width, (value,)) if value.call.width else self.taken(*value)
 
     def _spread(self, axes: Axes, follows: tuple[int, ...]) -> Call:
-        return Call(Kind.SPREAD, 0, settings={"data": self._axes(axes, len(follows), *follows)})
+        counted = next((self.rounds[axis][1] for axis in axes if axis in self.rounds), None)  # It must come first.
+        return Call(Kind.SPREAD, 0, (), counted, {"data": self._axes(axes, len(follows), *follows)})
 
     def _taken(self, rows: Call, at: Call) -> Call:
         return Call(Kind.TAKE, 0, (Value(rows),), at)

@@ -13,7 +13,8 @@ import numpy as np
 
 from graphkiln.runtime.backends.native.cpu.calls import Call, Kind, Translation
 from graphkiln.runtime.program.operators import Input
-from graphkiln.runtime.program.passes.colours import on_colours
+from graphkiln.runtime.program.passes.colours import is_worth_colouring, on_colours
+from graphkiln.runtime.program.passes.split import split_inputs, split_outputs
 from graphkiln.runtime.program.program import Program, in_order
 from graphkiln.runtime.tasks.tensors import Layout, Tensors, TensorSpec, places_of_axes
 
@@ -41,9 +42,11 @@ class Machine:
             if name in self.wanted
         ]
         self._sizes, self._tables = places_of_axes(inputs), 1 + len(inputs)
-        program = on_colours(program) if "index0" in self.wanted else program
+        program = split_inputs(split_outputs(program))
+        classed = "index0" in self.wanted if "index0" in inputs else is_worth_colouring(program)
+        program = on_colours(program) if classed else program
         translation = Translation(library, program, list(inputs), list(self._sizes), precision)
-        calls = in_order([translation.answer], lambda call: call.reads)
+        calls = in_order(translation.answers, lambda call: call.reads)
         self._arrays, table = (calls, translation.packed), _table(calls)  # The table points into the arrays.
         registers, unit = int(table["out"].max()) + 1, precision != "fp32" and library.has_matrix_unit()
         main = threading.main_thread().ident

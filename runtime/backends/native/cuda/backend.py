@@ -81,7 +81,8 @@ class PackingBackend(Backend, ABC):
             while batch := prepared[len(outputs) : len(outputs) + MOST_ITEMS]:
                 count, rows, words = self.program.pack(batch, worker.packed)
                 started = perf_counter()
-                outputs += self.program.unpack(batch[:count], worker.run(Capacity.holding(count, rows, words)))
+                capacity = Capacity.holding(count, rows, words)
+                outputs += self.program.unpack(batch[:count], worker.run(capacity), capacity)
                 self.network_seconds += perf_counter() - started
         return outputs
 

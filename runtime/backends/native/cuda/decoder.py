@@ -109,7 +109,7 @@ class DecoderProgram:
     def prepare(self, items: Sequence[Tensors]) -> Sequence[Tensors]:
         return items
 
-    def unpack(self, items: Sequence[Tensors], output: np.ndarray) -> list[np.ndarray]:
+    def unpack(self, items: Sequence[Tensors], output: np.ndarray, capacity: Capacity) -> list[np.ndarray]:
         return list(output.reshape(-1, self.bits)[: len(items)].copy())
 
     def pack(self, items: Sequence[Tensors], buffer: np.ndarray) -> tuple[int, int, int]:

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 
 from graphkiln.runtime.backends.native.cuda import tiles
-from graphkiln.runtime.backends.native.cuda.launch import OUTPUT, PACKED, Launch, Pointer, Weights, power_of_two, wide
+from graphkiln.runtime.backends.native.cuda.launch import PACKED, Launch, Pointer, Weights, power_of_two, wide
 from graphkiln.runtime.backends.native.cuda.packing import BAND, Capacity, Packing
 from graphkiln.runtime.backends.native.cuda.reads import Read
 from graphkiln.runtime.backends.native.cuda.scratch import Scratch
@@ -66,11 +66,9 @@ class Launches:
             rows, columns, self.lengths(over), 1 + 2 * len(self.packing.slots), slot, op.width, written, out.stride
         )
 
-    def fill(self, op: o.Op, read: Read, out: Pointer | None = None, norm: Read | None = None) -> None:
-        """Without `out`, it writes the answers."""
+    def fill(self, op: o.Op, read: Read, out: Pointer, norm: Read | None = None) -> None:
         if norm and op.width > _WIDEST_NORM:
             raise Declined(f"a layer norm of over {_WIDEST_NORM} channels", op.place)
-        out = out or replace(OUTPUT, stride=op.width)
         columns = power_of_two(wide(op.width) if norm else min(128, wide(op.width)))
         typical = rows_of(op.axes) if is_fixed(op.axes) else self.capacity.rows // self.items
         rows = max(1, (256 if self.few else 1024) // columns) if op.axes else 1

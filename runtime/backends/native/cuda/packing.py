@@ -11,11 +11,14 @@ A band is the pairs of up to four nodes, and is the unit by which programs share
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 
+from graphkiln.runtime.program.operators import Op
+from graphkiln.runtime.program.program import Program
 from graphkiln.runtime.program.types import Axes, Type, rows_of
 from graphkiln.runtime.tasks.tensors import Dims, Tensors
 
@@ -38,6 +41,12 @@ class Capacity(NamedTuple):
         return cls(rows, 1 if items == 1 else min(rows, MOST_ITEMS))
 
 
+def starts_of(program: Program, capacity: Capacity) -> list[int]:
+    """Where each result starts among the outputs, and where the last one ends."""
+    room = (-(-op.width * (capacity.rows if op.axes else MOST_ITEMS) // 4) * 4 for op in program.results)
+    return list(accumulate(room, initial=0))
+
+
 @dataclass
 class Packing:
     """What one program needs. Among the `inputs` are the "spans of" and the "members of" each index of a scatter."""
@@ -45,6 +54,7 @@ class Packing:
     slots: list[Axes]
     inputs: dict[str, Type]
     pairs: Axes | None = None  # Of its products.
+    grouped: dict[Op, str] = field(default_factory=dict)  # The name of each such index.
 
     def slot(self, axes: Axes) -> int:
         if axes not in self.slots:

@@ -1,17 +1,19 @@
 """Translates a program for one capacity, operator by operator. It needs neither Triton nor a GPU."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from graphkiln.runtime.backends.native.cuda import layers
-from graphkiln.runtime.backends.native.cuda.launch import Pointer, wide
+from graphkiln.runtime.backends.native.cuda.launch import OUTPUT, Pointer, wide
 from graphkiln.runtime.backends.native.cuda.launches import Launches, Target
-from graphkiln.runtime.backends.native.cuda.packing import Capacity
+from graphkiln.runtime.backends.native.cuda.packing import Capacity, starts_of
 from graphkiln.runtime.backends.native.cuda.reads import Read, Term
 from graphkiln.runtime.program import operators as o
+from graphkiln.runtime.program.program import Program
 from graphkiln.runtime.program.types import Axes, Declined, Type, is_fixed, rows_of
 
 _LARGEST_TREE = 48
@@ -29,12 +31,13 @@ class Plan(Launches):
         self.homes = self._homes()
         head = layers.head_of(self.program)
         for op in self.program.ops:
-            if op not in head:
+            if op not in head and not isinstance(op, o.Outputs):
                 self._translate(op)
         if head:
             layers.read_out(self, head)
         else:
-            self.fill(self.program.output, self.read(self.program.output))
+            for op, start in zip(self.program.results, starts_of(self.program, capacity), strict=False):
+                self.fill(op, self.read(op), replace(OUTPUT.column(start), stride=op.width))
         self.launches, self.scratch = self.memory.laid_out([launch.with_sources() for launch in self.launches])
 
     def read(self, op: o.Op) -> Read:
@@ -138,6 +141,13 @@ class Plan(Launches):
                 return self.constant(op, lambda: op.values.reshape(-1, op.width) if op.axes else op.values)
             case o.Diagonal():
                 return Read("diagonal", lengths=self.lengths(op.axes[:1]))
+            case o.Position():
+                return Read("position")
+            case o.Index():
+                before = self.read(op.within) if op.within else None
+                return Read("whole", self._cheap(op.x), before, lengths=self.lengths((op.along,)))
+            case o.Dot():
+                return Read("dot", self._cheap(op.a), self._cheap(op.b), width=op.width, number=op.a.width // op.width)
             case o.Pointwise():
                 a, b, c, *_ = *(self.on_rows_of(op, x) for x in op.xs), None, None
                 return Read(("unary", "binary", "where")[len(op.xs) - 1], a, b, c, how=op.function)
@@ -198,14 +208,15 @@ class Plan(Launches):
         return [Term([own[later] for later in chosen[j + 1 :]], [own[k]], own[k + 1 :]) for j, k in enumerate(chosen)]
 
     def _groups(self, op: o.Scatter) -> tuple[Read, Read]:
-        if isinstance(index := op.index, o.Input):
-            kinds = {"spans": Type(op.axes, 2), "members": Type(index.axes)}
-            spans, members = (self._input(f"{name} of {index.tensor}", kind, "") for name, kind in kinds.items())
-        elif isinstance(index, o.Constant):
+        if isinstance(index := op.index, o.Constant):
             tables = groups(index.values, rows_of(op.axes))
             spans, members = (self.constant((index, k), table.copy) for k, table in enumerate(tables))
+        elif not any(isinstance(x, o.Linear) for x in Program(index).ops):  # The host works it out.
+            name = self.packing.grouped.setdefault(index, f"index {len(self.packing.grouped)}")
+            kinds = {"spans": Type(op.axes, 2), "members": Type(index.axes)}
+            spans, members = (self._input(f"{part} of {name}", kind, "") for part, kind in kinds.items())
         else:
-            raise Declined("a scatter by an index that is computed", op.place)
+            raise Declined("a scatter by an index that a layer computes", op.place)
         return spans, members
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from graphkiln.runtime.backends.native.cuda.launch import Pointer
 
-_ACROSS_ROWS = "moved", "reshape", "diagonal", "fold", "scatter", "stack", "rows"
+_ACROSS_ROWS = "moved", "reshape", "diagonal", "fold", "scatter", "stack", "rows", "position", "whole"
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Read:
 
     @property
     def has_a_loop(self) -> bool:
-        return not {"fold", "scatter", "stack"}.isdisjoint(self.kinds)
+        return not {"fold", "scatter", "stack", "dot"}.isdisjoint(self.kinds)
 
     @property
     def is_flat(self) -> bool:

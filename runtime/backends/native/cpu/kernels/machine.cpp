@@ -1,6 +1,7 @@
 // Makes the calls that ../calls.py lists. It is loaded with ctypes.
 #include "interrupts.h"  // First, as Python's header must be.
 
+#include "attention.h"
 #include "decoder.h"
 #include "indices.h"
 #include "linear.h"
@@ -14,9 +15,9 @@ namespace {
 
 // These two are declared in calls.py and machine.py too.
 enum Kind {
-  INPUT, CONSTANT, DIAGONAL, COLOURS,
-  SPREAD, TAKE, GROUP,
-  LINEAR, POINTWISE, LAYER_NORM, PICK, JOIN, RESHAPE, SCATTER, REDUCE, STANDARDISE, PRODUCT,
+  INPUT, CONSTANT, DIAGONAL, POSITION, OUTPUT,
+  COLOURS, DISTINCT, FIRST_COLOURS, SPREAD, TAKE, GROUP, INDEX,
+  LINEAR, POINTWISE, LAYER_NORM, PICK, JOIN, RESHAPE, SCATTER, REDUCE, STANDARDISE, PRODUCT, DOT, SOFTMAX, MIX,
   START, PROPAGATE, CORRECT, SCORE,
 };
 
@@ -33,18 +34,19 @@ struct Workspace {
   std::vector<Block> blocks;
   ColourTables colours;
   MaxProduct messages;
+  std::vector<int32_t> lengths;  // The item's sizes, and then the classes of each round so far.
+  float* output = nullptr;
   int64_t multiply_adds = 0;
 
   const Rows* optional(int64_t k) const { return k < 0 ? nullptr : &registers[k]; }
 
-  // The first input is the item's sizes.
   void perform(const Call& s, const Table* inputs, bool matrix_unit, Workers workers) {
     Rows& out = registers[s.out];
     const auto source = [&](int k) { return Source(optional(s.values[k]), optional(s.indices[k])); };
     const Source a = source(0), b = source(1), c = source(2);
     const Rows* x = optional(s.values[0]);
     const Table list = s.list < 0 ? Table{} : registers[s.list].table();
-    const Sizes sizes{inputs[0]};
+    const Sizes sizes{{lengths.data(), int64_t(lengths.size())}};
     const auto* numbers = static_cast<const int64_t*>(s.data);
     const auto by_rows = [&](int64_t rows, const auto& make) {
       out.shape(rows, s.width);
@@ -64,9 +66,24 @@ struct Workspace {
         return by_rows(sizes.rows(numbers), [&, n = sizes(numbers[1])](int64_t row, int64_t end) {
           for (std::fill(out[row], out[end], 0.f); row < end; row++) out[row][row % (n + 1) != 0] = 1;
         });
-      case COLOURS:
-        return colours.write(ColourTables::Which(s.mode), s.number, list, sizes(numbers[1]), out, workers);
+      case POSITION:
+        return by_rows(sizes.rows(numbers), [&](int64_t row, int64_t end) {
+          for (std::fill(out[row], out[end], 0.f); row < end; row++) *out[row] = row;
+        });
+      case OUTPUT:
+        for (int64_t row = 0; row < a.count; row++) output = std::copy_n(a[row], a.width, output);
+        return;
 
+      case COLOURS: {
+        const int64_t count = colours.write(ColourTables::Which(s.mode), s.number, list, sizes(numbers[1]), out, workers);
+        const size_t place = inputs[0].rows + std::max<int64_t>(0, s.number);
+        lengths.resize(std::max(lengths.size(), place + 1)), lengths[place] = count;
+        return;
+      }
+      case DISTINCT:
+        return distinct(a, list, out);
+      case FIRST_COLOURS:
+        return first_colours(list, sizes(numbers[1]), out);
       case SPREAD:
         return spread(numbers, sizes, out);
       case TAKE:
@@ -74,6 +91,9 @@ struct Workspace {
         return;
       case GROUP:
         return group(list, sizes.rows(numbers), out);
+      case INDEX:
+        sizes.rows(numbers);  // It throws if they are too many.
+        return positions(a, list, sizes(numbers[numbers[0]]), out);
 
       case LINEAR: {
         out.shape(x->count, s.width);
@@ -90,7 +110,7 @@ struct Workspace {
       }
       case LAYER_NORM:
         return by_rows(a.count, [&](auto... rows) {
-          layer_norm(*x, static_cast<const float*>(s.data), s.scalar, out, rows...);
+          layer_norm(*x, static_cast<const float*>(s.data), s.scalar, s.relu, out, rows...);
         });
       case PICK:
         return by_rows(a.count, [&](auto... rows) {
@@ -119,6 +139,17 @@ struct Workspace {
         multiply_adds += out.count * n * s.width;
         return Product(a, b, list, n, s.scalar, out).run(workers);
       }
+      case DOT:
+        out.shape(a.count, s.width), multiply_adds += a.count * a.width;
+        return workers.for_rows(a.count, 8. * a.count * a.width, [&](auto... rows) { dot(a, b, out, rows...); });
+      case SOFTMAX:
+        out.shape(a.count, s.width);
+        return workers.for_rows(list[0] - 1, 32. * a.count * out.stride, [&](auto... rows) { softmax(a, list, out, rows...); });
+      case MIX:
+        out.shape(list[0] - 1, s.width), multiply_adds += a.count * s.width;
+        return workers.for_rows(out.count, 4. * a.count * out.stride, [&](auto... rows) {
+          mix(a, b, list, static_cast<const int32_t*>(s.data), c, out, rows...);
+        });
 
       case START:
         return messages.start(inputs, sizes, numbers);
@@ -157,19 +188,18 @@ struct Machine {
         matrix_unit(matrix_unit),
         team(threads) {}
 
-  // The answer is the last call's rows.
+  // The first input is the item's sizes.
   void answer(const Table* inputs, float* output, Workers workers) {
     std::unique_ptr<Workspace> space;
     if (std::lock_guard lock(spares_in_use); !spares.empty()) space = std::move(spares.back()), spares.pop_back();
     if (!space) space = std::make_unique<Workspace>(), space->registers.resize(registers);
-    space->colours.forget();
+    const auto* sizes = static_cast<const int32_t*>(inputs[0].data);
+    space->colours.forget(), space->lengths.assign(sizes, sizes + inputs[0].rows), space->output = output;
     for (size_t k = 0; k < calls.size(); k++) {
       if (k % 32 == 31) workers.watch->check();  // A long call does so itself.
       space->perform(calls[k], inputs, matrix_unit, workers);
     }
     multiply_adds += std::exchange(space->multiply_adds, 0);
-    const Rows& last = space->registers[calls.back().out];
-    for (int64_t row = 0; row < last.count; row++) std::copy_n(last[row], last.width, output + row * last.width);
     if (std::lock_guard lock(spares_in_use); space->bytes() < LARGEST_KEPT) spares.push_back(std::move(space));
   }
 

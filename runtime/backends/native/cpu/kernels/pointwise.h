@@ -6,8 +6,8 @@
 
 // As in runtime/program/functions.py.
 enum Function {
-  ADD, SUBTRACT, MULTIPLY, DIVIDE, MAXIMUM, MINIMUM, GREATER, EQUAL, WHERE,
-  RELU, ABS, SQRT, EXP, LOG, LOG1P, TANH, SIGMOID, GELU,
+  ADD, SUBTRACT, MULTIPLY, DIVIDE, MAXIMUM, MINIMUM, GREATER, EQUAL, LEAKY_RELU, WHERE,
+  RELU, ABS, SQRT, EXP, LOG, LOG1P, TANH, SIGMOID, GELU, ERF, SILU, FLOOR, SIN, COS,
   FUNCTIONS,
 };
 
@@ -34,6 +34,12 @@ inline Floats any_log(Floats x) {
   return x == 0 ? all(-INFINITY) : x < 0 ? all(NAN) : x < INFINITY ? y : x;
 }
 
+// Of the normal distribution, beyond |x|. It is Abramowitz and Stegun's 7.1.26.
+inline Floats normal_tail(Floats x) {
+  const Floats t = 1 / (1 + 0.231641888f * magnitude(x)), height = exp(at_least(-0.5f * x * x, -87));
+  return height * polynomial(t, {0.530702714f, -0.726576013f, 0.710706871f, -0.142248368f, 0.127414796f, 0});
+}
+
 template <int F>
 inline Floats function(Floats a, Floats b, Floats c) {
   if constexpr (F == ADD) return a + b;
@@ -44,11 +50,15 @@ inline Floats function(Floats a, Floats b, Floats c) {
   if constexpr (F == MINIMUM) return -larger(-a, -b);
   if constexpr (F == GREATER) return a > b ? all(1) : all(0);
   if constexpr (F == EQUAL) return a == b ? all(1) : all(0);
+  if constexpr (F == LEAKY_RELU) return a > 0 ? a : a * b;
   if constexpr (F == WHERE) return a != 0 ? b : c;
   if constexpr (F == RELU) return relu(a);
   if constexpr (F == ABS) return magnitude(a);
-  if constexpr (F == SQRT) {
-    for (int lane = 0; lane < LANES; lane++) a[lane] = std::sqrt(a[lane]);
+  if constexpr (F == SQRT || F == FLOOR || F == SIN || F == COS) {
+    for (int lane = 0; lane < LANES; lane++) {
+      const float x = a[lane];
+      a[lane] = F == SQRT ? std::sqrt(x) : F == FLOOR ? std::floor(x) : F == SIN ? std::sin(x) : std::cos(x);
+    }
     return a;
   }
   if constexpr (F == EXP) return any_exp(a);
@@ -62,11 +72,11 @@ inline Floats function(Floats a, Floats b, Floats c) {
     return magnitude(a) < 0.25f ? series : 1 - 2 / (any_exp(2 * a) + 1);
   }
   if constexpr (F == SIGMOID) return 1 / (1 + any_exp(-a));
-  if constexpr (F == GELU) {  // The normal distribution's tail, from Abramowitz and Stegun's 7.1.26.
-    const Floats t = 1 / (1 + 0.231641888f * magnitude(a)), height = exp(at_least(-0.5f * a * a, -87));
-    const Floats tail =
-        height * polynomial(t, {0.530702714f, -0.726576013f, 0.710706871f, -0.142248368f, 0.127414796f, 0});
-    return a * (a < 0 ? tail : 1 - tail);
+  if constexpr (F == SILU) return a / (1 + any_exp(-a));
+  if constexpr (F == GELU) return a * (a < 0 ? normal_tail(a) : 1 - normal_tail(a));
+  if constexpr (F == ERF) {
+    const Floats series = a * 1.128379167f * polynomial(a * a, {-1.f / 42, 1.f / 10, -1.f / 3, 1.f});
+    return magnitude(a) < 0.25f ? series : (1 - 2 * normal_tail(a * 1.414213562f)) * (a < 0 ? all(-1) : all(1));
   }
 }
 

@@ -36,12 +36,13 @@ inline void reshape(const float* x, int64_t width, int64_t stride, const Rows& o
 }
 
 // `columns` has three padded rows: the bias, the gain, and 1 for each real column.
-inline void layer_norm(const Rows& x, const float* columns, float epsilon, const Rows& out, int64_t first,
-                       int64_t end) {
+inline void layer_norm(const Rows& x, const float* columns, float epsilon, bool activate, const Rows& out,
+                       int64_t first, int64_t end) {
   // In passes over several rows, so that their chains of dependent instructions overlap.
   constexpr int64_t GROUP = 16;
   const int64_t stride = out.stride;
   const float share = 1.f / x.width;
+  const Floats least = all(activate ? 0 : -INFINITY);
   for (; first < end; first += GROUP) {
     const int64_t rows = std::min(GROUP, end - first);
     const float* in = x[first];
@@ -63,7 +64,7 @@ inline void layer_norm(const Rows& x, const float* columns, float epsilon, const
     for (int64_t r = 0; r < rows; r++)
       for (int64_t c = 0; c < stride; c += LANES) {
         Floats standard = (load(in + r * stride + c) - mean[r]) * scale[r];
-        store(result + r * stride + c, standard * load(columns + stride + c) + load(columns + c));
+        store(result + r * stride + c, at_least(standard * load(columns + stride + c) + load(columns + c), least));
       }
   }
 }

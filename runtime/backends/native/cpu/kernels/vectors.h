@@ -163,7 +163,7 @@ struct Rows {
   }
   void shape(int64_t rows, int64_t columns) {
     borrow(nullptr, rows, columns);
-    data = buffer.reserve(std::max<int64_t>(1, count * stride));
+    data = buffer.reserve(std::max<int64_t>(1, count) * stride);  // An index into no rows finds this one.
   }
   int32_t* list(int64_t rows) { return shape(rows, 0), reinterpret_cast<int32_t*>(data); }
   Table table() const { return {data, count}; }

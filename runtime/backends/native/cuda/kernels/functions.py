@@ -10,6 +10,25 @@ def larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _normal_tail(x: tl.tensor) -> tl.tensor:
+    """Of the normal distribution, beyond |x|. It is Abramowitz and Stegun's 7.1.26."""
+    t = 1 / (1 + 0.231641888 * tl.abs(x))
+    tail = t * (0.127414796 + t * (t * (0.710706871 + t * (t * 0.530702714 - 0.726576013)) - 0.142248368))
+    return tail * tl.exp(-0.5 * x * x)
+
+
+@triton.jit
+def _sine(x: tl.tensor, AHEAD: tl.constexpr) -> tl.tensor:
+    """Of x plus so many times pi. That is in three parts, whose multiples are exact for x up to 10,000."""
+    halves = tl.floor(x * 0.318309886 + (AHEAD + 0.5))
+    k = halves - AHEAD
+    r = x - k * 3.140625 - k * 9.67502593994140625e-4 - k * 1.509957990978376432e-7
+    square = r * r
+    series = square * (1 / 120 + square * (square * (1 / 362880 - square * (1 / 39916800)) - 1 / 5040)) - 1 / 6
+    return (r + r * square * series) * (1 - 2 * (halves - 2 * tl.floor(halves * 0.5)))
+
+
+@triton.jit
 def unary(x: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
     if NAME == "relu":
         y = larger(x, 0.0)
@@ -29,11 +48,19 @@ def unary(x: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
         y = tl.where(tl.abs(x) < 0.25, series, 1 - 2 / (tl.exp(2 * x) + 1))
     elif NAME == "sigmoid":
         y = 1 / (1 + tl.exp(-x))
-    else:  # The normal distribution's tail, from Abramowitz and Stegun's 7.1.26.
+    elif NAME == "silu":
+        y = x / (1 + tl.exp(-x))
+    elif NAME == "floor":
+        y = tl.floor(x)
+    elif NAME == "sin" or NAME == "cos":
+        y = _sine(x, 0.5 if NAME == "cos" else 0.0)
+    elif NAME == "erf":
+        square = x * x
+        series = x * 1.128379167 * (1 + square * (square * (1 / 10 - square * (1 / 42)) - 1 / 3))
+        y = tl.where(tl.abs(x) < 0.25, series, (1 - 2 * _normal_tail(x * 1.414213562)) * tl.where(x < 0, -1.0, 1.0))
+    else:
         tl.static_assert(NAME == "gelu")
-        t = 1 / (1 + 0.231641888 * tl.abs(x))
-        tail = t * (0.127414796 + t * (t * (0.710706871 + t * (t * 0.530702714 - 0.726576013)) - 0.142248368))
-        tail *= tl.exp(-0.5 * x * x)
+        tail = _normal_tail(x)
         y = x * tl.where(x < 0, tail, 1 - tail)
     return y
 
@@ -52,6 +79,8 @@ def binary(a: tl.tensor, b: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
         y = larger(a, b)
     elif NAME == "minimum":
         y = -larger(-a, -b)
+    elif NAME == "leaky_relu":
+        y = tl.where(a > 0, a, a * b)
     elif NAME == "greater":
         y = tl.where(a > b, 1.0, 0.0)
     else:

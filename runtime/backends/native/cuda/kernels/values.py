@@ -32,6 +32,15 @@ def value(at: tl.tuple, record: tl.tensor, row: tl.tensor, c: tl.tensor, real: t
         y = value(at, record, row, c, real, E.a) - first_row(record, E.slot)
     elif E.kind == "diagonal":
         y = tl.where((row % (length(record, E.lengths) + 1) == 0) == (c == 0), 1.0, 0.0)
+    elif E.kind == "position":
+        y = (row + tl.zeros((1, 1), tl.int32)).to(tl.float32)
+    elif E.kind == "whole":  # The operator Index.
+        count, wanted = length(record, E.lengths), value(at, record, row, c, real, E.a)
+        y = tl.maximum(tl.where(wanted > 0, tl.minimum(wanted, count - 1.0), 0.0), 0.0).to(tl.int32)
+        if E.b is not None:
+            y += value(at, record, row, c, real, E.b) * count
+    elif E.kind == "dot":
+        y = _dot(at, record, row, c, real, E)
     elif E.kind == "one channel":
         y = _first(at, record, row, real, E.a)
     elif E.kind == "unary":
@@ -105,6 +114,15 @@ def _fold(at: tl.tuple, record: tl.tensor, row: tl.tensor, c: tl.tensor, real: t
         counts += count
         k += 1
     return finished(total, counts, E.how)
+
+
+@triton.jit
+def _dot(at: tl.tuple, record: tl.tensor, row: tl.tensor, c: tl.tensor, real: tl.tensor, E: tl.constexpr) -> tl.tensor:
+    """It has `width` groups of `number` channels."""
+    total, own = filled(row, c, real, 0.0), real & (c < E.width)
+    for k in range(E.number):
+        total += value(at, record, row, c * E.number + k, own, E.a) * value(at, record, row, c * E.number + k, own, E.b)
+    return total
 
 
 @triton.jit

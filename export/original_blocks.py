@@ -1,27 +1,36 @@
 """Finds the first block at which an ONNX file departs from the original, on items of which the bundle has no record."""
 
+import math
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 
 import numpy as np
 import torch
 
+from graphkiln.export.capture.blocks import with_blocks
+from graphkiln.export.capture.raising import raise_program
+from graphkiln.export.onnx.lean import has_channels_first
+from graphkiln.export.trials import program_inputs
 from graphkiln.runtime.parity.fingerprints import Fingerprints, tolerance
+from graphkiln.runtime.program.interpreter import interpret
+from graphkiln.runtime.program.program import Program
+from graphkiln.runtime.program.types import Declined, lengths
 from graphkiln.runtime.store.bundle import Bucket, Bundle
 from graphkiln.runtime.store.golden import Case
-from graphkiln.runtime.tasks.tensors import Tensors, pad
+from graphkiln.runtime.tasks.tensors import Tensors, corner, pad
 from graphkiln.train.checkpoint import Checkpoint, read_checkpoint
 from graphkiln.train.networks.base import Network
 
 
 class OriginalBlocks(Fingerprints):
-    def __init__(self, bundle: Bundle, cases: Sequence[Case]) -> None:
+    def __init__(self, bundle: Bundle, cases: Sequence[Case], original: Checkpoint | None) -> None:
         super().__init__(bundle.path)
-        self.bundle, self.cases = bundle, cases
+        self.bundle, self.cases, self.original = bundle, cases, original
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
-        return read_checkpoint(self.bundle.path)
+        return self.original or read_checkpoint(self.bundle.path)
 
     @cached_property
     def network(self) -> Network:
@@ -30,7 +39,7 @@ class OriginalBlocks(Fingerprints):
     @torch.inference_mode()
     def first_to_diverge(self, precision: str, bucket: Bucket, cases: Sequence[int], blocks: Tensors) -> str | None:
         if not blocks or self.bundle.checkpoint_manifest().module:
-            return None
+            return self._first_submodule(precision, bucket, cases, blocks) if blocks and self.program else None
         task, codec = self.checkpoint.task, self.checkpoint.task.codec
         items = [codec.convert(codec.encode(codec.accept(self.cases[k].item)), bucket.form) for k in cases]
         inputs = pad(codec.forms[bucket.form], items, bucket.dims, bucket.batch, "float64")
@@ -43,6 +52,30 @@ class OriginalBlocks(Fingerprints):
             limit = tolerance(precision) * np.linalg.norm(wanted)
             if found.shape == wanted.shape and not np.linalg.norm(found - wanted) <= limit:
                 return name
+        return None
+
+    @cached_property
+    def program(self) -> Program | None:
+        """Of the user's module as it is now."""
+        with suppress(Declined):
+            if self.original:
+                network = self.original.network
+                program, names = with_blocks(raise_program(self.original.task, network), network.own)
+                return program if names == self.bundle.manifest.submodules else None
+        return None
+
+    def _first_submodule(self, precision: str, bucket: Bucket, cases: Sequence[int], blocks: Tensors) -> str | None:
+        """On the first of the cases."""
+        assert self.program
+        codec, ops = self.bundle.codec, self.program.blocks
+        values = interpret(self.program, *program_inputs(codec, self.cases[cases[0]].item))
+        first = has_channels_first(self.program, codec.forms[bucket.form])
+        for (name, padded), op in zip(blocks.items(), ops, strict=True):
+            wanted, rows = np.nan_to_num(values[op], posinf=0, neginf=0), lengths(op.axes, bucket.dims)
+            if padded[0].size == math.prod(rows) * op.width:
+                found = (padded[0].reshape(op.width, -1).T if first else padded[0]).reshape(*rows, op.width)
+                if np.linalg.norm(found[corner(wanted.shape)] - wanted) > tolerance(precision) * np.linalg.norm(wanted):
+                    return name
         return None
 
 

@@ -8,7 +8,8 @@ import numpy as np
 from torch import Tensor
 
 from graphkiln.export.capture import arithmetic as ar
-from graphkiln.export.capture.aten import Call
+from graphkiln.export.capture.indexing import scattered
+from graphkiln.export.capture.rules.base import Call
 from graphkiln.export.capture.views import View, fixed, placed
 from graphkiln.runtime.program import operators as o
 
@@ -29,7 +30,7 @@ def _standardise(call: Call, pairs: Any, x: Tensor, epsilon: float) -> View:
 
 
 def _scatter(call: Call, x: Tensor, index: Tensor, count: int, how: str, empty: float = 0) -> View:
-    return ar.scattered(call.view(x), call.index(index, count), count, how, empty)
+    return scattered(call.view(x), call.index(index, count), count, how, empty)
 
 
 def _linear_by(call: Call, x: Tensor, matrices: Tensor, by: Tensor) -> View:

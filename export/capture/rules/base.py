@@ -1,0 +1,56 @@
+"""A rule gets the `Call`, and the operation's own arguments. Tensors that do not depend on the item are constants."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from graphkiln.export.capture import arithmetic as ar
+from graphkiln.export.capture import indexing
+from graphkiln.export.capture.views import Sizes, View, of_constant, parts_of
+from graphkiln.runtime.program import operators as o
+from graphkiln.runtime.program.types import expect
+
+
+@dataclass(frozen=True)
+class Call:
+    result: Any  # What the operation gave on the example.
+    sizes: Sizes
+    traced: Callable[[Any], View | None]
+    is_bulk: Callable[[Tensor], bool]
+
+    def view(self, x: Any) -> View:
+        return x if isinstance(x, View) else self.traced(x) or of_constant(numbers(x), self.sizes)
+
+    def index(self, x: Tensor, count: int) -> View:
+        return self.traced(x) or indexing.constant_index(x.numpy(), count)
+
+    def broadcast(self, x: Any, shape: Sequence[int]) -> View:
+        view = self.view(x)
+        dims = [*[()] * (len(shape) - view.ndim), *view.dims][view.ndim - len(shape) if view.ndim > len(shape) else 0 :]
+        return view.with_dims(dim or parts_of(size, self.sizes) for dim, size in zip(dims, shape, strict=True))
+
+    def weights(self, x: Tensor | None, absent: Any = None) -> Any:
+        expect(not self.traced(x), "weights that depend on the item")
+        return absent if x is None else numbers(x)
+
+    def pointwise(self, formula: Callable[..., o.Op], *xs: Any) -> View:
+        return ar.pointwise(formula, *map(self.view, xs))
+
+
+def numbers(x: Any) -> np.ndarray:
+    return np.asarray(x.detach().float() if isinstance(x, Tensor) else x, np.float32)
+
+
+RULES: dict[str, Callable[..., Any]] = {}
+
+
+def rule(*names: str) -> Callable[[Any], None]:
+    return lambda function: RULES.update(dict.fromkeys(names, function))
+
+
+def dims_of(x: Tensor | View, dims: Any) -> list[int]:
+    """None or an empty list stands for all."""
+    return [k % max(1, x.ndim) for k in ([dims] if isinstance(dims, int) else dims or range(x.ndim))]

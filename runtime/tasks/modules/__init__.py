@@ -1,0 +1,1 @@
+"""The task of a user's module that takes and gives tensors of its own choosing."""

@@ -1,0 +1,1 @@
+"""The task of a user's module that is exported from examples of its own tensors."""
