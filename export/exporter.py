@@ -16,7 +16,7 @@ from graphkiln.export.capture.blocks import with_blocks
 from graphkiln.export.capture.foreign import foreign_in
 from graphkiln.export.capture.raising import raise_program
 from graphkiln.export.capture.recorder import ByValues
-from graphkiln.export.cases.choice import CASES_FOR_A_BUDGET, choose_cases, sample, sizes_of
+from graphkiln.export.cases.choice import CASES_FOR_A_BUDGET, choose_cases, sample, sizes_of, spread_on
 from graphkiln.export.checking import check_new_bundle
 from graphkiln.export.module import (
     accepted,
@@ -38,7 +38,6 @@ from graphkiln.export.tensors import open_tensors
 from graphkiln.export.trials import cases_of_every_size
 from graphkiln.runtime.errors import GraphkilnWarning, InputError, located
 from graphkiln.runtime.parity.check import ParityReport
-from graphkiln.runtime.parity.comparison import measure_spread
 from graphkiln.runtime.parity.criteria import DEFAULT_BUDGET
 from graphkiln.runtime.program.program import Program
 from graphkiln.runtime.program.types import Declined
@@ -133,7 +132,7 @@ def export(
         private, cases = choose_cases(
             loaded, records, sizes, planned, count, report, private=theirs and golden == "generated"
         )
-        spread, trials, submodules = measure_spread(task.codec, private or cases), list[Case](), tuple[str, ...]()
+        spread, trials, submodules = spread_on(task, private or cases, cases), list[Case](), tuple[str, ...]()
         if own:  # Ours are tested for these.
             require_one_scale(task.codec, private or cases)
             trials = cases_of_every_size(loaded, largest, spread, report)

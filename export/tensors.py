@@ -6,12 +6,13 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from torch import nn
 
 from graphkiln.export.capture.foreign import foreign_in
 from graphkiln.export.capture.raising import Raised, raise_network
 from graphkiln.export.capture.recorder import ByValues
-from graphkiln.export.cases.choice import make_cases, sample
+from graphkiln.export.cases.choice import invented_records, make_cases, sample
 from graphkiln.export.trials import require_same_answers
 from graphkiln.runtime.errors import InputError
 from graphkiln.runtime.parity.comparison import measure_spread
@@ -38,7 +39,10 @@ def open_tensors(module: nn.Module, examples: Sequence[Any]) -> tuple[Checkpoint
         with suppress(Declined, InputError):
             checkpoint, records, program = _opened(module, guess, [guess.of_arrays(item.arrays) for item in items])
             if isinstance(program, Program) and not foreign_in(program):
-                cases = make_cases(checkpoint, records[:4], [], silent)
+                task, rng = checkpoint.task, np.random.default_rng(0)
+                cases = make_cases(
+                    checkpoint, [*records[:4], *invented_records(task, [records[0].item.sizes], 4, rng)], [], silent
+                )
                 require_same_answers(program, checkpoint, cases, measure_spread(checkpoint.task.codec, cases))
                 return checkpoint, records, program
     return _opened(module, codec, items)

@@ -16,6 +16,7 @@ import pytest
 import torch
 from filelock import FileLock
 
+import own_modules as own
 from graphkiln.export import export
 from graphkiln.runtime import GraphkilnWarning
 from graphkiln.runtime.backends.native.cpu import library
@@ -120,6 +121,13 @@ def shipped_decoder(once):
             export(ROOT / "artifacts/ldpc", out=out, batch=4)
 
     return once("shipped-decoder.kiln", make)
+
+
+@pytest.fixture(scope="session")
+def gin(once):
+    """A user's module, of two sizes. Its smallest example has no edge."""
+    examples = list(map(own.edge_list, (2, 5, 9)))
+    return once("gin.kiln", lambda out: export(own.trained_gin(), examples, out=out, buckets=2, batch=3))
 
 
 @pytest.fixture(params=["graph_bundle", "decoder_bundle"])

@@ -79,8 +79,7 @@ class Recorder(TorchDispatchMode):
         if seen < len(writes := self.writes.get(_memory(x), [])):
             if not (origin := self.origins.get(id(x))) or origin.name not in RULES:
                 raise writes[-1]
-            again = self._attempt(origin.name, origin.result, RULES[origin.name], origin.args, origin.kwargs)
-            self.bind(x, found := again[list(map(id, tree_leaves(origin.result))).index(id(x))])
+            self.bind(x, found := self._attempt(origin.name, x, RULES[origin.name], origin.args, origin.kwargs)[0])
         if isinstance(found, Declined):
             raise found
         return found
@@ -116,9 +115,8 @@ class Recorder(TorchDispatchMode):
                 result = self._record(name, function, args, kwargs, written)
             else:
                 result = self._constant(name, function(*args, **kwargs))
-            for tensor in tree_leaves(result) if function.is_view else ():
-                if tensor is not args[0]:
-                    self.origins[id(tensor)] = _Origin(name, args, kwargs, result)
+            if function.is_view or name.startswith("unsafe_split"):
+                self.origins |= {id(each.result): each for each in _views(name, args, kwargs, result)}
             return result
 
     def part(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -149,15 +147,16 @@ class Recorder(TorchDispatchMode):
             else [(each, self._now(each.args[0])) for each in self._origins(written)]
         )
         result = function(*args, **kwargs)
-        if not (results := [x for x in tree_leaves(result) if isinstance(x, Tensor)]):
+        if not any(isinstance(x, Tensor) for x in tree_leaves(result)):
             self.escape("a number")
             return result
         found = self._raised(name, function, result, before, kwargs)
         if written is not None:
             note = self.declined(f"{name} on a tensor that is also read through another view", "write to a clone")
             self.writes.setdefault(_memory(written), []).append(note)
-        for tensor, own in zip(results, found, strict=False):
-            self.bind(tensor, own)
+        for tensor, own in zip(tree_leaves(result), found, strict=False):
+            if isinstance(tensor, Tensor):
+                self.bind(tensor, own)
         for origin, whole in wholes:
             if isinstance(whole, Declined):
                 found = [whole]
@@ -187,7 +186,7 @@ class Recorder(TorchDispatchMode):
             return [self.escaped] * count
         if "empty" in name:  # Whatever the memory held would be taken for a constant.
             result.zero_()
-        if not any(x.numel() for x in tree_leaves(result)):
+        if not any(x is not None and x.numel() for x in tree_leaves(result)):
             return []
         plain = function.namespace == "aten" and "out" not in kwargs and function._overloadname != "other"
         found = self._attempt(name, result, RULES[name], args, kwargs) if plain and name in RULES else None
@@ -236,7 +235,7 @@ class Recorder(TorchDispatchMode):
             return [earlier] * count
         except IllTyped as error:
             found = [error] * count
-        except TypeError:
+        except (TypeError, AttributeError, ValueError, IndexError):
             found = [IllTyped(f"{name} with these arguments")] * count
         if found is None:
             return []
@@ -271,6 +270,19 @@ class Recorder(TorchDispatchMode):
             yield
         finally:
             self.paused = before
+
+
+def _views(name: str, args: Any, kwargs: Any, result: Any) -> Iterator[_Origin]:
+    """Each part of a split is a slice."""
+    if isinstance(result, Tensor):
+        yield from [_Origin(name, args, kwargs, result)] * (result is not args[0])
+        return
+    dim, end = [*args[1 + (name != "unbind") :], *kwargs.values(), 0][0], 0
+    for k, part in enumerate(result):
+        if name == "unbind":
+            yield _Origin("select", (args[0], dim, k), {}, part)
+        else:
+            yield _Origin("slice", (args[0], dim, end, end := end + part.shape[dim]), {}, part)
 
 
 def _memory(tensor: Tensor) -> int:

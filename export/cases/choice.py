@@ -41,7 +41,7 @@ def choose_cases(
     edges = _edge_records(task, records, sizes, buckets, spares=0 if private else task.invented_cases)
     if not private:
         cases = make_cases(checkpoint, real, edges, report)
-        return [], steady(checkpoint, cases, measure_spread(task.codec, cases))
+        return [], steady(checkpoint, cases, spread_on(task, cases, cases))
     own = make_cases(checkpoint, real, [edge for edge in edges if not _is_drawn(edge)], report)
     wanted = task.invented_cases + int(np.clip(len(records), *_INVENTED_CASES))
     if task.invented_numbers < np.inf:
@@ -49,15 +49,25 @@ def choose_cases(
         wanted = int(np.clip(task.invented_numbers / np.mean(numbers), _FEWEST_INVENTED, wanted))
     drawn = [each for each in _invented(task, sizes, wanted) if _is_held(task.codec, each.item, buckets)]
     edges = _edge_records(task, drawn, sizes_of(task.codec, drawn, silent), buckets, spares=0)
-    spread = measure_spread(task.codec, own)
+    made = [replace(case, invented=True) for case in make_cases(checkpoint, drawn, edges, report)]
+    spread = spread_on(task, own, made)
     reach = float(f"{max(FAR_LARGER, *(reach_of(task.codec, spread, case) for case in own if not case.edge)):.2g}")
-    made = [replace(case, invented=True, reach=reach) for case in make_cases(checkpoint, drawn, edges, report)]
+    made = [replace(case, reach=reach) for case in made]
     if all(case.edge for case in made):
         raise CheckFailed(
             'the module gives NaN or infinity on every invented item; store real ones, with golden="real"'
         )
     cases = steady(checkpoint, own + made, spread)
     return [case for case in cases if not case.invented], [case for case in cases if case.invented]
+
+
+def spread_on(task: Task, cases: Sequence[Case], others: Sequence[Case]) -> np.ndarray:
+    """One or two of a module's examples have no spread to speak of, so invented ones among the `others` join them."""
+    missing = max(0, task.fewest_for_a_spread - sum(not case.edge for case in cases))
+    invented = [
+        replace(case, edge=False) for case in others if case.invented and case.name.startswith(f"{INVENTED} item")
+    ]
+    return measure_spread(task.codec, [*cases, *invented[:missing]])
 
 
 def sizes_of(codec: Codec, records: Sequence[Record], report: Report) -> dict[str, list[Dims]]:

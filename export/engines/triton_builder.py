@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import re
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -132,6 +133,10 @@ def compile_kernel(launch: Launch, arch: int) -> Any:
     types |= {"numbers": ("fp32",) * len(launch.numbers)} | dict.fromkeys(given, "constexpr")
     source = triton.compiler.ASTSource(kernel, {name: types[name] for name in kernel.arg_names}, given, aligned)
     target = triton.backends.compiler.GPUTarget("cuda", arch, 32)
-    return triton.compile(
-        source, target, {"num_warps": launch.warps, "num_stages": launch.stages, "maxnreg": launch.registers}
-    )
+    options = {"num_warps": launch.warps, "num_stages": launch.stages, "maxnreg": launch.registers}
+    usual = sys.getrecursionlimit()
+    sys.setrecursionlimit(usual + 10_000)  # Triton's compiler takes a hundred frames for each level of a Read.
+    try:
+        return triton.compile(source, target, options)
+    finally:
+        sys.setrecursionlimit(usual)

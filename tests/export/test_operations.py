@@ -113,6 +113,9 @@ NATIVE = {
     "products": lambda x, h, e: [h.mT @ h, h @ h.mT, h @ (h.mT @ h), x[0, ..., 0] @ h[0, :, 0], h[0] @ h[0, e[0]].T],
     "a product of other sides": lambda x, h, e: torch.einsum("bikc,bkjc->bijc", x, x[:, :, e[0]]),
     "distances": lambda x, h, e: ((h[:, :, None] - h[:, None]).square().sum(-1) + 1).sqrt(),
+    "cdist": lambda x, h, e: [torch.cdist(h, 2 * h), torch.cdist(h, h[:, e[0]], p=1)],
+    "adaptive pools": lambda x, h, e: [F.adaptive_avg_pool1d(h.mT, 1), F.adaptive_avg_pool2d(x.movedim(3, 1), 1)],
+    "a recurrent cell": lambda x, h, e: torch.gru_cell(h[0], x[0].mean(1), *[TABLE[:12].to(h.dtype)] * 2),
     "nested results": lambda x, h, e: {"a": (h, [x.sum()]), "b": e},
 }
 ON_ONNX = {

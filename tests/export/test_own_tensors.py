@@ -44,15 +44,6 @@ def assert_answers(model, module, examples):
             np.testing.assert_allclose(ours, exact, atol=2e-5, rtol=2e-5, strict=True)
 
 
-@pytest.fixture(scope="session")
-def gin(once):
-    """Its smallest example has no edge."""
-    return once(
-        "gin.kiln",
-        lambda out: export(own.trained_gin(), list(map(own.edge_list, (2, 5, 9))), out=out, buckets=2, batch=3),
-    )
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.__name__)
 def test_it_answers_as_the_module_does_on_sizes_that_it_has_not_seen(kind, tmp_path):

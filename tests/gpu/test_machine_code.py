@@ -11,8 +11,12 @@ import pytest
 
 pytest.importorskip("triton")
 
+from random_modules import RandomModule, example
+
+from graphkiln.export.tensors import open_tensors
 from graphkiln.runtime import BackendUnavailable, Word
 from graphkiln.runtime.backends.native.cuda import decoder, device, lowered, tiles
+from graphkiln.runtime.backends.native.cuda.interpreter import Interpreted
 from graphkiln.runtime.backends.native.cuda.packing import Capacity
 from graphkiln.runtime.items.code import Code
 from graphkiln.runtime.tasks.decoding.config import DecoderConfig
@@ -20,7 +24,8 @@ from graphkiln.train.checkpoint import Checkpoint, read_checkpoint
 from graphkiln.train.original import Original
 from graphkiln.train.tasks.decoding.objective import MixedData
 from graphkiln.train.tasks.decoding.sum_product_task import SumProductTask
-from stand_in.engines import assert_as_the_original, compiled
+from stand_in.engines import assert_as_the_original, compiled, unexported
+from stock import assert_close
 from support import (
     AWKWARD_PPGNS,
     LONG,
@@ -90,6 +95,17 @@ def test_every_tile_that_tuning_tries_answers_rightly(gpu, precision, rows, tmp_
         )
         outputs = answers(compiled(checkpoint, tmp_path, precision, [Capacity(256, 1)]), graphs)
         assert_as_the_original(outputs, checkpoint, graphs, 1e-5 if precision == "fp32" else 2**-6)
+
+
+@pytest.mark.parametrize("seed", range(20) if LONG else [1])
+def test_a_random_module_is_answered_as_by_the_module(gpu, seed, tmp_path):
+    checkpoint, _, _ = open_tensors(RandomModule(seed), [example(n) for n in (3, 4, 8)])
+    items, largest = [example(n, seed=1) for n in (6, 3)], {"nodes": 6, "size1": 12}
+    with closing(Interpreted(unexported(checkpoint, largest), "fp32", 1)) as planner:
+        prepared = planner.program.prepare([planner.encode(planner.codec.accept(item))[0] for item in items])
+        capacity = Capacity.holding(*planner.program.pack(prepared, planner.new_worker().packed))
+    outputs = answers(compiled(checkpoint, tmp_path, capacities=[capacity], largest=largest), items)
+    assert_close(outputs, list(map(Original(checkpoint), items)), 5e-5)
 
 
 def test_a_round_of_the_shipped_decoder_has_at_most_400_instructions_and_loads_nothing(gpu, tmp_path):

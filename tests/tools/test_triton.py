@@ -50,10 +50,10 @@ def free_port():
 
 
 @pytest.fixture(scope="module")
-def call(tmp_path_factory, graph_bundle, decoder_bundle):
+def call(tmp_path_factory, graph_bundle, decoder_bundle, gin):
     folder = tmp_path_factory.mktemp("triton")
     shutil.copytree(RELEASE / "triton", folder / "models")
-    for bundle in (graph_bundle, decoder_bundle):
+    for bundle in (graph_bundle, decoder_bundle, gin):
         assert main(["triton", str(bundle), "--out", str(folder / "models"), "--max-delay-us", "20000"]) == 0
     port = free_port()
 
@@ -106,6 +106,16 @@ def test_concurrent_clients_get_predicts_answers_and_a_bad_request_fails_alone(c
     [statistics] = call(f"{model}/stats")[1]["model_stats"]
     assert max(batch["batch_size"] for batch in statistics["batch_stats"]) > 2
     assert call(f"{model}/infer", texts[:1])[0] == 200
+
+
+@pytest.mark.slow
+@needs_the_server
+def test_a_modules_own_tensors_are_served(call, gin):
+    item = {"labels": [0, 2, 1], "edge_index": [[0, 1], [1, 0]]}
+    [answer] = call("models/gin/infer", [json.dumps(item)])[1]["outputs"]
+    np.testing.assert_allclose(json.loads(answer["data"][0])["output"], load(gin).predict([item])[0], atol=1e-6)
+    status, body = call("models/gin/infer", [json.dumps(item | {"labels": [0]})])
+    assert (status, "edge_index[0, 1] is 1" in body["error"]) == (400, True)
 
 
 @pytest.mark.slow

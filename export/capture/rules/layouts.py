@@ -25,6 +25,14 @@ def _reshape(call: Call, x: Tensor, *_: Any) -> View:
     return call.view(x).reshaped(call.result.shape)
 
 
+@rule("as_strided")
+def _restrided(call: Call, x: Tensor, size: Sequence[int], stride: Sequence[int], offset: Any = None) -> View:
+    """PyTorch does so to a pool's result."""
+    steps = [step for n, step in zip(size, stride, strict=True) if n > 1]
+    expect(call.view(x).shape == tuple(size) and steps in ([], [1]) and not offset, "as_strided")
+    return call.view(x)
+
+
 @rule("permute")
 def _permute(call: Call, x: Tensor, order: Sequence[int]) -> View:
     return (view := call.view(x)).with_dims(view.dims[k] for k in order)
@@ -95,7 +103,7 @@ def _flip(call: Call, x: Tensor, dims: Sequence[int]) -> View:
     return view
 
 
-@rule("split", "split_with_sizes")
+@rule("split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes")
 def _split(call: Call, x: Tensor, _: Any, dim: int = 0) -> list[View]:
     ends = list(accumulate((part.shape[dim] for part in call.result), initial=0))
     return [

@@ -1,5 +1,6 @@
 """Matrix products and layers."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,8 +9,9 @@ from torch import Tensor
 from graphkiln.export.capture import arithmetic as ar
 from graphkiln.export.capture import indexing
 from graphkiln.export.capture.rules.base import RULES, Call, numbers, rule
-from graphkiln.export.capture.rules.pointwise import add, multiply
+from graphkiln.export.capture.rules.pointwise import add, multiply, subtract
 from graphkiln.export.capture.views import View, parts_of
+from graphkiln.runtime.program.operators import apply
 from graphkiln.runtime.program.types import expect
 
 
@@ -59,3 +61,14 @@ def _convolution(call: Call, x: Tensor, weight: Tensor, bias: Any, stride: Any, 
 @rule("mv", "dot")
 def _with_a_vector(call: Call, a: Tensor, b: Tensor) -> View:
     return ar.reduced(call.pointwise(multiply, a, b), [a.ndim - 1], "sum").with_dim(a.ndim - 1)
+
+
+@rule("_cdist_forward", "_euclidean_dist")
+def _distances(call: Call, a: Tensor, b: Tensor, p: float = 2, *_: Any) -> View:
+    expect(p in (1, 2), f"a cdist with p = {p}")
+    one, other = call.view(a), call.view(b)
+    sides = one.with_dim(a.ndim - 1, (), one.dims[-1]), other.with_dim(b.ndim - 2, (), other.dims[-2])
+    gaps = call.pointwise(subtract, *sides)
+    terms = call.pointwise(lambda x: multiply(x, x) if p == 2 else apply("abs", x), gaps)
+    total = ar.reduced(terms, [terms.ndim - 1], "sum").with_dim(terms.ndim - 1)
+    return call.pointwise(partial(apply, "sqrt"), total) if p == 2 else total

@@ -1,5 +1,6 @@
 // The instructions that work on each lane by itself. Approximate ones, such as ex2.approx, are exact here.
 #pragma once
+#include <algorithm>
 #include <cfloat>
 #include <cmath>
 #include <functional>
@@ -78,8 +79,14 @@ void add_integers(InstructionSet& set, const std::string& type) {
   set["min" + type] = each_lane([](T a, T b) { return std::min(a, b); });
   set["max" + type] = each_lane([](T a, T b) { return std::max(a, b); });
   set["shr" + type] = each_lane([](T a, uint32_t by) { return by < BITS ? T(a >> by) : T(a >> (BITS - 1) >> 1); });
-  for (const char* to : {".s16", ".u16", ".s32", ".u32", ".s64", ".u64"})
-    set["cvt" + (to + type)] = each_lane([](T a) { return Wide(a); });
+  // The result fills a wider register as its own type says.
+  set["cvt.s8" + type] = each_lane([](T a) { return int8_t(a); });
+  set["cvt.u8" + type] = each_lane([](T a) { return uint8_t(a); });
+  set["cvt.s16" + type] = each_lane([](T a) { return int16_t(a); });
+  set["cvt.u16" + type] = each_lane([](T a) { return uint16_t(a); });
+  set["cvt.s32" + type] = each_lane([](T a) { return int32_t(a); });
+  set["cvt.u32" + type] = each_lane([](T a) { return uint32_t(a); });
+  set["cvt.s64" + type] = set["cvt.u64" + type] = each_lane([](T a) { return Wide(a); });
   set["cvt.rn.f32" + type] = each_lane([](T a) { return float(a); });
   if constexpr (BITS < 64) {
     set["div" + type] = each_lane([](T a, T b) { return b ? Wide(a) / b : Wide(-1); });
@@ -119,6 +126,7 @@ uint64_t on_both(auto function, Pairs... pairs) {
 
 inline void add_reals(InstructionSet& set) {
   add_comparisons<float>(set, ".f32");
+  set["setp.equ.f32"] = each_lane([](float a, float b) { return !(a < b || a > b); });
   set["setp.neu.f32"] = each_lane([](float a, float b) { return a != b; });
   set["setp.ltu.f32"] = each_lane([](float a, float b) { return !(a >= b); });
   set["setp.leu.f32"] = each_lane([](float a, float b) { return !(a > b); });
@@ -149,6 +157,8 @@ inline void add_reals(InstructionSet& set) {
   set["ex2.approx.f32"] = each_lane([](float a) { return std::exp2(a); });
 
   set["cvt.rmi.ftz.f32.f32"] = each_lane([](float a) { return std::floor(flushed(a)); });
+  set["cvt.rzi.s32.f32"] =
+      each_lane([](float a) { return a != a ? 0 : int32_t(std::clamp<double>(a, INT32_MIN, INT32_MAX)); });
   set["cvt.rna.tf32.f32"] =
       each_lane([](float a) { return std::isfinite(a) ? (bits_of(a) + 0x1000) & ~0x1FFF : bits_of(a); });
   set["cvt.f32.bf16"] = each_lane([](uint16_t a) { return from_bf16(a); });
@@ -164,6 +174,15 @@ inline void add_arithmetic(InstructionSet& set) {
   add_integers<int64_t>(set, ".s64"), add_integers<uint64_t>(set, ".u64");
   for (const char* width : {"16", "32", "64"}) add_bits(set, width);
   add_reals(set);
+  set["abs.s32"] = each_lane([](int32_t a) { return std::abs(int64_t(a)); });
+  set["prmt.b32"] = each_lane([](uint32_t a, uint32_t b, uint32_t which) {  // Four of the eight bytes, or their signs.
+    uint32_t result = 0;
+    for (int k = 0; k < 4; k++, which >>= 4) {
+      const int8_t byte = (uint64_t(b) << 32 | a) >> 8 * (which & 7);
+      result |= uint32_t(uint8_t(which & 8 ? byte >> 7 : byte)) << 8 * k;
+    }
+    return result;
+  });
   set["mov.pred"] = each_lane([](bool a) { return a; });
   set["not.pred"] = each_lane([](bool a) { return !a; });
   for (const std::string logic : {"and", "or", "xor"}) set[logic + ".pred"] = set[logic + ".b32"];
