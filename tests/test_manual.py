@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 import typer
 
+import own_modules as own
 from graphkiln.runtime import limits
 from graphkiln.runtime.backends.cuda.presence import gpu_problem
 from graphkiln.tools.cli import app, main
@@ -54,7 +55,8 @@ def write_mutag_like(file):
 def run(page, request):
     for language, text in blocks(page):
         if language == "python":
-            exec(text, {"graphs": [record.item for record in labelled_records()]})
+            given = {"module": own.trained_gin(), "examples": [own.edge_list(n) for n in (4, 7, 9)]}
+            exec(text, given | {"graphs": [record.item for record in labelled_records()]})
             continue
         for program, *words in (shlex.split(line, comments=True) for line in text.splitlines()):
             if "train" in words:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from graphkiln.runtime.program.operators import Constant, Input, Op, Outputs, Pick
+from graphkiln.runtime.program.operators import Constant, Index, Input, Op, Outputs, Pick
 from graphkiln.runtime.program.types import Type, expect
 
 T = TypeVar("T", bound=Hashable)
@@ -54,7 +54,7 @@ class Program:
         sizes = {axis for kind in inputs.values() for axis in kind.axes}
         for op in self.ops:
             expect(not isinstance(op, Input) or inputs.get(op.tensor) == op.type, "it reads an input that there is not")
-            axes = *op.axes, *(op.type.indexes or ())
+            axes = *op.axes, *([op.along] if isinstance(op, Index) else [])
             expect(all(isinstance(axis, int) or axis in sizes for axis in axes), "it has a size that no item has")
         gives, needs = (" and ".join(map(str, each)) for each in ([op.type for op in self.results], outputs))
         expect(gives == needs, f"it gives {gives}, and the task needs {needs}")

@@ -107,6 +107,7 @@ def looped(x):
     ],
 )
 def test_whatever_else_moves_its_answer_is_named(function, cause, tmp_path):
+    torch.manual_seed(0)
     with pytest.raises(CheckFailed, match=rf"own, {cause} changes .* moved is `tail.1`\. "):
         exported(randomised(Around(Step(function))), tmp_path)
 
