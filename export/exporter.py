@@ -36,7 +36,7 @@ from graphkiln.export.padding import refusal, tried
 from graphkiln.export.planning import plan_buckets
 from graphkiln.export.tensors import open_tensors
 from graphkiln.export.trials import cases_of_every_size
-from graphkiln.runtime.errors import GraphkilnWarning, InputError, located
+from graphkiln.runtime.errors import GraphkilnWarning, InputError, WorkFailed, located
 from graphkiln.runtime.parity.check import ParityReport
 from graphkiln.runtime.parity.criteria import DEFAULT_BUDGET
 from graphkiln.runtime.program.program import Program
@@ -152,7 +152,10 @@ def export(
         declined = str(foreign.declined if foreign else program if isinstance(program, Declined) else "")
         if isinstance(program, Program) and not foreign:
             write_program(folder, program)
-        blocks = _write_onnx(folder, loaded, program, planned, precisions, private or cases, report)
+        try:
+            blocks = _write_onnx(folder, loaded, program, planned, precisions, private or cases, report)
+        except WorkFailed as error:  # Of PyTorch's exporter, which knows less of the cause.
+            raise (refusal(program) if own and isinstance(program, Declined) else error) from error.__cause__
         stack.enter_context(explained_in_onnx_runtime())
         if declined:
             warnings.warn(f"the native backends will not run this bundle: {declined}", GraphkilnWarning, stacklevel=2)

@@ -4,8 +4,9 @@ It runs on one small item of random numbers, and again with other sizes. Whateve
 as a constant. So the programs differ if the code has used a size or a value in any way that was not seen.
 """
 
+import dis
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any
@@ -52,8 +53,8 @@ class Raised:
         return Declined(what, op.place, self.lines.get(op, ""), remedy)
 
 
-class _Failed(Declined):
-    """The module itself has raised an error."""
+class _Raises(Declined):
+    """The module has come to an `assert` or a `raise`."""
 
 
 def raise_program(task: Task, network: Network) -> Program:
@@ -67,11 +68,12 @@ def raise_program(task: Task, network: Network) -> Program:
 
 def raise_network(task: Task, network: Network, least: int = 0) -> Raised:
     """On items of at `least` that size. A user's module is left knowing how to pass its checks."""
-    structure, checks = _listed(task.structure), Checks()
+    structure, checks, known = _listed(task.structure), Checks(), Checks()
     recordings, tidy, sizes, failures = list[Raised](), list[Program](), list[Sizes](), list[Declined]()
     for run, own in enumerate(_sizes(task, network, structure, least)):
         try:
-            found, checks = _Trial(task, network, structure, own, run).settled(checks)
+            found = _Trial(task, network, structure, own, run).settled(answers := dict(known), known, checks)
+            known = answers
         except Declined as failure:
             failures.append(failure)
             if isinstance(failure, ByValues) or (len(failures) == 2 and not recordings):
@@ -127,30 +129,36 @@ class _Trial:
     sizes: Sizes
     seed: int
 
-    def settled(self, before: Checks) -> tuple[Raised, Checks]:
-        """A truth value is a mere check if one of its answers makes the module fail, or both give one program."""
-        checks, known, forced = dict(before), set(before), set[Site]()
+    def settled(self, answers: Checks, given: Collection[Site], checks: Checks) -> Raised:
+        """It answers each truth value that is not `given`, both ways, and adds the mere checks to `checks`.
+
+        A mere check has one answer on which the module raises an error itself. Any other must not change the program.
+        """
+        given = set(given)
         while True:
             try:
-                found = self._recorded(checks)
+                found = self._recorded(answers)
                 break
-            except _Failed:
-                if not self.guard.asked or (last := self.guard.asked[-1]) in forced | known:
+            except _Raises:
+                if not self.guard.asked or (last := self.guard.asked[-1]) in given:
                     raise
-                checks[last] = not checks[last]
-                forced.add(last)
+                answers[last] = checks[last] = not answers[last]
+                given.add(last)
+        checks |= {site: None for site, answer in answers.items() if answer is None}
         for site, branch in self.guard.branches.items():
-            if site in forced | known:
+            if site in given:
                 continue
             try:
-                other = self._recorded(checks | {site: not checks[site]})
-            except _Failed:
+                other = self.settled(answers | {site: not answers[site]}, answers, more := Checks())
+            except _Raises:
+                checks[site] = answers[site]
                 continue
             except Declined:
                 raise branch from None
             if first_difference([found.program, other.program]):
                 raise branch
-        return found, checks
+            checks |= more
+        return found
 
     @torch.inference_mode(False)  # In that mode the recorder would see operations before they are decomposed.
     def _recorded(self, checks: Checks) -> Raised:
@@ -183,7 +191,8 @@ class _Trial:
             if recorder.escaped and not self.guard.asked:
                 raise recorder.escaped from None
             remedy = "let it take any sizes, each apart from the others; or give examples of one shape"
-            raise _Failed(
+            kind = _Raises if _is_deliberate(error.__cause__) else Declined
+            raise kind(
                 f"{error} (on a random item with the sizes {list(self.sizes.values())})", remedy=remedy
             ) from error
         finally:
@@ -225,6 +234,13 @@ class _Trial:
                 inputs[name] = torch.zeros(1, *spec.shape(sizes), dtype=torch.int32)
                 recorder.bind(inputs[name], Declined(f"a lookup in the padded table {name}"))
         return inputs | self.structure
+
+
+def _is_deliberate(error: BaseException | None) -> bool:
+    last = error.__traceback__ if error else None
+    while last and last.tb_next:
+        last = last.tb_next
+    return last is not None and dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
 
 
 def _random(spec: TensorSpec, sizes: Sizes, rng: np.random.Generator) -> np.ndarray:
