@@ -13,7 +13,7 @@ def reals(name: str, value: Any, *, infinite: bool = False) -> np.ndarray:
     """A float64 copy, every entry finite in float32 too. With `infinite`, one beyond that becomes its largest."""
     array = as_array(name, value)
     if array.dtype.kind not in "biuf":
-        raise InputError(f"{name} must be real numbers, but holds {_example(array)}")
+        raise InputError(f"{name} must be real numbers, but holds {example_of(array)}")
     array = array.astype(np.float64).clip(-_FLOAT32_MAX, _FLOAT32_MAX) if infinite else array.astype(np.float64)
     fine = np.abs(array) <= _FLOAT32_MAX
     if not fine.all():
@@ -62,6 +62,6 @@ def as_array(name: str, value: Any) -> np.ndarray:
         raise InputError(f"{name} is no plain array ({error}); make it dense, in float32 or int64") from None
 
 
-def _example(array: np.ndarray) -> str:
+def example_of(array: np.ndarray) -> str:
     odd = (entry for entry in array.ravel().tolist() if not isinstance(entry, int | float))
     return repr(next(odd, "a number that is too large"))[:60]

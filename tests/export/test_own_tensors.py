@@ -12,6 +12,7 @@ import own_modules as own
 from graphkiln.export import build, export
 from graphkiln.runtime import CheckFailed, GraphkilnWarning, InputError, load, verify
 from graphkiln.runtime.backends.onnxruntime.library import ort
+from graphkiln.runtime.readers.text.records import ReadOptions
 from graphkiln.runtime.store.bundle import open_bundle
 from support import edit_manifest, edit_onnx, long_only, randomised, weight_of
 
@@ -184,6 +185,25 @@ def test_a_bad_npz_is_explained(gin, cli, tmp_path):
     ):
         result = cli("predict", gin, tmp_path / f"{name}.npz")
         assert (result.status, message in result.err) == (2, True), result.err
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_a_damaged_npz_is_read_or_refused_and_never_a_crash(gin, save, tmp_path):
+    save(file := tmp_path / "a.npz", *own.edge_list(5))
+    sound, codec, rng, refused = np.fromfile(file, np.uint8), open_bundle(gin).codec, np.random.default_rng(0), 0
+    for _ in range(500):
+        damaged = sound.copy()
+        damaged[rng.integers(len(sound), size=2)] = rng.integers(256, size=2)
+        damaged.tofile(file)
+        try:
+            list(codec.read(file, ReadOptions()))
+        except InputError:
+            refused += 1
+    assert 250 < refused < 500
+
+
+def test_inspect_shows_the_signature(gin, cli):
+    assert "edge_index, int64 (2, size1)" in cli("inspect", gin).out
 
 
 @pytest.mark.slow

@@ -6,9 +6,11 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from graphkiln.runtime.schema import parse
 from graphkiln.runtime.store.bundle import CHECKPOINT, open_bundle
 from graphkiln.runtime.store.engines import built_engines, engine_root
 from graphkiln.runtime.store.manifest import CheckpointManifest, format_of, read_manifest
+from graphkiln.runtime.tasks.modules.codec import TensorCodec
 from graphkiln.tools import options as flags
 from graphkiln.tools.console import print_fields, print_json, print_table, say
 from graphkiln.tools.formatting import to_json
@@ -50,6 +52,10 @@ def inspect(
         return print_json(found)
     training = {key: value for key, value in found["training"].items() if key not in ("settings", "history")}
     print_fields((key, found[key]) for key in ("kind", "format_version", "bytes", "parameters"))
+    if signature := found["task"].pop("signature", None):
+        codec = parse(TensorCodec, signature)
+        print_fields([*(("takes", str(leaf)) for leaf in codec.inputs), *(("gives", str(leaf)) for leaf in codec.outputs)])
+        del found["task"]["work"]
     print_fields([*_flatten(found["task"]), *_flatten(training)])
     if found["kind"] == "bundle":
         print_fields((key, found[key]) for key in ("precisions", "golden_cases"))

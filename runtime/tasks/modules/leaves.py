@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from graphkiln.runtime.errors import InputError
-from graphkiln.runtime.items.arrays import as_array
+from graphkiln.runtime.items.arrays import as_array, example_of
 from graphkiln.runtime.program.types import Axes, rows_of
 from graphkiln.runtime.tasks.tensors import Dims, TensorSpec
 
@@ -69,6 +69,9 @@ class Leaf:
             found[k] = sizes[axis]
         return found
 
+    def __str__(self) -> str:
+        return f"{self.name}, {self.dtype} ({', '.join(' x '.join(map(str, dim)) for dim in self.dims)})"
+
     def shape(self, sizes: Dims) -> tuple[int, ...]:
         return tuple(self._lengths(sizes) if self._is_plain else (rows_of(dim, sizes) for dim in self.dims))
 
@@ -91,10 +94,10 @@ class Leaf:
             raise InputError(f"{self.name} has the shape {x.shape}, and must have ({wanted})")
         if x.dtype != self._dtype:
             if x.dtype.kind not in "biuf":
-                raise InputError(f"{self.name} must hold numbers, and holds {x.dtype.name}")
+                raise InputError(f"{self.name} must hold numbers, and holds {example_of(x)}")
             with np.errstate(all="ignore"):
                 own = x.astype(self.dtype)
-            self._refuse(x, (own != x) & (self.dtype != "float32"), f"a {self.dtype}")
+            self._refuse(x, (own != x) & (self.dtype != "float32"), "true or false" if self.dtype == "bool" else f"a whole number within {self.dtype}")
         if self.dtype == "float32":
             if not np.isfinite(own).all():
                 self._refuse(x, np.isnan(own) if self.infinite else ~np.isfinite(own), "a finite float32")
