@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from graphkiln.export.onnx.writers import program_writer
-from graphkiln.export.trials import require_same_answers
+from graphkiln.export.trials import answering_alike
 from graphkiln.runtime.errors import CheckFailed, WorkFailed
 from graphkiln.runtime.parity.comparison import FP32_TOLERANCE, compare, measure_spread
 from graphkiln.runtime.program.program import Program
@@ -66,7 +66,7 @@ def tried(
     try:
         if isinstance(program, Declined):
             raise program
-        require_same_answers(program, checkpoint, cases, spread)
+        program = answering_alike(program, checkpoint, cases, spread)
         program_writer(program, task.codec, Bucket(buckets[0].form, 1, largest, 0), "fp32")
         return program
     except Declined as error:

@@ -13,7 +13,7 @@ from graphkiln.export.capture.foreign import foreign_in
 from graphkiln.export.capture.raising import Raised, raise_network
 from graphkiln.export.capture.recorder import ByValues
 from graphkiln.export.cases.choice import invented_records, make_cases, sample
-from graphkiln.export.trials import require_same_answers
+from graphkiln.export.trials import answering_alike
 from graphkiln.runtime.errors import InputError
 from graphkiln.runtime.parity.comparison import measure_spread
 from graphkiln.runtime.program import operators as o
@@ -43,7 +43,7 @@ def open_tensors(module: nn.Module, examples: Sequence[Any]) -> tuple[Checkpoint
                 cases = make_cases(
                     checkpoint, [*records[:4], *invented_records(task, [records[0].item.sizes], 4, rng)], [], silent
                 )
-                require_same_answers(program, checkpoint, cases, measure_spread(checkpoint.task.codec, cases))
+                answering_alike(program, checkpoint, cases, measure_spread(checkpoint.task.codec, cases))
                 return checkpoint, records, program
     return _opened(module, codec, items)
 

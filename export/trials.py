@@ -2,11 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
 import numpy as np
+from torch.overrides import TorchFunctionMode
 
 from graphkiln.export.capture.raising import raise_network
+from graphkiln.export.capture.ranges import with_sizes_of_one_at_least
 from graphkiln.export.capture.sizes import first_difference
 from graphkiln.export.cases.choice import invented_records, make_cases
 from graphkiln.export.cases.steadiness import steady
@@ -19,37 +22,86 @@ from graphkiln.runtime.store.golden import Case
 from graphkiln.runtime.tasks.codec import Codec
 from graphkiln.runtime.tasks.tensors import Dims, Tensors, dims_of
 from graphkiln.train.checkpoint import Checkpoint
+from graphkiln.train.networks.checks import Site, line_of, run_from_here, site
+from graphkiln.train.original import Original
+from graphkiln.train.task import Task
+from graphkiln.train.tasks.tensors.task import TensorTask
 
-_EVERY_SIZE = 64  # Nodes. The work grows with the fourth power of this.
+_EVERY_SIZE = 64  # Nodes. Larger sizes are tried too, for as long as they take little work.
+_MOST_SIZES, _WORK = 512, 3e10
+_FEW = 12
 
 
 def cases_of_every_size(checkpoint: Checkpoint, largest: Dims, spread: np.ndarray, report: Report) -> list[Case]:
-    """The other sizes go from their smallest to their largest with the nodes."""
-    smallest, most = getattr(checkpoint.network, "smallest", {}), largest.get("nodes", 0)
-    first = max(1, smallest.get("nodes", 1))
-    counts = range(first, 1 + min(most, max(_EVERY_SIZE, first + 2)))
-    shapes = [
-        {axis: round(np.interp(n, [first, most], [smallest.get(axis, size), size])) for axis, size in largest.items()}
-        | {"nodes": n}
-        for n in counts
-    ]
+    task, smallest = checkpoint.task, getattr(checkpoint.network, "smallest", {})
+    shapes = _shapes(task, smallest, largest) if "nodes" in largest else []
     records = invented_records(checkpoint.task, shapes, len(shapes), np.random.default_rng(2))
-    names = (f"an item of {n} nodes" for n in counts)
+    codec = checkpoint.task.codec
+    names = (
+        f"an item of {' and '.join(f'{n} {codec.size_name(axis)}' for axis, n in codec.sizes(x.item).items())}"
+        for x in records
+    )
     named = [replace(record, id=name, place=name) for name, record in zip(names, records, strict=True)]
     return steady(checkpoint, make_cases(checkpoint, [], named, report), spread)
 
 
-def require_same_answers(program: Program, checkpoint: Checkpoint, cases: Sequence[Case], spread: np.ndarray) -> None:
-    """The program was raised from a few small items, on which `x[:, :16]` does nothing."""
+def _shapes(task: Task, smallest: Dims, largest: Dims) -> list[Dims]:
+    """Each number of nodes. With several sizes, each one's least values and its largest meet the others' in turn."""
+    axes = sorted(largest) if isinstance(task, TensorTask) else ["nodes"]
+    ranges = {axis: range(smallest.get(axis, 1), 1 + largest[axis]) for axis in axes}
+    nodes = ranges["nodes"][:_MOST_SIZES]
+    costs = np.cumsum([task.cost("dense", largest | {"nodes": n}) for n in nodes])
+    ranges["nodes"] = nodes[: max(3, _EVERY_SIZE + 1 - nodes.start, int(costs.searchsorted(_WORK)))]
+    rng, found = np.random.default_rng(0), list[Dims]()
+    for axis, own in ranges.items():
+        for size in own if axis == "nodes" else own[:_FEW]:
+            found.append({other: int(rng.choice(each)) for other, each in ranges.items()} | {axis: size})
+        for size, end in product([*own[:4], own[-1]], (0, 1, -1)):
+            found.append({other: each[min(end, len(each) - 1)] for other, each in ranges.items()} | {axis: size})
+    return [largest | dims for dims in {tuple(dims.values()): dims for dims in found}.values()]
+
+
+def answering_alike(program: Program, checkpoint: Checkpoint, cases: Sequence[Case], spread: np.ndarray) -> Program:
+    """Or Declined. The program was raised from a few items, on which `x[:, :16]` and `max(n, 1)` do nothing."""
     codec = checkpoint.task.codec
-    for case in cases:
-        if compare(codec, spread, case, interpreted(program, codec, case.item)).worst > FP32_TOLERANCE:
-            least = 0, codec.sizes(case.item).get("nodes", 0)
-            small, large = (raise_network(checkpoint.task, checkpoint.network, n) for n in least)
-            what = f"code that takes another course on {case.name}"
-            remedy = "take out any branch or slice that depends on a size, and any state that a call leaves behind"
-            op = first_difference([large.recorded, small.recorded], but_constants=True)
-            raise large.declined(what, op, remedy) if op else Declined(what, remedy=remedy)
+
+    def first_wrong(program: Program) -> Case | None:
+        return next(
+            (x for x in cases if compare(codec, spread, x, interpreted(program, codec, x.item)).worst > FP32_TOLERANCE),
+            None,
+        )
+
+    if not (case := first_wrong(program)):
+        return program
+    if not first_wrong(other := with_sizes_of_one_at_least(program)):
+        return other
+    sizes = codec.sizes(case.item)
+    what = f"code that takes another course on {case.name}"
+    remedy = "take out any branch on a size or on a number's type, and any state that a call leaves behind"
+    remedy += "; or leave out the examples that are so small" * (min(sizes.values(), default=9) < 4)
+    small, large = (raise_network(checkpoint.task, checkpoint.network, n) for n in (0, sizes.get("nodes", 0)))
+    both = large.recorded, small.recorded
+    if op := first_difference(both, but_constants=True) or first_difference(both):
+        raise large.declined(what, op, remedy)
+    usual = max(
+        cases, key=lambda other: (other is not case, not other.edge, min(codec.sizes(other.item).values(), default=0))
+    )
+    steps = zip(_course(checkpoint, case.item), _course(checkpoint, usual.item), strict=False)
+    raise Declined(what, "", next((line_of(own or other) for own, other in steps if own != other), ""), remedy)
+
+
+def _course(checkpoint: Checkpoint, item: Any) -> list[Site]:
+    """Where in the user's code each operation is called."""
+    sites: list[Site] = []
+
+    class Following(TorchFunctionMode):
+        def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            sites.append(site())
+            return function(*args, **kwargs or {})
+
+    with checkpoint.network.borrowed(), Following():
+        run_from_here(Original(checkpoint, "float32"), [item], {})
+    return [each for each in sites if each] + [()]
 
 
 def program_inputs(codec: Codec, item: Any) -> tuple[Tensors, Dims]:

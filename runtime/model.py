@@ -193,4 +193,6 @@ def attempts(model: Model, records: Iterable[Record]) -> Iterator[tuple[Record, 
                 yield record, found
             else:
                 cause = "the item is far outside what it was trained on, or needs a higher precision"
+                if model._backend.bundle.manifest.smallest or model._backend.bundle.manifest.submodules:
+                    cause += ", or makes the module compute an index that is out of range or a whole number over 2^23"
                 yield record, CheckFailed(f"the network gave NaN or infinity in {model.precision}; {cause}")

@@ -97,11 +97,14 @@ def own_module(name: str) -> object:
     if not re.fullmatch(r"[\w.]+:[\w.]+", name):
         raise InputError(f"--module is {name!r}, but must be package:factory, such as models.ppgn:load_trained")
     sys.path.insert(0, "")
-    with explained(f"--module {name}"):
+    try:
         found = pkgutil.resolve_name(name)
+    except Exception as error:
+        raise InputError(f"--module {name} cannot be imported: {type(error).__name__}: {error}") from error
+    with explained(f"--module {name}"):
         found = found if isinstance(found, nn.Module) else found()
     if not isinstance(found, nn.Module):
-        raise InputError(f"--module {name} gives a {type(found).__name__}; let it return the module")
+        raise InputError(f"--module {name} gives the type {type(found).__name__}; let it return the module")
     return found
 
 

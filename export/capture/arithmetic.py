@@ -3,12 +3,22 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from graphkiln.export.capture.views import Dim, Part, View, aligned, fixed, placed, size_of
 from graphkiln.runtime.program import operators as o
-from graphkiln.runtime.program.types import expect
+from graphkiln.runtime.program.types import IllTyped, expect
+
+
+class Pieces(IllTyped):
+    """A join that would make a new size. It can still be looked up, as a table with a row for padding is."""
+
+    def __init__(self, views: Sequence[View], dim: int) -> None:
+        super().__init__("a join along one of the item's sizes")
+        self.views, self.dim = views, dim
+        self.result: Any = None  # The tensor itself, and not one that is made from it.
 
 
 def pointwise(formula: Callable[..., o.Op], *views: View) -> View:
@@ -81,8 +91,8 @@ def on_channels(view: View, dims: Sequence[int], make: Callable[[o.Op], o.Op]) -
 
 def joined(views: Sequence[View], dim: int) -> View:
     if any(part.named for view in views for part in view.dims[dim]):
-        alike = len({tuple(part.axis for part in view.dims[dim]) for view in views}) == 1
-        expect(alike, "a join along one of the item's sizes")
+        if len({tuple(part.axis for part in view.dims[dim]) for view in views}) > 1:
+            raise Pieces(views, dim)
         view = joined([view.with_dim(dim, (), view.dims[dim]) for view in views], dim)
         return view.with_dims([*view.dims[:dim], view.dims[dim] + view.dims[dim + 1], *view.dims[dim + 2 :]])
     views = aligned(views, skip=[dim])

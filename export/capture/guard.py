@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from graphkiln.export.capture.recorder import ByValues, Recorder
@@ -24,12 +25,14 @@ class Guard(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, recorder, kwargs = getattr(function, "__name__", ""), self.recorder, kwargs or {}
+        if name in ("__getitem__", "__setitem__") and not recorder.paused:
+            return self._indexed(function, *args)
         watched = name in (*_WAYS_OUT, *_PRINTING, *TRUTHS, "item", "one_hot", "fill_diagonal_")
         if not watched or recorder.paused or not any(map(recorder.knows, args)):
             return function(*args, **kwargs)
         if name == "item":
             self.answers[site()] = None
-            return args[0].reshape(())
+            return args[0].reshape(()).clone()
         if name == "fill_diagonal_" and args[0].ndim == 2:  # These two would hide what they do.
             args[0].diagonal().fill_([*args, *kwargs.values()][1])
             return args[0]
@@ -42,6 +45,21 @@ class Guard(TorchFunctionMode):
         with recorder.pause():
             found = function(*args, **kwargs)
         return self._answer(found) if name in TRUTHS else found
+
+    def _indexed(self, function: Any, x: Tensor, index: Any, *value: Any) -> Any:
+        """PyTorch reads an index of no dimensions as a number. One of length 1 stays a tensor."""
+        parts = index if type(index) is tuple else (index,)
+        single = [k for k, i in enumerate(parts) if self.recorder.knows(i) and not i.ndim and i.dtype != torch.bool]
+        if not single:
+            return function(x, index, *value)
+        found = function(x, tuple(i[None] if k in single else i for k, i in enumerate(parts)), *value)
+        if value or any(isinstance(i, list) or (isinstance(i, Tensor) and i.ndim) for i in parts):
+            return found
+        before, among, after = (
+            [i for i in some if i is None or i is ... or isinstance(i, slice)]
+            for some in (parts[: single[0]], parts[single[0] : single[-1]], parts[single[-1] :])
+        )
+        return found.squeeze(0 if among else -1 - len(after) if ... in before else len(before))
 
     def _answer(self, found: bool) -> bool | None:
         self.asked.append(here := site())

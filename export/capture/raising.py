@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from graphkiln.export.capture.guard import Guard
+from graphkiln.export.capture.ranges import guarded
 from graphkiln.export.capture.recorder import ByValues, Recorder
 from graphkiln.export.capture.rules.base import numbers
 from graphkiln.export.capture.sizes import first_difference, with_sizes
@@ -128,6 +129,7 @@ class _Trial:
     structure: dict[str, Tensor]
     sizes: Sizes
     seed: int
+    varied: bool = False  # Whether its whole numbers differ. All alike, they may add up to too large a degree.
 
     def settled(self, answers: Checks, given: Collection[Site], checks: Checks) -> Raised:
         """It answers each truth value that is not `given`, both ways, and adds the mere checks to `checks`.
@@ -190,6 +192,9 @@ class _Trial:
         except InputError as error:
             if recorder.escaped and not self.guard.asked:
                 raise recorder.escaped from None
+            if isinstance(error.__cause__, IndexError) and not self.varied:
+                self.varied = True
+                return self._recorded(checks)
             remedy = "let it take any sizes, each apart from the others; or give examples of one shape"
             kind = _Raises if _is_deliberate(error.__cause__) else Declined
             raise kind(
@@ -199,23 +204,31 @@ class _Trial:
             RECORDER.reset(token)
         if recorder.escaped:
             raise recorder.escaped
-        view = recorder.call().view
+        view, leaves = recorder.call().view, tuple[Leaf, ...]()
         try:
             if isinstance(network, TensorModule):
                 each = zip(ends, network.codec.outputs, strict=True)
                 results, leaves = zip(*(view(x).as_leaf(leaf.name, leaf.dtype) for x, leaf in each), strict=True)
-                return Raised(program := Program(o.Outputs(results)), leaves, program, recorder.lines)
-            output, blocks = _output(view(ends[0]), self.task.codec.output), (_block(view(x)) for x in ends[1])
-            return Raised(program := Program(output, tuple(blocks)), (), program, recorder.lines)
+                program = Program(o.Outputs(results))
+            else:
+                program = Program(
+                    _output(view(ends[0]), self.task.codec.output), tuple(_block(view(x)) for x in ends[1])
+                )
         except IllTyped as error:
             raise Declined(f"the layout of its output ({error})") from None
+        checked = network.whole if isinstance(network, TensorModule) else ()
+        safe = guarded(program, checked, recorder.products) if isinstance(network, OwnModule) else program
+        return Raised(safe, leaves, program, recorder.lines)
 
     def _tensors(self, network: TensorModule, recorder: Recorder, rng: np.random.Generator) -> Any:
         """Where the examples hold whole numbers, the smallest of them is likeliest to be a valid index."""
         tensors = []
         for name, leaf in zip(network.codec.program_inputs, network.codec.inputs, strict=True):
             values = rng.uniform(0.5, 1.5, leaf.shape(dict(self.sizes)))
-            values = np.full_like(values, network.safe[leaf.name]) if leaf.name in network.safe else values
+            if name in network.whole:
+                least, most = network.whole[name]
+                most = max(least, min([most, *(size - 1 for size in self.sizes.values())])) if self.varied else least
+                values = np.asarray(rng.integers(least, most + 1, values.shape))
             tensors.append(torch.tensor(values.astype(leaf.dtype)))
             recorder.bind(tensors[-1], of_leaf(o.Input(name, leaf.spec.type), leaf, self.sizes))
         return tensors

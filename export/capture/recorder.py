@@ -29,6 +29,14 @@ Found: TypeAlias = View | Declined
 SAME_SHAPES = "keep every entry, and leave some out with torch.where or a mask"
 _BY_VALUES = "nonzero", "masked_select", "unique", "bincount", "repeat_interleave"
 _WITH_A_MASK = "write that step with a mask, or with operations that treat all positions along that size alike"
+_BY_ADDING = "write that step with index_add"
+# For a word in the operation's name, or in the file that calls it.
+_REMEDIES = {
+    "torch_geometric/utils/loop.py": "pass add_self_loops=False, and put any self-loops into each item's edge_index",
+    "_nested_tensor": "make the TransformerEncoder with enable_nested_tensor=False",
+    "_sparse": _BY_ADDING,
+    "bincount": _BY_ADDING,
+}
 
 
 class ByValues(Declined):
@@ -57,6 +65,7 @@ class Recorder(TorchDispatchMode):
         self.origins: dict[int, _Origin] = {}
         self.placed: dict[Op, Op] = {}
         self.lines: dict[Op, str] = {}
+        self.products: set[Op] = set()  # Of whole numbers.
         self.escaped: Declined | None = None  # The first value that has left PyTorch. The run goes on.
         self.paused, self.decomposing = False, list[Any]()
 
@@ -88,7 +97,9 @@ class Recorder(TorchDispatchMode):
         return Call(result, self.sizes, self.traced, lambda x: _memory(x) in self.bulk)
 
     def declined(self, what: str, remedy: str = "", kind: type[Declined] = Declined) -> Declined:
-        return kind(what, self.place(), line_of(site()), remedy)
+        frames = site()
+        known = (own for word, own in _REMEDIES.items() if word in what or any(word in file for file, *_ in frames))
+        return kind(what, self.place(), line_of(frames), next(known, remedy))
 
     def escape(self, what: str) -> None:
         remedy = "keep it a tensor, and take a size from a shape"
@@ -102,7 +113,7 @@ class Recorder(TorchDispatchMode):
             in_place = name.endswith("_") and not name.endswith("__")
             written = args[0] if in_place else kwargs.get("out")
             name = name.removesuffix("_") if in_place else name
-            if name.startswith("_assert"):
+            if name.startswith("_assert") or name == "_linalg_check_errors":
                 return None
             if torch.Tag.inplace_view in function.tags:
                 self.origins.pop(id(written), None)
@@ -114,7 +125,7 @@ class Recorder(TorchDispatchMode):
             elif any(map(self.knows, tree_leaves((args, kwargs)))):
                 result = self._record(name, function, args, kwargs, written)
             else:
-                result = self._constant(name, function(*args, **kwargs))
+                result = self._constant(name, function(*args, **kwargs), args)
             if function.is_view or name.startswith("unsafe_split"):
                 self.origins |= {id(each.result): each for each in _views(name, args, kwargs, result)}
             return result
@@ -128,10 +139,12 @@ class Recorder(TorchDispatchMode):
                 self.bind(result, self._attempt(name, result, parts.RULES[name], args, kwargs)[0])
             return result
 
-    def _constant(self, name: str, result: Any) -> Any:
+    def _constant(self, name: str, result: Any, args: Any) -> Any:
+        if name == "slice" and self.call().is_a_size(result.shape[args[1]]) and result.shape != args[0].shape:
+            self.bind(result, self._attempt(name, result, RULES[name], args, {})[0])  # A table of positions.
         if name.startswith("empty"):
             return result.zero_()
-        if name in ("arange", "linspace") and [p.named for p in parts_of(len(result), self.sizes)] == [True]:
+        if name in ("arange", "linspace") and self.call().is_a_size(len(result)):
             first, step = result[0].item(), (result[-1].item() - result[0].item()) / (len(result) - 1)
             numbers = positions(parts_of(len(result), self.sizes)[0])
             stepped = partial(_stepped, first, step)
@@ -148,9 +161,11 @@ class Recorder(TorchDispatchMode):
         )
         result = function(*args, **kwargs)
         if not any(isinstance(x, Tensor) for x in tree_leaves(result)):
-            self.escape("a number")
+            self.escape("a number" if name == "_local_scalar_dense" else f"a result of {name}")
             return result
         found = self._raised(name, function, result, before, kwargs)
+        if name in ("mul", "pow") and result.dtype in (torch.int32, torch.int64):
+            self.products |= {own.op for own in found if isinstance(own, View)}
         if written is not None:
             note = self.declined(f"{name} on a tensor that is also read through another view", "write to a clone")
             self.writes.setdefault(_memory(written), []).append(note)
@@ -242,12 +257,14 @@ class Recorder(TorchDispatchMode):
         found = [found] if isinstance(found, View) else found
         found += [IllTyped(f"a further result of {name}")] * (count - len(found))
         place, line = self.place(), line_of(site())
-        return [
-            replace(x, op=self._at(x.op, place, line))
-            if isinstance(x, View)
-            else Declined(str(x) if name in str(x) else f"{name} ({x})", place, line, _WITH_A_MASK)
-            for x in found
-        ]
+
+        def finished(x: View | IllTyped) -> Found:
+            if isinstance(x, View):
+                return replace(x, op=self._at(x.op, place, line))
+            (declined := self.declined(str(x) if name in str(x) else f"{name} ({x})", _WITH_A_MASK)).__cause__ = x
+            return declined
+
+        return list(map(finished, found))
 
     def _at(self, op: Op, place: str, line: str) -> Op:
         """The operators that a rule has added are of that submodule."""

@@ -1,5 +1,6 @@
 """Chooses the golden cases, and asks the original for their answers."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
@@ -8,7 +9,7 @@ import numpy as np
 
 from graphkiln.export.cases.steadiness import steady
 from graphkiln.runtime.backends.routing import Forms
-from graphkiln.runtime.errors import CheckFailed, InputError
+from graphkiln.runtime.errors import CheckFailed, GraphkilnWarning, InputError
 from graphkiln.runtime.parity.comparison import FAR_LARGER, measure_spread, reach_of
 from graphkiln.runtime.parity.coverage import all_columns, columns_of
 from graphkiln.runtime.progress import Report, silent
@@ -54,9 +55,7 @@ def choose_cases(
     reach = float(f"{max(FAR_LARGER, *(reach_of(task.codec, spread, case) for case in own if not case.edge)):.2g}")
     made = [replace(case, reach=reach) for case in made]
     if all(case.edge for case in made):
-        raise CheckFailed(
-            'the module gives NaN or infinity on every invented item; store real ones, with golden="real"'
-        )
+        raise CheckFailed('the module has no finite answer on any invented item; store real ones, with golden="real"')
     cases = steady(checkpoint, own + made, spread)
     return [case for case in cases if not case.invented], [case for case in cases if case.invented]
 
@@ -153,7 +152,7 @@ def _nearest(bucket: Bucket, sizes: list[Dims]) -> Iterator[int]:
 def make_cases(checkpoint: Checkpoint, real: Sequence[Record], edges: Sequence[Record], report: Report) -> list[Case]:
     cases = []
     answers: dict[int, np.ndarray] = {}  # A real item may be an edge case too.
-    original = Original(checkpoint)
+    original, failures = Original(checkpoint), list[str]()
     with checkpoint.network.borrowed():
         for k, record in enumerate([*real, *edges]):
             report("running the original in float64", k, len(real) + len(edges))
@@ -162,10 +161,10 @@ def make_cases(checkpoint: Checkpoint, real: Sequence[Record], edges: Sequence[R
             try:
                 expected = answers[id(record)] if id(record) in answers else original(record.item)
             except InputError as error:
-                if spared and isinstance(error, TooSmall):
-                    continue
-                remedy = "; if it cannot take so large an item, lower max_nodes" * spared
-                raise InputError(f"{record.place}: {error}{remedy}") from error.__cause__
+                if not spared:
+                    raise InputError(f"{record.place}: {error}") from error.__cause__
+                failures += [f"{record.place}: {error}"] * (not isinstance(error, TooSmall))
+                continue
             if not np.isfinite(expected).all():
                 if spared:
                     continue
@@ -175,4 +174,7 @@ def make_cases(checkpoint: Checkpoint, real: Sequence[Record], edges: Sequence[R
             names = names_in_answer(checkpoint.task.codec, expected)
             edge = k >= len(real)
             cases.append(Case(name, record.item, expected, record.target, edge, names, invented=_is_drawn(record)))
+    if failures:
+        note = f"the module fails on some invented items, so such items are not checked. The first is {failures[0]}"
+        warnings.warn(note, GraphkilnWarning, stacklevel=2)
     return cases

@@ -78,7 +78,7 @@ class Graph:
             return self.constant(self.constants[x].reshape(shape), self.types[x])
         if self.shapes.get(x := self._unshaped.get(x, x)) == shape:
             return x
-        self._unshaped[name := self.op("Reshape", x, shape)] = x
+        self._unshaped[name := self.op("Reshape", x, np.array(shape, np.int64))] = x
         self.shapes[name] = shape
         return name
 

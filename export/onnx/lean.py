@@ -39,8 +39,12 @@ def has_channels_first(program: Program, layout: Layout) -> bool:
     return "index0" in layout or any(cubic)
 
 
-def lean_graph(program: Program, layout: Layout, output: TensorSpec, bucket: Bucket, precision: str) -> ir.Model:
-    graph = _Translation(layout, bucket, TYPES.get(precision, FLOAT), has_channels_first(program, layout))
+def lean_graph(
+    program: Program, layout: Layout, output: TensorSpec, bucket: Bucket, precision: str, *, own: bool
+) -> ir.Model:
+    """In a user's `own` module, a real entry may be NaN or infinite on the way."""
+    low = TYPES.get(precision, FLOAT)
+    graph = _Translation(layout, bucket, low, channels_first=has_channels_first(program, layout), careful=own)
     for op in (op for op in program.ops if not isinstance(op, o.Outputs)):
         graph.add(op)
     names = {f"block{k}": graph.block(op) for k, op in enumerate(program.blocks)}

@@ -34,6 +34,8 @@ class Reductions(Values):
             return apply("Div", self._reduce(op.changed(how="sum")), apply("Max", pairs, 1))
         over = tuple(k for k in range(len(op.x.axes)) if k not in op.keep)
         x, counts = self.bounded(op.x), self._counts(op.x.axes, over, op.counts, op.place)
+        if op.counts and op.counts.width == 1 and op.x in self.infinite and counts:
+            x = self.where(counts, x, 0)
         if not op.keep and counts:
             x, counts, over = self.at(x, x.count), self.at(self.expanded(counts, counts.batch, x.rows), x.count), (0,)
         if not over:
@@ -137,6 +139,7 @@ class Reductions(Values):
         # TensorRT unrolls a short reduction, and so fuses it, only in fp32.
         x, count = self.as_type(self.bounded(op.x), FLOAT), rows_of(op.axes, self.sizes)
         x = self.taken(x, table) if table else self.at(x, x.count // count, count)
+        x = self.where(mask, x, 0) if mask and op.x in self.infinite else x
         y = self._reduced(x, mask, (0,), op.how, op.empty)
         return self.at(y, *self.rows(op.axes))
 
@@ -152,6 +155,20 @@ class Reductions(Values):
         if mask := self.mask(op.x.axes):
             counts = self.elementwise("Mul", counts, self.at(self.expanded(mask, mask.batch, x.rows), x.count, 1))
         x = self.at(x, x.count, 1)
+        apply, selected = self.elementwise, op.x in self.infinite
         if op.how == "max":
-            return self._reduced(self.expanded(x, x.batch, counts.rows), counts, (0,), op.how, op.empty)
-        return contracted(self, labelled(self, counts, (0, 1), {}), labelled(self, x, (0, 1), {2: op.width}), [1], [2])
+            x = self.where(counts, x, 0) if selected else self.expanded(x, x.batch, counts.rows)
+            return self._reduced(x, counts, (0,), op.how, op.empty)
+
+        def total(x: Tensor) -> Tensor:
+            return contracted(
+                self, labelled(self, counts, (0, 1), {}), labelled(self, x, (0, 1), {2: op.width}), [1], [2]
+            )
+
+        if not selected:
+            return total(x)
+        # 0 times infinity would spoil every row. So those are counted apart, and a NaN counts as one of each sign.
+        y = total(apply("Where", apply("Less", apply("Abs", x), np.inf), x, 0))
+        for test, limit in (("Less", np.inf), ("Greater", -np.inf)):
+            y = apply("Add", y, self.where(total(apply("Where", apply(test, x, limit), 0, 1)), limit, 0))
+        return y

@@ -17,25 +17,27 @@ _UNBOUNDED = "divide", "sqrt", "exp", "log", "log1p"  # They may make NaN or inf
 
 
 class Values(Tables):
-    def __init__(self, layout: Layout, bucket: Bucket, low: int, channels_first: bool) -> None:
+    def __init__(self, layout: Layout, bucket: Bucket, low: int, *, channels_first: bool, careful: bool) -> None:
         super().__init__(layout, bucket, channels_first=channels_first)
         self.low, self.dense = low, bucket.form == "dense" and "index0" in layout
         self.values: dict[o.Op, Tensor] = {}
         self.truths: dict[str, Tensor] = {}  # From a comparison's number to its truth value.
         self.unbounded: set[o.Op] = set()
-        self.infinite: set[o.Op] = (
-            set()
-        )  # Even in real rows, as an attention's mask is. A broadcast brings that to the padding.
+        self.careful = careful
+        self.infinite: set[o.Op] = set()  # Or NaN, even in real rows. No product with a mask may touch those.
 
     def note(self, op: o.Op) -> None:
-        """Whether its padding may be NaN or infinite."""
+        """Whether its padding may be NaN or infinite; and in a user's module, whether its real rows may."""
         inherits = not isinstance(op, o.Reduce | o.Scatter) and not self.unbounded.isdisjoint(op.operands)
         infinite = isinstance(op, o.Constant) and not np.isfinite(op.values).all()
-        infinite |= isinstance(op, o.Input) and op.tensor.startswith("input")  # A module's own tensors hold anything.
-        if infinite := infinite or (
-            not isinstance(op, o.Linear | o.Softmax | o.Index) and not self.infinite.isdisjoint(op.operands)
-        ):
+        match op:
+            case o.Input() if op.tensor in self.layout:
+                infinite = self.layout[op.tensor].infinite
+            case o.Pointwise(function="divide" | "sqrt" | "log" | "log1p") if self.careful:
+                infinite = bool(op.xs[-1].axes)
+        if self.careful and (infinite or isinstance(op, Converted) or not self.infinite.isdisjoint(op.operands)):
             self.infinite.add(op)
+        infinite |= op in self.infinite
         # Clearing the input's padding by a selection, and not by a product, is a layer less in TensorRT.
         looked_up = isinstance(op, o.Gather) and isinstance(op.x, o.Input) and op.axes == PAIRS and self.dense
         makes = isinstance(op, o.Softmax | Converted) or (isinstance(op, o.Pointwise) and op.function in _UNBOUNDED)

@@ -41,14 +41,16 @@ def lean_writer(program: Program, codec: Codec, sample: Bucket, precision: str) 
     if precision not in TYPES:
         return None
     with suppress(Declined):
-        return program_writer(program, codec, sample, precision)
+        return program_writer(program, codec, sample, precision, own=False)
     return None
 
 
-def program_writer(program: Program, codec: Codec, sample: Bucket, precision: str) -> Writer:
+def program_writer(program: Program, codec: Codec, sample: Bucket, precision: str, *, own: bool = True) -> Writer:
     """Or Declined. For int8 the program's layers must have been quantised."""
     layout, program = codec.forms[sample.form], converted(program)
-    write = partial(lean_graph, for_onnx(program, layout, precision), layout, codec.output, precision=precision)
+    write = partial(
+        lean_graph, for_onnx(program, layout, precision), layout, codec.output, precision=precision, own=own
+    )
     write(sample)
     return Writer(write, tuple(f"block{k}" for k in range(len(program.blocks))))
 
@@ -62,7 +64,8 @@ def stored_writer(bundle: Bundle, sample: Bucket, precision: str) -> Writer | No
     if (bundle.path / program_names(name := onnx_program(precision))[0]).exists():
         return program_writer(bundle.program(name, [Converted, Quantised]), bundle.codec, sample, precision)
     with suppress(BackendUnavailable):
-        return lean_writer(bundle.program(), bundle.codec, sample, precision)
+        write = program_writer if bundle.checkpoint_manifest().module else lean_writer
+        return write(bundle.program(), bundle.codec, sample, precision)
     return None
 
 

@@ -25,6 +25,7 @@ class TensorSpec:
     dtype: str  # In a bundle, float32 or int32.
     axes: tuple[str | int, ...]
     indexes: str | int = ""  # The dimension whose positions it holds, if it is of whole numbers and has just one.
+    infinite: bool = False  # Whether a real entry may be.
 
     @cached_property
     def type(self) -> Type:

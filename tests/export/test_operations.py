@@ -116,6 +116,25 @@ NATIVE = {
     "cdist": lambda x, h, e: [torch.cdist(h, 2 * h), torch.cdist(h, h[:, e[0]], p=1)],
     "adaptive pools": lambda x, h, e: [F.adaptive_avg_pool1d(h.mT, 1), F.adaptive_avg_pool2d(x.movedim(3, 1), 1)],
     "a recurrent cell": lambda x, h, e: torch.gru_cell(h[0], x[0].mean(1), *[TABLE[:12].to(h.dtype)] * 2),
+    "a single row": lambda x, h, e: [
+        h[0, 0],
+        h[0] - h[0, -1],
+        TABLE[e[0, :1]],
+        h[:, e[0, 0]],
+        x[..., e[0, 0], :],
+        x[0, h[0, :, 0].argmax(), e[1, 0]],
+    ],
+    "a table of positions": lambda x, h, e: [h + TABLE[: n_of(h)], x[..., 0] + (TABLE @ TABLE.T)[: n_of(h), : n_of(h)]],
+    "a row for padding": lambda x, h, e: [
+        torch.cat([h[0], torch.zeros(1, 4)])[torch.where(e > 1, e, n_of(h))],
+        torch.cat([h[0], torch.ones(1, 4)])[e - 1],
+        torch.cat([TABLE[None, :2], h], 1).index_select(1, e[0] + 1),
+    ],
+    "what is not finite stays in its row": lambda x, h, e: [
+        torch.zeros_like(h).index_add(1, e[1], (y := h.relu() / h.abs().floor())[:, e[0]]).nan_to_num(1, 2, 3),
+        torch.zeros_like(h).index_add(1, e[1], h.relu().log()[:, e[0]]).clamp(min=-9),
+        y.nan_to_num(1, 2, 3).mean(1) + (1 / (torch.eye(n_of(h))[..., None] * (x.abs() + 1))).diagonal(0, 1, 2).sum(-1),
+    ],
     "nested results": lambda x, h, e: {"a": (h, [x.sum()]), "b": e},
 }
 ON_ONNX = {

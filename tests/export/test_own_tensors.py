@@ -131,19 +131,81 @@ def test_wrong_examples_are_explained(examples, message, tmp_path):
         export(own.Denoiser(), examples, out=tmp_path / "b")
 
 
-def test_sizes_past_a_table_of_positions_are_not_served(tmp_path):
-    class Positions(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.table = nn.Embedding(9, 3)
+class Step(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.table = function, nn.Embedding(9, 3)
 
-        def forward(self, x):
-            return x + self.table(torch.arange(len(x)))
+    def forward(self, x, other):
+        return self.function(self.table, x, other)
 
-    examples = [torch.rand(n, 3) for n in (2, 8)]
-    with pytest.raises(InputError, match=r"IndexError .* lower max_nodes"):
-        export(Positions(), examples, out=tmp_path / "b", **FEW)
-    assert all(report.passed for report in export(Positions(), examples, out=tmp_path / "b", max_nodes=9, **FEW))
+
+def with_edges(n, edges):
+    generator = torch.Generator().manual_seed(n)
+    return torch.rand(n, 3, generator=generator), torch.randint(n, (2, edges), generator=generator)
+
+
+SMALL = [with_edges(*sizes) for sizes in ((1, 0), (4, 3), (8, 9))]
+STAR = with_edges(8, 1)[0], torch.zeros(2, 10, dtype=torch.long)
+
+
+@pytest.mark.filterwarnings("ignore:the module fails on some invented items")
+@pytest.mark.parametrize(
+    ("function", "beyond"),
+    [
+        (lambda table, x, e: x + table(torch.arange(len(x))), with_edges(10, 5)),
+        (lambda table, x, e: x + table(torch.zeros(len(x)).index_add(0, e[0], torch.ones(e.shape[1])).long()), STAR),
+        (lambda table, x, e: x + table(((10 * x[:, 0]).long() * 100_003) % 7), (100 * STAR[0], STAR[1])),
+    ],
+    ids=["positions", "degrees", "a hash"],
+)
+def test_what_is_out_of_range_inside_the_module_gets_no_answer(function, beyond, tmp_path):
+    export(module := Step(function), SMALL, out=tmp_path / "b", **FEW)
+    for backend in ("native-cpu", "onnxruntime-cpu"):
+        with load(tmp_path / "b", backend) as model:
+            assert_answers(model, module, [with_edges(6, 7)])
+            with pytest.raises(CheckFailed, match="an index that is out of range or a whole number"):
+                model.predict([beyond])
+
+
+def kept_apart(table, x, t):
+    earlier = t
+    earlier -= 1
+    return x * t + earlier
+
+
+@pytest.mark.parametrize(
+    ("function", "examples"),
+    [
+        (lambda table, x, e: x if not e.numel() else x + x.mean(0), SMALL),
+        (lambda table, x, e: x / min(1 + e.shape[1] / len(x), 6), SMALL),
+        (lambda table, x, t: x * (t / 1000 if isinstance(t, int) else t), [(x, 9 + len(x)) for x, _ in SMALL]),
+        (kept_apart, [(x, 0.1 * len(x)) for x, _ in SMALL]),
+    ],
+    ids=["no edges", "few nodes and many edges", "a number's type", "a number that is not overwritten"],
+)
+def test_what_raising_cannot_see_is_refused(function, examples, tmp_path):
+    with pytest.raises(CheckFailed, match="takes another course on"):
+        export(Step(function), examples, out=tmp_path / "b", **FEW)
+
+
+@pytest.mark.parametrize(
+    ("function", "examples", "other"),
+    [
+        (lambda table, x, e: x.sum(0) / max(len(x) - 1, 1) / max(e.shape[1], 1), SMALL, with_edges(1, 2)),
+        (lambda table, x, t: x + table.weight[t], [(x, len(x) // 2) for x, _ in SMALL], (SMALL[1][0], 8)),
+        (
+            lambda table, x, d: x + table(d + 1),
+            [(x, torch.arange(len(x))) for x, _ in SMALL],
+            (SMALL[0][0], torch.tensor([-1])),
+        ),
+    ],
+    ids=["a guard for one node", "a number as an index", "a shifted index"],
+)
+def test_what_the_examples_do_not_show_is_found(function, examples, other, tmp_path):
+    export(module := Step(function), examples, out=tmp_path / "b", **FEW)
+    with load(tmp_path / "b") as model:
+        assert_answers(model, module, [*examples, other])
 
 
 def stored(folder, items):
@@ -298,3 +360,9 @@ def test_a_refusal_is_a_few_lines_with_the_users_own(tmp_path):
         f"module's own forward, at line {Selecting.forward.__code__.co_firstlineno + 1} of test_own_tensors.py; "
         "keep every entry, and leave some out with torch.where or a mask"
     )
+
+
+def test_a_branch_on_a_large_size_is_found_with_its_line(tmp_path):
+    module = Step(lambda table, x, e: 2 * x if len(x) == 128 else x + 1)
+    with pytest.raises(CheckFailed, match=rf"of 128 entries .* at line {module.function.__code__.co_firstlineno} of"):
+        export(module, SMALL, out=tmp_path / "b", max_nodes=200, **FEW)

@@ -18,7 +18,8 @@ from graphkiln.train.tasks.tensors.network import TensorModule, tensors_of
 
 
 def as_given(codec: TensorCodec, item: Arguments) -> tuple[Any, ...]:
-    return tuple(built(codec.takes, [x.copy() for x in item.arrays], item.sizes).values())
+    leaves = [x.item() if leaf.number else x.copy() for leaf, x in zip(codec.inputs, item.arrays, strict=True)]
+    return tuple(built(codec.takes, leaves, item.sizes).values())
 
 
 class EagerModule(Contender):
@@ -54,9 +55,8 @@ class PlainModule(Contender):
         found = []
         for item in items:
             arrays = (value for end, value, _ in ends(self.codec.takes | {"kind": "tuple"}, item) if "leaf" in end)
-            feeds: Tensors = {
-                name: x for name, x in zip(self.codec.program_inputs, arrays, strict=True) if name in self.names
-            }
+            each = zip(self.codec.program_inputs, self.codec.inputs, arrays, strict=True)
+            feeds: Tensors = {name: np.asarray(x, leaf.dtype) for name, leaf, x in each if name in self.names}
             found.append(built(self.codec.gives, list(self.clocked(self.run, feeds)), {}))
         return found
 

@@ -54,7 +54,9 @@ def inspect(
     print_fields((key, found[key]) for key in ("kind", "format_version", "bytes", "parameters"))
     if signature := found["task"].pop("signature", None):
         codec = parse(TensorCodec, signature)
-        print_fields([*(("takes", str(leaf)) for leaf in codec.inputs), *(("gives", str(leaf)) for leaf in codec.outputs)])
+        print_fields(
+            [*(("takes", str(leaf)) for leaf in codec.inputs), *(("gives", str(leaf)) for leaf in codec.outputs)]
+        )
         del found["task"]["work"]
     print_fields([*_flatten(found["task"]), *_flatten(training)])
     if found["kind"] == "bundle":

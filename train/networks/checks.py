@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 Site: TypeAlias = tuple[tuple[str, int, int], ...]  # The user's frames, innermost first: file, line and instruction.
 Checks: TypeAlias = dict[Site, bool | None]  # The truth that passes each; or None for an `.item()` before one.
 TRUTHS = "__bool__", "is_nonzero", "allclose", "equal"
-_FOLDERS = Path(torch.__file__).parent, *(Path(__file__).parents[2] / name for name in ("train", "export"))
+_FOLDERS = Path(torch.__file__).parent, *(Path(__file__).parents[2] / name for name in ("runtime", "train", "export"))
 _LIBRARIES = tuple(f"{folder}{os.sep}" for folder in _FOLDERS)
 
 
@@ -54,5 +54,5 @@ class Passing(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (name := getattr(function, "__name__", "")) in (*TRUTHS, "item") and (here := site()) in self.checks:
-            return args[0].reshape(()) if name == "item" else self.checks[here]
+            return args[0].reshape(()).clone() if name == "item" else self.checks[here]
         return function(*args, **kwargs or {})

@@ -27,6 +27,9 @@ class Call:
     def index(self, x: Tensor, count: int) -> View:
         return self.traced(x) or indexing.constant_index(x.numpy(), count)
 
+    def is_a_size(self, length: int) -> bool:
+        return length in self.sizes.values()
+
     def broadcast(self, x: Any, shape: Sequence[int]) -> View:
         view = self.view(x)
         dims = [*[()] * (len(shape) - view.ndim), *view.dims][view.ndim - len(shape) if view.ndim > len(shape) else 0 :]

@@ -62,7 +62,12 @@ def _repeat(call: Call, x: Tensor, counts: Sequence[int]) -> View:
 def _slice(call: Call, x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> View:
     view, dim = call.view(x), dim % x.ndim
     if not any(part.named for part in view.dims[dim]):
-        return ar.sliced(view, dim, range(x.shape[dim])[start:end:step])
+        chosen = range(x.shape[dim])[start:end:step]
+        if not call.is_a_size(len(chosen)) or end != chosen.start + len(chosen) * step or len(chosen) == x.shape[dim]:
+            return ar.sliced(view, dim, chosen)
+        numbers = positions(parts_of(len(chosen), call.sizes)[0])  # As in table[:n].
+        index = call.pointwise(lambda k: apply("add", apply("multiply", k, step), chosen.start), numbers)
+        return looked_up(view, one_dimension(view, dim, index))
     whole = end is None or end == x.shape[dim] or end >= 2**62  # On a larger item, any other end cuts something off.
     if whole and not start and step == 1:
         return view
@@ -125,7 +130,11 @@ def _diagonal(call: Call, x: Tensor, offset: int = 0, dim1: int = 0, dim2: int =
 
 @rule("cat")
 def _cat(call: Call, xs: Sequence[Tensor], dim: int = 0) -> View:
-    return ar.joined([call.view(x) for x in xs if x.numel()], dim % call.result.ndim)
+    try:
+        return ar.joined([call.view(x) for x in xs if x.numel()], dim % call.result.ndim)
+    except ar.Pieces as pieces:
+        pieces.result = call.result
+        raise
 
 
 @rule("stack")

@@ -1,29 +1,65 @@
 """Indexing, gathers and scatters."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from graphkiln.export.capture import arithmetic as ar
 from graphkiln.export.capture import indexing
 from graphkiln.export.capture.indexing import Places, looked_up, written
 from graphkiln.export.capture.rules.base import RULES, Call, rule
 from graphkiln.export.capture.views import Dim, View, parts_of, size_of
 from graphkiln.runtime.program import operators as o
 from graphkiln.runtime.program.operators import apply
-from graphkiln.runtime.program.types import expect
+from graphkiln.runtime.program.types import Declined, expect
 
 
-def from_the_start(call: Call, index: View, dim: Dim) -> View:
-    """A negative one counts from the end."""
+def from_the_start(call: Call, index: View, *dims: Dim) -> View:
+    """A negative one counts from the end of those dimensions, joined."""
     expect(index.op.type.indexes is None, "an index from a factor graph's padded tables")
     if isinstance(index.op, o.Constant) and (index.op.values >= 0).all():
         return index
-    length = o.size(dim[0].axis) if dim and dim[0].named else size_of(dim)
+    length = reduce(partial(apply, "add"), map(_length, dims))
     return call.pointwise(lambda k: apply("where", apply("greater", 0, k), apply("add", k, length), k), index)
+
+
+def _length(dim: Dim) -> Any:
+    return o.size(dim[0].axis) if dim and dim[0].named else o.constant(size_of(dim))
+
+
+def _pieces(call: Call, x: Tensor, dim: int) -> Sequence[View]:
+    """It may have been joined along that dimension."""
+    try:
+        return [call.view(x)]
+    except Declined as declined:
+        if isinstance(cause := declined.__cause__, ar.Pieces) and cause.dim == dim and cause.result is x:
+            return cause.views
+        raise
+
+
+def _found(call: Call, x: Tensor, places: Places) -> View:
+    dim = min(places.indices)
+    *earlier, last = pieces = _pieces(call, x, dim)
+    if not earlier:
+        return looked_up(last, places)
+    index, start, found = places.indices[dim], o.constant(0), None
+    for view in pieces:
+        own = call.pointwise(lambda k, start=start: apply("subtract", k, start), index)
+        end = apply("subtract", _length(view.dims[dim]), 1)
+        inside = own if found is None else call.pointwise(partial(apply, "relu"), own)
+        inside = inside if view is last else call.pointwise(lambda k, end=end: apply("minimum", k, end), inside)
+        new = looked_up(view, places._replace(indices={**places.indices, dim: inside}))
+        found = (
+            call.pointwise(lambda k, a, b: apply("where", apply("greater", 0, k), a, b), own, found, new)
+            if found
+            else new
+        )
+        start = apply("add", start, _length(view.dims[dim]))  # type: ignore[assignment]
+    return found or last
 
 
 def one_dimension(x: Tensor | View, dim: int, index: View) -> Places:
@@ -43,9 +79,12 @@ def _replacing(x: Tensor | View, indices: dict[int, View], first: int) -> Places
 
 def _listed(call: Call, x: Tensor, indices: Sequence[Tensor | None]) -> Places:
     """As in x[:, i, j]."""
-    given, view = {k: index for k, index in enumerate(indices) if index is not None}, call.view(x)
+    given = {k: index for k, index in enumerate(indices) if index is not None}
     expect(all(index.dtype not in (torch.bool, torch.uint8) for index in given.values()), "an index of truth values")
-    own = {k: from_the_start(call, call.broadcast(index, index.shape), view.dims[k]) for k, index in given.items()}
+    pieces, own = _pieces(call, x, min(given)), {}
+    for k, index in given.items():
+        dims = (view.dims[k] for view in (pieces if k == min(given) else pieces[:1]))
+        own[k] = from_the_start(call, call.view(index), *dims)
     return _replacing(x, own, min(given) if max(given) - min(given) < len(given) else 0)
 
 
@@ -58,26 +97,27 @@ def _each(call: Call, x: Tensor, dim: int, index: Tensor) -> Places:
 
 @rule("index_select")
 def _index_select(call: Call, x: Tensor, dim: int, index: Tensor) -> View:
-    view, dim, own = call.view(x), dim % x.ndim, call.traced(index)
-    sized = any(part.named for part in (*view.dims[dim], *parts_of(index.numel(), call.sizes)))
+    dim, own = dim % x.ndim, call.traced(index)
+    view, *more = _pieces(call, x, dim)
+    sized = more or any(part.named for part in (*view.dims[dim], *parts_of(index.numel(), call.sizes)))
     if own.op.type.indexes is not None if own else not sized:
         return indexing.gathered(view, dim, call.index(index, x.shape[dim]).reshaped([index.numel()]))
-    return looked_up(view, one_dimension(view, dim, call.view(index).reshaped([index.numel()])))
+    return _found(call, x, one_dimension(x, dim, call.view(index).reshaped([index.numel()])))
 
 
 @rule("embedding")
 def _embedding(call: Call, weight: Tensor, index: Tensor, *_: Any) -> View:
-    return looked_up(call.view(weight), one_dimension(weight, 0, call.view(index)))
+    return _found(call, weight, one_dimension(weight, 0, call.view(index)))
 
 
 @rule("index", "_unsafe_index")
 def _index(call: Call, x: Tensor, indices: Sequence[Tensor | None]) -> View:
-    return looked_up(call.view(x), _listed(call, x, indices))
+    return _found(call, x, _listed(call, x, indices))
 
 
 @rule("gather")
 def _gather(call: Call, x: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> View:
-    return looked_up(call.view(x), _each(call, x, dim, index))
+    return _found(call, x, _each(call, x, dim, index))
 
 
 @rule("index_put", "_index_put_impl")

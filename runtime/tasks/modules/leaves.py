@@ -37,6 +37,7 @@ class Leaf:
     infinite: bool = False  # Whether it may be, as a mask that is added is.
     bounds: tuple[Bound, ...] = ()  # Of an index: one for each channel, or one for all.
     least: int = 0  # Of an index.
+    number: bool = False  # Whether the module takes it as a Python number.
 
     @cached_property
     def axes(self) -> Axes:
@@ -53,7 +54,9 @@ class Leaf:
     @cached_property
     def spec(self) -> TensorSpec:
         named = [axis for axis in self.axes if isinstance(axis, str)]
-        return TensorSpec("float32", (*named, math.prod(axis for axis in self.axes if isinstance(axis, int))))
+        return TensorSpec(
+            "float32", (*named, math.prod(axis for axis in self.axes if isinstance(axis, int))), infinite=self.infinite
+        )
 
     @cached_property
     def _is_plain(self) -> bool:
@@ -97,7 +100,11 @@ class Leaf:
                 raise InputError(f"{self.name} must hold numbers, and holds {example_of(x)}")
             with np.errstate(all="ignore"):
                 own = x.astype(self.dtype)
-            self._refuse(x, (own != x) & (self.dtype != "float32"), "true or false" if self.dtype == "bool" else f"a whole number within {self.dtype}")
+            self._refuse(
+                x,
+                (own != x) & (self.dtype != "float32"),
+                "true or false" if self.dtype == "bool" else f"a whole number within {self.dtype}",
+            )
         if self.dtype == "float32":
             if not np.isfinite(own).all():
                 self._refuse(x, np.isnan(own) if self.infinite else ~np.isfinite(own), "a finite float32")

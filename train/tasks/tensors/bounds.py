@@ -35,32 +35,29 @@ def _bounded(network: TensorModule, items: Sequence[Arguments], k: int, leaf: Le
         fitting = (Bound(axis, ends[0] - Bound(axis, 0).at(tried[0].sizes)) for axis in [*network.codec.axes, ""])
         found = [bound for bound in fitting if [bound.at(item.sizes) for item in tried] == ends]
         bounds.append(min(found, key=lambda bound: abs(bound.offset), default=_NONE))
-    least = min(0, *(int(x.min()) for x in arrays))
+    # A bound that goes with a size is that of x[-n]. Then only x[-1] is valid for every item.
+    low, *others = {_first_refused(network, item, k, slice(None), -1) for item in tried}
+    least = min(-1 if others else -LARGEST_WHOLE if low is None else 1 - low, *(int(x.min()) for x in arrays))
     return replace(leaf, bounds=tuple(bounds if len(set(bounds)) > 1 else bounds[:1]), least=least)
 
 
-def _first_refused(network: TensorModule, item: Arguments, k: int, channel: int | slice) -> int | None:
-    """The least number above the item's own on which the module fails, if it stands all along that channel."""
-    leaf, tensors = network.codec.inputs[k], tensors_of(item)
-    rows = leaf.as_rows(tensors[k], item.sizes).clone()
-    most = LARGEST_WHOLE if rows.is_floating_point() else min(LARGEST_WHOLE, torch.iinfo(rows.dtype).max)
+def _first_refused(network: TensorModule, item: Arguments, k: int, channel: int | slice, sign: int = 1) -> int | None:
+    """The least number past the item's own on which the module fails, with sign times it all along that channel."""
+    leaf = network.codec.inputs[k]
+    rows = leaf.as_rows(tensors_of(item)[k], item.sizes).clone()
+    limits = None if rows.is_floating_point() else torch.iinfo(rows.dtype)
+    most = min(LARGEST_WHOLE, abs(limits.max if sign > 0 else limits.min)) if limits else LARGEST_WHOLE
 
     def fails(number: int) -> bool:
-        rows[..., channel] = number
+        rows[..., channel], tensors = sign * number, tensors_of(item)
+        tensors[k] = leaf.from_rows(rows, item.sizes).contiguous().clone()
         try:
-            network.results(
-                [
-                    *tensors_of(item)[:k],
-                    leaf.from_rows(rows, item.sizes).contiguous().clone(),
-                    *tensors_of(item)[k + 1 :],
-                ],
-                item.sizes,
-            )
+            network.results(tensors, item.sizes)
         except Exception:
             return True
         return False
 
-    start, step = int(rows[..., channel].max()) + 1, 1
+    start, step = int((sign * rows[..., channel].double()).max()) + 1, 1
     if not fails(most):
         return None
     while not fails(min(most, start + step - 1)):

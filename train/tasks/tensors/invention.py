@@ -72,11 +72,13 @@ class Inventor:
     def __call__(self, sizes: Dims, rng: np.random.Generator) -> np.ndarray:
         leaf, shape = self.leaf, self.leaf.spec.shape(sizes)
         x = np.full(shape, sizes[self.size]) if self.size else self.numbers.drawn(shape, rng)
+        if self.diagonal:
+            x[np.eye(len(x), dtype=bool)] = self.diagonal.drawn(shape[1:], rng)
         if leaf.bounds and not self.size:
             ends = np.array([bound.at(sizes) for bound in leaf.bounds])
-            x = np.where(ends > LARGEST_WHOLE, x, rng.integers(leaf.least, ends, shape))
-        elif self.diagonal:
-            x[np.eye(len(x), dtype=bool)] = self.diagonal.drawn(shape[1:], rng)
+            first = max(leaf.least, min(0, int(self.numbers.low)))
+            anywhere = (ends <= LARGEST_WHOLE) & (self.diagonal is None)  # So that each row of a table is looked up.
+            x = np.where(anywhere, rng.integers(first, np.maximum(first + 1, ends), shape), np.minimum(x, ends - 1))
         if self.symmetric:
             x = np.where(np.tri(len(x), dtype=bool)[..., None], x, x.swapaxes(0, 1))
         return np.array(leaf.from_rows(x, sizes), leaf.dtype, order="C")

@@ -11,6 +11,7 @@ from graphkiln.runtime.errors import InputError
 from graphkiln.runtime.tasks.modules.codec import Arguments, TensorCodec
 from graphkiln.runtime.tasks.modules.trees import built, ends
 from graphkiln.runtime.tasks.tensors import Dims
+from graphkiln.train.networks.operators import RECORDER
 from graphkiln.train.networks.own_module import OwnModule
 
 
@@ -20,18 +21,22 @@ class TensorModule(OwnModule):
         self.codec = codec
         sizes = [item.sizes for item in items]
         self.smallest = {axis: min(own[axis] for own in sizes) for axis in codec.axes}
-        self.safe: dict[str, float] = {}  # For each input that holds whole numbers, one that it may hold everywhere.
+        # For each input that holds whole numbers: the least of them, and the most that each channel has had.
+        self.whole: dict[str, tuple[int, int]] = {}
         for k, leaf in enumerate(codec.inputs):
-            values = np.concatenate([item.arrays[k] for item in items[:8]], axis=None)
-            if leaf.dtype != "float32" or np.array_equal(values, values.round()):
-                self.safe[leaf.name] = max(0, values.min()) if values.size else 0
+            rows = np.vstack([leaf.as_rows(x.arrays[k], x.sizes).reshape(-1, leaf.spec.type.width) for x in items[:64]])
+            if np.isfinite(rows := rows * 1.0).all() and np.array_equal(rows, rows.round()):
+                least = max(0, int(rows.min())) if rows.size else 0
+                self.whole[f"input{k}"] = least, int(rows.max(0, initial=least).min())
 
     def trace(self, inputs: Mapping[str, Tensor]) -> tuple[Tensor, list[Tensor]]:
         """It takes one item, unpadded."""
         codec, sizes, tensors = self.codec, self.sizes(inputs), []
         for name, leaf in zip(codec.program_inputs, codec.inputs, strict=True):
             dtype = self.dtype if (leaf.dtype, self.dtype) == ("float32", torch.float64) else getattr(torch, leaf.dtype)
-            tensors.append(leaf.from_rows(inputs[name][0], sizes).to(dtype).contiguous())
+            tensors.append(
+                leaf.from_rows(inputs[name][0], sizes).to(dtype, copy=True, memory_format=torch.contiguous_format)
+            )
         flat = []
         for leaf, x in zip(codec.outputs, self.results(tensors, sizes), strict=True):
             if [n for n in x.shape if n != 1] != [n for n in leaf.shape(sizes) if n != 1]:  # As a squeeze() leaves it.
@@ -45,7 +50,10 @@ class TensorModule(OwnModule):
 
 
 def arguments(codec: TensorCodec, tensors: Sequence[Tensor], sizes: Dims) -> tuple[list[Any], dict[str, Any]]:
-    named = list(built(codec.takes, tensors, sizes).items())
+    """Only while it is traced does a tensor stand for a Python number."""
+    traced = RECORDER.get() or torch.compiler.is_exporting()
+    leaves = [x.item() if leaf.number and not traced else x for leaf, x in zip(codec.inputs, tensors, strict=True)]
+    named = list(built(codec.takes, leaves, sizes).items())
     return [value for _, value in named[: codec.positional]], dict(named[codec.positional :])
 
 

@@ -74,11 +74,11 @@ def _leaves(seen: list[tuple[Tree, list[Any]]]) -> tuple[Leaf, ...]:
             and values[0] not in (np.inf, -np.inf)
         ):
             end["value"] = values[0]
-        else:  # A number that varies is given as a tensor.
+        else:  # A number that varies travels as a tensor.
             own, end["leaf"] = arrays.get(name) or _arrays(name, values), len(leaves)
             dims = tuple((sizes.get(each, each[0]),) for each in zip(*(x.shape for x in own), strict=True))
             dtype = "float32" if any(x.dtype.kind == "f" for x in own) else own[0].dtype.name
-            leaves.append(Leaf(name, dtype, dims, any(np.isinf(x).any() for x in own)))
+            leaves.append(Leaf(name, dtype, dims, any(np.isinf(x).any() for x in own), number=name not in arrays))
     if not leaves:
         raise InputError("the examples hold no tensor; each must be the arguments of forward for one item")
     return tuple(leaves)

@@ -92,4 +92,4 @@ class TensorTask(Task):
     def edge_cases(self, items: Sequence[Any], shapes: Sequence[Dims]) -> Iterator[tuple[str, Arguments]]:
         rng = np.random.default_rng(0)
         for dims in {tuple(dims[a] for a in self.codec.axes): dims for dims in [self.smallest, *shapes]}.values():
-            yield f"{INVENTED}, of the sizes {[dims[axis] for axis in self.codec.axes]}", self.draw(dims, rng)
+            yield f"{INVENTED} case of the sizes {[dims[axis] for axis in self.codec.axes]}", self.draw(dims, rng)

@@ -179,6 +179,7 @@ struct Source {
   Source(const Rows* rows, const Rows* list) {
     if (rows) data = rows->data, count = stored = rows->count, width = rows->width, stride = count == 1 ? 0 : rows->stride;
     if (list) index = static_cast<const int32_t*>(list->table().data), count = list->count;
+    if (list && count == 1) data += *index * stride, index = nullptr, stored = 1, stride = 0;
   }
   Source from(int64_t column) const {
     Source rest = *this;
