@@ -74,7 +74,7 @@ def open_module(
             raise InputError("a module on factor graphs gives each variable a class; give classes, and no targets")
         task = FactorTask(FGNNConfig(), encoding.codec(named(classes)))
     elif isinstance(encoding, GraphEncoding):
-        config = PPGNConfig(product=False)  # It sets the costs, and has no colour form.
+        config = PPGNConfig(**GraphTask.module_settings)  # It sets the costs.
         task = graph_task(config, encoding, "graph", classes, targets, source)
     else:
         raise InputError("a module needs the encoding that it was trained with: a GraphEncoding or a FactorEncoding")

@@ -103,5 +103,6 @@ def _open(path: Path) -> tuple[Task, Path, CheckpointManifest, dict[str, str]]:
     with located(path / NAME):
         if WEIGHTS not in files:
             raise InputError(f"it has no hash for {WEIGHTS}; copy the checkpoint again")
-        settings: dict[str, Any] = manifest.task | ({"model": {}} if manifest.module else {})
-        return parse(task_class(settings.pop("name", None)), settings, "task"), path, manifest, files
+        kind = task_class((settings := dict(manifest.task)).pop("name", None))
+        settings |= {"model": kind.module_settings} if manifest.module else {}
+        return parse(kind, settings, "task"), path, manifest, files

@@ -62,6 +62,7 @@ class Task(Shapes, Cases):
     ModelSettings: ClassVar[type[Any]]  # A recipe's [model].
     DataSettings: ClassVar[type[Any]]  # A recipe's [data].
     EvaluationSettings: ClassVar[type[Any]]  # What `evaluate --set` takes.
+    module_settings: ClassVar[dict[str, Any]] = {}  # Those that stand in for the [model] of a user's module.
     # The validation scores whose lowest chooses the epoch, or with "-" whose highest; if none, the last is kept.
     selection: ClassVar[tuple[str, ...]] = ("loss",)
 

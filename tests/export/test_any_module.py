@@ -218,7 +218,7 @@ def test_code_that_needs_its_sizes_as_numbers_is_traced_for_each_bucket(tmp_path
     assert verify(exported(module, tmp_path, batch=2), threads=1).passed
 
 
-@long_only
+@pytest.mark.slow
 def test_a_module_in_half_precision_and_what_needs_its_code(tmp_path, cli):
     bundle = exported(randomised(own.Attentive(ENCODING, leaks=False)), tmp_path, precision=["fp32", "fp16"])
     errors = {r.precision: r.max_error for r in verify(bundle, threads=1).results if r.status == "passed"}

@@ -38,6 +38,7 @@ _VECTOR = 16  # Floats.
 
 @dataclass(frozen=True)
 class GraphTask(Task):
+    module_settings: ClassVar[dict[str, Any]] = {"product": False}  # It has no colour form.
     ModelSettings: ClassVar[type[Any]] = PPGNConfig
     DataSettings: ClassVar[type[Any]] = GraphData
     EvaluationSettings: ClassVar[type[Any]] = SplitChoice
