@@ -76,7 +76,8 @@ class _Classes:
         if self._is_classed(op):
             self.new[op] = self._on_classes(op, int(t))
         elif isinstance(op, o.Reduce) and is_pool and (t := self._latest(op, self.first)) <= self.most_rounds:
-            self.new[op] = op.changed(x=self.at(op.x, int(t)), counts=self._counts(op.counts, int(t)))
+            counts = self._counts(op.counts, int(t)) if op.counts or op.how != "max" else None
+            self.new[op] = op.changed(x=self.at(op.x, int(t)), counts=counts)
         else:
             self.new[op] = op.reading(self.dense)
 
@@ -168,6 +169,8 @@ class _Classes:
         sizes = self.table("size", t)
         if isinstance(counts, o.Diagonal):
             return sizes
+        if isinstance(counts, o.Pick) and isinstance(counts.x, o.Diagonal):
+            return counts.changed(x=sizes)
         size = o.apply("add", o.pick(sizes, [0]), o.pick(sizes, [1]))
         return o.apply("multiply", size, self.at(counts, t)) if counts else size
 

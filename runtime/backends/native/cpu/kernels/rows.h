@@ -9,6 +9,10 @@ inline void pick(Source x, const int32_t* columns, int64_t start, const Rows& ou
   for (int64_t r = first; r < end; r++) {
     const float* __restrict row = x[r];
     float* __restrict result = out[r];
+    if (!columns && out.width == 1) {  // As a mask is. A call of memmove would take longer.
+      store(result, std::array<float, LINE>{row[start]});
+      continue;
+    }
     if (!columns) std::copy_n(row + start, out.width, result);
     for (int64_t c = 0; columns && c < out.width; c++) result[c] = row[columns[c]];
     std::fill(result + out.width, result + out.stride, 0.f);
