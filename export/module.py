@@ -28,7 +28,7 @@ from graphkiln.train.checkpoint import Checkpoint
 from graphkiln.train.data.batches import to_torch
 from graphkiln.train.data.splits import with_targets
 from graphkiln.train.networks.changes import alike_in_shape, changes
-from graphkiln.train.networks.own_module import EncodedModule, explained
+from graphkiln.train.networks.own_module import EncodedModule, explained, squeezed
 from graphkiln.train.networks.ppgn.network import PER, PPGN, dense_inputs
 from graphkiln.train.original import Original
 from graphkiln.train.task import Task
@@ -83,9 +83,9 @@ def open_module(
     shape, dims = _first_output(module, task, records)
     if isinstance(encoding, GraphEncoding):
         kinds = [graph_task(config, encoding, per, classes, targets, source) for per in PER]
-        fitting = (each for each in kinds if _squeezed(each.codec.output.shape(dims)) == _squeezed(shape))
+        fitting = (each for each in kinds if squeezed(each.codec.output.shape(dims)) == squeezed(shape))
         task = next(fitting, kinds[min(max(len(shape) - 2, 0), 2)])
-    if _squeezed(shape) != _squeezed(wanted := (1, *task.codec.output.shape(dims))):
+    if squeezed(shape) != squeezed(wanted := (1, *task.codec.output.shape(dims))):
         raise InputError(
             f"for one item with {dims} the module gives the shape {shape}, and not {wanted}; it must give "
             f"(B, outputs), (B, n, outputs) or (B, n, n, outputs), with an output for each of the classes or targets"
@@ -126,10 +126,6 @@ def serve_small_graphs(checkpoint: Checkpoint) -> None:
                 continue
         network.smallest = {"nodes": n + 1 if n < _LARGEST_TRIED else least}
         return
-
-
-def _squeezed(shape: Sequence[int]) -> list[int]:
-    return [n for n in shape if n != 1]
 
 
 def require_one_scale(codec: Codec, cases: Sequence[Case]) -> None:

@@ -93,8 +93,7 @@ def joined(views: Sequence[View], dim: int) -> View:
     if any(part.named for view in views for part in view.dims[dim]):
         if len({tuple(part.axis for part in view.dims[dim]) for view in views}) > 1:
             raise Pieces(views, dim)
-        view = joined([view.with_dim(dim, (), view.dims[dim]) for view in views], dim)
-        return view.with_dims([*view.dims[:dim], view.dims[dim] + view.dims[dim + 1], *view.dims[dim + 2 :]])
+        return joined([view.with_dim(dim, (), view.dims[dim]) for view in views], dim).with_the_next(dim)
     views = aligned(views, skip=[dim])
     rest = [view.with_dims(_without(view, [dim])) for view in views]
     first = max(rest, key=_weight)

@@ -71,6 +71,10 @@ class View:
         """With those in the place of one of its dimensions."""
         return self.with_dims([*self.dims[:k], *new, *self.dims[k + 1 :]])
 
+    def with_the_next(self, k: int) -> "View":
+        """That dimension and the one after it as one."""
+        return self.with_dims([*self.dims[:k], self.dims[k] + self.dims[k + 1], *self.dims[k + 2 :]])
+
     def as_leaf(self, name: str, dtype: str) -> tuple[o.Op, Leaf]:
         rows, channels = ([part for part in self.parts if part.named == side] for side in (True, False))
         dims = tuple(tuple(part.axis for part in _of_any_layout(dim)) or (1,) for dim in self.dims)

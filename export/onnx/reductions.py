@@ -32,7 +32,7 @@ class Reductions(Values):
             on, off = (self.of_values(each.repeat(op.x.width)) for each in np.eye(2))
             pairs = apply("Mul", n, apply("Add", on, apply("Mul", off, apply("Sub", n, 1))))
             return apply("Div", self._reduce(op.changed(how="sum")), apply("Max", pairs, 1))
-        over = tuple(k for k in range(len(op.x.axes)) if k not in op.keep)
+        over = o.over(op.x, op.keep)
         x, counts = self.bounded(op.x), self._counts(op.x.axes, over, op.counts, op.place)
         if op.counts and op.counts.width == 1 and op.x in self.infinite and counts:
             x = self.where(counts, x, 0)
@@ -103,7 +103,7 @@ class Reductions(Values):
         return self.at(apply("Mul", apply("Relu", x) if relu else x, scale), *self.rows(op.axes))
 
     def _softmax(self, op: o.Softmax) -> Tensor:
-        x, over = self.as_type(self.values[op.x], FLOAT), [k for k in range(len(op.axes)) if k not in op.keep]
+        x, over = self.as_type(self.values[op.x], FLOAT), o.over(op.x, op.keep)
         x = self.where(mask, x, -np.inf) if (mask := self.mask(op.axes, over)) else x
         if len(axes := [self.first_row_axis + k for k in over]) == 1:
             return self.like(x, self.op("Softmax", x.name, axis=axes[0]))
@@ -124,7 +124,7 @@ class Reductions(Values):
 
         (a, b), axes = map(source, op.operands), range(len(op.a.axes))
         groups, keep = (op.groups, axes) if isinstance(op, o.Dot) else (op.a.width, op.keep)
-        if mask := self.mask(op.a.axes, [k for k in axes if k not in keep]):
+        if mask := self.mask(op.a.axes, o.over(op.a, keep)):
             a = self.where(mask, a, 0)
         lengths = self.rows(op.a.axes)
         a = self.expanded(a, a.batch, [a.rows[k] if k in keep or b.rows[k] > 1 else lengths[k] for k in axes])

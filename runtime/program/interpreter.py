@@ -44,9 +44,6 @@ def _computed(op: o.Op, of: Callable[[o.Op], np.ndarray], sizes: Mapping[str, in
     def rows(x: o.Op) -> np.ndarray:
         return of(x).reshape(-1, x.width)
 
-    def over(x: o.Op, keep: tuple[int, ...]) -> tuple[int, ...]:
-        return tuple(k for k in range(len(x.axes)) if k not in keep)
-
     if (own := op.by_itself(of, sizes)) is not None:
         return own
     match op:
@@ -96,10 +93,10 @@ def _computed(op: o.Op, of: Callable[[o.Op], np.ndarray], sizes: Mapping[str, in
         case o.Reduce():
             counts = of(op.counts) if op.counts else np.ones_like(of(op.x)[..., :1])
             each = np.split(counts, counts.shape[-1], axis=-1)
-            return np.concatenate([_reduced(of(op.x), part, op.how, over(op.x, op.keep)) for part in each], axis=-1)
+            return np.concatenate([_reduced(of(op.x), part, op.how, o.over(op.x, op.keep)) for part in each], axis=-1)
         case o.Softmax():
-            powers = np.exp(of(op.x) - of(op.x).max(over(op.x, op.keep), keepdims=True, initial=-np.inf))
-            return powers / powers.sum(over(op.x, op.keep), keepdims=True)
+            powers = np.exp(of(op.x) - of(op.x).max(o.over(op.x, op.keep), keepdims=True, initial=-np.inf))
+            return powers / powers.sum(o.over(op.x, op.keep), keepdims=True)
         case o.Mix():
             x, axes = of(op.x).reshape(*of(op.a).shape, op.width // op.a.width), range(len(op.x.axes) + 2)
             return np.einsum(of(op.a), axes[:-1], x, axes, [*op.keep, *axes[-2:]])

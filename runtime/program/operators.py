@@ -5,7 +5,7 @@ The kernels check nothing, so every width, weight and index is checked here. int
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, Literal, Self
@@ -57,9 +57,9 @@ class Op:
     def changed(self, **fields: Any) -> Self:
         return dataclasses.replace(self, **fields)
 
-    def reading(self, new: Callable[["Op"], "Op"]) -> Self:
-        """The same operator on other operands."""
-        if all(new(x) is x for x in self.operands):
+    def reading(self, new: Callable[["Op"], "Op"], **fields: Any) -> Self:
+        """The same operator on other operands, and with any `fields` that must change with them."""
+        if not fields and all(new(x) is x for x in self.operands):
             return self
 
         def swapped(value: Any) -> Any:
@@ -67,7 +67,7 @@ class Op:
                 new(value) if isinstance(value, Op) else tuple(map(swapped, value)) if type(value) is tuple else value
             )
 
-        return self.changed(**{name: swapped(value) for name, value in self.fields.items()})
+        return self.changed(**{name: swapped(value) for name, value in self.fields.items()} | fields)
 
 
 @cache
@@ -435,6 +435,11 @@ class Outputs(Op):
     def infer(self) -> Type:
         _reals(*self.xs)
         return Type(())
+
+
+def over(x: Op, keep: Collection[int]) -> tuple[int, ...]:
+    """The numbers of its axes that are not among those to `keep`."""
+    return tuple(k for k in range(len(x.axes)) if k not in keep)
 
 
 def size(axis: Axis, **more: Any) -> Op:

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from graphkiln.export.static import quiet
 from graphkiln.runtime.tasks.modules.codec import Arguments, TensorCodec
-from graphkiln.runtime.tasks.modules.trees import built, ends
+from graphkiln.runtime.tasks.modules.trees import built, leaves_of
 from graphkiln.runtime.tasks.tensors import Tensors
 from graphkiln.tools.bench.contenders import COMPILED, EAGER, Contender, PlainOnnx
 from graphkiln.train.tasks.tensors.network import TensorModule, tensors_of
@@ -54,7 +54,7 @@ class PlainModule(Contender):
     def answer(self, items: Sequence[Any], batch: int = 1) -> Sequence[Any]:
         found = []
         for item in items:
-            arrays = (value for end, value, _ in ends(self.codec.takes | {"kind": "tuple"}, item) if "leaf" in end)
+            arrays = leaves_of(self.codec.by_position, item)
             each = zip(self.codec.program_inputs, self.codec.inputs, arrays, strict=True)
             feeds: Tensors = {name: np.asarray(x, leaf.dtype) for name, leaf, x in each if name in self.names}
             found.append(built(self.codec.gives, list(self.clocked(self.run, feeds)), {}))

@@ -2,7 +2,7 @@
 
 import copy
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any, Self
 
@@ -86,11 +86,16 @@ class EncodedModule(OwnModule):
         """A bare squeeze() may have dropped the batch."""
         output, batch = self.call(*self.arguments(inputs)), next(iter(inputs.values())).shape[0]
         wanted = batch, *self.output.shape(self.sizes(inputs))
-        if output.ndim < len(wanted) and [n for n in output.shape if n != 1] == [n for n in wanted if n != 1]:
+        if output.ndim < len(wanted) and squeezed(output.shape) == squeezed(wanted):
             output = output.reshape(wanted)
         if output.shape != wanted:
             raise InputError(f"the module gives the shape {tuple(output.shape)}, and not {wanted}")
         return output, []
+
+
+def squeezed(shape: Iterable[int]) -> list[int]:
+    """As a bare squeeze() leaves it."""
+    return [n for n in shape if n != 1]
 
 
 @contextmanager

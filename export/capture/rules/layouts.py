@@ -74,10 +74,8 @@ def _slice(call: Call, x: Tensor, dim: int = 0, start: Any = None, end: Any = No
     first, (count, outer, *_) = start or 0, (call.result.shape[dim], *view.dims[dim])
     inner = x.shape[dim] // outer.size
     if not outer.named and step == 1 and first % inner == count % inner == 0:  # Of several that were joined.
-        view = ar.sliced(
-            view.with_dim(dim, (outer,), view.dims[dim][1:]), dim, range(outer.size)[first // inner :][: count // inner]
-        )
-        return view.with_dims([*view.dims[:dim], view.dims[dim] + view.dims[dim + 1], *view.dims[dim + 2 :]])
+        chosen = range(outer.size)[first // inner :][: count // inner]
+        return ar.sliced(view.with_dim(dim, (outer,), view.dims[dim][1:]), dim, chosen).with_the_next(dim)
     fixed_length = end == first + count * step or (whole and first < 0 and step == 1)
     expect(fixed_length and count < x.shape[dim], "a slice along one of the item's sizes")
     return _along_a_size(call, view, dim, first + step * np.arange(count))

@@ -158,12 +158,8 @@ class _Classes:
         return o.Gather(x, self.table("first" if pair == "ik" else "second", t), place=op.place)
 
     def _over_the_third(self, op: o.Op, roles: str, t: int) -> o.Op:
-        def moved(value: Any) -> Any:
-            if isinstance(value, o.Op):
-                return self.with_a_third(value, roles, t)
-            return tuple(map(moved, value)) if type(value) is tuple else value
-
-        return op.changed(**{name: (0,) if name == "keep" else moved(value) for name, value in op.fields.items()})
+        kept = {"keep": (0,)} if "keep" in op.fields else {}
+        return op.reading(lambda x: self.with_a_third(x, roles, t), **kept)
 
     def _counts(self, counts: o.Op | None, t: int) -> o.Op:
         sizes = self.table("size", t)

@@ -21,7 +21,8 @@ def fuse(program: Program) -> Program:
                     op = one
                     break
         elif isinstance(op, Pick) and isinstance(op.x, Gather) and {op.x, op.x.x} <= alone.keys():
-            op = _before_the_gather(op, op.x)
+            if layer := with_outputs(op.x.x, op.columns):
+                op = op.x.changed(x=layer)
         elif isinstance(op, Linear) and not op.bulk and op.groups == 1:  # A lower precision needs the input's range.
             op = _with_its_factor(op)
         if program.uses[old] == 1:
@@ -48,11 +49,11 @@ def _absorbing(x: Op, function: str, others: list[Op]) -> Op | None:
     return None
 
 
-def _before_the_gather(op: Pick, gather: Gather) -> Op:
-    """The layer then gives its outputs in the order in which they are wanted."""
-    if not isinstance(x := gather.x, Linear) or x.by or x.addends or x.groups > 1:
-        return op
-    return gather.changed(x=x.changed(weight=x.weight[op.columns], bias=x.bias[op.columns]))
+def with_outputs(x: Op, columns: np.ndarray) -> Linear | None:
+    """If it is a plain layer: one that gives only those outputs, in that order."""
+    if not isinstance(x, Linear) or x.by or x.addends or x.groups > 1:
+        return None
+    return x.changed(weight=x.weight[columns], bias=x.bias[columns])
 
 
 def _with_its_factor(op: Linear) -> Linear:

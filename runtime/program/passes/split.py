@@ -9,6 +9,7 @@ from collections import defaultdict
 import numpy as np
 
 from graphkiln.runtime.program import operators as o
+from graphkiln.runtime.program.passes.fuse import with_outputs
 from graphkiln.runtime.program.program import Program
 
 _NARROW = 8  # Up to this width, a part costs less to copy than to give a layer of its own.
@@ -42,13 +43,11 @@ def split_outputs(program: Program) -> Program:
             picked[op.x].append(op.width)
 
     def split(op: o.Op, old: o.Op) -> o.Op:
-        if not (
-            isinstance(op, o.Pick) and isinstance(x := op.x, o.Linear) and not (x.by or x.addends) and x.groups == 1
-        ):
+        if not isinstance(op, o.Pick):
             return op
         widths = picked[old.operands[0]]
-        if len(widths) < program.uses[old.operands[0]] or sum(widths) > x.width:
+        if len(widths) < program.uses[old.operands[0]] or sum(widths) > op.x.width:
             return op
-        return x.changed(weight=x.weight[op.columns], bias=x.bias[op.columns])
+        return with_outputs(op.x, op.columns) or op
 
     return program.rewritten(split)

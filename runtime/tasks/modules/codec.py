@@ -15,7 +15,7 @@ from graphkiln.runtime.readers.text.json_lines import read_object
 from graphkiln.runtime.readers.text.records import ReadOptions, Record
 from graphkiln.runtime.tasks.codec import Codec
 from graphkiln.runtime.tasks.modules.leaves import Leaf
-from graphkiln.runtime.tasks.modules.trees import Tree, built, ends
+from graphkiln.runtime.tasks.modules.trees import Tree, built, ends, leaves_of
 from graphkiln.runtime.tasks.tensors import Dims, Layout, Several, Tensors, TensorSpec, mask_of
 
 
@@ -55,7 +55,7 @@ class TensorCodec(Codec):
         return Several("float32", (), parts=tuple(leaf.spec for leaf in self.outputs))
 
     @cached_property
-    def _by_position(self) -> Tree:
+    def by_position(self) -> Tree:
         return self.takes | {"kind": "tuple"}
 
     def accept(self, item: Any) -> Arguments:
@@ -63,7 +63,7 @@ class TensorCodec(Codec):
             return item
         names, tree = self.takes["keys"], self.takes
         if not isinstance(item, Mapping):
-            item, tree = item if isinstance(item, tuple | list) else [item], self._by_position
+            item, tree = item if isinstance(item, tuple | list) else [item], self.by_position
             if len(item) != len(names):
                 raise InputError(f"the item has {len(item)} of the module's {len(names)} arguments: {', '.join(names)}")
         found = list(ends(tree, item))
@@ -115,7 +115,7 @@ class TensorCodec(Codec):
 
     def flattened(self, item: Arguments, returned: Any) -> np.ndarray:
         """The inverse of `returned`."""
-        arrays = (np.asarray(value) for end, value, _ in ends(self.gives, returned) if "leaf" in end)
+        arrays = map(np.asarray, leaves_of(self.gives, returned))
         each = zip(self.outputs, arrays, strict=True)
         return np.concatenate(
             [x.as_rows(own.reshape(x.shape(item.sizes)), item.sizes) for x, own in each], axis=None, dtype=float

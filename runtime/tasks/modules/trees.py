@@ -60,6 +60,11 @@ def ends(tree: Tree, value: Any, name: str = "") -> Iterator[tuple[Tree, Any, st
             yield own, part, joined(name, key)
 
 
+def leaves_of(tree: Tree, value: Any, name: str = "") -> list[Any]:
+    """What the value has at the tree's leaves, in order."""
+    return [own for end, own, _ in ends(tree, value, name) if "leaf" in end]
+
+
 def built(tree: Tree, leaves: Sequence[Any], sizes: Mapping[str, int]) -> Any:
     if "kind" not in tree:
         return leaves[tree["leaf"]] if "leaf" in tree else sizes[tree["size"]] if "size" in tree else tree["value"]

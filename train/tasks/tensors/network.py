@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from graphkiln.runtime.errors import InputError
 from graphkiln.runtime.tasks.modules.codec import Arguments, TensorCodec
-from graphkiln.runtime.tasks.modules.trees import built, ends
+from graphkiln.runtime.tasks.modules.trees import built, leaves_of
 from graphkiln.runtime.tasks.tensors import Dims
 from graphkiln.train.networks.operators import RECORDER
-from graphkiln.train.networks.own_module import OwnModule
+from graphkiln.train.networks.own_module import OwnModule, squeezed
 
 
 class TensorModule(OwnModule):
@@ -39,14 +39,14 @@ class TensorModule(OwnModule):
             )
         flat = []
         for leaf, x in zip(codec.outputs, self.results(tensors, sizes), strict=True):
-            if [n for n in x.shape if n != 1] != [n for n in leaf.shape(sizes) if n != 1]:  # As a squeeze() leaves it.
+            if squeezed(x.shape) != squeezed(leaf.shape(sizes)):
                 raise InputError(f"{leaf.name} has the shape {tuple(x.shape)}, and not {leaf.shape(sizes)}")
             flat.append(leaf.as_rows(x.reshape(leaf.shape(sizes)), sizes).flatten().to(inputs["input0"].dtype))
         return torch.cat(flat)[None], []
 
     def results(self, tensors: Sequence[Tensor], sizes: Dims) -> list[Tensor]:
-        returned = self.call(*(given := arguments(self.codec, tensors, sizes))[0], **given[1])
-        return [value for end, value, _ in ends(self.codec.gives, returned, "output") if "leaf" in end]
+        args, kwargs = arguments(self.codec, tensors, sizes)
+        return leaves_of(self.codec.gives, self.call(*args, **kwargs), "output")
 
 
 def arguments(codec: TensorCodec, tensors: Sequence[Tensor], sizes: Dims) -> tuple[list[Any], dict[str, Any]]:

@@ -143,7 +143,7 @@ class Translation:
                 groups, empty = self.groups(whole(op.index), op.axes), op.empty if op.how == "max" else 0
                 return call(Kind.SCATTER, whole(op.x), list=groups, mode=_REDUCTIONS[op.how], scalar=empty)
             case o.Reduce():
-                over = tuple(axis for k, axis in enumerate(op.x.axes) if k not in op.keep)
+                over = tuple(op.x.axes[k] for k in o.over(op.x, op.keep))
                 short = is_fixed(over) and rows_of(over) <= _SHORT and op.how != "mean" and not op.counts
                 kept = self._kept(op.x.axes, op.keep) if op.keep or short else None
                 kind, x = (Kind.SCATTER, whole(op.x)) if short else (Kind.REDUCE, op.x)

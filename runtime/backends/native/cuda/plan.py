@@ -167,7 +167,7 @@ class Plan(Launches):
             case o.Reshape():
                 return Read("reshape", self._cheap(op.x), width=op.width, number=op.x.width)
             case o.Reduce():
-                over = [k for k in range(len(op.x.axes)) if k not in op.keep]
+                over = o.over(op.x, op.keep)
                 lengths = self.lengths(tuple(op.x.axes[k] for k in over))
                 terms, more = (self._terms(op.x.axes, own) for own in (op.keep, over))
                 sizes: dict[str, Any] = {"width": op.x.width, "terms": terms, "more_terms": more, "lengths": lengths}
