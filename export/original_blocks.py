@@ -38,8 +38,10 @@ class OriginalBlocks(Fingerprints):
 
     @torch.inference_mode()
     def first_to_diverge(self, precision: str, bucket: Bucket, cases: Sequence[int], blocks: Tensors) -> str | None:
-        if not blocks or self.bundle.checkpoint_manifest().module:
-            return self._first_submodule(precision, bucket, cases, blocks) if blocks and self.program else None
+        if not blocks:
+            return None
+        if self.bundle.checkpoint_manifest().module:
+            return self._first_submodule(precision, bucket, cases, blocks)
         task, codec = self.checkpoint.task, self.checkpoint.task.codec
         items = [codec.convert(codec.encode(codec.accept(self.cases[k].item)), bucket.form) for k in cases]
         inputs = pad(codec.forms[bucket.form], items, bucket.dims, bucket.batch, "float64")
@@ -66,7 +68,8 @@ class OriginalBlocks(Fingerprints):
 
     def _first_submodule(self, precision: str, bucket: Bucket, cases: Sequence[int], blocks: Tensors) -> str | None:
         """On the first of the cases."""
-        assert self.program
+        if not self.program:
+            return None
         codec, ops = self.bundle.codec, self.program.blocks
         values = interpret(self.program, *program_inputs(codec, self.cases[cases[0]].item))
         first = has_channels_first(self.program, codec.forms[bucket.form])

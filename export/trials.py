@@ -9,8 +9,7 @@ import numpy as np
 from torch.overrides import TorchFunctionMode
 
 from graphkiln.export.capture.raising import raise_network
-from graphkiln.export.capture.ranges import with_sizes_of_one_at_least
-from graphkiln.export.capture.sizes import first_difference
+from graphkiln.export.capture.sizes import first_difference, with_sizes_of_one_at_least
 from graphkiln.export.cases.choice import invented_records, make_cases
 from graphkiln.export.cases.steadiness import steady
 from graphkiln.runtime.parity.comparison import FP32_TOLERANCE, compare
@@ -35,8 +34,8 @@ _FEW = 12
 def cases_of_every_size(checkpoint: Checkpoint, largest: Dims, spread: np.ndarray, report: Report) -> list[Case]:
     task, smallest = checkpoint.task, getattr(checkpoint.network, "smallest", {})
     shapes = _shapes(task, smallest, largest) if "nodes" in largest else []
-    records = invented_records(checkpoint.task, shapes, len(shapes), np.random.default_rng(2))
-    codec = checkpoint.task.codec
+    records = invented_records(task, shapes, len(shapes), np.random.default_rng(2))
+    codec = task.codec
     names = (
         f"an item of {' and '.join(f'{n} {codec.size_name(axis)}' for axis, n in codec.sizes(x.item).items())}"
         for x in records

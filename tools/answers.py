@@ -42,18 +42,8 @@ def writer_for(out: Path | None, codec: Codec, *, skipping: bool, keep: bool = F
     suffix = out.suffix.lower() if out else ".jsonl" if jsonl else ""
     if keep and suffix in writers and suffix not in (".csv", ".jsonl"):
         raise InputError(f"{out}: a {suffix} file has no room for --keep-columns; use .csv or .jsonl")
-    if suffix not in writers and suffix in (
-        ".bvh",
-        ".json",
-        ".npy",
-        ".npz",
-        ".tsv",
-        ".xlsx",
-        ".parquet",
-        ".gz",
-        ".xz",
-        ".bz2",
-    ):
+    formats = ".bvh", ".json", ".npy", ".npz", ".tsv", ".xlsx", ".parquet", ".gz", ".xz", ".bz2"
+    if suffix not in writers and suffix in formats:
         raise InputError(f"{out}: answers cannot be written as {suffix}; use {', '.join(writers)}")
     return writers.get(suffix, as_csv)
 

@@ -169,8 +169,8 @@ class _Trial:
         bulk += network.parameters() if isinstance(network, OwnModule) else ()
         recorder = Recorder(network.own, self.sizes, bulk)
         self.guard, token = Guard(recorder, checks), RECORDER.set(recorder)
-        network = network.frozen() if isinstance(network, OwnModule) else network
         if isinstance(network, OwnModule):
+            network = network.frozen()
             network.checks = {}
         inputs = (
             self._tensors(network, recorder, rng) if isinstance(network, TensorModule) else self._encoded(recorder, rng)

@@ -49,21 +49,3 @@ def _is_safe(x: o.Op, index: o.Index, checked: Collection[str]) -> bool:
         case o.Constant():
             return isinstance(index.along, int) or not x.values.any()
     return False
-
-
-def with_sizes_of_one_at_least(program: Program) -> Program:
-    """As `max(n - 1, 1)` has it. On the items that were recorded, that changed nothing."""
-
-    def rule(op: o.Op, _: o.Op) -> o.Op:
-        match op:
-            case o.Pointwise(function="add", xs=[o.Reduce(x=o.Spread(x=o.Constant())), o.Constant()]):
-                return apply("maximum", op, 1, place=op.place)
-            case o.Pointwise() if any(map(_is_a_size, op.xs)):
-                return op.reading(lambda x: apply("maximum", x, 1, place=x.place) if _is_a_size(x) else x)
-        return op
-
-    return program.rewritten(rule)
-
-
-def _is_a_size(x: o.Op) -> bool:
-    return isinstance(x, o.Reduce) and isinstance(x.x, o.Spread) and isinstance(x.x.x, o.Constant)

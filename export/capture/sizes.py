@@ -80,6 +80,24 @@ def with_sizes(programs: Sequence[Program], sizes: Sequence[Sizes]) -> Program |
     return programs[0].rewritten(lambda op, old: _in(fitted[old], old.place) if old in fitted else op)
 
 
+def with_sizes_of_one_at_least(program: Program) -> Program:
+    """As `max(n - 1, 1)` has it. On the items that were recorded, that changed nothing."""
+
+    def rule(op: o.Op, _: o.Op) -> o.Op:
+        match op:
+            case o.Pointwise(function="add", xs=[size, o.Constant()]) if _is_a_size(size):
+                return o.apply("maximum", op, 1, place=op.place)
+            case o.Pointwise() if any(map(_is_a_size, op.xs)):
+                return op.reading(lambda x: o.apply("maximum", x, 1, place=x.place) if _is_a_size(x) else x)
+        return op
+
+    return program.rewritten(rule)
+
+
+def _is_a_size(x: o.Op) -> bool:
+    return isinstance(x, o.Reduce) and isinstance(x.x, o.Spread) and isinstance(x.x.x, o.Constant)
+
+
 def _in(op: o.Op, place: str) -> o.Op:
     return Program(op).rewritten(lambda op, _: op.changed(place=place)).output
 

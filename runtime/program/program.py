@@ -12,16 +12,8 @@ from graphkiln.runtime.program.operators import Constant, Index, Input, Op, Outp
 from graphkiln.runtime.program.types import Type, expect
 
 T = TypeVar("T", bound=Hashable)
-_SHOWN = (
-    "function",
-    "how",
-    "declared",
-    "to",
-    "axis",
-    "along",
-    "indexes",
-    "weights",
-)  # By a name or a type, or not at all.
+# By a name or a type, or not at all.
+_SHOWN = "function", "how", "declared", "to", "axis", "along", "indexes", "weights"
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from graphkiln.runtime.tasks.modules.codec import Arguments, TensorCodec
 from graphkiln.runtime.tasks.modules.trees import built, leaves_of
 from graphkiln.runtime.tasks.tensors import Tensors
 from graphkiln.tools.bench.contenders import COMPILED, EAGER, Contender, PlainOnnx
+from graphkiln.tools.bench.pytorch import save_plainly
 from graphkiln.train.tasks.tensors.network import TensorModule, tensors_of
 
 
@@ -75,12 +76,11 @@ class _Flat(nn.Module):
 
 
 def export_module_plainly(network: TensorModule, item: Arguments, folder: Path) -> None:
-    """With its checks on values left out, which PyTorch's exporter would refuse."""
+    """With its checks on values left out, which PyTorch's exporter would refuse. One that is there is kept."""
+    if (file := PlainOnnx.file(folder, padded=False)).exists():
+        return
     free, inputs = torch.export.Dim.AUTO, network.codec.inputs
     dynamic = tuple({k: free for k, axis in enumerate(leaf.axes) if isinstance(axis, str)} for leaf in inputs)
     with quiet(), network.borrowed():
         captured = torch.export.export(_Flat(network), tuple(tensors_of(item)), dynamic_shapes=(dynamic,))
-        program = torch.onnx.export(captured, input_names=list(network.codec.program_inputs), verbose=False)
-    assert program is not None
-    folder.mkdir(exist_ok=True)
-    program.save(PlainOnnx.file(folder, padded=False))
+        save_plainly(captured, list(network.codec.program_inputs), file)

@@ -43,7 +43,6 @@ class PyTorch(Peer):
 
 def export_plainly(checkpoint: Checkpoint, folder: Path, *, batches: bool) -> None:
     """One file for single items, and one for `batches`. Those that are there are kept."""
-    folder.mkdir(exist_ok=True)
     for padded in (False, True)[: 1 + batches]:
         if (file := PlainOnnx.file(folder, padded)).exists():
             continue
@@ -52,9 +51,12 @@ def export_plainly(checkpoint: Checkpoint, folder: Path, *, batches: bool) -> No
             needed = checkpoint.task.unpadded(dict.fromkeys(network.layout, torch.zeros(0)))
             network.layout = {name: network.layout[name] for name in needed}
         with quiet():
-            program = torch.onnx.export(
-                capture(network, network.layout), input_names=list(network.layout), verbose=False
-            )
-        assert program is not None
-        program.save(draft := file.with_suffix(".partial"))
-        draft.rename(file)
+            save_plainly(capture(network, network.layout), list(network.layout), file)
+
+
+def save_plainly(captured: torch.export.ExportedProgram, inputs: list[str], file: Path) -> None:
+    program = torch.onnx.export(captured, input_names=inputs, verbose=False)
+    assert program is not None
+    file.parent.mkdir(exist_ok=True)
+    program.save(draft := file.with_suffix(".partial"))
+    draft.rename(file)

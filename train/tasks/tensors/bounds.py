@@ -22,7 +22,7 @@ def with_bounds(network: TensorModule, items: Sequence[Arguments]) -> TensorCode
 
 def _bounded(network: TensorModule, items: Sequence[Arguments], k: int, leaf: Leaf) -> Leaf:
     arrays = [item.arrays[k] for item in items if item.arrays[k].size]
-    if leaf.dtype == "bool" or any((x % 1 != 0).any() for x in arrays if not leaf.infinite) or leaf.infinite:
+    if leaf.dtype == "bool" or leaf.infinite or any((x % 1 != 0).any() for x in arrays):
         return leaf
     # Items in which the sizes differ from each other tell them apart.
     shapes = {tuple(item.sizes.values()): item for item in items if item.arrays[k].size}
