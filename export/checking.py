@@ -36,7 +36,7 @@ def check_new_bundle(
     for k, precision in enumerate(precisions):
         report(f"verifying {precision}", k, len(precisions))
         with ExitStack() as stack:
-            backends = [stack.enter_context(closing(backend)) for backend in _backends(bundle, precision)]
+            backends = [stack.enter_context(closing(backend)) for backend in new_backends(bundle, precision)]
             unstored = [*(private or cases), *trials] if trials and precision == "fp32" else private
             on_data = {each: check_parity(each, unstored, every_bucket=False) for each in backends if unstored}
             sound = [each for each in backends if not unstored or on_data[each].passed]
@@ -82,11 +82,11 @@ def _merged(on_data: ParityReport | None, stored: ParityReport | None) -> Parity
         failures=stored.failures,
         bucket_errors=stored.bucket_errors,
         case_errors=on_data.case_errors + stored.case_errors,
-        unreached=stored.unreached,
+        weights=stored.weights,
     )
 
 
-def _backends(bundle: Bundle, precision: str) -> Iterator[Backend]:
+def new_backends(bundle: Bundle, precision: str) -> Iterator[Backend]:
     """The one that checks the ONNX files; and our own kernels, if there are any for this bundle."""
     yield (Emulation if checker_of_files(precision) == EMULATION else OnnxRuntimeCpu)(bundle, precision, None)
     with suppress(BackendUnavailable):

@@ -1,7 +1,6 @@
 """From a checkpoint or a module, and sample data to a verified bundle."""
 
 import dataclasses
-import itertools
 import math
 import os
 import warnings
@@ -13,10 +12,17 @@ from typing import Any
 from torch import nn
 
 from graphkiln.export.capture.blocks import with_blocks
-from graphkiln.export.capture.foreign import foreign_in
 from graphkiln.export.capture.raising import raise_program
 from graphkiln.export.capture.recorder import ByValues
-from graphkiln.export.cases.choice import CASES_FOR_A_BUDGET, choose_cases, sample, sizes_of, spread_on
+from graphkiln.export.cases.choice import (
+    CASES_FOR_A_BUDGET,
+    REAL_CASES,
+    cases_for_a_tolerance,
+    choose_cases,
+    sample,
+    sizes_of,
+    spread_on,
+)
 from graphkiln.export.checking import check_new_bundle
 from graphkiln.export.module import (
     accepted,
@@ -26,36 +32,30 @@ from graphkiln.export.module import (
     require_one_scale,
     serve_small_graphs,
 )
-from graphkiln.export.onnx.foreign import converted
-from graphkiln.export.onnx.int8 import calibrate, quantised
 from graphkiln.export.onnx.submodules import explained_in_onnx_runtime, warn_of_what_tensorrt_lacks
-from graphkiln.export.onnx.traced import taps
-from graphkiln.export.onnx.weights import SharedWeights
-from graphkiln.export.onnx.writers import Writer, lean_writer, onnx_program, program_writer, traced_writer
+from graphkiln.export.origins import write_origins
 from graphkiln.export.padding import refusal, tried
 from graphkiln.export.planning import plan_buckets
+from graphkiln.export.redrawn import check_structure
 from graphkiln.export.tensors import open_tensors
 from graphkiln.export.trials import cases_of_every_size
+from graphkiln.export.writing import write_network
 from graphkiln.runtime.errors import GraphkilnWarning, InputError, WorkFailed, located
 from graphkiln.runtime.parity.check import ParityReport
 from graphkiln.runtime.parity.criteria import DEFAULT_BUDGET
 from graphkiln.runtime.program.program import Program
+from graphkiln.runtime.program.steps import noting
 from graphkiln.runtime.program.types import Declined
 from graphkiln.runtime.progress import Report, silent
 from graphkiln.runtime.readers.text.records import ReadOptions, Record
 from graphkiln.runtime.schema import require, unknown
 from graphkiln.runtime.store.atomic import check_target, publish
 from graphkiln.runtime.store.bundle import (
-    CHECKPOINT,
     GOLDEN,
     PRECISIONS,
-    TAPS,
-    Bucket,
     BundleManifest,
-    any_shape_name,
     onnx_name,
     open_bundle,
-    write_program,
 )
 from graphkiln.runtime.store.golden import Case, write_cases
 from graphkiln.runtime.store.manifest import write_manifest
@@ -63,14 +63,13 @@ from graphkiln.runtime.tasks.codec import dump_codec
 from graphkiln.runtime.tasks.graphs.encoding import GraphEncoding
 from graphkiln.runtime.tasks.graphs.regression import Target
 from graphkiln.runtime.tasks.tensors import Dims, cover, dims_of
-from graphkiln.train.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
+from graphkiln.train.checkpoint import Checkpoint, read_checkpoint
 from graphkiln.train.networks.own_module import OwnModule, borrowed
 from graphkiln.train.task import Task
 from graphkiln.train.tasks.factors.encoding import FactorEncoding
 from graphkiln.train.tasks.own_loop import with_its_past
 from graphkiln.train.tasks.tensors.task import TensorTask
 
-_REAL_CASES = 128
 _PLANNED_ITEMS = 5000
 
 
@@ -114,9 +113,10 @@ def export(
     for name in precisions or [""]:
         if name not in PRECISIONS:
             raise unknown("precision", name, PRECISIONS)
-    count = _REAL_CASES if precisions == ("fp32",) else CASES_FOR_A_BUDGET
+    count = REAL_CASES if precisions == ("fp32",) else CASES_FOR_A_BUDGET
 
     with ExitStack() as stack:
+        notes = (steps := stack.enter_context(ExitStack())).enter_context(noting())
         if isinstance(checkpoint, nn.Module):
             stack.enter_context(borrowed(checkpoint))
             loaded, records, program = _open_own(checkpoint, data, encoding, classes, targets)
@@ -129,6 +129,7 @@ def export(
         largest, records, sizes = _measure(task, records, max_nodes, report)
         planned = plan_buckets(sizes, largest, task, buckets, batch)
         theirs = task.data_holds_items if isinstance(data, str | os.PathLike) else data is not None
+        count = cases_for_a_tolerance(task, sizes) if precisions == ("fp32",) else count
         private, cases = choose_cases(
             loaded, records, sizes, planned, count, report, private=theirs and golden == "generated"
         )
@@ -145,15 +146,11 @@ def export(
                 planned = [bucket for bucket in planned if bucket.batch == 1]
 
         folder = stack.enter_context(publish(out, force=force, folder=True))
-        splits = loaded.splits and loaded.splits.for_a_bundle()
-        write_checkpoint(dataclasses.replace(loaded, splits=splits), folder / CHECKPOINT, force=False)
         write_cases(folder / GOLDEN, task.codec, cases)
-        foreign = isinstance(program, Program) and foreign_in(program)
-        declined = str(foreign.declined if foreign else program if isinstance(program, Declined) else "")
-        if isinstance(program, Program) and not foreign:
-            write_program(folder, program)
         try:
-            blocks = _write_onnx(folder, loaded, program, planned, precisions, private or cases, report)
+            blocks, declined, files = write_network(
+                folder, loaded, program, planned, precisions, private or cases, report
+            )
         except WorkFailed as error:  # Of PyTorch's exporter, which knows less of the cause.
             raise (refusal(program) if own and isinstance(program, Declined) else error) from error.__cause__
         stack.enter_context(explained_in_onnx_runtime())
@@ -165,8 +162,13 @@ def export(
         )
         manifest = dataclasses.replace(manifest, smallest=own.smallest if own else {}, submodules=submodules)
         write_manifest(folder, "bundle", manifest)
+        write_origins(folder, notes, files)
+        steps.close()
+        write_manifest(folder, "bundle", manifest)  # With the hash of those too.
         reports, verdicts = check_new_bundle(open_bundle(folder), private, trials, report)
-        write_manifest(folder, "bundle", dataclasses.replace(manifest, verdicts=verdicts))
+        report("checking the structure with redrawn weights", 0, 1)
+        untested = check_structure(loaded, isinstance(program, Program), manifest, sizes)
+        write_manifest(folder, "bundle", dataclasses.replace(manifest, verdicts=verdicts, untested=untested))
     return reports
 
 
@@ -222,36 +224,3 @@ def _measure(
         raise InputError(f"no item of the data is within --max-nodes {max_nodes}; raise it")
     held = sample(held, _PLANNED_ITEMS)
     return largest, held, sizes_of(codec, held, report)
-
-
-def _write_onnx(
-    folder: Path,
-    checkpoint: Checkpoint,
-    program: Program | Declined,
-    buckets: list[Bucket],
-    precisions: tuple[str, ...],
-    cases: Sequence[Case],
-    report: Report,
-) -> tuple[str, ...]:
-    weights, codec, is_own = SharedWeights(folder), checkpoint.task.codec, isinstance(checkpoint.network, OwnModule)
-    int8 = calibrate(checkpoint, cases) if "int8" in precisions and not is_own else {}
-    jobs = list(itertools.product(precisions, dict.fromkeys(bucket.form for bucket in buckets)))
-    blocks = tuple[str, ...]()
-    for k, (precision, form) in enumerate(jobs):
-        report(f"writing ONNX files in {precision}", k, len(jobs))
-        first, *_ = shapes = [bucket for bucket in buckets if bucket.form == form]
-        if isinstance(program, Program) and is_own:
-            lowered = quantised(program, codec, cases) if precision == "int8" else program
-            if precision == "int8" or foreign_in(program):
-                write_program(folder, converted(lowered), onnx_program(precision))
-            own: Writer | None = program_writer(lowered, codec, first, precision)
-        else:
-            own = lean_writer(program, codec, first, precision) if isinstance(program, Program) else None
-        own = own or traced_writer(checkpoint, form, precision, int8)
-        blocks = own.blocks
-        for bucket in shapes:
-            weights.save(own.write(bucket), folder / onnx_name(bucket, precision))
-        if own.any_shape and form == buckets[0].form:
-            weights.save(own.any_shape, folder / any_shape_name(precision))
-    (folder / TAPS).write_bytes(taps(blocks))
-    return blocks

@@ -31,8 +31,6 @@ class Shapes(ABC):
 
 
 class Cases(ABC):
-    # Added to the golden cases, if invented items are unlike real ones: they wake units that the data leaves at 0.
-    invented_cases: ClassVar[int] = 0
     invented_numbers: ClassVar[float] = np.inf  # In all the invented cases that are stored, if each may be large.
     fewest_for_a_spread: ClassVar[int] = 1  # Of real items.
     data_holds_items: ClassVar[bool] = True  # A decoder's `--data` is its code, and it draws its own words.

@@ -9,6 +9,7 @@ import numpy as np
 
 from graphkiln.export.capture.views import Dim, Part, View, aligned, fixed, placed, size_of
 from graphkiln.runtime.program import operators as o
+from graphkiln.runtime.program.steps import derived
 from graphkiln.runtime.program.types import IllTyped, expect
 
 
@@ -140,7 +141,8 @@ def linear(view: View, weight: np.ndarray, *, bulk: bool = False, by: View | Non
     rows, channels = view.split([part for part in view.parts if part not in last], last)
     stack = weight.shape[:-2]
     order = np.arange(size_of(last)).reshape([part.size for part in last]).transpose(list(map(last.index, channels)))
-    weight = np.ascontiguousarray(weight[..., order.ravel(), :].swapaxes(-1, -2), np.float32)
+    weight = weight.astype(np.float32, copy=False).swapaxes(-1, -2)
+    weight = derived("take", weight, positions=order.ravel().tolist(), axis=-1)
     which = _as(by, view.with_dims(view.dims[:-1]), rows, ()) if by else None
     op = o.Linear(view.laid_out(rows, channels), weight, np.zeros((*stack, size_of(new)), np.float32), bulk, by=which)
     return placed(op, [*view.dims[:-1], new], rows, new)

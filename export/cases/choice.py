@@ -3,16 +3,13 @@
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import chain
 
 import numpy as np
 
 from graphkiln.export.cases.steadiness import steady
-from graphkiln.runtime.backends.routing import Forms
 from graphkiln.runtime.errors import CheckFailed, GraphkilnWarning, InputError
 from graphkiln.runtime.parity.comparison import FAR_LARGER, measure_spread, reach_of
-from graphkiln.runtime.parity.coverage import all_columns, columns_of
-from graphkiln.runtime.progress import Report, silent
+from graphkiln.runtime.progress import Report
 from graphkiln.runtime.readers.text.records import Record
 from graphkiln.runtime.store.bundle import Bucket
 from graphkiln.runtime.store.golden import INVENTED, Case
@@ -23,8 +20,15 @@ from graphkiln.train.networks.own_module import OwnModule, TooSmall
 from graphkiln.train.original import Original
 from graphkiln.train.task import Task
 
+REAL_CASES, _WORK = 128, 5e10
 CASES_FOR_A_BUDGET = 1024  # An error rate needs more items than a tolerance does.
-_INVENTED_CASES, _FEWEST_INVENTED, _INVENTED_SIZES = (32, 128), 8, 16
+_INVENTED_CASES, _FEWEST_INVENTED, _INVENTED_SIZES = 32, 8, 16
+
+
+def cases_for_a_tolerance(task: Task, sizes: dict[str, list[Dims]]) -> int:
+    """How many real ones to check. A network that takes long on each gets fewer."""
+    form, own = next(iter(sizes.items()))
+    return int(np.clip(_WORK / max(1.0, np.mean([task.cost(form, dims) for dims in own])), _INVENTED_CASES, REAL_CASES))
 
 
 def choose_cases(
@@ -39,17 +43,19 @@ def choose_cases(
 ) -> tuple[list[Case], list[Case]]:
     """The cases to check and not store, which are none unless the records are `private`; and those to store."""
     task, real = checkpoint.task, sample(records, count)
-    edges = _edge_records(task, records, sizes, buckets, spares=0 if private else task.invented_cases)
     if not private:
+        spares = _invented(task, sizes, task.fewest_for_a_spread - len(real))
+        edges = _corners(task, records, buckets) + spares + _at_the_limits(records, sizes, buckets)
         cases = make_cases(checkpoint, real, edges, report)
         return [], steady(checkpoint, cases, spread_on(task, cases, cases))
-    own = make_cases(checkpoint, real, [edge for edge in edges if not _is_drawn(edge)], report)
-    wanted = task.invented_cases + int(np.clip(len(records), *_INVENTED_CASES))
+    largest = max((b for b in buckets if (b.form, b.batch) == (buckets[0].form, 1)), key=lambda bucket: bucket.cost)
+    edges = [edge for edge in _corners(task, records, [largest]) if not _is_drawn(edge)]
+    own = make_cases(checkpoint, real, edges + sample(_at_the_limits(records, sizes, buckets), count // 4), report)
+    wanted = min(_INVENTED_CASES, count // 2)
     if task.invented_numbers < np.inf:
         numbers = [case.expected.size + sum(x.size for x in task.codec.encode(case.item).values()) for case in own[:16]]
         wanted = int(np.clip(task.invented_numbers / np.mean(numbers), _FEWEST_INVENTED, wanted))
-    drawn = [each for each in _invented(task, sizes, wanted) if _is_held(task.codec, each.item, buckets)]
-    edges = _edge_records(task, drawn, sizes_of(task.codec, drawn, silent), buckets, spares=0)
+    drawn, edges = records_for(task, sizes, buckets, wanted)
     made = [replace(case, invented=True) for case in make_cases(checkpoint, drawn, edges, report)]
     spread = spread_on(task, own, made)
     reach = float(f"{max(FAR_LARGER, *(reach_of(task.codec, spread, case) for case in own if not case.edge)):.2g}")
@@ -58,6 +64,16 @@ def choose_cases(
         raise CheckFailed('the module has no finite answer on any invented item; store real ones, with golden="real"')
     cases = steady(checkpoint, own + made, spread)
     return [case for case in cases if not case.invented], [case for case in cases if case.invented]
+
+
+def records_for(
+    task: Task, sizes: dict[str, list[Dims]], buckets: Sequence[Bucket], count: int
+) -> tuple[list[Record], list[Record]]:
+    """Up to `count` invented items of the data's sizes; and the corner cases that are made from them."""
+    form = buckets[0].form
+    held = [dims for dims in sizes[form] if any(b.holds(dims) for b in buckets if (b.form, b.batch) == (form, 1))]
+    drawn = [each for each in _invented(task, {form: held}, count) if _is_held(task.codec, each.item, buckets)]
+    return drawn, _corners(task, drawn, buckets)
 
 
 def spread_on(task: Task, cases: Sequence[Case], others: Sequence[Case]) -> np.ndarray:
@@ -90,7 +106,7 @@ def _invented(task: Task, sizes: dict[str, list[Dims]], count: int) -> list[Reco
     form, rng = next(iter(sizes)), np.random.default_rng(1)
     by_cost = sorted(sizes[form], key=lambda dims: task.cost(form, dims))
     shapes = [by_cost[int((k + 0.5) * len(by_cost) / _INVENTED_SIZES)] for k in rng.permutation(_INVENTED_SIZES)]
-    return invented_records(task, shapes, count, rng)
+    return invented_records(task, shapes, count, rng) if count > 0 else []
 
 
 def invented_records(task: Task, shapes: Sequence[Dims], count: int, rng: np.random.Generator) -> list[Record]:
@@ -106,32 +122,17 @@ def _is_drawn(record: Record) -> bool:
 def _is_held(codec: Codec, item: object, buckets: Sequence[Bucket]) -> bool:
     form, layout = next(iter(codec.forms.items()))
     dims = dims_of(layout, codec.encode(codec.accept(item)))
-    return any(bucket.form == form and bucket.holds(dims) for bucket in buckets)
+    return any((bucket.form, bucket.batch) == (form, 1) and bucket.holds(dims) for bucket in buckets)
 
 
-def _edge_records(
-    task: Task, records: Sequence[Record], sizes: dict[str, list[Dims]], buckets: Sequence[Bucket], spares: int
-) -> list[Record]:
-    """The task's corner cases, and the records nearest to each limit of each bucket, on either side."""
+def _corners(task: Task, records: Sequence[Record], buckets: Sequence[Bucket]) -> list[Record]:
     made = task.edge_cases([record.item for record in records], [bucket.dims for bucket in buckets])
-    if spares:
-        made = chain(made, ((record.place, record.item) for record in _invented(task, sizes, spares)))
-    edges = [Record(item, id=name, place=name) for name, item in made if _is_held(task.codec, item, buckets)]
-    edges += [records[k] for k in sorted({k for bucket in buckets for k in _nearest(bucket, sizes[bucket.form])})]
-    return edges + list(_filling_gaps(task, edges, buckets))
+    return [Record(item, id=name, place=name) for name, item in made if _is_held(task.codec, item, buckets)]
 
 
-def _filling_gaps(task: Task, records: Sequence[Record], buckets: Sequence[Bucket]) -> Iterator[Record]:
-    """An invented item for each bucket in which some input column would otherwise be zero in every case."""
-    codec, rng = task.codec, np.random.default_rng(0)
-    items = [Forms(codec, codec.encode(codec.accept(record.item))) for record in records]
-    for bucket in sorted((b for b in buckets if b.form == buckets[0].form), key=lambda bucket: bucket.cost):
-        if missing := all_columns(codec).difference(*(columns_of(item) for item in items if item.fits(bucket))):
-            [made] = task.invent([bucket.dims], 1, rng)
-            item = Forms(codec, codec.encode(codec.accept(made.item)))
-            if item.fits(bucket) and missing & columns_of(item):
-                items.append(item)
-                yield Record(made.item, id=(name := f"{INVENTED} for {bucket.name}"), place=name)
+def _at_the_limits(records: Sequence[Record], sizes: dict[str, list[Dims]], buckets: Sequence[Bucket]) -> list[Record]:
+    """Those nearest to each limit of each bucket, on either side."""
+    return [records[k] for k in sorted({k for bucket in buckets for k in _nearest(bucket, sizes[bucket.form])})]
 
 
 def _nearest(bucket: Bucket, sizes: list[Dims]) -> Iterator[int]:
@@ -149,15 +150,17 @@ def _nearest(bucket: Bucket, sizes: list[Dims]) -> Iterator[int]:
             yield int(just_outside[table[just_outside, axis].argmin()])
 
 
-def make_cases(checkpoint: Checkpoint, real: Sequence[Record], edges: Sequence[Record], report: Report) -> list[Case]:
+def make_cases(
+    checkpoint: Checkpoint, real: Sequence[Record], edges: Sequence[Record], report: Report, *, spare_all: bool = False
+) -> list[Case]:
+    """An item with no finite answer is an error. But it is left out if we made it up for a user's module."""
     cases = []
     answers: dict[int, np.ndarray] = {}  # A real item may be an edge case too.
     original, failures = Original(checkpoint), list[str]()
     with checkpoint.network.borrowed():
         for k, record in enumerate([*real, *edges]):
             report("running the original in float64", k, len(real) + len(edges))
-            # A user's module need not have an answer for all that we make up.
-            spared = isinstance(checkpoint.network, OwnModule) and record.place == record.id
+            spared = spare_all or (isinstance(checkpoint.network, OwnModule) and record.place == record.id)
             try:
                 expected = answers[id(record)] if id(record) in answers else original(record.item)
             except InputError as error:

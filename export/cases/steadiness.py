@@ -17,7 +17,7 @@ from graphkiln.train.checkpoint import Checkpoint
 from graphkiln.train.original import Original
 
 # Another implementation may round several times worse. So the more easily a case is spared, the lower is its limit.
-_OF_THE_DATA, _CORNER, _DRAWN = FP32_TOLERANCE / 2, FP32_TOLERANCE / 4, FP32_TOLERANCE / 32
+_OF_THE_DATA, _CORNER, OF_A_DRAWN_CASE = FP32_TOLERANCE / 2, FP32_TOLERANCE / 4, FP32_TOLERANCE / 32
 _PRODUCTS = "linear", "conv1d", "conv2d", "matmul", "mm", "bmm", "addmm", "einsum"
 
 
@@ -26,14 +26,15 @@ def steady(checkpoint: Checkpoint, cases: list[Case], spread: np.ndarray, *, ext
 
     A quarter of the typical ones always stay, and so does any case that is no worse than one of the user's that stays.
     """
-    task, errors = checkpoint.task, _own_errors(checkpoint, cases, spread)
+    task = checkpoint.task
+    errors = own_errors(checkpoint, cases, spread) if checkpoint.network.amplifies_rounding else [0.0] * len(cases)
     drawn = [case.name.startswith(INVENTED) or not task.data_holds_items for case in cases]
     typical = [(error, d) for case, error, d in zip(cases, errors, drawn, strict=True) if not case.edge]
     least = max([0, *(error for error, d in typical if not d and error <= _OF_THE_DATA)])
     for kind in (False, True):
         own = sorted(error for error, d in typical if d == kind)
         least = max([least, *own[: 1 + len(own) // 4]])
-    held = [e <= max(least, _DRAWN if d else _CORNER) for e, d in zip(errors, drawn, strict=True)]
+    held = [e <= max(least, OF_A_DRAWN_CASE if d else _CORNER) for e, d in zip(errors, drawn, strict=True)]
     kept = task.golden(checkpoint.network, cases, held, extend=extend)
     before, after = (sum(not case.edge and not case.invented for case in each) for each in (cases, kept))
     if after < before:
@@ -46,10 +47,8 @@ def steady(checkpoint: Checkpoint, cases: list[Case], spread: np.ndarray, *, ext
     return kept
 
 
-def _own_errors(checkpoint: Checkpoint, cases: list[Case], spread: np.ndarray) -> list[float]:
+def own_errors(checkpoint: Checkpoint, cases: list[Case], spread: np.ndarray) -> list[float]:
     """One run can be lucky, so there are two."""
-    if not checkpoint.network.amplifies_rounding:
-        return [0.0] * len(cases)
     codec, single = checkpoint.task.codec, Original(checkpoint, "float32")
     with checkpoint.network.borrowed():
         first = [single(case.item) for case in cases]

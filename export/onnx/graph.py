@@ -8,6 +8,7 @@ import onnx
 import onnx_ir as ir
 from onnx import TensorProto, helper
 
+from graphkiln.runtime.program.steps import derived
 from graphkiln.runtime.program.stored import content_key
 
 OPSET = 18  # The oldest that has all that is needed, and so the one with most CUDA kernels in ONNX Runtime.
@@ -26,6 +27,7 @@ class Graph:
         self.types: dict[str, int] = _Floats()
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.place = ""  # The submodule after which the next nodes are named.
+        self.met: dict[Any, Any] = {}  # The arrays so far. The graphs of several buckets may share that.
         self._known: dict[Any, str] = {}
         self._unshaped: dict[str, str] = {}
 
@@ -46,8 +48,11 @@ class Graph:
     def constant(self, value: Any, kind: int = FLOAT) -> str:
         """Signed whole numbers keep their type. Constants that are equal are one."""
         array = np.asarray(value)
-        array = array if array.dtype.kind == "i" else array.astype(helper.tensor_dtype_to_np_dtype(kind), copy=False)
-        key = array.dtype, array.shape, array.tobytes() if array.size <= _LARGEST_SHAPE else content_key(array)
+        if (place := (array.ctypes.data, array.shape, array.strides, array.dtype, kind)) not in self.met:
+            to = helper.tensor_dtype_to_np_dtype(kind).name
+            own = array if array.dtype.kind == "i" else np.asarray(derived("round", array, to=to), order="C")
+            self.met[place] = array, own, content_key(own)  # It is kept, so that no other gets its memory.
+        _, array, key = self.met[place]
         name = self._known.setdefault(key, f"constant{len(self.constants)}")
         self.constants[name], self.types[name], self.shapes[name] = array, kind, array.shape
         return name
@@ -68,7 +73,7 @@ class Graph:
         if self.types[x] == kind:
             return x
         if x in self.constants:
-            return self.constant(self.constants[x].astype(np.float32), kind)
+            return self.constant(derived("round", self.constants[x], to="float32"), kind)
         return self.op("Cast", x, to=kind)
 
     def reshaped(self, x: str, *shape: int) -> str:

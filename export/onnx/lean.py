@@ -4,6 +4,7 @@ Every form stores each weight alike, so that the bundle holds one copy for all i
 """
 
 import math
+from typing import Any
 
 import numpy as np
 import onnx
@@ -40,11 +41,19 @@ def has_channels_first(program: Program, layout: Layout) -> bool:
 
 
 def lean_graph(
-    program: Program, layout: Layout, output: TensorSpec, bucket: Bucket, precision: str, *, own: bool
+    program: Program,
+    layout: Layout,
+    output: TensorSpec,
+    bucket: Bucket,
+    precision: str,
+    *,
+    own: bool,
+    met: dict[Any, Any],
 ) -> ir.Model:
     """In a user's `own` module, a real entry may be NaN or infinite on the way."""
     low = TYPES.get(precision, FLOAT)
     graph = _Translation(layout, bucket, low, channels_first=has_channels_first(program, layout), careful=own)
+    graph.met = met
     for op in (op for op in program.ops if not isinstance(op, o.Outputs)):
         graph.add(op)
     names = {f"block{k}": graph.block(op) for k, op in enumerate(program.blocks)}

@@ -1,11 +1,12 @@
 """Writes ONNX files whose weights lie, once each, in one shared file beside them."""
 
-import hashlib
 from pathlib import Path
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
+from graphkiln.runtime.program.steps import digest
 from graphkiln.runtime.store.bundle import SHARED_WEIGHTS
 
 _ALIGNMENT = 64
@@ -16,7 +17,7 @@ _LEAST_BYTES = 256
 class SharedWeights:
     def __init__(self, bundle: Path) -> None:
         self._file = bundle / SHARED_WEIGHTS
-        self._offsets: dict[bytes, int] = {}
+        self._offsets: dict[str, int] = {}
         self._file.parent.mkdir()
         self._file.touch()
 
@@ -25,7 +26,7 @@ class SharedWeights:
         for name, value in model.graph.initializers.items():
             tensor = value.const_value
             if tensor is not None and tensor.nbytes >= _LEAST_BYTES:
-                offset = self._store(tensor.tobytes())
+                offset = self._store(tensor.numpy())
                 value.const_value = ir.ExternalTensor(
                     self._file.name,
                     offset,
@@ -37,10 +38,9 @@ class SharedWeights:
         file.write_bytes(ir.to_proto(model).SerializeToString())
         onnx.checker.check_model(file)
 
-    def _store(self, data: bytes) -> int:
-        key = hashlib.sha256(data).digest()
-        if key not in self._offsets:
+    def _store(self, array: np.ndarray) -> int:
+        if (key := digest(array)) not in self._offsets:
             with self._file.open("ab") as stream:
                 self._offsets[key] = stream.tell()
-                stream.write(data + bytes(-len(data) % _ALIGNMENT))
+                stream.write(array.tobytes() + bytes(-array.nbytes % _ALIGNMENT))
         return self._offsets[key]

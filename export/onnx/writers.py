@@ -49,7 +49,7 @@ def program_writer(program: Program, codec: Codec, sample: Bucket, precision: st
     """Or Declined. For int8 the program's layers must have been quantised."""
     layout, program = codec.forms[sample.form], converted(program)
     write = partial(
-        lean_graph, for_onnx(program, layout, precision), layout, codec.output, precision=precision, own=own
+        lean_graph, for_onnx(program, layout, precision), layout, codec.output, precision=precision, own=own, met={}
     )
     write(sample)
     return Writer(write, tuple(f"block{k}" for k in range(len(program.blocks))))

@@ -17,8 +17,8 @@ from graphkiln.runtime.backends.cuda.presence import require_gpu
 from graphkiln.runtime.errors import BackendUnavailable, GraphkilnWarning, InputError, PassedOver
 from graphkiln.runtime.schema import require, unknown
 from graphkiln.runtime.store.bundle import Bundle
-from graphkiln.runtime.store.engines import built_engines, engine_root, find_engines
-from graphkiln.runtime.store.verdicts import checker_of_files
+from graphkiln.runtime.store.engines import built_engines, engine_root, find_engines, no_engines
+from graphkiln.runtime.store.verdicts import EMULATION, checker_of_files
 
 ALL = "all"
 
@@ -77,9 +77,14 @@ def ready_class(name: str) -> type[Backend]:
     return found
 
 
+def reads_onnx(name: str) -> bool:
+    """Or its engines were built from the ONNX files."""
+    return name == EMULATION or (name in BACKENDS and BACKENDS[name].onnx)
+
+
 def checker(name: str, precision: str) -> str:
     """The backend whose verdict stands for this one's."""
-    return checker_of_files(precision) if name in BACKENDS and BACKENDS[name].onnx else name
+    return checker_of_files(precision) if reads_onnx(name) else name
 
 
 def open_chosen(
@@ -138,9 +143,18 @@ def open_each(
     for chosen in _precisions(bundle, precision):
         for each in BACKENDS:
             try:
+                _require_some_engines(bundle, each, chosen, engine_root(bundle, engine_dir))
                 yield open_chosen(bundle, each, chosen, threads, engine_dir)
             except BackendUnavailable as error:
                 yield NotRun(each, chosen, str(error).removeprefix(f"{each} cannot run: "))
+
+
+def _require_some_engines(bundle: Bundle, name: str, precision: str, root: Path) -> None:
+    """Before the backend's library is imported, which may take seconds."""
+    if BACKENDS[name].gpu:
+        require_gpu()
+    if BACKENDS[name].builder and all(b.key.backend != name for b in built_engines(root)):
+        raise no_engines(bundle, name, precision, root)
 
 
 def _precisions(bundle: Bundle, precision: str | None) -> tuple[str, ...]:

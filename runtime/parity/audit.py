@@ -78,8 +78,6 @@ def _left_open(bundle: Bundle | None, results: Sequence[ParityReport | NotRun]) 
             yield f"single answers in {each.precision}, short of a gross error: it is judged on the cases as a whole"
         if each.precision == "int8" and not each.criterion.startswith("rounding"):
             yield "in int8, labels and features that the data lacked: their answers need only be finite"
-        if each.unreached:
-            yield f"the weights of {', '.join(each.unreached)}: no case has them; export the bundle again"
     if molecule_style(bundle.codec) and not stored_readings(bundle):
         yield "how RDKit reads molecules: it is not installed here, or the bundle is older than that check"
     yield "inputs other than the cases: parity is a test, and no proof"

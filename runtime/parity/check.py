@@ -8,37 +8,24 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
+from graphkiln.runtime.backends import reads_onnx
 from graphkiln.runtime.backends.base import Backend
 from graphkiln.runtime.backends.routing import Forms
 from graphkiln.runtime.backends.static import StaticBackend
 from graphkiln.runtime.errors import CheckFailed, InputError, located
 from graphkiln.runtime.parity.comparison import Deviation, compare
-from graphkiln.runtime.parity.coverage import covering, unreached
 from graphkiln.runtime.parity.criteria import TaskError, agreement, as_at_export, judge, mean_error, wrong_cases
+from graphkiln.runtime.parity.failure import Failure
 from graphkiln.runtime.parity.fingerprints import Fingerprints
+from graphkiln.runtime.parity.weights import WeightCheck, check_weights
 from graphkiln.runtime.schema import require
-from graphkiln.runtime.store.bundle import OUTPUT, Bucket, explain_bucket
+from graphkiln.runtime.store.bundle import OUTPUT, Bucket
 from graphkiln.runtime.store.golden import Case
 from graphkiln.runtime.tasks.codec import Codec, names_in_answer
+from graphkiln.runtime.tasks.tensors import Tensors
 
 _MOST_FAILURES = 20
 _ONE_ALONE_IN = 5  # A call with one item takes a path of its own.
-
-
-@dataclass(frozen=True)
-class Failure:
-    message: str
-    case: str | None = None
-    bucket: str | None = None
-    output: tuple[int, ...] | None = None  # The index of the one that is furthest off.
-    block: str | None = None  # The first that diverges, if the backend can show its blocks.
-    input: str | None = None  # The file in which the case's item was saved.
-    item: Any = field(default=None, repr=False, compare=False)
-
-    def __str__(self) -> str:
-        parts = ("case", self.case), ("in", self.bucket and explain_bucket(self.bucket))
-        place = ", ".join(f"{name} {value}" for name, value in (*parts, ("first diverging block", self.block)) if value)
-        return f"{place}: {self.message}" if place else self.message
 
 
 @dataclass(frozen=True)
@@ -61,7 +48,7 @@ class ParityReport:
     failures: tuple[Failure, ...]
     bucket_errors: dict[str, float]  # The largest in each.
     case_errors: tuple[float, ...] = field(repr=False)  # The largest of each, as `predict` would route it.
-    unreached: tuple[str, ...] = ()  # The labels and feature columns that no case has.
+    weights: WeightCheck | None = None  # None if the bundle is older than that check.
 
     @property
     def passed(self) -> bool:
@@ -103,12 +90,14 @@ def check_parity(
             f"{precision} was exported with a budget of {manifest.budget:g}, and the bundle's invented cases have no "
             "labels to check a smaller one on; pass --data too"
         )
+    weights = check_weights(backend.bundle, precision if reads_onnx(backend.name) else None) if every_bucket else None
     items = [_encoded(backend, case) for case in cases]
     routed = deviations(backend, cases, spread)
     alone = [deviation for case in cases[::-_ONE_ALONE_IN] for deviation in deviations(backend, [case], spread)]
     real = [k for k, case in enumerate(cases) if not case.edge]
     verdict = judge(codec, precision, [routed[k] for k in real], [_size(items[k]) for k in real], budget)
-    failures = [] if real else [Failure("there are no typical cases, so nothing was compared")]
+    failures = list(weights.failures[: _MOST_FAILURES // 2] if weights else ())
+    failures += [] if real else [Failure("there are no typical cases, so nothing was compared")]
     failures += map(Failure, verdict.complaints)
     failures += _misnamed(codec, cases)
 
@@ -151,7 +140,7 @@ def check_parity(
         failures=tuple(dict.fromkeys(failures))[:_MOST_FAILURES],
         bucket_errors=bucket_errors,
         case_errors=case_errors,
-        unreached=tuple(unreached(codec, items)),
+        weights=weights,
     )
 
 
@@ -176,7 +165,7 @@ def _check_bucket(
     if not batches:
         return 0.0, [Failure("no case fits it, so it was not checked", bucket=bucket.name)]
     probe, found, failures = backend.probe(bucket), list[Deviation](), list[Failure]()
-    diverging: dict[int, str | None] = {}
+    runs: list[tuple[list[int], Tensors, str | None]] = []
     for batch in batches:
         blocks, case = probe([items[k][bucket.form][0] for k in batch]), cases[batch[0]]
         for k, row in zip(batch, blocks.pop(OUTPUT), strict=False):
@@ -192,9 +181,11 @@ def _check_bucket(
             failures.append(
                 Failure(f"{broken} holds NaN or infinity", case.name, bucket.name, None, broken, item=case.item)
             )
+        runs.append((batch, blocks, broken))
+    wrong, diverging = list(wrong_cases(backend.precision, found, one_bucket=True)), dict[int, str | None]()
+    for batch, blocks, broken in runs if wrong or (fingerprints and fingerprints.recording) else ():
         moved = fingerprints.first_to_diverge(backend.precision, bucket, batch, blocks) if fingerprints else None
         diverging |= {id(cases[k]): moved or broken or diverging.get(id(cases[k])) for k in batch}
-    wrong = wrong_cases(backend.precision, found, one_bucket=True)
     usual = next(filter(None, diverging.values()), None)  # For a case of which export has no fingerprint.
     failures += [_failure(each, bucket.name, diverging[id(each.case)] or usual) for each in wrong]
     return max(deviation.worst for deviation in found), failures
@@ -223,16 +214,15 @@ def _encoded(backend: Backend, case: Case) -> Forms:
 
 
 def _batches(bucket: Bucket, items: Sequence[Forms]) -> Iterator[list[int]]:
-    """The cases that fill the bucket most, in all and along each dimension, and the one that fills it least.
-
-    Then as many more as it takes for every label and feature column to pass through this bucket.
-    """
+    """The case that fills the bucket most, one for each limit that any reaches, and the one that fills it least."""
     sizes = {k: item[bucket.form][1] for k, item in enumerate(items) if item.fits(bucket)}
     if not sizes:
         return
     fullest = sorted(sizes, key=lambda k: -sum(size / bucket.dims[axis] for axis, size in sizes[k].items()))
-    by_axis = [max(fullest, key=lambda k: sizes[k][axis]) for axis in bucket.dims]
-    chosen = list(dict.fromkeys([fullest[0], *by_axis, fullest[-1], *fullest[: bucket.batch + 1]]))
-    chosen += covering({k: items[k] for k in sizes}, chosen)
+    chosen = [fullest[0]]
+    for axis, limit in bucket.dims.items():
+        chosen.append(next((k for k in (*chosen, *fullest) if sizes[k][axis] == limit), chosen[0]))
+    chosen = list(dict.fromkeys([*chosen, fullest[-1]]))
+    chosen += [k for k in fullest if k not in chosen][: -len(chosen) % bucket.batch]
     for start in range(0, len(chosen), bucket.batch):
         yield chosen[start : start + bucket.batch]

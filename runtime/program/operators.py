@@ -13,6 +13,7 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from graphkiln.runtime.program.functions import FUNCTIONS
+from graphkiln.runtime.program.steps import derived
 from graphkiln.runtime.program.types import Axes, Axis, Type, expect, is_fixed, rows_of
 
 Pooling = Literal["max", "sum", "mean"]
@@ -178,8 +179,10 @@ class Linear(Op):
         """With the groups along its diagonal."""
         if self.groups == 1:
             return self.weight
-        blocks = np.eye(self.groups, dtype=bool).repeat(self.width // self.groups, 0).repeat(self.weight.shape[1], 1)
-        return np.where(blocks, np.tile(self.weight, self.groups), np.float32(0))
+        inputs, last = self.weight.shape[1], self.groups - 1
+        parts = enumerate(np.vsplit(self.weight, self.groups))
+        rows = (derived("pad", part, widths=[(0, 0), (k * inputs, (last - k) * inputs)]) for k, part in parts)
+        return derived("join", *rows, axis=0)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -1,7 +1,6 @@
 """A program as JSON and arrays. docs/formats.md describes it. Reading it makes each operator anew, and so checks it."""
 
 import dataclasses
-import hashlib
 from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any, get_type_hints
@@ -12,6 +11,7 @@ from graphkiln.runtime.errors import located
 from graphkiln.runtime.program import iterations, operators
 from graphkiln.runtime.program.operators import Op, field_names
 from graphkiln.runtime.program.program import Program
+from graphkiln.runtime.program.steps import digest
 from graphkiln.runtime.program.types import IllTyped, Type, expect
 from graphkiln.runtime.schema import parse, unknown
 
@@ -30,7 +30,7 @@ class _Stored:
 
 
 def content_key(array: np.ndarray) -> tuple[Any, ...]:
-    return array.dtype.name, array.shape, hashlib.sha256(array.ravel().view(np.uint8).data).digest()
+    return array.shape, digest(array)
 
 
 def dump_program(program: Program, known: Mapping[str, np.ndarray]) -> tuple[dict[str, Any], dict[str, np.ndarray]]:

@@ -23,6 +23,7 @@ from graphkiln.runtime.tasks.tensors import Dims, cover
 
 CHECKPOINT = "checkpoint"
 GOLDEN = "golden.jsonl.gz"
+ORIGINS = "origins.json"
 PROGRAM, PROGRAM_ARRAYS = "program/operators.json", "program/arrays.safetensors"
 TAPS = "onnx/taps.pb"
 SHARED_WEIGHTS = "onnx/weights.bin"
@@ -64,6 +65,7 @@ class BundleManifest:
     declined: str = ""  # Why there is no program, if the network did not raise.
     smallest: dict[str, int] = field(default_factory=dict)  # Of a user's module: the sizes below which it refuses.
     submodules: tuple[str, ...] = ()  # Of a user's module: the one whose output each block is.
+    untested: str = ""  # Why `export` could not check the structure with redrawn weights, if so.
 
 
 @dataclass(frozen=True)
@@ -183,14 +185,15 @@ def any_shape_name(precision: str) -> str:
 def open_bundle(path: str | os.PathLike[str]) -> Bundle:
     """Read a bundle's manifest, and check every file against it."""
     path = Path(path).resolve()  # The working folder may change, and a link may move on to the next release.
-    stamps = {file: _stamp(file) for folder in (CHECKPOINT, "onnx", "program") for file in path.glob(f"{folder}/[!.]*")}
+    patterns = ORIGINS, *(f"{folder}/[!.]*" for folder in (CHECKPOINT, "onnx", "program"))
+    stamps = {file: _stamp(file) for pattern in patterns for file in path.glob(pattern)}
     manifest, files = read_manifest(path, "bundle", BundleManifest)
     with located(path / NAME):
         codec = load_codec(manifest.codec)
         if not manifest.buckets or not manifest.precisions:
             raise InputError("it lists no buckets or no precisions; export the bundle again")
         needed = [onnx_name(bucket, p) for bucket in manifest.buckets for p in manifest.precisions]
-        needed += [PROGRAM, PROGRAM_ARRAYS] * (path / PROGRAM in stamps)
+        needed += [PROGRAM, PROGRAM_ARRAYS] * (path / PROGRAM in stamps) + [ORIGINS] * (path / ORIGINS in stamps)
         for name in (GOLDEN, TAPS, *needed):
             if name not in files:
                 raise InputError(f"it has no hash for {name}; export the bundle again")

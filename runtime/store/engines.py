@@ -59,8 +59,6 @@ def find_engines(bundle: Bundle, key: EngineKey, root: Path) -> tuple[Path, Engi
     folder = key.folder(root)
     if folder.exists() and (manifest := read_manifest(folder, "engines", EnginesManifest)[0]).key == key:
         return folder, manifest
-    elsewhere = "" if root == engine_root(bundle, None) else f" --engine-dir {root}"
-    remedy = f"run `graphkiln build {bundle.path} --backend {key.backend} --precision {key.precision}{elsewhere}`"
     for other in (built.key for built in built_engines(root)):
         if (other.backend, other.precision) == (key.backend, key.precision):
             changes = [
@@ -68,5 +66,15 @@ def find_engines(bundle: Bundle, key: EngineKey, root: Path) -> tuple[Path, Engi
                 for name, value in dataclasses.asdict(key).items()
                 if getattr(other, name) != value
             ]
+            remedy = _remedy(bundle, key.backend, key.precision, root)
             raise PassedOver(f"its engines are stale: they were built for {'; '.join(changes)}; {remedy}")
-    raise BackendUnavailable(f"it has no {key.precision} engines in {root}; {remedy}")
+    raise no_engines(bundle, key.backend, key.precision, root)
+
+
+def no_engines(bundle: Bundle, backend: str, precision: str, root: Path) -> BackendUnavailable:
+    return BackendUnavailable(f"it has no {precision} engines in {root}; {_remedy(bundle, backend, precision, root)}")
+
+
+def _remedy(bundle: Bundle, backend: str, precision: str, root: Path) -> str:
+    elsewhere = "" if root == engine_root(bundle, None) else f" --engine-dir {root}"
+    return f"run `graphkiln build {bundle.path} --backend {backend} --precision {precision}{elsewhere}`"

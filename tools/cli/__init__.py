@@ -25,7 +25,6 @@ from graphkiln.tools.options import with_reading_flags
 _COMMANDS = "demo train import_ export build verify predict evaluate bench inspect doctor distinguish solve triton onnx"
 _EXTRAS = {
     "torch": "train",
-    "onnx": "train",
     "onnxscript": "train",
     "onnx_ir": "train",
     "matplotlib": "train",

@@ -25,8 +25,8 @@ def show_parity(report: ParityReport | NotRun) -> None:
     size = f"{report.cases} cases" + f", {counted(report.buckets, 'bucket')}" * bool(report.buckets)
     say(f"parity {report.status}: {report.backend}, {report.precision}, {size}")
     say(f"  largest error {report.max_error:.2g} standard deviations; required: {report.criterion}")
-    if report.unreached:
-        say(f"  not checked, since no case has them: {', '.join(report.unreached)}; export the bundle again")
+    if report.weights:
+        say(f"  {report.weights}")
     for name, pair in report.task_errors.items():
         say(f"  {name}: {pair.bundle:.5g}; the original's: {pair.original:.5g}")
     for failure in report.failures:

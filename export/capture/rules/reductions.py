@@ -8,11 +8,12 @@ import numpy as np
 from torch import Tensor
 
 from graphkiln.export.capture import arithmetic as ar
-from graphkiln.export.capture.rules.base import RULES, Call, dims_of, rule
+from graphkiln.export.capture.rules.base import RULES, Call, dims_of, numbers, rule
 from graphkiln.export.capture.rules.pointwise import add, divide, multiply, nonzero, subtract
 from graphkiln.export.capture.views import Part, View, parts_of, positions
 from graphkiln.runtime.program import operators as o
 from graphkiln.runtime.program.operators import apply
+from graphkiln.runtime.program.steps import derived
 from graphkiln.runtime.program.types import expect
 
 
@@ -108,8 +109,9 @@ def _batch_norm(
     elif own:
         view = ar.on_channels(view, [1], lambda x: o.Standardise(x, epsilon))
     else:
-        scale = scale / np.sqrt(call.weights(variance) + epsilon)
-        shift = shift - scale * call.weights(mean)
+        deviation = derived("sqrt", derived("add", call.weights(variance), numbers(epsilon)))
+        scale = derived("divide", numbers(scale), deviation)
+        shift = derived("subtract", numbers(shift), derived("multiply", scale, call.weights(mean)))
     return [_scaled(call, view, scale, shift)]
 
 

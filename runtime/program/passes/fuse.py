@@ -9,6 +9,7 @@ import numpy as np
 
 from graphkiln.runtime.program.operators import Constant, Gather, Linear, Op, Pick, Pointwise, Product
 from graphkiln.runtime.program.program import Program
+from graphkiln.runtime.program.steps import derived
 
 
 def fuse(program: Program) -> Program:
@@ -41,11 +42,11 @@ def _absorbing(x: Op, function: str, others: list[Op]) -> Op | None:
     if function == "relu":
         return x.changed(relu=True)
     if function == "add" and row is not None:
-        return x.changed(bias=x.bias + row)
+        return x.changed(bias=derived("add", x.bias, row))
     if function == "add" and others[0].width == x.width and len(x.addends) < 2:
         return x.changed(addends=(*x.addends, others[0]))
     if function == "multiply" and row is not None and not x.addends:
-        return x.changed(weight=x.weight * row[:, None], bias=x.bias * row)
+        return x.changed(weight=derived("multiply", x.weight, row[:, None]), bias=derived("multiply", x.bias, row))
     return None
 
 
@@ -53,14 +54,15 @@ def with_outputs(x: Op, columns: np.ndarray) -> Linear | None:
     """If it is a plain layer: one that gives only those outputs, in that order."""
     if not isinstance(x, Linear) or x.by or x.addends or x.groups > 1:
         return None
-    return x.changed(weight=x.weight[columns], bias=x.bias[columns])
+    weight, bias = (derived("take", each, positions=columns.tolist(), axis=0) for each in (x.weight, x.bias))
+    return x.changed(weight=weight, bias=bias)
 
 
 def _with_its_factor(op: Linear) -> Linear:
     if isinstance(op.x, Pointwise) and op.x.function == "multiply":
         for x, factor in (op.x.xs, op.x.xs[::-1]):
             if (row := _row(factor)) is not None and x.type == op.x.type:
-                return op.changed(x=x, weight=op.weight * row)
+                return op.changed(x=x, weight=derived("multiply", op.weight, row))
     return op
 
 

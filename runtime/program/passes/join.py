@@ -11,6 +11,7 @@ import numpy as np
 
 from graphkiln.runtime.program import operators as o
 from graphkiln.runtime.program.program import Program
+from graphkiln.runtime.program.steps import derived
 
 
 def join_layers(program: Program, multiple: int = 1) -> Program:
@@ -26,9 +27,12 @@ def join_layers(program: Program, multiple: int = 1) -> Program:
 
     def stacked(layers: Sequence[Any], x: o.Op, groups: int) -> list[o.Op]:
         width, spare = layers[0].width, -layers[0].width % multiple
-        weights = [np.pad(each.weight, ((0, spare), (0, x.width // groups - each.x.width))) for each in layers]
-        bias = np.concatenate([np.pad(each.bias, (0, spare)) for each in layers])
-        joined[whole := layers[0].changed(x=x, weight=np.vstack(weights), bias=bias, groups=groups)] = len(layers)
+        weights = [
+            derived("pad", each.weight, widths=[(0, spare), (0, x.width // groups - each.x.width)]) for each in layers
+        ]
+        biases = [derived("pad", each.bias, widths=(0, spare)) for each in layers]
+        weight, bias = (derived("join", *each, axis=0) for each in (weights, biases))
+        joined[whole := layers[0].changed(x=x, weight=weight, bias=bias, groups=groups)] = len(layers)
         return [
             o.pick(whole, k * (width + spare) + np.arange(width), place=each.place) for k, each in enumerate(layers)
         ]
@@ -59,14 +63,16 @@ def join_pools(program: Program) -> Program:
     def merged(op: o.Op, _: o.Op) -> o.Op:
         if not isinstance(op, o.Linear) or op.axes or op.by or op.groups > 1:
             return op
-        if isinstance(op.x, o.Pick) and isinstance(op.x.x, o.Reduce):
-            np.add.at((weight := np.zeros((op.width, op.x.x.width), np.float32)).T, op.x.columns, op.weight.T)
-            op = op.changed(x=op.x.x, weight=weight)
+        if isinstance(op.x, o.Pick) and isinstance(op.x.x, o.Reduce) and len(set(op.x.columns)) == op.x.width:
+            (positions := np.full(op.x.x.width, op.x.width))[op.x.columns] = range(op.x.width)
+            with_zeros = derived("pad", op.weight, widths=[(0, 0), (0, 1)])
+            op = op.changed(x=op.x.x, weight=derived("take", with_zeros, positions=positions.tolist(), axis=1))
         for other in op.addends:
             if isinstance(other, o.Linear) and _is_simple(other) and other.x is op.x and not other.relu:
                 rest = list(op.addends)
                 rest.remove(other)
-                op = op.changed(weight=op.weight + other.weight, bias=op.bias + other.bias, addends=tuple(rest))
+                weight, bias = derived("add", op.weight, other.weight), derived("add", op.bias, other.bias)
+                op = op.changed(weight=weight, bias=bias, addends=tuple(rest))
         return op
 
     return _joined(program, alike, together, {}).rewritten(merged)
@@ -80,9 +86,12 @@ def join_inputs(program: Program, kind: Callable[[o.Linear], Hashable]) -> Progr
             for k, other in enumerate(map(_after_its_gather, op.addends)):
                 alone = _is_simple(other) and program.uses[old.addends[k]] == 1 and other.axes == op.axes
                 if alone and isinstance(other, o.Linear) and not other.relu and kind(other) == kind(op):
-                    x, weight = o.Join((other.x, op.x), place=op.place), np.hstack([other.weight, op.weight])
+                    x, weight = (
+                        o.Join((other.x, op.x), place=op.place),
+                        derived("join", other.weight, op.weight, axis=1),
+                    )
                     rest = op.addends[:k] + op.addends[k + 1 :]
-                    return op.changed(x=x, weight=weight, bias=op.bias + other.bias, addends=rest)
+                    return op.changed(x=x, weight=weight, bias=derived("add", op.bias, other.bias), addends=rest)
         return op
 
     return program.rewritten(joined)

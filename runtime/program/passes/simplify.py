@@ -12,6 +12,7 @@ import numpy as np
 from graphkiln.runtime.program import operators as o
 from graphkiln.runtime.program.interpreter import evaluate, interpret
 from graphkiln.runtime.program.program import Program
+from graphkiln.runtime.program.steps import ARITHMETIC, derived
 from graphkiln.runtime.program.types import Axis, is_fixed
 
 _NEUTRAL = {"add": (0, 0), "subtract": (None, 0), "multiply": (1, 1), "divide": (None, 1)}  # As each operand.
@@ -43,6 +44,8 @@ class _Simplest:
         if isinstance(op, o.Spread):  # A broadcast of a constant is no larger one.
             return self._spread(op)
         known = op.operands and all(isinstance(x, o.Constant) for x in op.operands) and not isinstance(op, o.Outputs)
+        if known and isinstance(op, o.Pointwise) and op.function in ARITHMETIC:
+            return o.Constant(derived(op.function, *(x.values for x in op.xs)))  # type: ignore[attr-defined]
         if (known or isinstance(op, o.Position)) and is_fixed((*op.axes, *(op.type.indexes or ()))):
             values = evaluate(op, {x: evaluate(x, {}, {}) for x in op.operands}, {})
             return o.Constant(values.astype(np.float32 if op.type.indexes is None else np.int32), op.type.indexes)

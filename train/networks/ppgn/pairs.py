@@ -140,7 +140,8 @@ def _along_rows(x: Tensor, index: Tensor) -> Tensor:
 def _channel_product(left: Tensor, right: Tensor) -> Tensor:
     """(B, n, n, C) twice -> (B, n n, C)"""
     if not left.requires_grad:
-        return (left.permute(0, 3, 1, 2) @ right.permute(0, 3, 1, 2)).flatten(2).transpose(1, 2)
+        left, right = (x.permute(0, 3, 1, 2).contiguous() for x in (left, right))  # Or each matrix is copied apart.
+        return (left @ right).flatten(2).transpose(1, 2)
     left, right = (_Transpose.apply(x.flatten(1, 2)).unflatten(2, x.shape[1:3]) for x in (left, right))
     return _Transpose.apply((left @ right).flatten(2))
 

@@ -22,7 +22,7 @@ _MESSAGES = 100_000  # At a time.
 
 
 def invented_rounds(code: Code, rounds: int, count: int, rng: np.random.Generator) -> Iterator[OneRound]:
-    """Words of every channel and receiver, each with random messages: one channel alone leaves many units asleep.
+    """Words of every channel and receiver, each with random messages.
 
     Rounding has no time to grow in a single round, so each keeps the tolerance, however noisy its word is.
     """

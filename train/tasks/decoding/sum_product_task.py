@@ -26,7 +26,7 @@ from graphkiln.train.tasks.decoding.sum_product import Graph, SumProductDecoder,
 from graphkiln.train.tasks.decoding.task import DecodingTask, word_records
 
 _GOLDEN_MESSAGES = 400_000  # Of all real cases together. One long word says as much as many short ones.
-_INVENTED_ROUNDS = 128
+_INVENTED_ROUNDS = 16
 _MESSAGE_COST = 6000.0  # In each round, on ONNX Runtime.
 
 

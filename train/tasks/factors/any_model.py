@@ -19,7 +19,6 @@ from graphkiln.runtime.errors import InputError
 from graphkiln.runtime.items.graphical_model import GraphicalModel
 from graphkiln.runtime.readers.text.records import ReadOptions, Record, field_name
 from graphkiln.runtime.schema import require
-from graphkiln.runtime.store.golden import INVENTED
 from graphkiln.runtime.tasks.factors.join_graph import join_graph
 from graphkiln.runtime.tasks.factors.map_codec import Familiar, MapCodec
 from graphkiln.runtime.tasks.tensors import Dims, dims_of
@@ -40,7 +39,6 @@ from graphkiln.train.tasks.factors.neural_max_product import (
 from graphkiln.train.tasks.factors.random_models import CLASSES, MOST_DEGREE, solved, unsolved
 
 _WITH_THE_VARIABLES = ("entries", "edges", "joints")  # The sizes that grow as a model does.
-_INVENTED_MODELS, _INVENTED_COST = (8, 128), 1e11  # The fewest and the most golden ones, and what they may cost.
 
 
 @dataclass(frozen=True)
@@ -172,12 +170,9 @@ class AnyModelTask(Task):
         for size in sorted({dims["variables"] for dims in shapes}):
             yield f"{size} variables", _on_variables(typical, [k % n for k in range(size)])
         yield "a ring", _invented(shapes[0], rng)
-        dims = max(shapes, key=lambda dims: self.cost("join", dims))
-        count = int(np.clip(_INVENTED_COST / self.cost("join", dims), *_INVENTED_MODELS))
-        yield from ((f"{INVENTED} model {k}", each) for k, each in enumerate(self.mixed(dims, count, rng)))
 
     def mixed(self, dims: Dims, count: int, rng: np.random.Generator) -> Iterator[GraphicalModel]:
-        """Up to `count` models of the training mix that fit. One family of models leaves many units asleep."""
+        """Up to `count` models of the training mix that fit."""
 
         def fits(model: GraphicalModel) -> bool:
             own = dims_of(self.codec.forms["join"], self.codec.encode(model))

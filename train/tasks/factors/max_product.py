@@ -27,7 +27,6 @@ from graphkiln.train.tasks.factors.task import FactorTask, random_scopes
 class MaxProductTask(FactorTask):
     """Of `model` only `repeats` is read: the number of iterations."""
 
-    invented_cases: ClassVar[int] = 0  # It has no units that could be asleep.
     name: ClassVar[str] = PotentialCodec.name
     encoding: PotentialCodec
 

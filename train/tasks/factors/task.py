@@ -57,7 +57,6 @@ class FactorTask(Task):
     DataSettings: ClassVar[type[Any]] = FactorData
     EvaluationSettings: ClassVar[type[Any]] = SplitChoice
     selection: ClassVar[tuple[str, ...]] = ("error_rate", "loss")
-    invented_cases: ClassVar[int] = 128
 
     model: FGNNConfig
     encoding: FactorCodec

@@ -32,27 +32,21 @@ def graph_edge_cases(
         yield f"{n} nodes", resized(min(by_size, key=lambda graph: abs(graph.num_nodes - n)), n)
 
 
-def covering_graphs(encoding: GraphEncoding, n: int, rng: np.random.Generator) -> Iterator[tuple[str, Graph]]:
-    """Invented graphs that between them have every label and degree, since a sample of the data lacks the rare ones.
-
-    Each label has a pair of nodes to itself, which fits the smallest bucket and lets no other win a maximum, and a
-    share of a graph of n nodes. Others have as many labels as they can, so that a large bucket needs few runs.
-    """
+def covering_graphs(
+    encoding: GraphEncoding, n: int, most: int, rng: np.random.Generator
+) -> Iterator[tuple[str, Graph]]:
+    """A few invented graphs of n nodes that have every label, and one of up to `most` that has every degree."""
     for name in ("node_labels", "edge_labels"):
         labels = np.array(getattr(encoding, name))
-        for label in labels:
-            for size, share in ((2, 1), (n, 0.3)):
-                own = getattr(graph := invented_graph(encoding, size, rng), name)
-                mixed = np.where(rng.random(len(own)) < share, label, own)
-                yield f"{name[:4]} label {label} in {size} nodes", _with_part(graph, name, mixed)
         for start in range(0, len(labels), max(1, n - 1)):
             own = getattr(graph := invented_graph(encoding, n, rng), name)
             mixed = labels[(start + np.arange(len(own))) % len(labels)]
             yield f"{name[:4]} labels from {labels[start]} on", _with_part(graph, name, mixed)
-    for degree in range(1, encoding.degrees):
-        graph = invented_graph(encoding, degree + 1, rng)
-        parts = {name: part if name in NODE_PARTS else part[:degree] for name, part in parts_of(graph).items()}
-        yield f"degree {degree}", Graph(degree + 1, [(0, k + 1) for k in range(degree)], **parts)
+    if (size := min(encoding.degrees, most)) > 1:
+        edges = [(i, j) for i in range(size) for j in range(i) if i + j >= size - 1]
+        parts = parts_of(invented_graph(encoding, size, rng)).items()
+        rows = {name: np.arange(size if name in NODE_PARTS else len(edges)) % len(part) for name, part in parts}
+        yield "every degree", Graph(size, edges, **{name: part[rows[name]] for name, part in parts})
     yield "one edge", invented_graph(encoding, 2, rng)
 
 

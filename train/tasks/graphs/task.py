@@ -157,16 +157,9 @@ class GraphTask(Task):
     def edge_cases(self, items: Sequence[Graph], shapes: Sequence[Dims]) -> Iterator[tuple[str, Graph]]:
         node_limits = sorted({dims["nodes"] for dims in shapes})
         yield from graph_edge_cases(items, node_limits, np.random.default_rng(0))
-        typical = int(np.median([graph.num_nodes for graph in items]))
-        for name, graph in covering_graphs(
-            self.encoding, min(max(2, typical), node_limits[-1]), np.random.default_rng(0)
-        ):
+        typical, rng = int(np.median([graph.num_nodes for graph in items])), np.random.default_rng(0)
+        for name, graph in covering_graphs(self.encoding, min(max(2, typical), node_limits[-1]), node_limits[-1], rng):
             yield f"{INVENTED}, with {name}", graph
-        # Sums grow with a graph, and with them the effect of a wrong weight. Half have labels in equal shares.
-        n, rng = min(max(2, 3 * typical // 2), node_limits[-1]), np.random.default_rng(1)
-        encodings = self.encoding, dataclasses.replace(self.encoding, node_label_counts=())
-        for k in range(min(len(items), 128) // 4):
-            yield f"{INVENTED} graph {k} of {n} nodes", invented_graph(encodings[k % 2], n, rng)
         for dims in {tuple(dims.values()): dims for dims in shapes if "rows1" in dims}.values():
             if full := graph_of_colours(self.codec, dims, rng):
                 yield f"{INVENTED}, to fill {dims['nodes']} nodes and {max(dims.values())} colours", full

@@ -97,7 +97,6 @@ class _Windows:
 
 @dataclass(frozen=True)
 class MotionTask(Task):
-    invented_cases: ClassVar[int] = 128
     name: ClassVar[str] = MotionCodec.name
     ModelSettings: ClassVar[type[Any]] = MotionConfig
     DataSettings: ClassVar[type[Any]] = MotionData

@@ -29,7 +29,7 @@ class _NoSettings:
 class TensorTask(Task):
     name: ClassVar[str] = "tensors"
     ModelSettings = DataSettings = EvaluationSettings = _NoSettings
-    invented_cases = fewest_for_a_spread = 8
+    fewest_for_a_spread = 8
     invented_numbers: ClassVar[float] = 2**19
     signature: TensorCodec
     smallest: dict[str, int] = field(default_factory=dict)

@@ -1,0 +1,136 @@
+"""Says where each array in a bundle's files comes from, by the steps that were noted while it was made."""
+
+import dataclasses
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from graphkiln.runtime.errors import CheckFailed
+from graphkiln.runtime.program import operators as o
+from graphkiln.runtime.program.iterations import Iteration
+from graphkiln.runtime.program.program import Program
+from graphkiln.runtime.program.steps import Notes, derived, digest
+from graphkiln.runtime.program.types import explain_place
+from graphkiln.runtime.store.bundle import ORIGINS
+from graphkiln.runtime.store.manifest import NAME
+from graphkiln.runtime.store.origins import SOURCE, Held, Origin, Origins, Reader, named_arrays
+
+_FEW_NUMBERS = 4096  # A factor or a shift that is no weight is written out, up to so many.
+
+
+def write_origins(bundle: Path, notes: Notes, files: Mapping[str, Program | None]) -> None:
+    """Of the ONNX `files`, each with the program that it was written from, if any."""
+    ledger = Ledger(bundle, notes)
+    for program in filter(None, dict.fromkeys(files.values())):
+        ledger.require_explained(program)
+    if None in files.values():
+        ledger.expect_traced()
+    for name, program in files.items():
+        ledger.add(name)
+        if program:
+            ledger.require_in(bundle / name, program)
+    (bundle / ORIGINS).write_text(ledger.text())
+
+
+class Ledger:
+    """It starts with the checkpoint, the encoding and the programs. What no steps give is recorded by its hash."""
+
+    def __init__(self, bundle: Path, notes: Notes) -> None:
+        self.bundle, self.notes, self.read = bundle, notes, Reader()
+        self.origins, self.files = list[Origin](), dict[str, Held]()
+        self._numbers, self._made, self._digests = dict[str, int](), dict[str, int | None](), dict[int, Any]()
+        self._weights, structure = self.read(bundle / SOURCE)
+        self._names = {self._digest(x): name for name, x in reversed(self._weights.items())}
+        self._given = notes.given | self._names.keys()
+        self.files[SOURCE] = Held({name: self._hashed(x) for name, x in self._weights.items()}, structure)
+        for file in (bundle / NAME, *sorted(bundle.glob("program/*"))):
+            self.add(file.relative_to(bundle).as_posix())
+        for name, x in named_arrays(bundle, self.read).items():  # The ONNX files are held to the program's constants.
+            if x.dtype.kind == "f" and x.any() and self._origin(x) is None:
+                self._names[self._digest(x)] = name
+        self._made.clear()
+
+    def add(self, name: str, file: Path | None = None) -> None:
+        arrays, structure = self.read(file := file or self.bundle / name)
+        if name.startswith("program/") and file.suffix == ".json":  # It reads in place the weights that it names.
+            text = file.read_text()
+            arrays = {key: x for key, x in self._weights.items() if json.dumps(key) in text}
+        held = {key: self._hashed(x) if (k := self._origin(x)) is None else k for key, x in arrays.items()}
+        self.files[name] = Held(held, structure)
+
+    def expect_traced(self) -> None:
+        """PyTorch's exporter notes no steps. It keeps a weight as it is or transposes it, and may round it."""
+        for x in (x for x in self._weights.values() if x.dtype.kind == "f"):
+            for to in ("float32", "float16", "bfloat16"):
+                derived("round", x, to=to), derived("round", x.T, to=to)
+
+    def require_explained(self, program: Program) -> None:
+        """Or a matrix that was spoilt on its way into the program would pass for one that PyTorch has computed."""
+
+        def is_explained(x: np.ndarray) -> bool:
+            if x.size in (1, *x.shape) or (key := self._digest(x)) in self._given:
+                return True
+            return bool((step := self.notes.first.get(key)) and all(map(is_explained, step.operands)))
+
+        for name, array in self._weights_of(program):
+            if not is_explained(array):
+                raise CheckFailed(f"the program has {name}, which the checkpoint does not give, so nothing was written")
+
+    def require_in(self, file: Path, program: Program) -> None:
+        """Or a weight that was spoilt on its way into the file would pass for a constant."""
+        waiting = list(reached := set(map(self._digest, self.read(file).arrays.values())))
+        while waiting:
+            reached |= (new := self.notes.read[waiting.pop()] - reached)
+            waiting += new
+        for name, array in self._weights_of(program):
+            if self._digest(array) not in reached:
+                raise CheckFailed(f"{file.name} does not hold {name}, bit for bit, so nothing was written")
+
+    def text(self) -> str:
+        return json.dumps(dataclasses.asdict(Origins(tuple(self.origins), self.files)), separators=(",", ":"))
+
+    def _weights_of(self, program: Program) -> Iterator[tuple[str, np.ndarray]]:
+        for op in program.ops:
+            arrays = {"weight": op.weight, "bias": op.bias} if type(op) in (o.Linear, o.LayerNorm) else {}  # type: ignore[attr-defined]
+            for part, x in zip(op.WEIGHTS, op.weights, strict=True) if isinstance(op, Iteration) else arrays.items():
+                if x.any():
+                    name = self._names.get(self._digest(x), "#")
+                    yield f"a {part} of {explain_place(op.place)}" if "#" in name else f"the weight {name}", x
+
+    def _origin(self, array: np.ndarray) -> int | None:
+        """None if no weight has a part in it."""
+        if (key := self._digest(array)) not in self._made:
+            self._made[key] = None
+            if name := self._names.get(key):
+                self._made[key] = self._number(Origin("weight", {"name": name}))
+            elif step := self.notes.first.get(key):
+                found = [(x, self._origin(x)) for x in step.operands]
+                if any(k is not None for _, k in found) and all(
+                    k is not None or x.size <= _FEW_NUMBERS for x, k in found
+                ):
+                    operands = tuple(self._values(x) if k is None else k for x, k in found)
+                    shapes = tuple(x.shape for x in step.operands)
+                    self._made[key] = self._number(Origin(step.name, step.settings, operands, shapes))
+        return self._made[key]
+
+    def _values(self, array: np.ndarray) -> int:
+        numbers = [repr(float(x)) for x in array.flat]  # JSON has no infinity.
+        return self._number(Origin("values", {"type": array.dtype.name, "numbers": numbers}))
+
+    def _hashed(self, array: np.ndarray) -> int:
+        return self._number(Origin("hash", {"digest": self._digest(array)}))
+
+    def _number(self, origin: Origin) -> int:
+        if (key := repr(origin)) not in self._numbers:
+            self._numbers[key] = len(self.origins)
+            self.origins.append(origin)
+        return self._numbers[key]
+
+    def _digest(self, array: np.ndarray) -> str:
+        """The array is kept, so that no other gets its id."""
+        if id(array) not in self._digests:
+            self._digests[id(array)] = digest(array), array
+        return str(self._digests[id(array)][0])

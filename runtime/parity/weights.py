@@ -1,0 +1,139 @@
+"""The exact check. Each array that a backend reads is computed again from the checkpoint, and compared bit for bit.
+
+No input takes part, so it sees the weights of units that no case wakes. It needs no PyTorch.
+"""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from graphkiln.runtime.errors import InputError, located
+from graphkiln.runtime.parity.failure import Failure
+from graphkiln.runtime.program.program import in_order
+from graphkiln.runtime.program.steps import derived, digest
+from graphkiln.runtime.schema import parse
+from graphkiln.runtime.store.bundle import ORIGINS, PROGRAM, PROGRAM_ARRAYS, Bundle
+from graphkiln.runtime.store.manifest import NAME
+from graphkiln.runtime.store.origins import SOURCE, Contents, Held, Origin, Origins, Reader, named_arrays
+
+
+@dataclass(frozen=True)
+class WeightCheck:
+    """Of the checkpoint's weights, so many were `recomputed` where a backend reads them.
+
+    The `hashed` ones reach it through int8's fit or through PyTorch's own arithmetic, or not at all. What was made of
+    them is compared with its hash from the export, as constants are.
+    """
+
+    recomputed: int
+    hashed: tuple[str, ...]
+    failures: tuple[Failure, ...] = field(repr=False)
+
+    def __str__(self) -> str:
+        if self.failures:
+            return "the weights or the operators are not those that were exported"
+        more = f", and {len(self.hashed)} more are unchanged since the export" * bool(self.hashed)
+        return f"{self.recomputed} weights are the checkpoint's, bit for bit{more}"
+
+
+def check_weights(bundle: Bundle, onnx: str | None) -> WeightCheck | None:
+    """Of the ONNX files in that precision; or without one, of the program. None for a bundle that has no origins."""
+    if not (origins := read_origins(bundle)):
+        return None
+    own = [name for name in origins.files if (onnx in name if onnx else name in (PROGRAM, PROGRAM_ARRAYS))]
+    return check_files(origins, bundle, {name: bundle.path / name for name in own})
+
+
+def read_origins(bundle: Bundle) -> Origins | None:
+    if (file := bundle.path / ORIGINS) not in bundle.stamps:
+        return None
+    with located(file):
+        return parse_origins(file.read_bytes())
+
+
+def parse_origins(text: str | bytes) -> Origins:
+    try:
+        return parse(Origins, json.loads(text))
+    except ValueError as error:
+        raise InputError(f"it is not valid JSON ({error}); export it again") from None
+
+
+def check_files(origins: Origins, bundle: Bundle, files: Mapping[str, Path]) -> WeightCheck:
+    """The `files` are by their names among the origins. The checkpoint and the encoding are always checked too."""
+    read, paths = Reader(), {SOURCE: bundle.path / SOURCE, NAME: bundle.path / NAME, **files}
+    check = _Check(origins.origins, named_arrays(bundle.path, read))
+    try:
+        found = [each for name, file in paths.items() for each in check.file(name, origins.files[name], read(file))]
+        reached = check.weights_of(k for name in files for k in origins.files[name].arrays.values())
+    except (LookupError, TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"its arrays' origins do not fit {bundle.path} ({error!r}); export it again") from None
+    finally:
+        bundle.require_unchanged()
+    weights = {name: x for name, x in read(paths[SOURCE]).arrays.items() if x.dtype.kind == "f"}
+    known = {digest(weights[name]) for name in reached if name in weights}  # Equal weights are one.
+    hashed = tuple(name for name, x in weights.items() if name not in reached and x.any() and digest(x) not in known)
+    return WeightCheck(len(weights) - len(hashed), hashed, tuple(found))
+
+
+class _Check:
+    def __init__(self, origins: Sequence[Origin], named: Mapping[str, np.ndarray]) -> None:
+        self.origins, self.expected = origins, _evaluator(origins, named)
+        self.named, self.seen = named, set[tuple[int, int]]()
+
+    def file(self, name: str, held: Held, contents: Contents) -> Iterator[Failure]:
+        if contents.structure != held.structure:
+            what = "the encoding or the scaling in" if name == NAME else "the structure of"
+            yield Failure(f"{what} {name} is not what export checked")
+        for key, array in contents.arrays.items():
+            if (k := held.arrays.get(key)) is not None and (k, id(array)) not in self.seen:
+                self.seen.add((k, id(array)))
+                yield from self._array(f"{key} in {name}", key, k, array)
+
+    def weights_of(self, roots: Iterable[int]) -> list[str]:
+        each = map(self.origins.__getitem__, in_order(roots, lambda k: self.origins[k].operands))
+        return [origin.settings["name"] for origin in each if origin.step == "weight"]
+
+    def _array(self, place: str, key: str, k: int, array: np.ndarray) -> Iterator[Failure]:
+        if self.origins[k].step == "hash":
+            if digest(array) != self.origins[k].settings["digest"]:
+                yield Failure(f"{place} is not the array that was exported", weight=key)
+            return
+        wanted, weights = self.expected(k).ravel(), self.weights_of([k])
+        if (wanted.dtype, wanted.size) != (array.dtype, array.size):
+            yield Failure(f"{place} has another size or type than the weight {weights[0]} gives", weight=weights[0])
+        elif (wrong := np.flatnonzero(_differ(array.ravel(), wanted))).size:
+            first = wrong[0]
+            weight = next((name for name in weights if self._comes_from(name, k, first)), weights[0])
+            yield Failure(
+                f"the weight {weight} is wrong in {wrong.size:,} of the {array.size:,} numbers of {place}: the first "
+                f"is {float(array.flat[first]):.9g}, and the checkpoint gives {float(wanted[first]):.9g}",
+                weight=weight,
+            )
+
+    def _comes_from(self, name: str, k: int, position: int) -> bool:
+        """An array may be several weights, joined."""
+        marked = _evaluator(self.origins, {**self.named, name: np.full_like(self.named[name], np.nan)})
+        return bool(np.isnan(marked(k).flat[position]))
+
+
+def _evaluator(origins: Sequence[Origin], named: Mapping[str, np.ndarray]) -> Callable[[int], np.ndarray]:
+    @cache
+    def value(k: int) -> np.ndarray:
+        origin = origins[k]
+        if origin.step == "weight":
+            return named[origin.settings["name"]]
+        if origin.step == "values":
+            return np.array(origin.settings["numbers"], float).astype(origin.settings["type"])
+        operands = (value(j).reshape(shape) for j, shape in zip(origin.operands, origin.shapes, strict=True))
+        return derived(origin.step, *operands, **origin.settings)
+
+    return value
+
+
+def _differ(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Machines differ in which NaN their arithmetic gives."""
+    return np.asarray((a != b) & ((a == a) | (b == b)))
