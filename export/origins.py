@@ -3,6 +3,7 @@
 import dataclasses
 import json
 from collections.abc import Iterator, Mapping
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -26,12 +27,7 @@ def write_origins(bundle: Path, notes: Notes, files: Mapping[str, Program | None
     ledger = Ledger(bundle, notes)
     for program in filter(None, dict.fromkeys(files.values())):
         ledger.require_explained(program)
-    if None in files.values():
-        ledger.expect_traced()
-    for name, program in files.items():
-        ledger.add(name)
-        if program:
-            ledger.require_in(bundle / name, program)
+    ledger.add_onnx({name: (bundle / name, program) for name, program in files.items()})
     (bundle / ORIGINS).write_text(ledger.text())
 
 
@@ -39,7 +35,7 @@ class Ledger:
     """It starts with the checkpoint, the encoding and the programs. What no steps give is recorded by its hash."""
 
     def __init__(self, bundle: Path, notes: Notes) -> None:
-        self.bundle, self.notes, self.read = bundle, notes, Reader()
+        self.notes, self.read = notes, Reader()
         self.origins, self.files = list[Origin](), dict[str, Held]()
         self._numbers, self._made, self._digests = dict[str, int](), dict[str, int | None](), dict[int, Any]()
         self._weights, structure = self.read(bundle / SOURCE)
@@ -47,25 +43,30 @@ class Ledger:
         self._given = notes.given | self._names.keys()
         self.files[SOURCE] = Held({name: self._hashed(x) for name, x in self._weights.items()}, structure)
         for file in (bundle / NAME, *sorted(bundle.glob("program/*"))):
-            self.add(file.relative_to(bundle).as_posix())
+            self._add(file.relative_to(bundle).as_posix(), file)
         for name, x in named_arrays(bundle, self.read).items():  # The ONNX files are held to the program's constants.
             if x.dtype.kind == "f" and x.any() and self._origin(x) is None:
                 self._names[self._digest(x)] = name
         self._made.clear()
 
-    def add(self, name: str, file: Path | None = None) -> None:
-        arrays, structure = self.read(file := file or self.bundle / name)
+    def _add(self, name: str, file: Path) -> None:
+        arrays, structure = self.read(file)
         if name.startswith("program/") and file.suffix == ".json":  # It reads in place the weights that it names.
             text = file.read_text()
             arrays = {key: x for key, x in self._weights.items() if json.dumps(key) in text}
         held = {key: self._hashed(x) if (k := self._origin(x)) is None else k for key, x in arrays.items()}
         self.files[name] = Held(held, structure)
 
-    def expect_traced(self) -> None:
+    def add_onnx(self, files: Mapping[str, tuple[Path, Program | None]]) -> None:
         """PyTorch's exporter notes no steps. It keeps a weight as it is or transposes it, and may round it."""
-        for x in (x for x in self._weights.values() if x.dtype.kind == "f"):
-            for to in ("float32", "float16", "bfloat16"):
-                derived("round", x, to=to), derived("round", x.T, to=to)
+        if any(program is None for _, program in files.values()):
+            for x, to in product(self._weights.values(), ("float32", "float16", "bfloat16")):
+                if x.dtype.kind == "f":
+                    derived("round", x, to=to), derived("round", x.T, to=to)
+        for name, (file, program) in files.items():
+            self._add(name, file)
+            if program:
+                self._require_in(file, program)
 
     def require_explained(self, program: Program) -> None:
         """Or a matrix that was spoilt on its way into the program would pass for one that PyTorch has computed."""
@@ -79,7 +80,7 @@ class Ledger:
             if not is_explained(array):
                 raise CheckFailed(f"the program has {name}, which the checkpoint does not give, so nothing was written")
 
-    def require_in(self, file: Path, program: Program) -> None:
+    def _require_in(self, file: Path, program: Program) -> None:
         """Or a weight that was spoilt on its way into the file would pass for a constant."""
         waiting = list(reached := set(map(self._digest, self.read(file).arrays.values())))
         while waiting:
@@ -87,7 +88,7 @@ class Ledger:
             waiting += new
         for name, array in self._weights_of(program):
             if self._digest(array) not in reached:
-                raise CheckFailed(f"{file.name} does not hold {name}, bit for bit, so nothing was written")
+                raise CheckFailed(f"an ONNX file does not hold {name}, bit for bit, so nothing was written")
 
     def text(self) -> str:
         return json.dumps(dataclasses.asdict(Origins(tuple(self.origins), self.files)), separators=(",", ":"))

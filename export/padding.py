@@ -20,12 +20,12 @@ from torch.utils._pytree import tree_leaves
 from graphkiln.export.onnx.writers import program_writer
 from graphkiln.export.trials import answering_alike
 from graphkiln.runtime.errors import CheckFailed, WorkFailed
-from graphkiln.runtime.parity.comparison import FP32_TOLERANCE, compare, measure_spread
+from graphkiln.runtime.parity.comparison import compare, measure_spread
 from graphkiln.runtime.program.program import Program
 from graphkiln.runtime.program.types import Declined
 from graphkiln.runtime.progress import Report
 from graphkiln.runtime.store.bundle import Bucket
-from graphkiln.runtime.store.golden import Case
+from graphkiln.runtime.store.golden import FP32_TOLERANCE, Case
 from graphkiln.runtime.tasks.tensors import Dims, Tensors, cover, dims_of, pad
 from graphkiln.train.checkpoint import Checkpoint
 from graphkiln.train.networks.base import Network

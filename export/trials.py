@@ -12,12 +12,12 @@ from graphkiln.export.capture.raising import raise_network
 from graphkiln.export.capture.sizes import first_difference, with_sizes_of_one_at_least
 from graphkiln.export.cases.choice import invented_records, make_cases
 from graphkiln.export.cases.steadiness import steady
-from graphkiln.runtime.parity.comparison import FP32_TOLERANCE, compare
+from graphkiln.runtime.parity.comparison import compare
 from graphkiln.runtime.program.interpreter import answer
 from graphkiln.runtime.program.program import Program
 from graphkiln.runtime.program.types import Declined
 from graphkiln.runtime.progress import Report
-from graphkiln.runtime.store.golden import Case
+from graphkiln.runtime.store.golden import FP32_TOLERANCE, Case
 from graphkiln.runtime.tasks.codec import Codec
 from graphkiln.runtime.tasks.tensors import Dims, Tensors, dims_of
 from graphkiln.train.checkpoint import Checkpoint

@@ -61,7 +61,7 @@ def write_network(
         blocks = writer.blocks
         for bucket in shapes:
             weights.save(writer.write(bucket), folder / (name := onnx_name(bucket, precision)))
-            files[name] = own and source
+            files[name] = writer.program
         if writer.any_shape and form == buckets[0].form:
             weights.save(writer.any_shape, folder / (name := any_shape_name(precision)))
             files[name] = None

@@ -9,12 +9,14 @@ from graphkiln.runtime.model import Model, load
 from graphkiln.runtime.parity.check import ParityReport
 from graphkiln.runtime.parity.verification import Verification, verify
 from graphkiln.runtime.readers.settings import reading
+from graphkiln.runtime.releases.comparison import Comparison, compare
 from graphkiln.runtime.tasks.dataset import Dataset, read_factor_graphs, read_graphs
 
 __all__ = [
     "BackendUnavailable",
     "CheckFailed",
     "Clip",
+    "Comparison",
     "Dataset",
     "FactorGraph",
     "Graph",
@@ -25,6 +27,7 @@ __all__ = [
     "ParityReport",
     "Verification",
     "Word",
+    "compare",
     "load",
     "read_factor_graphs",
     "read_graphs",

@@ -47,7 +47,7 @@ def evaluate(
     With `gating` the scores decide a release, so data that may well be the training data is refused.
     """
     task, splits = read_task(path), read_splits(source or path)
-    if source and _weights(source) != _weights(path):
+    if source and weights_hash(source) != weights_hash(path):
         raise InputError(f"{source} has other weights than {path}; give the checkpoint that it was exported from")
     chosen = parse(task.EvaluationSettings, dict(settings))
     with ExitStack() as stack:
@@ -65,7 +65,7 @@ def evaluate(
         scores = tuple(task.evaluate(predict, chosen, data, options, splits))
     split = scores[0].condition.get("split") if scores and splits else None
     if split == "all" and "split" not in settings and splits:
-        _doubt_all(path, data, splits, scores[0].items, gating=gating)
+        doubt_all(path, data, splits, scores[0].items, gating=gating)
     own = [score for score in scores if score.method == "model"]
     for other in beside:
         alone = {**settings, "baselines": False} if hasattr(chosen, "baselines") else settings
@@ -79,7 +79,7 @@ def evaluate(
     return Evaluation(task.name, backend, scores)
 
 
-def _doubt_all(path: Path, data: Path | None, splits: Splits, items: int, *, gating: bool) -> None:
+def doubt_all(path: Path, data: Path | None, splits: Splits, items: int, *, gating: bool) -> None:
     """No training item was found in the data. That proves something only where their digests are at hand."""
     if not (seen := splits.seen):
         doubt = f"{path} is from a release that kept no record of its training items, so {data} may hold them"
@@ -102,7 +102,7 @@ def _chosen_by(splits: Splits | None, split: str | None) -> object:
     return getattr(splits, "seen" if split == "unseen" else split or "all", None)
 
 
-def _weights(path: Path) -> str:
+def weights_hash(path: Path) -> str:
     return sha256(_folder(path) / WEIGHTS)
 
 

@@ -18,7 +18,7 @@ from graphkiln.runtime.tasks.codec import Codec
 from graphkiln.runtime.tasks.registry import registered
 from graphkiln.train.data.batches import Batch, Batches, Collator, Shuffled
 from graphkiln.train.data.seen import Seen
-from graphkiln.train.data.splits import Splits, read_splits
+from graphkiln.train.data.splits import Splits, choose_split, read_splits
 from graphkiln.train.exporting import Cases, Shapes
 from graphkiln.train.networks.base import Network
 from graphkiln.train.settings import TrainSettings
@@ -121,6 +121,14 @@ class Task(Shapes, Cases):
         self, predict: Predict, settings: Any, path: Path | None, options: ReadOptions, splits: Splits | None
     ) -> Iterator[Score]:
         """The model's scores, and its baselines' on the same items."""
+
+    def to_compare(self, path: Path, options: ReadOptions, count: int) -> list[Record]:
+        """The items on which two releases are compared."""
+        return self.examples(path, options, count)
+
+    def unseen(self, records: list[Record], splits: Splits) -> list[Record]:
+        """Those of them that training has not learnt from."""
+        return choose_split(records, splits, "auto")[1]
 
     # A structure that is no part of the checkpoint.
 

@@ -28,7 +28,7 @@ _INVENTED_CASES, _FEWEST_INVENTED, _INVENTED_SIZES = 32, 8, 16
 def cases_for_a_tolerance(task: Task, sizes: dict[str, list[Dims]]) -> int:
     """How many real ones to check. A network that takes long on each gets fewer."""
     form, own = next(iter(sizes.items()))
-    return int(np.clip(_WORK / max(1.0, np.mean([task.cost(form, dims) for dims in own])), _INVENTED_CASES, REAL_CASES))
+    return int(np.clip(_WORK / (1 + np.mean([task.cost(form, dims) for dims in own])), _INVENTED_CASES, REAL_CASES))
 
 
 def choose_cases(

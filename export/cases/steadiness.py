@@ -11,8 +11,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from graphkiln.runtime.errors import GraphkilnWarning
-from graphkiln.runtime.parity.comparison import FP32_TOLERANCE, compare
-from graphkiln.runtime.store.golden import INVENTED, Case
+from graphkiln.runtime.parity.comparison import compare
+from graphkiln.runtime.store.golden import FP32_TOLERANCE, INVENTED, Case
 from graphkiln.train.checkpoint import Checkpoint
 from graphkiln.train.original import Original
 

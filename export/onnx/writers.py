@@ -32,12 +32,13 @@ class Writer:
     write: Callable[[Bucket], ir.Model]
     blocks: tuple[str, ...] = ()
     any_shape: ir.Model | None = None  # A traced one, with symbolic sizes.
+    program: Program | None = None  # That it writes from, unless it is traced.
 
 
 def lean_writer(program: Program, codec: Codec, sample: Bucket, precision: str) -> Writer | None:
     """For the form of that bucket."""
     if rounds := Rounds.of(program, codec):
-        return Writer(partial(decoder_graph, rounds), BLOCKS)
+        return Writer(partial(decoder_graph, rounds), BLOCKS, program=program)
     if precision not in TYPES:
         return None
     with suppress(Declined):
@@ -52,7 +53,7 @@ def program_writer(program: Program, codec: Codec, sample: Bucket, precision: st
         lean_graph, for_onnx(program, layout, precision), layout, codec.output, precision=precision, own=own, met={}
     )
     write(sample)
-    return Writer(write, tuple(f"block{k}" for k in range(len(program.blocks))))
+    return Writer(write, tuple(f"block{k}" for k in range(len(program.blocks))), program=program)
 
 
 def onnx_program(precision: str) -> str:

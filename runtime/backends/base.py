@@ -17,6 +17,7 @@ from graphkiln.runtime.limits import check_held
 from graphkiln.runtime.readers.text.records import attempt
 from graphkiln.runtime.store.bundle import Bundle
 from graphkiln.runtime.store.engines import EngineKey
+from graphkiln.runtime.store.golden import Case
 from graphkiln.runtime.tasks.tensors import Dims, Tensors, places_of_axes
 
 T = TypeVar("T")
@@ -29,6 +30,9 @@ class Backend(ABC):
     name: ClassVar[str]
     survives_fork: ClassVar[bool] = True  # By opening everything again.
     emulated = False  # Whether it, or its device, only stands in for the real one.
+    file: Path | None = None  # One ONNX file that it runs in place of the bundle's, and that file's `origins`.
+    origins = ""
+    complaints: list[str]  # What it has itself found wrong, for the parity check.
     network_seconds = 0.0  # Spent in the network so far, for the benchmark.
 
     def __init__(self, bundle: Bundle, precision: str, threads: int | None, engines: Path | None = None) -> None:
@@ -39,6 +43,7 @@ class Backend(ABC):
         self._opened: dict[Hashable, Any] = {}
         self._opening = threading.RLock()
         self._closed = self._stranded = False
+        self.complaints = []
         with _LIVING_LOCK:
             _LIVING.add(self)
 
@@ -80,6 +85,10 @@ class Backend(ABC):
         raw = self.run_encoded([tensors for _, (tensors, _) in held]) if held else []
         finished = [self.codec.finish(x, dims, row, own) for (x, (own, dims)), row in zip(held, raw, strict=True)]
         return _merged(encoded, finished)
+
+    def fitting(self, cases: Sequence[Case]) -> Sequence[Case]:
+        """Those of the bundle's that it takes."""
+        return cases
 
     def answer_compiled(self, items: list[Any]) -> np.ndarray | None:
         """All items' outputs through the host path; None if any item or output is unusual, or there is no such path."""

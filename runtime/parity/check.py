@@ -8,7 +8,6 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from graphkiln.runtime.backends import reads_onnx
 from graphkiln.runtime.backends.base import Backend
 from graphkiln.runtime.backends.routing import Forms
 from graphkiln.runtime.backends.static import StaticBackend
@@ -17,7 +16,7 @@ from graphkiln.runtime.parity.comparison import Deviation, compare
 from graphkiln.runtime.parity.criteria import TaskError, agreement, as_at_export, judge, mean_error, wrong_cases
 from graphkiln.runtime.parity.failure import Failure
 from graphkiln.runtime.parity.fingerprints import Fingerprints
-from graphkiln.runtime.parity.weights import WeightCheck, check_weights
+from graphkiln.runtime.parity.weights import WeightCheck, weights_of
 from graphkiln.runtime.schema import require
 from graphkiln.runtime.store.bundle import OUTPUT, Bucket
 from graphkiln.runtime.store.golden import Case
@@ -90,7 +89,7 @@ def check_parity(
             f"{precision} was exported with a budget of {manifest.budget:g}, and the bundle's invented cases have no "
             "labels to check a smaller one on; pass --data too"
         )
-    weights = check_weights(backend.bundle, precision if reads_onnx(backend.name) else None) if every_bucket else None
+    weights, cases = weights_of(backend) if every_bucket else None, backend.fitting(cases)
     items = [_encoded(backend, case) for case in cases]
     routed = deviations(backend, cases, spread)
     alone = [deviation for case in cases[::-_ONE_ALONE_IN] for deviation in deviations(backend, [case], spread)]
@@ -98,7 +97,7 @@ def check_parity(
     verdict = judge(codec, precision, [routed[k] for k in real], [_size(items[k]) for k in real], budget)
     failures = list(weights.failures[: _MOST_FAILURES // 2] if weights else ())
     failures += [] if real else [Failure("there are no typical cases, so nothing was compared")]
-    failures += map(Failure, verdict.complaints)
+    failures += map(Failure, [*verdict.complaints, *backend.complaints[:3]])
     failures += _misnamed(codec, cases)
 
     bucket_errors, blocks, homes = {}, dict[str | None, str | None](), dict[int, str]()

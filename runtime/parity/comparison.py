@@ -6,10 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from graphkiln.runtime.store.golden import Case
+from graphkiln.runtime.store.golden import FP32_TOLERANCE, Case
 from graphkiln.runtime.tasks.codec import Codec
-
-FP32_TOLERANCE = 1e-4
 
 # An output that hardly varies is still rounded in proportion to the size of the network's outputs.
 _SPREAD_FLOOR = 0.05

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from graphkiln.runtime.parity.comparison import FP32_TOLERANCE, Deviation
-from graphkiln.runtime.store.golden import Case
+from graphkiln.runtime.parity.comparison import Deviation
+from graphkiln.runtime.store.golden import FP32_TOLERANCE, Case
 from graphkiln.runtime.tasks.codec import Codec
 
 DEFAULT_BUDGET = 0.02

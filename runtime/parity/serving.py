@@ -40,7 +40,7 @@ def note_report(backend: Backend, report: ParityReport, budget: float | None = N
     """
     looser = 0.0 if budget is None else budget - backend.bundle.manifest.budget
     settled = looser <= 0 if not report.failures else looser >= 0 or any(each.case for each in report.failures)
-    if settled and backend.name in BACKENDS and (not backend.emulated or is_stand_in()):
+    if settled and backend.name in BACKENDS and not backend.file and (not backend.emulated or is_stand_in()):
         write_note(backend.bundle, _note(backend, report.anonymous_reason, on_data=on_data))
 
 

@@ -14,7 +14,8 @@ from graphkiln.runtime.backends.cpu import cpu_name
 from graphkiln.runtime.backends.native.cuda.library import import_triton
 from graphkiln.runtime.errors import BackendUnavailable, InputError
 from graphkiln.runtime.parity.audit import GOLDEN_CASES, Audit, audit
-from graphkiln.runtime.parity.check import Failure, ParityReport, check_parity
+from graphkiln.runtime.parity.check import ParityReport, check_parity
+from graphkiln.runtime.parity.failure import Failure
 from graphkiln.runtime.parity.fingerprints import Fingerprints
 from graphkiln.runtime.parity.readings import other_readings
 from graphkiln.runtime.parity.serving import note_report
@@ -62,6 +63,7 @@ def verify(
     emulate: bool = False,
     data: str | os.PathLike[str] | Sequence[object] | None = None,
     original: object = None,
+    against: str | os.PathLike[str] | None = None,
 ) -> Verification:
     """Check a bundle against its golden cases: by default on every backend and precision that can run here.
 
@@ -71,16 +73,28 @@ def verify(
 
     `data`, a file or a list of items, is checked in place of the golden cases. That needs PyTorch. For a bundle of your
     own module it needs that module too, as `original`.
+
+    `against` is a bundle or a checkpoint whose answers count as right, in place of the original's. If `path` is a file
+    that `graphkiln onnx` wrote, it is required, and is that file's bundle.
     """
-    bundle = open_bundle(path)
-    backends = backends_to_verify(bundle, backend, precision, threads, engine_dir, emulate=emulate)
-    if data is None and original is None:
-        return verify_each(bundle, backends, golden_check(bundle, budget), require)
     if data is not None and not (data := Path(data) if isinstance(data, str | os.PathLike) else list(data)):
         raise InputError("data holds no items; give at least one")
+    bundle, file, other = open_to_verify(Path(path), None if against is None else Path(against))
+    backends = backends_to_verify(bundle, backend, precision, threads, engine_dir, emulate=emulate, file=file)
+    if data is None and original is None and other is None:
+        return verify_each(bundle, backends, golden_check(bundle, budget), require, file=file)
     references = import_module("graphkiln.export.references")  # By name, since all else here works without PyTorch.
-    check = references.check_against(bundle, None, data, ReadOptions(), budget, silent, original)
-    return verify_each(bundle, backends, check, require, references.describe_reference(None, data))
+    check = references.check_against(bundle, other, data, ReadOptions(), budget, silent, original)
+    return verify_each(bundle, backends, check, require, references.describe_reference(other, data), file=file)
+
+
+def open_to_verify(path: Path, against: Path | None) -> tuple[Bundle, Path | None, Path | None]:
+    """The bundle; one ONNX file to check in its place; and another model whose answers count as right."""
+    if path.suffix.lower() != ".onnx" or path.is_dir():
+        return open_bundle(path), None, against
+    if against is None:
+        raise InputError(f"{path} holds no golden cases; give the bundle that it was written from, with --against")
+    return open_bundle(against), path, None
 
 
 def golden_check(bundle: Bundle, budget: float | None) -> Callable[[Backend], ParityReport]:
@@ -103,8 +117,12 @@ def backends_to_verify(
     *,
     emulate: bool = False,
     report: Report = silent,
+    file: Path | None = None,
 ) -> Iterator[Backend | NotRun]:
     """No CPU backend shows what a GPU makes of an fp16 or bf16 file, so "all" includes the emulation."""
+    if file:
+        yield _single_file(bundle, file, name, precision, threads, emulate=emulate)
+        return
     if emulate:
         yield from _interpreted(bundle, name, precision, report)
         return
@@ -122,6 +140,19 @@ def backends_to_verify(
                 yield NotRun(EMULATION, chosen, "it needs the package onnx-ir; run pip install onnx-ir")
             else:
                 yield Emulation(bundle, chosen, threads)
+
+
+def _single_file(
+    bundle: Bundle, file: Path, name: str, precision: str | None, threads: int | None, *, emulate: bool
+) -> Backend:
+    from graphkiln.runtime.backends.onnxruntime.single_file import SingleFileRunner
+
+    if emulate or name not in (ALL, SingleFileRunner.name):
+        raise InputError(f"one ONNX file is checked on {SingleFileRunner.name}; leave out --backend and --emulate")
+    runner = SingleFileRunner(bundle, file, threads)
+    if precision not in (None, runner.precision):
+        raise InputError(f"{file} is in {runner.precision}, not {precision}; leave out --precision")
+    return runner
 
 
 def _interpreted(bundle: Bundle, name: str, precision: str | None, report: Report) -> Iterator[Backend]:
@@ -144,6 +175,8 @@ def verify_each(
     check: Callable[[Backend], ParityReport],
     require: str | Sequence[str] = (),
     reference: str = GOLDEN_CASES,
+    *,
+    file: Path | None = None,
 ) -> Verification:
     required = [require] if isinstance(require, str) else require
     for name in required:
@@ -175,6 +208,5 @@ def verify_each(
     problems += filter(None, [other_readings(bundle)])
     failed = problems or any(result.status == "failed" for result in results)
     status: Any = "failed" if failed else "emulated" if emulated else "passed"
-    return Verification(
-        str(bundle.path), status, tuple(results), tuple(problems), audit(bundle, reference, results, identities)
-    )
+    record = audit(bundle, reference, results, identities, file)
+    return Verification(str(file or bundle.path), status, tuple(results), tuple(problems), record)

@@ -11,6 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
+from graphkiln.runtime.backends import reads_onnx
+from graphkiln.runtime.backends.base import Backend
 from graphkiln.runtime.errors import InputError, located
 from graphkiln.runtime.parity.failure import Failure
 from graphkiln.runtime.program.program import in_order
@@ -18,7 +20,7 @@ from graphkiln.runtime.program.steps import derived, digest
 from graphkiln.runtime.schema import parse
 from graphkiln.runtime.store.bundle import ORIGINS, PROGRAM, PROGRAM_ARRAYS, Bundle
 from graphkiln.runtime.store.manifest import NAME
-from graphkiln.runtime.store.origins import SOURCE, Contents, Held, Origin, Origins, Reader, named_arrays
+from graphkiln.runtime.store.origins import SINGLE_FILE, SOURCE, Contents, Held, Origin, Origins, Reader, named_arrays
 
 
 @dataclass(frozen=True)
@@ -40,29 +42,44 @@ class WeightCheck:
         return f"{self.recomputed} weights are the checkpoint's, bit for bit{more}"
 
 
+def weights_of(backend: Backend) -> WeightCheck | None:
+    """An engine hides its weights, so the files that it was built from are checked in its place."""
+    if backend.file:
+        with located(backend.file):
+            return _check_files(_parsed(backend.origins), backend.bundle, {SINGLE_FILE: backend.file})
+    return check_weights(backend.bundle, backend.precision if reads_onnx(backend.name) else None)
+
+
 def check_weights(bundle: Bundle, onnx: str | None) -> WeightCheck | None:
     """Of the ONNX files in that precision; or without one, of the program. None for a bundle that has no origins."""
-    if not (origins := read_origins(bundle)):
+    if not (origins := _read_origins(bundle)):
         return None
     own = [name for name in origins.files if (onnx in name if onnx else name in (PROGRAM, PROGRAM_ARRAYS))]
-    return check_files(origins, bundle, {name: bundle.path / name for name in own})
+    return _check_files(origins, bundle, {name: bundle.path / name for name in own})
 
 
-def read_origins(bundle: Bundle) -> Origins | None:
+def recompute_all(bundle: Bundle) -> None:
+    if stored := _read_origins(bundle):
+        value = _evaluator(stored.origins, named_arrays(bundle.path, Reader()))
+        for k in (k for k, origin in enumerate(stored.origins) if origin.operands):
+            value(k)
+
+
+def _read_origins(bundle: Bundle) -> Origins | None:
     if (file := bundle.path / ORIGINS) not in bundle.stamps:
         return None
     with located(file):
-        return parse_origins(file.read_bytes())
+        return _parsed(file.read_bytes())
 
 
-def parse_origins(text: str | bytes) -> Origins:
+def _parsed(text: str | bytes) -> Origins:
     try:
         return parse(Origins, json.loads(text))
     except ValueError as error:
         raise InputError(f"it is not valid JSON ({error}); export it again") from None
 
 
-def check_files(origins: Origins, bundle: Bundle, files: Mapping[str, Path]) -> WeightCheck:
+def _check_files(origins: Origins, bundle: Bundle, files: Mapping[str, Path]) -> WeightCheck:
     """The `files` are by their names among the origins. The checkpoint and the encoding are always checked too."""
     read, paths = Reader(), {SOURCE: bundle.path / SOURCE, NAME: bundle.path / NAME, **files}
     check = _Check(origins.origins, named_arrays(bundle.path, read))

@@ -11,6 +11,7 @@ import numpy as np
 
 from graphkiln.runtime.tasks.codec import Codec
 
+FP32_TOLERANCE = 1e-4  # Of an output's spread.
 INVENTED = "invented"  # Starts the name of a case that is drawn at random, and not made from another.
 # What a case is held to. Only where an iteration makes rounding grow is it less than its outputs.
 Held = Literal["outputs", "decisions", "errors"]

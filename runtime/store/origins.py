@@ -14,6 +14,7 @@ from graphkiln.runtime.store.bundle import CHECKPOINT
 from graphkiln.runtime.store.manifest import NAME, WEIGHTS
 
 SOURCE = f"{CHECKPOINT}/{WEIGHTS}"
+SINGLE_FILE = "the ONNX file"  # Its name among the origins that it holds itself.
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class Reader:
 
         if file.suffix == ".json":  # Of a manifest, only the encoding and the scaling are computed with.
             value = json.loads(file.read_bytes())
-            arrays, rest = {}, json.dumps(value["codec"] if file.name == NAME else value).encode()
+            arrays, rest = dict[str, np.ndarray](), json.dumps(value["codec"] if file.name == NAME else value).encode()
         else:
             arrays, rest = (
                 (safetensors.numpy.load_file(file), b"") if file.suffix == ".safetensors" else self._onnx(file)

@@ -18,9 +18,8 @@ from onnx import numpy_helper
 from graphkiln.export import export
 from graphkiln.export.cases.steadiness import steady
 from graphkiln.runtime import Word, load, verify
-from graphkiln.runtime.parity.comparison import FP32_TOLERANCE
 from graphkiln.runtime.store.bundle import open_bundle
-from graphkiln.runtime.store.golden import Case
+from graphkiln.runtime.store.golden import FP32_TOLERANCE, Case
 from graphkiln.train.checkpoint import read_checkpoint
 from graphkiln.train.tasks.decoding.golden import invented_rounds
 from samples import write_bvh

@@ -22,7 +22,9 @@ from graphkiln.tools.console import complain
 from graphkiln.tools.options import with_reading_flags
 
 # Each has a file here, and imports PyTorch only when it runs, so that the others start fast and work without it.
-_COMMANDS = "demo train import_ export build verify predict evaluate bench inspect doctor distinguish solve triton onnx"
+_COMMANDS = (
+    "demo train import_ export build verify compare predict evaluate bench inspect doctor distinguish solve triton onnx"
+)
 _EXTRAS = {
     "torch": "train",
     "onnxscript": "train",
@@ -43,7 +45,7 @@ _NO_MEMORY = re.compile(
 _BUG, _CLOSED_PIPE = 4, 141  # The second is a shell's status for a program that SIGPIPE ends.
 
 app = typer.Typer(
-    help="Train higher-order graph networks, export them to static ONNX and TensorRT, and prove parity.",
+    help="Train higher-order graph networks, export them to static ONNX and TensorRT, and check parity.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

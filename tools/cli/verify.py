@@ -4,14 +4,19 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from typer import Option
+from typer import Argument, Option
 
 from graphkiln.export.references import check_against, describe_reference
 from graphkiln.runtime.backends import ALL, NotRun
-from graphkiln.runtime.parity.audit import GOLDEN_CASES
+from graphkiln.runtime.parity.audit import GOLDEN_CASES, audit
 from graphkiln.runtime.parity.check import ParityReport
-from graphkiln.runtime.parity.verification import Verification, backends_to_verify, golden_check, verify_each
-from graphkiln.runtime.store.bundle import open_bundle
+from graphkiln.runtime.parity.verification import (
+    Verification,
+    backends_to_verify,
+    golden_check,
+    open_to_verify,
+    verify_each,
+)
 from graphkiln.tools import options as flags
 from graphkiln.tools.console import print_json, progress, say
 from graphkiln.tools.formatting import counted
@@ -24,9 +29,9 @@ def show_parity(report: ParityReport | NotRun) -> None:
         return say(f"parity not run: {report.backend}, {report.precision}: {report.reason}")
     size = f"{report.cases} cases" + f", {counted(report.buckets, 'bucket')}" * bool(report.buckets)
     say(f"parity {report.status}: {report.backend}, {report.precision}, {size}")
-    say(f"  largest error {report.max_error:.2g} standard deviations; required: {report.criterion}")
+    say(f"  tested: largest error {report.max_error:.2g} standard deviations; required: {report.criterion}")
     if report.weights:
-        say(f"  {report.weights}")
+        say(f"  exact: {report.weights}")
     for name, pair in report.task_errors.items():
         say(f"  {name}: {pair.bundle:.5g}; the original's: {pair.original:.5g}")
     for failure in report.failures:
@@ -43,13 +48,17 @@ def show_verification(result: Verification) -> None:
 
 
 def verify(
-    bundle: flags.BundlePath,
+    bundle: Annotated[Path, Argument(metavar="BUNDLE", help="A bundle, or a file that `onnx` wrote.")],
     backend: flags.Backends = ALL,
     require: Annotated[
         list[str] | None, Option(metavar="BACKEND", help="Fail if this backend did not run. Repeatable.")
     ] = None,
     against: Annotated[
-        Path | None, Option(metavar="OTHER", help="Compare with this bundle or checkpoint, in place of the original.")
+        Path | None,
+        Option(
+            metavar="OTHER",
+            help="A bundle or a checkpoint to compare with. For an ONNX file, its bundle.",
+        ),
     ] = None,
     data: flags.Data = None,
     module: flags.Module = "",
@@ -74,24 +83,30 @@ def verify(
 ) -> None:
     """Check that a bundle answers as the PyTorch original does: on its golden cases, or (with PyTorch) on --data."""
     options = flags.read_options(label_map, ignore, smiles_column=smiles_column)
-    for file in reports or ():
-        report_files.check_report(file, force=force, bundle=bundle)
-    with report_files.reporting_errors(bundle, reports or ()), progress() as report:
-        opened = open_bundle(bundle)
+    report_files.check_reports(reports := reports or [], Verification, force=force, inputs=[bundle, against, data])
+
+    def failed(error: str) -> Verification:
+        return Verification(str(bundle), "failed", (), (error,), audit(None, None, (), {}))
+
+    with report_files.reporting_errors(reports, failed), progress() as report:
+        opened, single, against = open_to_verify(bundle, against)
         if data:
-            check_data_sample(bundle, data, options)
+            check_data_sample(opened.path, data, options)
         else:
             options.allow("the golden cases")
         own = flags.own_module(module)
         check = (
             check_against(opened, against, data, options, budget, report, own) if data or against or module else None
         )
-        backends = backends_to_verify(opened, backend, precision, threads, engine_dir, emulate=emulate, report=report)
+        backends = backends_to_verify(
+            opened, backend, precision, threads, engine_dir, emulate=emulate, report=report, file=single
+        )
         reference = describe_reference(against, data) if check else GOLDEN_CASES
-        result = verify_each(opened, backends, check or golden_check(opened, budget), flags.split(require), reference)
+        result = verify_each(
+            opened, backends, check or golden_check(opened, budget), flags.split(require), reference, file=single
+        )
     if save_inputs:
         result = report_files.save_inputs(result, opened.codec, save_inputs)
-    for file in reports or ():
-        report_files.write_report(result, file)
+    report_files.write_reports(result, reports)
     (print_json if json else show_verification)(result)
     raise typer.Exit(1 if result.status == "failed" else 0)

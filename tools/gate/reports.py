@@ -1,4 +1,4 @@
-"""A verification as files: JSON, JUnit XML or one page of HTML; and the inputs that failed."""
+"""A verification or a comparison as files: JSON, JUnit XML, HTML or Markdown; and the inputs that failed."""
 
 import dataclasses
 import json
@@ -6,75 +6,101 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, TypeAlias
 from xml.etree import ElementTree
 
 from graphkiln.runtime.backends import NotRun
 from graphkiln.runtime.errors import GraphkilnError, InputError
-from graphkiln.runtime.parity.audit import audit
-from graphkiln.runtime.parity.check import Failure, ParityReport
+from graphkiln.runtime.parity.check import ParityReport
+from graphkiln.runtime.parity.failure import Failure
 from graphkiln.runtime.parity.verification import Verification
+from graphkiln.runtime.releases.comparison import Comparison
 from graphkiln.runtime.store.atomic import check_target, publish
 from graphkiln.runtime.tasks.codec import Codec
 from graphkiln.tools.formatting import shown, to_json
-from graphkiln.tools.gate.page import as_html
+from graphkiln.tools.gate import comparison_page, page
+
+Outcome: TypeAlias = tuple[str, str, str, str]  # A test case's name, the tag of its result, a message and a text.
 
 
-def as_json(result: Verification) -> str:
+def as_json(result: Verification | Comparison) -> str:
     return json.dumps(to_json(result), indent=2)
 
 
-def as_junit(result: Verification) -> str:
+def _parity_junit(result: Verification) -> str:
     """A test case for each backend and precision, and a failed one for each that had to run and did not."""
-    root = ElementTree.Element("testsuites")
-    suite = ElementTree.SubElement(root, "testsuite", name=shown(f"parity of {result.bundle}"))
 
-    def add(name: str, outcome: str, message: str, text: str) -> None:
-        case = ElementTree.SubElement(suite, "testcase", classname=shown(Path(result.bundle).name), name=name)
-        ElementTree.SubElement(case, outcome, {"message": shown(message)} if message else {}).text = shown(text)
-
-    for each in result.results:
-        name = f"{each.backend}-{each.precision}"
+    def outcome(each: ParityReport | NotRun) -> tuple[str, str, str]:
         if isinstance(each, NotRun):
-            add(name, "skipped", f"not run: {each.reason}", "")
-        elif each.status == "emulated":
-            add(name, "skipped", "only emulated: its kernels agree, and no GPU ran them", "")
-        elif each.passed:
+            return "skipped", f"not run: {each.reason}", ""
+        if each.status == "emulated":
+            return "skipped", "only emulated: its kernels agree, and no GPU ran them", ""
+        if each.passed:
             error = f"{each.max_error:.2g} standard deviations of its output"
-            add(name, "system-out", "", f"{each.cases} cases; the largest error is {error}")
-        else:
-            add(name, "failure", str(each.failures[0]), "\n".join(map(in_full, each.failures)))
-    for k, problem in enumerate(result.problems):
-        add(f"requirement-{k + 1}", "failure", problem, problem)
+            exact = f"exact: {each.weights}\n" if each.weights else ""
+            return "system-out", "", f"{exact}tested: {each.cases} cases; the largest error is {error}"
+        return "failure", str(each.failures[0]), "\n".join(map(in_full, each.failures))
+
+    cases: list[Outcome] = [(f"{each.backend}-{each.precision}", *outcome(each)) for each in result.results]
+    cases += [(f"requirement-{k + 1}", "failure", problem, problem) for k, problem in enumerate(result.problems)]
+    return _junit(f"parity of {result.bundle}", result.bundle, cases)
+
+
+def _comparison_junit(result: Comparison) -> str:
+    tags = {"passed": "system-out", "failed": "failure"}
+    cases = [
+        (x.name, tags.get(x.status, "skipped"), x.message * (x.status != "passed"), x.message) for x in result.checks
+    ]
+    return _junit(f"{result.new} in place of {result.old}", result.new, cases)
+
+
+def _junit(title: str, bundle: str, cases: Sequence[Outcome]) -> str:
+    root = ElementTree.Element("testsuites")
+    suite = ElementTree.SubElement(root, "testsuite", name=shown(title))
+    for name, tag, message, text in cases:
+        case = ElementTree.SubElement(suite, "testcase", classname=shown(Path(bundle).name), name=shown(name))
+        ElementTree.SubElement(case, tag, {"message": shown(message)} if message else {}).text = shown(text)
     counts = {"tests": ".//testcase", "failures": ".//failure", "skipped": ".//skipped", "errors": ".//error"}
     suite.attrib |= {name: str(len(suite.findall(path))) for name, path in counts.items()}
     ElementTree.indent(root)
     return ElementTree.tostring(root, "utf-8", xml_declaration=True).decode()
 
 
-_FORMATS: dict[str, Callable[[Verification], str]] = {".json": as_json, ".xml": as_junit, ".html": as_html}
+_FORMATS: dict[type, dict[str, Callable[[Any], str]]] = {
+    Verification: {".json": as_json, ".xml": _parity_junit, ".html": page.as_html},
+    Comparison: {
+        ".json": as_json,
+        ".xml": _comparison_junit,
+        ".html": comparison_page.as_html,
+        ".md": comparison_page.as_markdown,
+    },
+}
 
 
-def check_report(file: Path, *, force: bool, bundle: Path) -> None:
-    if file.suffix.lower() not in _FORMATS:
-        raise InputError(f"{file}: a report must end in {', '.join(_FORMATS)}")
-    if file.exists() and file.resolve().is_relative_to(bundle.resolve()):  # Even of one whose manifest is broken.
-        raise InputError(f"{file} is part of the bundle; choose another path")
-    check_target(file, force=force, folder=False)
+def check_reports(files: Sequence[Path], kind: type, *, force: bool, inputs: Sequence[Path | None]) -> None:
+    for file in files:
+        if file.suffix.lower() not in _FORMATS[kind]:
+            raise InputError(f"{file}: a report must end in {', '.join(_FORMATS[kind])}")
+        for given in filter(None, inputs):  # Even a bundle whose manifest is broken.
+            if file.exists() and file.resolve().is_relative_to(given.resolve()):
+                what = "part of the bundle" if given.is_dir() else "an input"
+                raise InputError(f"{file} is {what}; choose another path")
+        check_target(file, force=force, folder=False)
 
 
-def write_report(result: Verification, file: Path) -> None:
-    with publish(file, force=True, folder=False) as draft:
-        draft.write_text(_FORMATS[file.suffix.lower()](result) + "\n", encoding="utf-8")
+def write_reports(result: Verification | Comparison, files: Sequence[Path]) -> None:
+    for file in files:
+        with publish(file, force=True, folder=False) as draft:
+            draft.write_text(_FORMATS[type(result)][file.suffix.lower()](result) + "\n", encoding="utf-8")
 
 
 @contextmanager
-def reporting_errors(bundle: Path, files: Sequence[Path]) -> Iterator[None]:
+def reporting_errors(files: Sequence[Path], failed: Callable[[str], Verification | Comparison]) -> Iterator[None]:
     """A check that cannot even run still writes its reports, or an earlier green one would stay in their place."""
     try:
         yield
     except GraphkilnError as error:
-        for file in files:
-            write_report(Verification(str(bundle), "failed", (), (str(error),), audit(None, None, (), {})), file)
+        write_reports(failed(str(error)), files)
         raise
 
 

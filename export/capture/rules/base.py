@@ -45,7 +45,7 @@ class Call:
 
 
 def numbers(x: Any) -> np.ndarray:
-    """A tensor may be a slice or a transpose of a weight. So it is taken as a view of all the memory that it lies in."""
+    """A tensor may be a slice or a transpose of a weight, so it is noted as a view of the memory that it lies in."""
     array = np.asarray((x := x.detach().float()) if isinstance(x, Tensor) else x, np.float32)
     if not (isinstance(x, Tensor) and array.size and (notes := NOTES.get())):
         return array

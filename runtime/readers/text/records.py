@@ -24,6 +24,11 @@ class Record:
     decimal_comma: bool = field(default=False, kw_only=True)  # Whether the numbers in those columns have one.
     row: Mapping[str, Any] | None = field(default=None, kw_only=True)  # With the item's own column, if it is in one.
 
+    @property
+    def key(self) -> tuple[str, str | int]:
+        """The same for this item in two readings of its file."""
+        return self.place, self.id
+
     def explain(self, error: Exception) -> str:
         """The error with this item's place, unless it names a place in the file itself."""
         named = str(error).startswith((f"{self.place} ", self.place.rsplit(", line ", 1)[0] + ", line "))

@@ -20,11 +20,11 @@ from torch import Tensor
 from graphkiln.runtime.chemistry.molecules import MoleculeStyle
 from graphkiln.runtime.errors import CheckFailed, InputError, located
 from graphkiln.runtime.items import arrays
-from graphkiln.runtime.parity.comparison import FP32_TOLERANCE, compare, measure_spread
+from graphkiln.runtime.parity.comparison import compare, measure_spread
 from graphkiln.runtime.readers.text.matrices import read_rows
 from graphkiln.runtime.readers.text.records import ReadOptions
 from graphkiln.runtime.store.atomic import check_target
-from graphkiln.runtime.store.golden import Case
+from graphkiln.runtime.store.golden import FP32_TOLERANCE, Case
 from graphkiln.runtime.tasks.graphs.codec import Source
 from graphkiln.runtime.tasks.graphs.config import PPGNConfig
 from graphkiln.runtime.tasks.graphs.encoding import GraphEncoding

@@ -31,6 +31,7 @@ from graphkiln.train.tasks.motion.body_parts import body_parts, bones, mirror_pa
 from graphkiln.train.tasks.motion.data import Recordings, read_recordings
 from graphkiln.train.tasks.motion.network import Forecaster
 
+_MOST_WINDOWS = 256  # To check or to compare on. Each is large.
 _ANGLE_WEIGHT = 0.2  # Of a radian's error in the loss, against a position error of one deviation.
 
 
@@ -179,10 +180,7 @@ class MotionTask(Task):
         splits: Splits | None,
     ) -> Iterator[Score]:
         by_action = defaultdict(list)
-        found = self._recordings(path, options)
-        tested = list(found.test_windows(self.codec.past, self.codec.future, every=settings.windows == "all"))
-        if not tested:
-            raise InputError(f"{path} has no test takes; put them in a folder called test")
+        tested = self._test_windows(path, options, every=settings.windows == "all")
         last_frames = [Record(_known_as(window)[-1]) for _, window in tested]
         left_out, kept = leave_out_seen(last_frames, splits if settings.split == "auto" else None)
         for k in kept:
@@ -201,13 +199,28 @@ class MotionTask(Task):
             mean = {name: float(np.mean([each[name] for each in errors])) for name in errors[0]}
             yield Score(method, sum(map(len, by_action.values())), mean, {"action": "mean"} | left_out)
 
+    def _test_windows(self, path: Path | None, options: ReadOptions, *, every: bool) -> list[tuple[str, np.ndarray]]:
+        if tested := list(
+            self._recordings(path, options).test_windows(self.codec.past, self.codec.future, every=every)
+        ):
+            return tested
+        raise InputError(f"{path} has no test takes; put them in a folder called test")
+
+    def to_compare(self, path: Path, options: ReadOptions, count: int) -> list[Record]:
+        windows = self._test_windows(path, options, every=True)
+        return self._records(windows[:: -(-len(windows) // _MOST_WINDOWS)])
+
+    def unseen(self, records: list[Record], splits: Splits) -> list[Record]:
+        last_frames = [Record(_known_as(record.target)[-1]) for record in records]
+        return [records[k] for k in leave_out_seen(last_frames, splits)[1]]
+
     def examples(self, path: Path | None, options: ReadOptions, count: int) -> list[Record]:
         found, length = self._recordings(path, options), self.codec.past + self.codec.future
         takes = [(take.action, take.rotations[1 :: found.stride]) for take in found.takes]
         windows = [(action, r[start : start + length]) for action, r in takes for start in range(len(r) - length + 1)]
         if not windows:
             raise InputError(f"{path} has no take of {length * found.stride + 1} frames or more")
-        return self._records(windows[:: -(-len(windows) // min(count, 256))])  # Each is a large golden case.
+        return self._records(windows[:: -(-len(windows) // min(count, _MOST_WINDOWS))])
 
     def cost(self, form: str, dims: Dims) -> float:
         return fgnn_cost(

@@ -1,0 +1,1 @@
+"""Whether a new bundle may replace an old one."""

@@ -1,0 +1,49 @@
+"""The items on which two bundles are compared, and which of them neither has learnt from."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from graphkiln.runtime.errors import InputError
+from graphkiln.runtime.readers.text.records import ReadOptions, Record, attempt
+from graphkiln.runtime.store.bundle import Bundle
+from graphkiln.train.checkpoint import read_task
+from graphkiln.train.data.splits import read_splits
+from graphkiln.train.evaluation import doubt_all, weights_hash
+
+_DRAWN = 2000  # By a task that makes its own items, as a decoder does.
+
+
+def read_for_both(
+    bundles: Sequence[Bundle], data: Path | list[Any], options: ReadOptions, checkpoints: Sequence[Path], split: str
+) -> tuple[list[list[Record]], set[object]]:
+    """The items as each bundle reads them; and the keys of those that count for the errors."""
+    sources = {weights_hash(path): path for path in checkpoints}
+    for key in sources.keys() - {weights_hash(bundle.path) for bundle in bundles}:
+        raise InputError(f"{sources[key]} has other weights than both bundles; give one that they were exported from")
+    if not isinstance(data, Path):
+        if not data:
+            raise InputError("data holds no items; give at least one")
+        each = ([attempt(bundle.codec.accept, item) for item in data] for bundle in bundles)
+        return [[Record(item, None, k, f"item {k}") for k, item in enumerate(own)] for own in each], set()
+    tasks = [read_task(bundle.path) for bundle in bundles]
+    readings = [tasks[0].to_compare(data, options, _DRAWN)] * 2
+    if tasks[0].data_holds_items and tasks[0].codec != tasks[1].codec:
+        with suppress(InputError):  # Then it refuses the old one's items too, or lacks its outputs.
+            readings[1] = tasks[1].to_compare(data, options, _DRAWN)
+    held_out: set[object] = {record.key for record in readings[0] if record.target is not None}
+    if split == "all" or not held_out or not tasks[0].data_holds_items:
+        return readings, held_out
+    for bundle, task, records in zip(bundles, tasks, readings, strict=True):
+        if splits := read_splits(sources.get(weights_hash(bundle.path), bundle.path)):
+            try:
+                unseen = task.unseen([record for record in records if record.target is not None], splits)
+            except InputError as error:
+                raise InputError(f"{bundle.path}: {error}") from None
+            if len(unseen) == sum(record.target is not None for record in records):
+                doubt_all(bundle.path, data, splits, len(unseen), gating=True)
+            held_out &= {record.key for record in unseen}
+    if not held_out:
+        raise InputError(f"each item of {data} has trained one of the models; give others, or pass --set split=all")
+    return readings, held_out
