@@ -40,7 +40,8 @@ build/sanitized/built: $(shell find runtime train export tools -type f ! -name '
 
 test-long: install
 	GRAPHKILN_LONG=1 $(BIN)/pytest -n $(WORKERS) --dist=worksteal -v -raP $(ARGS) tests/gate/test_sound_exports.py \
-		tests/gate/test_mutations.py tests/export/test_any_module.py tests/export/test_single_file.py \
+		tests/gate/test_mutations.py tests/gate/test_faulty_exporters.py tests/gate/test_compare.py \
+		tests/export/test_any_module.py tests/export/test_single_file.py \
 		tests/export/test_own_tensors.py tests/export/test_random_modules.py tests/train/test_nodes_and_pairs.py tests/program \
 		tests/runtime/test_serving.py tests/runtime/test_fuzzing.py tests/tools/test_interruptions.py \
 		tests/test_published_figures.py tests/gpu/test_gpu_check.py tests/gpu/test_machine_code.py

@@ -9,14 +9,15 @@ from typing import Any
 
 import numpy as np
 
+from graphkiln.export.onnx.int8 import Quantised
 from graphkiln.runtime.errors import CheckFailed
 from graphkiln.runtime.program import operators as o
 from graphkiln.runtime.program.iterations import Iteration
 from graphkiln.runtime.program.program import Program
 from graphkiln.runtime.program.steps import Notes, derived, digest
 from graphkiln.runtime.program.types import explain_place
-from graphkiln.runtime.store.bundle import ORIGINS
-from graphkiln.runtime.store.manifest import NAME
+from graphkiln.runtime.store.bundle import CHECKPOINT, ORIGINS
+from graphkiln.runtime.store.manifest import NAME, CheckpointManifest, read_manifest
 from graphkiln.runtime.store.origins import SOURCE, Held, Origin, Origins, Reader, named_arrays
 
 _FEW_NUMBERS = 4096  # A factor or a shift that is no weight is written out, up to so many.
@@ -39,7 +40,9 @@ class Ledger:
         self.origins, self.files = list[Origin](), dict[str, Held]()
         self._numbers, self._made, self._digests = dict[str, int](), dict[str, int | None](), dict[int, Any]()
         self._weights, structure = self.read(bundle / SOURCE)
-        self._names = {self._digest(x): name for name, x in reversed(self._weights.items())}
+        self._checkpoint = {self._digest(x): name for name, x in reversed(self._weights.items())}
+        self._names = dict(self._checkpoint)
+        self._stock = not read_manifest(bundle / CHECKPOINT, "checkpoint", CheckpointManifest, check=False)[0].module
         self._given = notes.given | self._names.keys()
         self.files[SOURCE] = Held({name: self._hashed(x) for name, x in self._weights.items()}, structure)
         for file in (bundle / NAME, *sorted(bundle.glob("program/*"))):
@@ -67,6 +70,8 @@ class Ledger:
             self._add(name, file)
             if program:
                 self._require_in(file, program)
+            elif self._stock:
+                self._require_no_near_miss(name, file)
 
     def require_explained(self, program: Program) -> None:
         """Or a matrix that was spoilt on its way into the program would pass for one that PyTorch has computed."""
@@ -86,20 +91,34 @@ class Ledger:
         while waiting:
             reached |= (new := self.notes.read[waiting.pop()] - reached)
             waiting += new
-        for name, array in self._weights_of(program):
-            if self._digest(array) not in reached:
-                raise CheckFailed(f"an ONNX file does not hold {name}, bit for bit, so nothing was written")
+        if lost := [name for name, array in self._weights_of(program) if self._digest(array) not in reached]:
+            raise CheckFailed(f"an ONNX file has spoilt {' or '.join(lost[:8])}, so nothing was written")
+
+    def _require_no_near_miss(self, name: str, file: Path) -> None:
+        """PyTorch's exporter may fold a weight of ours into other numbers, but never changes just a few of them."""
+        for key, found in self.read(file).arrays.items():
+            if self.origins[self.files[name].arrays[key]].step != "hash" or found.dtype.kind in "iub":
+                continue
+            for weight, x in ((weight, x) for weight, x in self._weights.items() if x.size == found.size):
+                for wanted in (each.astype(found.dtype).ravel() for each in (x, x.T)):
+                    if len(np.unique(wanted[wanted == found.ravel()])) > 2 and (wanted == found.ravel()).mean() > 0.5:
+                        raise CheckFailed(f"an ONNX file has spoilt the weight {weight}, so nothing was written")
 
     def text(self) -> str:
         return json.dumps(dataclasses.asdict(Origins(tuple(self.origins), self.files)), separators=(",", ":"))
 
     def _weights_of(self, program: Program) -> Iterator[tuple[str, np.ndarray]]:
         for op in program.ops:
-            arrays = {"weight": op.weight, "bias": op.bias} if type(op) in (o.Linear, o.LayerNorm) else {}  # type: ignore[attr-defined]
-            for part, x in zip(op.WEIGHTS, op.weights, strict=True) if isinstance(op, Iteration) else arrays.items():
-                if x.any():
-                    name = self._names.get(self._digest(x), "#")
-                    yield f"a {part} of {explain_place(op.place)}" if "#" in name else f"the weight {name}", x
+            arrays: dict[str, np.ndarray] = {}
+            if isinstance(op, Iteration):
+                arrays = dict(zip(op.WEIGHTS, op.weights, strict=True))
+            elif isinstance(op, o.Linear | o.LayerNorm) and not isinstance(op, Quantised):
+                arrays = {"weight": op.weight, "bias": op.bias}
+            elif isinstance(op, o.Constant) and self._digest(op.values) in self._checkpoint and np.ptp(op.values):
+                arrays = {"table": op.values}
+            for part, x in ((part, x) for part, x in arrays.items() if x.any()):
+                name = self._checkpoint.get(self._digest(x))
+                yield f"the weight {name}" if name else f"a {part} of {explain_place(op.place)}", x
 
     def _origin(self, array: np.ndarray) -> int | None:
         """None if no weight has a part in it."""

@@ -34,6 +34,7 @@ FORMATS = ROOT / "tests/formats"
 RELEASE = FORMATS / "772a917"  # Written by that commit, through formats/record.py.
 # `make test-long` runs the checks that CI keeps short at their full length.
 LONG = bool(os.environ.get("GRAPHKILN_LONG"))
+FIRST_MUTANT = int(os.environ.get("GRAPHKILN_FIRST_MUTANT", "0"))
 long_only = pytest.mark.skipif(not LONG, reason="it is left to `make test-long`")
 
 # The (7, 4) Hamming code, with a fourth check that is the sum of the first two.
@@ -187,13 +188,19 @@ def edit_manifest(folder, change=lambda manifest: None):
     """Change a manifest, and make every hash in it valid again."""
     file = folder / "manifest.json"
     manifest = json.loads(file.read_text())
-    manifest["files"] = {name: sha256(folder / name) for name in manifest["files"]}
+    manifest["files"] = {name: sha256(folder / name) for name in manifest["files"] if (folder / name).exists()}
     change(manifest)
     file.write_text(json.dumps(manifest | {SEAL: seal_of(manifest)}))
 
 
+def without_origins(folder):
+    """As a bundle from before the exact check, so that only its cases can catch a fault."""
+    (folder / "origins.json").unlink(missing_ok=True)
+
+
 def edit_onnx(folder, pattern, change):
-    """Change the graphs of a bundle's matching files, which then hold their own weights."""
+    """Change the graphs of a bundle's matching files, which then hold their own weights. It loses its origins."""
+    without_origins(folder)
     files = list(folder.glob(f"onnx/{pattern}.onnx"))
     assert files
     for file in files:

@@ -64,6 +64,7 @@ def test_the_json_fields(cli, graph_file, graph_bundle, decoder_bundle, copy, tm
         "import": [tmp_path / "theirs.pt", "--out", tmp_path / "imported"],
         "export": [tmp_path / "c", "--data", graph_file, "--out", tmp_path / "b", "--buckets", 1, "--batch", 1],
         "verify": [wrong, "--save-inputs", tmp_path],
+        "compare": [graph_bundle, wrong, "--data", graph_file],
         "predict": [graph_bundle, graph_file, "--out", tmp_path / "answers.csv"],
         "evaluate": [graph_bundle, "--data", graph_file, "--min", "accuracy=0"],
         "bench": [graph_bundle, "--data", graph_file, "--peers", "eager", "--quick", "--items", 2, "--repeats", 1],

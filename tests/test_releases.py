@@ -30,7 +30,7 @@ BUNDLES = [f"{task}/model.kiln" for task in TASKS]
 BUNDLES += [f"{k}/{name}.kiln" for k in range(1, VERSIONS["bundle"] + 1) for name in ("ppgn", "decoder")]
 NO_PYTORCH = """
 import sys
-sys.modules.update(dict.fromkeys(["torch", "onnx", "onnxscript", "onnx_ir", "scipy", "networkx"]))
+sys.modules.update(dict.fromkeys(["torch", "onnxscript", "onnx_ir", "scipy", "networkx"]))
 from graphkiln.tools.cli import main
 sys.exit(main(sys.argv[1:]))
 """
@@ -57,6 +57,7 @@ def test_a_stored_bundle_and_its_checkpoint_give_the_answers_they_were_stored_wi
     folder = FORMATS / name
     verified = verify(folder, threads=1, require=BOTH)
     assert verified.passed, verified.failures
+    assert all(bool(each.weights) == (name[:2] == "3/") for each in verified.results if each.status == "passed")
     original, cases = Original(read_checkpoint(folder)), open_bundle(folder).cases()
     assert cases
     for case in cases:

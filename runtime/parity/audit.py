@@ -109,7 +109,8 @@ def _left_open(bundle: Bundle | None, results: Sequence[ParityReport | NotRun], 
         if each.precision == "int8" and not each.criterion.startswith("rounding"):
             yield "in int8, labels and features that the data lacked: their answers need only be finite"
         if not each.weights:
-            yield "the weights themselves: the bundle is older than that check; export it again"
+            unreached = f", and no case has {', '.join(each.unreached)}" * bool(each.unreached)
+            yield f"the weights themselves: the bundle is older than that check{unreached}; export it again"
         elif _hides_weights(each.backend):
             yield f"the weights inside the engines of {each.backend}: they are tested on the cases"
     if bundle.manifest.untested:

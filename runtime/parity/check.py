@@ -13,6 +13,7 @@ from graphkiln.runtime.backends.routing import Forms
 from graphkiln.runtime.backends.static import StaticBackend
 from graphkiln.runtime.errors import CheckFailed, InputError, located
 from graphkiln.runtime.parity.comparison import Deviation, compare
+from graphkiln.runtime.parity.coverage import unreached
 from graphkiln.runtime.parity.criteria import TaskError, agreement, as_at_export, judge, mean_error, wrong_cases
 from graphkiln.runtime.parity.failure import Failure
 from graphkiln.runtime.parity.fingerprints import Fingerprints
@@ -31,6 +32,7 @@ _ONE_ALONE_IN = 5  # A call with one item takes a path of its own.
 class ParityReport:
     """How one backend did in one precision: whether it met the `criterion`, and its `failures` if not.
 
+    `weights` is the exact check's result: it has `recomputed` so many of the checkpoint's, and lists the `hashed` ones.
     Errors are in units of each output's spread. `agreement` is the share of decisions that are the original's.
     """
 
@@ -47,6 +49,7 @@ class ParityReport:
     failures: tuple[Failure, ...]
     bucket_errors: dict[str, float]  # The largest in each.
     case_errors: tuple[float, ...] = field(repr=False)  # The largest of each, as `predict` would route it.
+    unreached: tuple[str, ...] = ()  # If the weights are not checked: the labels and feature columns that no case has.
     weights: WeightCheck | None = None  # None if the bundle is older than that check.
 
     @property
@@ -140,6 +143,7 @@ def check_parity(
         bucket_errors=bucket_errors,
         case_errors=case_errors,
         weights=weights,
+        unreached=() if weights or not every_bucket else tuple(unreached(codec, items)),
     )
 
 

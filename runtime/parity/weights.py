@@ -37,7 +37,7 @@ class WeightCheck:
 
     def __str__(self) -> str:
         if self.failures:
-            return "the weights or the operators are not those that were exported"
+            return "the files are not what the checkpoint gives"
         more = f", and {len(self.hashed)} more are unchanged since the export" * bool(self.hashed)
         return f"{self.recomputed} weights are the checkpoint's, bit for bit{more}"
 
@@ -54,8 +54,9 @@ def check_weights(bundle: Bundle, onnx: str | None) -> WeightCheck | None:
     """Of the ONNX files in that precision; or without one, of the program. None for a bundle that has no origins."""
     if not (origins := _read_origins(bundle)):
         return None
-    own = [name for name in origins.files if (onnx in name if onnx else name in (PROGRAM, PROGRAM_ARRAYS))]
-    return _check_files(origins, bundle, {name: bundle.path / name for name in own})
+    files = {file.relative_to(bundle.path).as_posix(): file for file in sorted(bundle.stamps)}
+    own = {name: file for name, file in files.items() if (onnx in name if onnx else name in (PROGRAM, PROGRAM_ARRAYS))}
+    return _check_files(origins, bundle, own)
 
 
 def recompute_all(bundle: Bundle) -> None:
@@ -124,10 +125,11 @@ class _Check:
             yield Failure(f"{place} has another size or type than the weight {weights[0]} gives", weight=weights[0])
         elif (wrong := np.flatnonzero(_differ(array.ravel(), wanted))).size:
             first = wrong[0]
-            weight = next((name for name in weights if self._comes_from(name, k, first)), weights[0])
+            weight, *more = [name for name in weights if self._comes_from(name, k, first)] or weights
+            folded = f", folded with {', '.join(more)}," * bool(more)
             yield Failure(
-                f"the weight {weight} is wrong in {wrong.size:,} of the {array.size:,} numbers of {place}: the first "
-                f"is {float(array.flat[first]):.9g}, and the checkpoint gives {float(wanted[first]):.9g}",
+                f"the weight {weight}{folded} is wrong in {wrong.size:,} of the {array.size:,} numbers of {place}: "
+                f"the first is {float(array.flat[first]):.9g}, and the checkpoint gives {float(wanted[first]):.9g}",
                 weight=weight,
             )
 

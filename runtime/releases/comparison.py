@@ -44,7 +44,7 @@ class Check:
 
 @dataclass(frozen=True)
 class Comparison:
-    """What `compare` found: `passed`, and all `failures` as text. `checks` has each one's `name`, `status` and `message`.
+    """What `compare` found: `passed`, and all `failures` as text. `checks` have a `name`, `status` and `message`.
 
     `changes` has each item whose decision changed: its `id`, the `old` and the `new` decision, and the `effect` by its
     label. For a model that decides nothing, it has the 20 items that moved most.
@@ -219,7 +219,8 @@ def _errors(metrics: Sequence[Metric], items: int, most: float) -> Iterator[Chec
         message = f"{each.old:.4g} became {each.new:.4g} on {items} items"
         if math.isfinite(each.low):
             message += f"; the change is between {each.low:+.2g} and {each.high:+.2g}"
-        message += f", so it has grown by over {most:.0%}" * worse
+        if each.new - each.old > most * abs(each.old):
+            message += f", so it has grown by over {100 * most:g}%" if worse else ", so that may be chance"
         yield Check(each.name, "failed" if worse else "passed" if math.isfinite(each.low) else "not checked", message)
 
 

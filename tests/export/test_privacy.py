@@ -158,7 +158,10 @@ def test_a_precision_that_passed_on_labels_passes_without_them(graph_file, tmp_p
     honest = NativeCpu.answer
 
     def rounding_by(factor):
-        monkeypatch.setattr(NativeCpu, "answer", lambda self, items: [factor * x for x in honest(self, items)])
+        def answer(self, items):
+            return [factor ** (self.precision == "bf16") * x for x in honest(self, items)]
+
+        monkeypatch.setattr(NativeCpu, "answer", answer)
 
     rounding_by(1.1)
     reports = export(tmp_path / "c", graph_file, out=tmp_path / "b", precision="bf16", buckets=1, batch=1)

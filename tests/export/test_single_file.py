@@ -2,8 +2,10 @@
 
 import contextlib
 import dataclasses
+import hashlib
 import json
 import re
+import shutil
 import subprocess
 import sys
 
@@ -11,14 +13,16 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+import safetensors.numpy
 
 import own_modules as own
 from graphkiln.export import export
 from graphkiln.export.onnx import plain_inputs
-from graphkiln.runtime import Graph, Word, load
+from graphkiln.export.single_file import write_single_file
+from graphkiln.runtime import Graph, Word, load, verify
 from graphkiln.runtime.backends.tensorrt.library import shared_logger
 from graphkiln.train import PPGN, GraphEncoding, PPGNConfig, Target
-from support import LONG, RELEASE, ROOT, long_only, random_graph, randomised
+from support import LONG, RELEASE, ROOT, edit_manifest, long_only, random_graph, randomised
 
 pytestmark = pytest.mark.slow
 
@@ -181,3 +185,52 @@ def test_a_file_that_would_be_wrong_is_not_written(cli, labelled, tmp_path, monk
 def test_what_cannot_be_written_is_refused(cli, task, flags, message, tmp_path):
     result = cli("onnx", RELEASE / task / "model.kiln", "--out", tmp_path / "m.onnx", *flags)
     assert (result.status, message in result.err) == (2, True)
+
+
+@pytest.fixture(scope="module")
+def shipped(labelled):
+    write_single_file(labelled, file := labelled.with_name("shipped.onnx"), 8, 2, None, force=False)
+    return file
+
+
+def test_the_shipped_file_is_verified_against_its_bundle_without_pytorch(labelled, shipped, tmp_path):
+    program = "import sys; sys.modules.update(torch=None, onnx_ir=None); import graphkiln.tools.__main__"
+    words = "verify", shipped, "--against", labelled, "--require", "onnxruntime-cpu", "--json"
+    result = json.loads(subprocess.check_output([sys.executable, "-c", program, *words]))
+    [only] = result["results"]
+    assert (result["bundle"], only["status"], only["weights"]["hashed"]) == (str(shipped), "passed", [])
+    assert result["audit"]["file_sha256"] == hashlib.sha256(shipped.read_bytes()).hexdigest()
+
+
+def test_swapped_classes_in_the_files_metadata_fail_and_do_not_bar_the_bundle(labelled, shipped, tmp_path):
+    model = onnx.load(shipped)
+    next(entry for entry in model.metadata_props if entry.key == "classes").value = '["b", "a"]'
+    onnx.save(model, tmp_path / "m.onnx")
+    [failure] = verify(tmp_path / "m.onnx", against=labelled).failures
+    assert 'its metadata has the classes ["b", "a"]' in failure.message
+    load(labelled, "onnxruntime-cpu").close()
+
+
+def test_the_file_of_another_training_run_fails_with_the_weights_name(labelled, shipped, tmp_path):
+    weights = safetensors.numpy.load_file(
+        file := shutil.copytree(labelled, tmp_path / "b") / "checkpoint/weights.safetensors"
+    )
+    weights["blocks.1.m1.0.bias"][2] *= 1.0001
+    safetensors.numpy.save_file(weights, file)
+    edit_manifest(file.parent)
+    edit_manifest(tmp_path / "b")
+    assert {failure.weight for failure in verify(shipped, against=tmp_path / "b").failures} == {"blocks.1.m1.0.bias"}
+
+
+def test_what_cannot_be_verified_says_why(cli, labelled, shipped, decoder_bundle, tmp_path):
+    (junk := tmp_path / "junk.onnx").write_bytes(shipped.read_bytes()[:500])
+    for words, message in [
+        ([shipped], "with --against"),
+        ([shipped, "--against", decoder_bundle], "not for the same task"),
+        ([shipped, "--against", labelled, "--backend", "native-cpu"], "leave out --backend"),
+        ([junk, "--against", labelled], "write it again"),
+        ([min(labelled.glob("onnx/*.onnx")), "--against", labelled], "write it again"),
+        ([tmp_path / "absent.onnx", "--against", labelled], "check the path"),
+    ]:
+        result = cli("verify", *words)
+        assert (result.status, message in result.err) == (2, True), result.err

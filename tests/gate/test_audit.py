@@ -12,7 +12,7 @@ from onnx import numpy_helper
 from graphkiln.runtime import verify
 from graphkiln.runtime.store.bundle import GOLDEN, open_bundle
 from graphkiln.runtime.store.golden import write_cases
-from support import edit_manifest, edit_onnx, weight_of
+from support import edit_manifest, edit_onnx, weight_of, without_origins
 
 
 def test_json_and_html_have_the_record(cli, graph_bundle, graph_checkpoint, tmp_path):
@@ -27,7 +27,16 @@ def test_json_and_html_have_the_record(cli, graph_bundle, graph_checkpoint, tmp_
     assert audit["versions"]["onnxruntime-cpu"] == onnxruntime.__version__
     assert any(each.startswith("tensorrt in fp32: ") for each in audit["not_checked"])
     facts = [audit[key] for key in ("date", "bundle_sha256", "source_sha256", "reference")]
-    for fact in [*facts, *audit["versions"].values(), *audit["hardware"].values(), *audit["not_checked"]]:
+    assert "native-cpu in fp32: 18 weights are the checkpoint's, bit for bit" in audit["exact"]
+    assert audit["tested"][0].startswith("at export: the operators")
+    for fact in [
+        *facts,
+        *audit["exact"],
+        *audit["tested"],
+        *audit["versions"].values(),
+        *audit["hardware"].values(),
+        *audit["not_checked"],
+    ]:
         assert html.escape(fact) in page
 
 
@@ -40,9 +49,10 @@ def test_a_report_on_what_cannot_be_opened_says_that_nothing_was_checked(cli, tm
 def test_what_an_older_bundles_cases_lack_and_what_was_not_asked_for_are_listed(graph_bundle, copy):
     bundle = open_bundle(folder := copy(graph_bundle))
     write_cases(folder / GOLDEN, bundle.codec, [case for case in bundle.cases() if 2 not in case.item.node_labels])
+    without_origins(folder)
     edit_manifest(folder)
     left = "\n".join(verify(folder, "native-cpu", threads=1).audit.not_checked)
-    assert "the weights of node label 2: no case has them" in left
+    assert "older than that check, and no case has node label 2" in left
     assert "onnxruntime-cpu in fp32: not asked for" in left
 
 

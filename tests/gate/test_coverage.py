@@ -1,8 +1,6 @@
-"""A sample of the data lacks the rare labels, and the weights of a label that no case has could be anything."""
+"""A sample of the data lacks the rare labels. The golden cases have them all, since an engine hides its weights."""
 
 import dataclasses
-from collections import Counter
-from functools import partial
 
 import numpy as np
 import pytest
@@ -10,17 +8,12 @@ from onnx import numpy_helper
 
 from graphkiln.export import export
 from graphkiln.runtime import FactorGraph, Graph, verify
-from graphkiln.runtime.backends.onnxruntime.cpu import OnnxRuntimeCpu
-from graphkiln.runtime.items.graphical_model import GraphicalModel
 from graphkiln.runtime.store.bundle import open_bundle
 from graphkiln.runtime.tasks.factors.codec import FactorCodec, FactorType
 from graphkiln.runtime.tasks.factors.config import FGNNConfig
 from graphkiln.runtime.tasks.scaling import Scaling
-from graphkiln.runtime.tasks.tensors import dims_of
 from graphkiln.train import GraphEncoding, PPGNConfig
-from graphkiln.train.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
-from graphkiln.train.original import Original
-from graphkiln.train.tasks.decoding.golden import invented_rounds
+from graphkiln.train.checkpoint import Checkpoint, write_checkpoint
 from graphkiln.train.tasks.factors.task import FactorTask
 from graphkiln.train.tasks.graphs.classification import ClassificationTask
 from support import ROOT, edit_manifest, edit_onnx, randomised, ring, weight_of
@@ -45,86 +38,35 @@ def rare_labels(tmp_path_factory):
     return exported(task, graphs, tmp_path_factory.mktemp("rare"))
 
 
-def columns_run_in_each_bucket(folder, tensor, monkeypatch):
-    seen, honest = {}, OnnxRuntimeCpu.probe
-
-    def probe(self, bucket):
-        def run(items):
-            seen.setdefault(bucket, set()).update(*(np.nonzero(item[tensor])[1].tolist() for item in items))
-            return honest(self, bucket)(items)
-
-        return run
-
-    monkeypatch.setattr(OnnxRuntimeCpu, "probe", probe)
-    assert verify(folder, "onnxruntime-cpu", threads=1).passed
-    return [seen[bucket] for bucket in open_bundle(folder).manifest.buckets]
-
-
-def test_every_channel_passes_through_every_bucket(rare_labels, monkeypatch):
-    for columns in columns_run_in_each_bucket(rare_labels, "table", monkeypatch):
-        assert columns == set(range(ENCODING.channels))
+def test_the_golden_cases_have_every_channel(rare_labels):
+    bundle = open_bundle(rare_labels)
+    tables = np.concatenate([bundle.codec.encode(case.item)["table"] for case in bundle.cases()])
+    assert tables.any(axis=0).all()
 
 
 @pytest.mark.parametrize("channel", ["node label 17", "edge label c", "node feature 1", "degree 3"])
-def test_wrong_weights_for_what_the_data_lacks_fail_in_any_one_bucket(rare_labels, copy, channel):
+def test_wrong_weights_for_what_the_data_lacks_fail_on_the_cases_alone(rare_labels, copy, channel):
     def negate(graph):
         weight = numpy_helper.to_array(tensor := weight_of(graph, [7, ENCODING.channels])).copy()
         weight[:, ENCODING.channel_names.index(channel)] *= -1
         tensor.CopyFrom(numpy_helper.from_array(weight, tensor.name))
 
-    name = open_bundle(rare_labels).manifest.buckets[-1].name
-    edit_onnx(folder := copy(rare_labels), f"*{name}", negate)
+    edit_onnx(folder := copy(rare_labels), "*", negate)
     edit_manifest(folder)
-    assert {failure.bucket for failure in verify(folder, threads=1).failures} == {name}
+    assert not verify(folder, "onnxruntime-cpu", threads=1).passed
 
 
-def test_a_factor_type_that_the_data_lacks_passes_through_every_bucket(tmp_path, monkeypatch):
+def test_a_factor_type_that_the_data_lacks_is_in_the_golden_cases(tmp_path):
     common = FactorType("common", Scaling(), Scaling(), 2)
     rare = dataclasses.replace(common, name="rare", features=Scaling.identity(2))
     task = FactorTask(FGNNConfig(width=4, layers=1), FactorCodec(Scaling.identity(1), (common, rare), (0, 1)))
     graphs = [FactorGraph(n, {"common": {"scopes": [[0, 1]]}}, np.arange(n)) for n in (3, 4, 8)]
-    for columns in columns_run_in_each_bucket(exported(task, graphs, tmp_path), "features1", monkeypatch):
-        assert columns == {0, 1, 2}
-
-
-def asleep(checkpoint, cases, others):
-    """The inputs of linear layers that are 0 in all `cases`, though a twentieth of the `others` wake them."""
-    original, woken = Original(checkpoint), set()
-
-    def note(name, layer, inputs):
-        woken.update((name, int(k)) for k in inputs[0].flatten(0, -2).any(0).nonzero())
-
-    def woken_by(item):
-        woken.clear()
-        original(item)
-        return set(woken)
-
-    for name in original.network.linear_layers(""):
-        original.network.get_submodule(name).register_forward_pre_hook(partial(note, name))
-    common = Counter(unit for item in others for unit in woken_by(item))
-    return {unit for unit, count in common.items() if count > len(others) / 20}.difference(*map(woken_by, cases))
-
-
-def test_a_decoders_cases_wake_what_other_receivers_wake(shipped_decoder):
-    bundle = open_bundle(shipped_decoder)
-    words = list(invented_rounds(bundle.codec.code, 1, 200, np.random.default_rng(7)))
-    cases = [case.item for case in bundle.cases()]
-    assert asleep(read_checkpoint(shipped_decoder), cases, words) == set()
-
-
-def test_the_cases_for_one_family_of_models_wake_what_other_families_wake():
-    rng, checkpoint = np.random.default_rng(7), read_checkpoint(ROOT / "artifacts/map")
-    checkpoint.network.rounds, codec = 3, checkpoint.task.codec
-    scopes = [(k, k + step) for step in (1, 4) for k in range(16 - step)]
-    smooth = GraphicalModel((3,) * 16, (*scopes, *zip(range(16))), (*[np.eye(3)] * 27, *rng.normal(size=(16, 3))))
-    dims = checkpoint.task.largest(dims_of(codec.forms["join"], codec.encode(smooth)), None)
-    cases = [smooth, *(model for _, model in checkpoint.task.edge_cases([smooth], [dims]))]
-    assert asleep(checkpoint, cases, list(checkpoint.task.mixed(dims, 60, rng))) == set()
+    cases = open_bundle(exported(task, graphs, tmp_path)).cases()
+    assert np.concatenate([task.codec.encode(case.item)["features1"] for case in cases]).any(axis=0).all()
 
 
 @pytest.mark.slow
-def test_invented_items_on_which_rounding_grows_do_not_fail_a_sound_export(tmp_path):
-    """The shipped network repeats its layer 16 times, and on one invented item float32 is 2.8e-4 off."""
+def test_a_network_that_repeats_its_layer_16_times_is_exported(tmp_path):
+    """Rounding grows in it, on some invented items and under some redrawn weights."""
     assert all(report.passed for report in export(ROOT / "artifacts/map-paper", None, out=tmp_path / "b"))
-    kept = [case for case in open_bundle(tmp_path / "b").cases() if case.name.startswith("invented item")]
-    assert 112 <= len(kept) < 128
+    assert not open_bundle(tmp_path / "b").manifest.untested

@@ -1,4 +1,4 @@
-"""Each fault is planted in a sound bundle, whose hashes are then made valid again: the numbers must catch it."""
+"""Each fault is planted in a sound bundle, whose hashes are then made valid: the cases alone must catch it."""
 
 import json
 
@@ -14,7 +14,7 @@ from graphkiln.runtime.store.bundle import open_bundle
 from graphkiln.runtime.tasks.graphs import colours
 from graphkiln.runtime.tasks.graphs.encoding import GraphEncoding
 from graphkiln.train import PPGN, PPGNConfig, Target, save_checkpoint
-from support import edit_manifest, edit_onnx, randomised, ring, weight_of
+from support import edit_manifest, edit_onnx, randomised, ring, weight_of, without_origins
 
 
 @pytest.fixture(scope="module")
@@ -31,6 +31,7 @@ def regression_bundle(shared):
 @pytest.fixture
 def caught(cli, tmp_path):
     def verify(folder):
+        without_origins(folder)
         edit_manifest(folder / "checkpoint")
         edit_manifest(folder)
         result = cli("verify", folder, "--json", "--threads", 1, "--save-inputs", tmp_path)

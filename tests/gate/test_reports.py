@@ -153,10 +153,12 @@ def test_the_example_project_gets_a_test_for_each_backend_and_they_can_fail(deco
 
     assert run()[0] == 1  # Its bundle is not exported yet.
     workflow = (project / ".github/workflows/parity.yml").read_text()
-    [exporting] = re.findall(r"run: graphkiln (export .*)", workflow)
+    commands = re.findall(r"run: graphkiln ((?:export|compare) .*)", workflow)
     shutil.copytree(decoder_bundle / "checkpoint", project / "checkpoint")
+    shutil.copytree(project, project / "released", ignore=shutil.ignore_patterns("*.py", "*.toml"))
     with contextlib.chdir(project):
-        assert main(exporting.split()) == 0
+        assert [main(command.split()) for command in commands] == [0, 0, 0]
+    assert "| frame_error_rate | passed |" in (project / "reports/compare.md").read_text()
     status, outcomes = run()
     assert (status, outcomes["onnxruntime-cpu-fp32"], outcomes["inductor-cpu-fp32"]) == (0, "passed", "skipped")
     assert outcomes["test_a_clean_word_is_left_alone"] == "passed"

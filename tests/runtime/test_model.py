@@ -123,7 +123,7 @@ def test_a_decoder_answers_alike_for_every_codeword(decoder_bundle):
 def test_a_bundle_predicts_and_verifies_without_pytorch(bundle):
     program = """
 import sys
-sys.modules.update(dict.fromkeys(["torch", "onnx", "onnxscript", "onnx_ir", "scipy", "networkx"]))
+sys.modules.update(dict.fromkeys(["torch", "onnxscript", "onnx_ir", "scipy", "networkx"]))
 import numpy as np
 from graphkiln.runtime import load
 from graphkiln.runtime.store.bundle import open_bundle

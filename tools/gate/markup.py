@@ -1,4 +1,4 @@
-"""The parts of a report as one HTML file, with no script and nothing to fetch. Plots are SVG, so the base install does."""
+"""The parts of a report as one HTML file, with no script and nothing to fetch. The plots need no library."""
 
 import html
 import math

@@ -16,6 +16,7 @@ from graphkiln.runtime.errors import InputError, located
 from graphkiln.runtime.items.factor_graph import FactorGraph, dump_factors
 from graphkiln.runtime.readers.text.records import ReadOptions, Record
 from graphkiln.runtime.schema import require, unknown
+from graphkiln.runtime.store.golden import INVENTED
 from graphkiln.runtime.tasks.factors.codec import FactorCodec, FactorType, read_factor_graphs, variable_labels
 from graphkiln.runtime.tasks.factors.config import FGNNConfig
 from graphkiln.runtime.tasks.scaling import Scaling
@@ -137,6 +138,7 @@ class FactorTask(Task):
         for size in sorted({size for limit in sizes for size in (limit, limit + 1) if size <= sizes[-1]}):
             nearest = min(items, key=lambda item: abs(item.num_variables - size))
             yield f"{size} variables", _on_variables(nearest, [k % nearest.num_variables for k in range(size)])
+        yield f"{INVENTED}, with every type of factor", _invented(self.codec, shapes[0], np.random.default_rng(0))
 
 
 def _scaled_as(codec: FactorCodec, start_from: str) -> FactorCodec:

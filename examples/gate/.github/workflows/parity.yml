@@ -17,6 +17,16 @@ jobs:
       - run: graphkiln export checkpoint --data code.alist --out bundles/decoder.kiln
       - run: pytest --junitxml reports/cpu.xml
       - run: graphkiln evaluate bundles/decoder.kiln --set snr_db=4 --set burst=0 --max bit_error_rate=0.06
+      # A pull request must not change the model for the worse. The summary shows on its page of checks.
+      - if: github.event_name == 'pull_request'
+        uses: actions/checkout@v4
+        with: {ref: "${{ github.event.pull_request.base.sha }}", path: released}
+      - if: github.event_name == 'pull_request'
+        run: graphkiln export released/checkpoint --data released/code.alist --out released/decoder.kiln
+      - if: github.event_name == 'pull_request'
+        run: graphkiln compare released/decoder.kiln bundles/decoder.kiln --data released/code.alist --report reports/compare.md --report reports/compare.html
+      - if: always() && hashFiles('reports/compare.md')
+        run: cat reports/compare.md >> "$GITHUB_STEP_SUMMARY"
       - uses: actions/upload-artifact@v4
         with: {name: bundles, path: bundles}
       - uses: actions/upload-artifact@v4
