@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,6 +35,7 @@ class Change:
     size: float
     effect: str  # "better" or "worse" by the item's label, if it has one.
     held_out: bool  # Whether neither model was trained on it.
+    scored: bool = field(repr=False)  # Whether it has a label that both know.
 
 
 @dataclass(frozen=True)
@@ -78,11 +79,7 @@ def change_of(old: Bundle, new: Bundle, before: Answered, after: Answered, *, he
         texts = ["" if sizes is None or not sizes.size else f"{each.flat[sizes.argmax()]:.4g}" for each in (a, b)]
     errors = [next(iter(_errors(codec, [each]).values()), math.nan) for codec, each in pairs]
     effect = "better" if errors[1] < errors[0] else "worse" if errors[1] > errors[0] else ""
-    return Change(before.record.id, texts[0], texts[1], changed, size, effect, held_out)
-
-
-def can_be_scored(codec: Codec, answered: Answered) -> bool:
-    return bool(_errors(codec, [answered]))
+    return Change(before.record.id, texts[0], texts[1], changed, size, effect, held_out, not np.isnan(errors).any())
 
 
 def paired_metrics(old: Codec, new: Codec, before: Sequence[Answered], after: Sequence[Answered]) -> list[Metric]:

@@ -2,15 +2,14 @@
 
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal
-
-import numpy as np
 
 from graphkiln.runtime.errors import BackendUnavailable, GraphkilnError, InputError
 from graphkiln.runtime.model import Model, attempts, load
@@ -21,11 +20,11 @@ from graphkiln.runtime.releases.changes import (
     Answered,
     Change,
     Metric,
-    can_be_scored,
     change_of,
     decisions,
     paired_metrics,
 )
+from graphkiln.runtime.releases.checks import Check, none_of, of_errors, of_flips, of_latency, of_moves
 from graphkiln.runtime.releases.interface import changed_outputs, lost_backends, lost_inputs
 from graphkiln.runtime.releases.latency import Latency, interleaved
 from graphkiln.runtime.schema import require
@@ -33,13 +32,6 @@ from graphkiln.runtime.store.bundle import Bundle, open_bundle
 
 _MOVED_MOST = 20
 StrPath = str | os.PathLike[str]
-
-
-@dataclass(frozen=True)
-class Check:
-    name: str
-    status: Literal["passed", "failed", "no limit", "not checked"]
-    message: str
 
 
 @dataclass(frozen=True)
@@ -122,17 +114,14 @@ def compare(
         readings, held_out = read(bundles, given, options or ReadOptions(), list(map(Path, checkpoints)), split)
 
     with ExitStack() as stack:
-        settings: dict[str, Any] = {"threads": threads, "engine_dir": engine_dir}
-        lost, models = (
-            list(lost_backends(*bundles)),
-            [stack.enter_context(load(old, backend, precision=precision, **settings))],
-        )
+        opened = partial(load, threads=threads, engine_dir=engine_dir)
+        models, lost = [stack.enter_context(opened(old, backend, precision=precision))], [*lost_backends(*bundles)]
         try:
             own = precision if precision in second.manifest.precisions else None
-            models.append(stack.enter_context(load(new, backend, precision=own, **settings)))
-        except BackendUnavailable as error:
+            models.append(stack.enter_context(opened(new, backend, precision=own)))
+        except BackendUnavailable as error:  # The rest can still be compared on another.
             lost.append(str(error))
-            models.append(stack.enter_context(load(new, **settings)))
+            models.append(stack.enter_context(opened(new)))
         report("answering", 0, 1)
         pairs, refused = _answered_by_both(models, readings)
         refused = refused or _answered_by_both(models, [probes, probes])[1]
@@ -143,24 +132,15 @@ def compare(
     every = [change_of(*bundles, a, b, held_out=a.record.key in held_out) for a, b in pairs]
     moved = sorted((each for each in every if each.size), key=lambda each: -each.size)
     changes = [each for each in every if each.decisions] if decides else moved[:_MOVED_MOST]
-    scored = [
-        (a, b)
-        for a, b in pairs
-        if a.record.key in held_out and can_be_scored(first.codec, a) and can_be_scored(second.codec, b)
-    ]
+    scored = [pair for pair, change in zip(pairs, every, strict=True) if change.held_out and change.scored]
     metrics = paired_metrics(first.codec, second.codec, *zip(*scored, strict=True)) if scored else []
-    more = f", and {len(refused) - 1} more" * (len(refused) > 1)
     checks = (
-        _none_of(
-            "inputs",
-            [*lost_inputs(*bundles), *(f"it refuses {x}{more}" for x in refused[:1])],
-            "it takes what the old one took",
-        ),
-        _none_of("outputs", list(changed_outputs(first.codec, second.codec)), "it keeps the old one's, in their order"),
-        _none_of("backends", lost, "it keeps the old one's backends and precisions"),
-        _flips(changes, len(pairs), max_flips) if decides and pairs else _moves(moved, len(pairs)),
-        *_errors(metrics, len(scored), max_worse),
-        _speed(latencies, max_slowdown),
+        none_of("inputs", [*lost_inputs(*bundles), *refused], "it takes what the old one took"),
+        none_of("outputs", [*changed_outputs(first.codec, second.codec)], "it keeps the old one's, in their order"),
+        none_of("backends", lost, "it keeps the old one's backends and precisions"),
+        of_flips(changes, len(pairs), max_flips) if decides and pairs else of_moves(moved, len(pairs)),
+        *of_errors(metrics, len(scored), max_worse),
+        of_latency(latencies, max_slowdown),
     )
     status: Any = "failed" if any(check.status == "failed" for check in checks) else "passed"
     sizes = tuple(each.size for each in every)
@@ -171,7 +151,7 @@ def compare(
 def _answered_by_both(
     models: Sequence[Model], readings: Sequence[Sequence[Record]]
 ) -> tuple[list[tuple[Answered, Answered]], list[str]]:
-    """And why the new one refuses any item that the old one answers."""
+    """And a message, if the new one refuses any item that the old one answers."""
     theirs = {record.key: (record, found) for record, found in attempts(models[1], readings[1])}
     pairs, refused, cause = [], [], None
     for record, outputs in attempts(models[0], readings[0]):
@@ -184,55 +164,8 @@ def _answered_by_both(
             pairs.append((Answered(record, outputs), Answered(other, found)))
     if not pairs and not refused:
         raise InputError(f"the old bundle answers none of the items. The first is {cause}")
-    return pairs, refused
-
-
-def _none_of(name: str, faults: Sequence[str], otherwise: str) -> Check:
-    return Check(name, "failed", "; ".join(faults)) if faults else Check(name, "passed", otherwise)
-
-
-def _flips(changes: Sequence[Change], items: int, most: float | None) -> Check:
-    effects = [each.effect for each in changes]
-    message = f"{len(changes)} of {items} items ({len(changes) / items:.1%}) get another decision"
-    message += f": {effects.count('worse')} a worse one, and {effects.count('better')} a better one" * any(effects)
-    if most is None:
-        return Check("decisions", "no limit", f"{message}; --max-flips sets a limit")
-    return Check(
-        "decisions", "passed" if len(changes) / items <= most else "failed", f"{message}; the limit is {most:.1%}"
-    )
-
-
-def _moves(moved: Sequence[Change], items: int) -> Check:
-    message = f"on {items} items, the outputs move by up to {moved[0].size if moved else 0:.2g} standard deviations"
-    return Check(
-        "answers",
-        "no limit" if items else "not checked",
-        message if items else "the new bundle answers none of the items",
-    )
-
-
-def _errors(metrics: Sequence[Metric], items: int, most: float) -> Iterator[Check]:
-    if not metrics:
-        yield Check("errors", "not checked", "that needs --data with labels, for items that neither was trained on")
-    for each in metrics:
-        worse = each.low > most * abs(each.old)
-        message = f"{each.old:.4g} became {each.new:.4g} on {items} items"
-        if math.isfinite(each.low):
-            message += f"; the change is between {each.low:+.2g} and {each.high:+.2g}"
-        if each.new - each.old > most * abs(each.old):
-            message += f", so it has grown by over {100 * most:g}%" if worse else ", so that may be chance"
-        yield Check(each.name, "failed" if worse else "passed" if math.isfinite(each.low) else "not checked", message)
-
-
-def _speed(latencies: Sequence[Latency], most: float | None) -> Check:
-    if not latencies:
-        return Check("latency", "not checked", "there is no item that both answer")
-    old, new = (f"{each.median_ms:.3g} ms on {each.backend} in {each.precision}" for each in latencies)
-    ratio = float(np.median(np.divide(latencies[1].items_ms, latencies[0].items_ms)))
-    message = f"{old} became {new}, which is {ratio:.2f} times as long"
-    if most is None:
-        return Check("latency", "no limit", f"{message}; --max-slowdown sets a limit")
-    return Check("latency", "passed" if ratio <= most else "failed", f"{message}; the limit is {most:g}")
+    more = f", and {len(refused) - 1} more" * (len(refused) > 1)
+    return pairs, [f"it refuses {first}{more}" for first in refused[:1]]
 
 
 def _record(bundles: Sequence[Bundle], data: object) -> dict[str, str]:

@@ -13,6 +13,7 @@ import torch
 from onnx import helper
 from torch import nn
 
+import own_modules as own
 from graphkiln.export import export, exporter, redrawn
 from graphkiln.export.capture import arithmetic, raising
 from graphkiln.export.onnx import weights as shared_weights
@@ -27,7 +28,7 @@ from graphkiln.runtime.tasks.scaling import Scaling
 from graphkiln.train.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from graphkiln.train.original import Original
 from graphkiln.train.tasks.factors.task import FactorTask
-from support import FIRST_MUTANT, LONG, ROOT, random_classifier, random_graph, randomised
+from support import FIRST_MUTANT, LONG, ROOT, random_classifier, random_graph, randomised, ring
 
 pytestmark = pytest.mark.slow
 
@@ -55,6 +56,9 @@ def network(kind, seed=0):
         codec = FactorCodec(Scaling.identity(2), (FactorType("f", Scaling.identity(1), Scaling(), 0),), (0, 1, 2))
         task = FactorTask(FGNNConfig(width=12, layers=2, node_mlp=True), codec)
         return Checkpoint(task, randomised(task.network(), seed)), [factor_graph(rng, n) for n in range(4, 12)]
+    if kind == "colours":
+        rings = [ring(n, [k % 3 for k in range(seed, seed + n)]) for n in (9, 12, 15, 18)]
+        return random_classifier(rings, seed=seed, width=96, blocks=2, depth=1), rings
     graphs = [random_graph(rng, n, density=0.4) for n in range(4, 12)]
     config = {"pooling": "sum", "sum_scale": 0.3, "head": "mlp", "head_widths": (12,)} if kind == "mlp head" else {}
     return random_classifier(graphs, seed=seed, width=12, blocks=2, **config), graphs
@@ -147,8 +151,8 @@ def in_the_program(seed, patch):
     return done
 
 
-def in_the_onnx_files(seed, patch):
-    """Only in one form, and for either one item or a batch."""
+def in_the_onnx_files(seed, patch, colours):
+    """Only in the last form, and for either one item or a batch."""
     honest, done = Graph.model, []
 
     def options(graph, node):
@@ -165,7 +169,7 @@ def in_the_onnx_files(seed, patch):
                 yield f"{node.op_type} is rewired", node.op_type, [y, *node.input[1:]]
 
     def model(self, *arguments):
-        if (self.batch > 1) == seed % 4 // 2:
+        if (self.batch > 1) == seed % 4 // 2 and ("pick1" in self.layout) == colours:
             every = [(node, *option) for node in self.nodes for option in options(self, node)]
             node, what, operator, inputs = every[np.random.default_rng(seed).integers(len(every))]
             kept = {x.name: helper.get_attribute_value(x) for x in node.attribute if operator != "Identity"}
@@ -194,12 +198,12 @@ def changes_nothing(kind, folder, patch):
     return True
 
 
-@pytest.mark.parametrize("kind", ["ppgn", "mlp head", "fgnn"])
+@pytest.mark.parametrize("kind", ["ppgn", "mlp head", "colours", "fgnn"])
 def test_a_wrong_operator_passes_only_if_it_changes_nothing(kind, tmp_path, recwarn):
     (checkpoint, items), tally = network(kind), Counter()
-    for seed in range(FIRST_MUTANT, FIRST_MUTANT + (200 if LONG else 4)):
+    for seed in range(FIRST_MUTANT, FIRST_MUTANT + (152 if LONG else 4)):
         with pytest.MonkeyPatch.context() as patch:
-            done = (in_the_onnx_files if seed % 2 else in_the_program)(seed, patch)
+            done = in_the_onnx_files(seed, patch, kind == "colours") if seed % 2 else in_the_program(seed, patch)
             try:
                 exported(asleep(checkpoint), items, tmp_path)
             except CheckFailed as error:
@@ -223,6 +227,31 @@ def test_only_the_redrawn_weights_show_an_operator_that_is_asleep(tmp_path, monk
     exported(asleep(checkpoint), items, tmp_path)
 
 
+class Sleepy(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.norm, self.last = nn.Linear(1, 8), nn.BatchNorm1d(8), nn.Linear(9, 2)
+        self.norm.running_mean += 1e3
+
+    def forward(self, adjacency):
+        degree = adjacency.sum(-1).reshape(-1, 1)
+        return self.last(torch.cat([degree, self.norm(self.first(degree).tanh()).relu()], 1)).sum(0)
+
+
+def test_a_modules_sleeping_operator_is_checked_and_it_gets_its_own_weights_back(tmp_path, monkeypatch):
+    module, items, honest = Sleepy(), [(own.adjacency(n),) for n in range(3, 9)], raising.tidied
+    before = {name: (x.data_ptr(), x.clone()) for name, x in module.state_dict().items()}
+
+    def swapped(op, _):
+        return op.changed(function="sigmoid") if op.name == "tanh" else op
+
+    monkeypatch.setattr(raising, "tidied", lambda program: honest(program).rewritten(swapped))
+    with pytest.raises(CheckFailed, match="with weights that wake every unit"):
+        export(module, items, out=tmp_path / "b", buckets=1, batch=1)
+    for name, x in module.state_dict().items():
+        assert (x.data_ptr(), x.equal(before[name][1])) == (before[name][0], True)
+
+
 @pytest.mark.parametrize("name", ["mutag", "qm9", "map-paper", "motion"])
 def test_the_redrawn_weights_wake_the_units(name):
     checkpoint = read_checkpoint(ROOT / "artifacts" / name)
@@ -240,7 +269,6 @@ def test_the_redrawn_weights_wake_the_units(name):
         for item in items:
             original(item)
     hidden = torch.cat([units for layer, units in woken.items() if layer.in_features >= 32])
-    print(name, hidden.float().mean(), len(hidden))
     assert hidden.float().mean() > 0.98
 
 

@@ -3,6 +3,7 @@
 Exit status: 0 fine, 1 a check failed, 2 bad input or usage, 3 not available, 4 a bug, 5 the work broke off.
 """
 
+import gc
 import os
 import pkgutil
 import re
@@ -78,6 +79,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             warnings.showwarning = lambda message, *_, **__: warn_once(str(message))
             status = _run(arguments)
             print(end="", flush=True)
+            if arguments is None:  # The process ends now, and need not search PyTorch's objects for garbage first.
+                gc.freeze()
             return status
     except BrokenPipeError:
         status = _CLOSED_PIPE

@@ -8,7 +8,8 @@ from typer import Argument, Option
 
 from graphkiln.runtime.parity.criteria import DEFAULT_BUDGET
 from graphkiln.runtime.releases import comparison
-from graphkiln.runtime.releases.comparison import Check, Comparison
+from graphkiln.runtime.releases.checks import Check
+from graphkiln.runtime.releases.comparison import Comparison
 from graphkiln.runtime.schema import unknown
 from graphkiln.tools import options as flags
 from graphkiln.tools.console import print_json, print_table, progress, say
