@@ -43,10 +43,11 @@ class Ledger:
         self._checkpoint = {self._digest(x): name for name, x in reversed(self._weights.items())}
         self._names = dict(self._checkpoint)
         self._stock = not read_manifest(bundle / CHECKPOINT, "checkpoint", CheckpointManifest, check=False)[0].module
-        self._given = notes.given | self._names.keys()
+        notes.given |= self._names.keys()
         self.files[SOURCE] = Held({name: self._hashed(x) for name, x in self._weights.items()}, structure)
         for file in (bundle / NAME, *sorted(bundle.glob("program/*"))):
             self._add(file.relative_to(bundle).as_posix(), file)
+        self._learnt = {key for key, k in self._made.items() if k is not None} | self._checkpoint.keys()
         for name, x in named_arrays(bundle, self.read).items():  # The ONNX files are held to the program's constants.
             if x.dtype.kind == "f" and x.any() and self._origin(x) is None:
                 self._names[self._digest(x)] = name
@@ -74,16 +75,10 @@ class Ledger:
                 self._require_no_near_miss(name, file)
 
     def require_explained(self, program: Program) -> None:
-        """Or a matrix that was spoilt on its way into the program would pass for one that PyTorch has computed."""
-
-        def is_explained(x: np.ndarray) -> bool:
-            if x.size in (1, *x.shape) or (key := self._digest(x)) in self._given:
-                return True
-            return bool((step := self.notes.first.get(key)) and all(map(is_explained, step.operands)))
-
-        for name, array in self._weights_of(program):
-            if not is_explained(array):
-                raise CheckFailed(f"the program has {name}, which the checkpoint does not give, so nothing was written")
+        """Or a weight that was spoilt on its way into the program would pass for one that PyTorch has computed."""
+        for name, array in self._arrays_of(program, every_constant=True):
+            if not self.notes.explains(array):
+                raise CheckFailed(f"the program has {name} that the checkpoint does not give, so nothing was written")
 
     def _require_in(self, file: Path, program: Program) -> None:
         """Or a weight that was spoilt on its way into the file would pass for a constant."""
@@ -91,7 +86,7 @@ class Ledger:
         while waiting:
             reached |= (new := self.notes.read[waiting.pop()] - reached)
             waiting += new
-        if lost := [name for name, array in self._weights_of(program) if self._digest(array) not in reached]:
+        if lost := [name for name, array in self._arrays_of(program) if self._digest(array) not in reached]:
             raise CheckFailed(f"an ONNX file has spoilt {' or '.join(lost[:8])}, so nothing was written")
 
     def _require_no_near_miss(self, name: str, file: Path) -> None:
@@ -107,18 +102,22 @@ class Ledger:
     def text(self) -> str:
         return json.dumps(dataclasses.asdict(Origins(tuple(self.origins), self.files)), separators=(",", ":"))
 
-    def _weights_of(self, program: Program) -> Iterator[tuple[str, np.ndarray]]:
+    def _arrays_of(self, program: Program, *, every_constant: bool = False) -> Iterator[tuple[str, np.ndarray]]:
         for op in program.ops:
             arrays: dict[str, np.ndarray] = {}
             if isinstance(op, Iteration):
                 arrays = dict(zip(op.WEIGHTS, op.weights, strict=True))
             elif isinstance(op, o.Linear | o.LayerNorm) and not isinstance(op, Quantised):
                 arrays = {"weight": op.weight, "bias": op.bias}
-            elif isinstance(op, o.Constant) and self._digest(op.values) in self._checkpoint and np.ptp(op.values):
-                arrays = {"table": op.values}
+            elif isinstance(op, o.Constant) and (every_constant or self._is_a_table(op.values)):
+                arrays = {"constant": op.values}
             for part, x in ((part, x) for part, x in arrays.items() if x.any()):
                 name = self._checkpoint.get(self._digest(x))
                 yield f"the weight {name}" if name else f"a {part} of {explain_place(op.place)}", x
+
+    def _is_a_table(self, array: np.ndarray) -> bool:
+        """Of learnt numbers. The writer may make an attribute of a single one, and leave out a mask."""
+        return array.dtype.kind == "f" and bool((array != array.flat[0]).any()) and self._digest(array) in self._learnt
 
     def _origin(self, array: np.ndarray) -> int | None:
         """None if no weight has a part in it."""
@@ -126,7 +125,7 @@ class Ledger:
             self._made[key] = None
             if name := self._names.get(key):
                 self._made[key] = self._number(Origin("weight", {"name": name}))
-            elif step := self.notes.first.get(key):
+            elif (step := self.notes.first.get(key)) and step.name:
                 found = [(x, self._origin(x)) for x in step.operands]
                 if any(k is not None for _, k in found) and all(
                     k is not None or x.size <= _FEW_NUMBERS for x, k in found

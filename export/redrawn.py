@@ -3,12 +3,13 @@
 A trained network has units that hardly any input wakes, so its answers would not show an operator that is wrong there.
 """
 
+import copy
 import dataclasses
 import math
 import tempfile
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +37,7 @@ from graphkiln.runtime.store.golden import Case, write_cases
 from graphkiln.runtime.store.manifest import write_manifest
 from graphkiln.runtime.tasks.tensors import Dims
 from graphkiln.train.checkpoint import Checkpoint
-from graphkiln.train.networks.own_module import OwnModule
+from graphkiln.train.networks.own_module import OwnModule, explained
 from graphkiln.train.original import Original
 
 _ITEMS = 8  # Beside the corner cases.
@@ -53,13 +54,13 @@ def check_structure(
     for seed, centring in enumerate(_CENTRINGS):
         with warnings.catch_warnings(action="ignore", category=GraphkilnWarning):
             try:
-                with redrawn(checkpoint, typical[0].item, centring, seed) as twin:
-                    cases = make_cases(twin, typical, edges, silent, spare_all=True)
-                    if sum(not case.edge for case in cases) < min(len(typical), _ITEMS // 2):
-                        raise InputError("it has no finite answers")
-                    program = raise_program(task, twin.network) if has_program else Declined("")
-                    _require_parity(twin, program, dataclasses.replace(manifest, buckets=buckets), cases)
-                    return ""
+                twin = redrawn(checkpoint, typical[0].item, centring, seed)
+                cases = make_cases(twin, typical, edges, silent, spare_all=True)
+                if sum(not case.edge for case in cases) < min(len(typical), _ITEMS // 2):
+                    raise InputError("it has no finite answers")
+                program = raise_program(task, twin.network) if has_program else Declined("")
+                _require_parity(twin, program, dataclasses.replace(manifest, buckets=buckets), cases)
+                return ""
             except (Declined, InputError) as error:
                 reason = f"with other weights, {getattr(error, 'cause', error)}"
     return reason
@@ -116,24 +117,21 @@ def _complaint(
     return ""
 
 
-@contextmanager
-def redrawn(checkpoint: Checkpoint, item: Any, centring: float, seed: int) -> Iterator[Checkpoint]:
-    """With random weights, which are fitted on the item. A user's module gets its own back afterwards."""
-    original, generator = Original(checkpoint, "float32"), torch.Generator().manual_seed(seed)
-    network = original.network
+def redrawn(checkpoint: Checkpoint, item: Any, centring: float, seed: int) -> Checkpoint:
+    """A copy with random weights, which are fitted on the item."""
+    held = (x for each in checkpoint.network.modules() for x in vars(each).values() if isinstance(x, Tensor))
+    with explained("a copy of the module"):  # PyTorch copies no tensor that has been computed with gradients.
+        network = copy.deepcopy(checkpoint.network, {id(x): x.detach().clone() for x in held if not x.is_leaf})
+    original = Original(dataclasses.replace(checkpoint, network=network), "float32")
+    network, generator = original.network, torch.Generator().manual_seed(seed)
     named: list[tuple[str, Tensor]] = list(network.named_parameters())
     named += [(name, x) for name, x in network.named_buffers() if name.endswith(("running_mean", "running_var"))]
-    before = [(x, x.data) for _, x in named]
-    try:
-        for name, x in named:
-            if x.is_floating_point() and not x.is_sparse:
-                x.data = _drawn(name, x, generator).to(x.dtype)
-        with network.borrowed(), _Waking({id(x) for _, x in named}, centring):
-            original(item)
-        yield dataclasses.replace(checkpoint, network=network)
-    finally:
-        for x, values in before:
-            x.data = values
+    for name, x in named:
+        if x.is_floating_point() and not x.is_sparse:
+            x.data = _drawn(name, x, generator).to(x.dtype)
+    with network.borrowed(), _Waking({id(x) for _, x in named}, centring):
+        original(item)
+    return dataclasses.replace(checkpoint, network=network)
 
 
 def _drawn(name: str, like: Tensor, generator: torch.Generator) -> Tensor:

@@ -13,6 +13,7 @@ from graphkiln.export.onnx.writers import program_writer
 from graphkiln.export.tensors import open_tensors
 from graphkiln.runtime.backends.onnxruntime.emulation import emulated
 from graphkiln.runtime.backends.onnxruntime.library import ort
+from graphkiln.runtime.program.steps import noting
 from graphkiln.runtime.store.bundle import Bucket
 from graphkiln.runtime.tasks.tensors import cover, pad
 from programs import on_the_cpu, on_the_gpu_kernels
@@ -32,7 +33,9 @@ def example(n, width=4, seed=0):
 
 def check_everywhere(module, examples, others, *, gpu=True):
     """Against the module itself, unpadded and in float64. Gives the program."""
-    checkpoint, _, program = open_tensors(module, examples)
+    with noting() as notes:
+        checkpoint, _, program = open_tensors(module, examples)
+    assert all(notes.explains(x) for op in program.ops for x in op.fields.values() if isinstance(x, np.ndarray))
     codec, exact = checkpoint.task.codec, copy.deepcopy(module).double()
     items = [codec.accept(each) for each in others]
     wide = [

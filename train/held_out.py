@@ -2,16 +2,20 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from graphkiln.runtime.errors import InputError
 from graphkiln.runtime.readers.text.records import ReadOptions, Record, attempt
 from graphkiln.runtime.store.bundle import Bundle
+from graphkiln.runtime.tasks.graphs.codec import molecule_style
 from graphkiln.train.checkpoint import read_task
 from graphkiln.train.data.splits import read_splits
 from graphkiln.train.evaluation import doubt_all, weights_hash
+from graphkiln.train.tasks.graphs.task import GraphTask
 
+_FEWEST = 10
 _DRAWN = 2000  # By a task that makes its own items, as a decoder does.
 
 
@@ -29,9 +33,10 @@ def read_for_both(
         return [[Record(item, None, k, f"item {k}") for k, item in enumerate(own)] for own in each], set()
     tasks = [read_task(bundle.path) for bundle in bundles]
     readings = [tasks[0].to_compare(data, options, _DRAWN)] * 2
-    if tasks[0].data_holds_items and tasks[0].codec != tasks[1].codec:
-        with suppress(InputError):  # Then it refuses the old one's items too, or lacks its outputs.
-            readings[1] = tasks[1].to_compare(data, options, _DRAWN)
+    if (style := molecule_style(tasks[1].codec)) != molecule_style(tasks[0].codec) and isinstance(tasks[0], GraphTask):
+        same_rows = replace(tasks[0], source=replace(tasks[0].source, molecules=style))
+        with suppress(InputError):  # Then it refuses the items.
+            readings[1] = same_rows.to_compare(data, options, _DRAWN)
     held_out: set[object] = {record.key for record in readings[0] if record.target is not None}
     if split == "all" or not held_out or not tasks[0].data_holds_items:
         return readings, held_out
@@ -44,6 +49,9 @@ def read_for_both(
             if len(unseen) == sum(record.target is not None for record in records):
                 doubt_all(bundle.path, data, splits, len(unseen), gating=True)
             held_out &= {record.key for record in unseen}
-    if not held_out:
-        raise InputError(f"each item of {data} has trained one of the models; give others, or pass --set split=all")
+    if len(held_out) < _FEWEST:
+        raise InputError(
+            f"{len(held_out)} of the labelled items in {data} are new to both models, and the errors need {_FEWEST}. "
+            "Give other items, or train both on one split; to count all items, pass --set split=all"
+        )
     return readings, held_out

@@ -9,7 +9,7 @@ import numpy as np
 
 from graphkiln.export.capture.views import Dim, Part, View, aligned, fixed, placed, size_of
 from graphkiln.runtime.program import operators as o
-from graphkiln.runtime.program.steps import derived
+from graphkiln.runtime.program.steps import derived, given
 from graphkiln.runtime.program.types import IllTyped, expect
 
 
@@ -57,7 +57,7 @@ def reduced(view: View, dims: Sequence[int], how: o.Pooling) -> View:
     if (first := [k for k in dims if all(map(view.is_row, view.dims[k]))]) and 0 < len(_parts(view, first)) < len(over):
         return reduced(reduced(view, first, how), dims, how)  # Along the rows first, while they are wide.
     if how != "max" and not any(map(view.is_row, over)) and all(view.is_row(p) or p in over for p in view.parts):
-        weight = np.full((size_of(over), 1), 1 / size_of(over) if how == "mean" else 1, np.float32)
+        weight = given(np.full((size_of(over), 1), 1 / size_of(over) if how == "mean" else 1, np.float32))
         flat = view.with_dims([tuple(part for part in view.parts if part not in over), tuple(over)])
         rows, _ = flat.split()
         return placed(linear(flat, weight).op, _without(view, dims), rows, ())

@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from graphkiln.runtime.program import operators as o
+from graphkiln.runtime.program.steps import derived
 from graphkiln.runtime.program.types import Axes, Axis, Type, expect, is_fixed, rows_of
 from graphkiln.runtime.tasks.modules.leaves import Leaf
 
@@ -175,15 +176,18 @@ def of_constant(array: np.ndarray, sizes: Sizes) -> View:
     parts = [part for dim in dims for part in dim]
     array, varying = array.reshape([part.size for part in parts]), list[Part]()
     for part in parts:
-        if (array == (first := array.take([0], len(varying)))).all():
+        if (array == (first := array[(slice(None),) * len(varying) + (slice(1),)])).all():
             array = first.squeeze(len(varying))
         else:
             varying.append(part)
     rows, channels = [part for part in varying if part.named], [part for part in varying if not part.named]
-    array = array.transpose([varying.index(part) for part in (*rows, *channels)]).reshape(size_of(rows), -1)
+    array = array.transpose([varying.index(part) for part in (*rows, *channels)])
+    array = derived("round", array, to="float32").reshape(size_of(rows), -1)
     axes, numbers = tuple(part.axis for part in rows), np.indices([part.size for part in rows])
 
     def chosen(among: np.ndarray, tests: list[tuple[int, int, bool]]) -> o.Op:
+        if not rows:  # It may be a weight, so it keeps the steps that made it.
+            return o.Constant(array[0].copy())
         if np.array_equal(array[among][1:], array[among][:-1], equal_nan=True):
             return o.constant(array[among][0])
         expect(tests, "a constant that depends on a node's number")

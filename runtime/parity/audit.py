@@ -71,8 +71,6 @@ def _exact(results: Sequence[ParityReport]) -> Iterator[str]:
         if each.weights and not each.weights.failures:
             where = "in the files that its engines were built from, " * _hides_weights(each.backend)
             yield f"{each.backend} in {each.precision}: {where}{each.weights}"
-            if each.weights.hashed:
-                yield f"{each.backend} in {each.precision}: by hash alone, {', '.join(each.weights.hashed)}"
 
 
 def _tested(bundle: Bundle | None, results: Sequence[ParityReport]) -> Iterator[str]:
@@ -111,7 +109,9 @@ def _left_open(bundle: Bundle | None, results: Sequence[ParityReport | NotRun], 
         if not each.weights:
             unreached = f", and no case has {', '.join(each.unreached)}" * bool(each.unreached)
             yield f"the weights themselves: the bundle is older than that check{unreached}; export it again"
-        elif _hides_weights(each.backend):
+        elif each.weights.hashed:
+            yield f"in {each.precision}, more than the hash of what was made of {', '.join(each.weights.hashed)}"
+        if _hides_weights(each.backend):
             yield f"the weights inside the engines of {each.backend}: they are tested on the cases"
     if bundle.manifest.untested:
         yield f"the operators with redrawn weights: {bundle.manifest.untested}"

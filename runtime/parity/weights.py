@@ -38,8 +38,11 @@ class WeightCheck:
     def __str__(self) -> str:
         if self.failures:
             return "the files are not what the checkpoint gives"
-        more = f", and {len(self.hashed)} more are unchanged since the export" * bool(self.hashed)
-        return f"{self.recomputed} weights are the checkpoint's, bit for bit{more}"
+        names = ", ".join(self.hashed[:3]) + f" and {len(self.hashed) - 3} more" * (len(self.hashed) > 3)
+        more = f"; held to a hash, and not computed again: {names}" * bool(self.hashed)
+        return (
+            f"{self.recomputed} of {self.recomputed + len(self.hashed)} weights are the checkpoint's, bit for bit{more}"
+        )
 
 
 def weights_of(backend: Backend) -> WeightCheck | None:
@@ -84,6 +87,11 @@ def _check_files(origins: Origins, bundle: Bundle, files: Mapping[str, Path]) ->
     """The `files` are by their names among the origins. The checkpoint and the encoding are always checked too."""
     read, paths = Reader(), {SOURCE: bundle.path / SOURCE, NAME: bundle.path / NAME, **files}
     check = _Check(origins.origins, named_arrays(bundle.path, read))
+    if SINGLE_FILE in files and (other := [*check.file(SOURCE, origins.files[SOURCE], read(paths[SOURCE]))]):
+        which = f", such as {other[-1].weight}" * bool(other[-1].weight)
+        return WeightCheck(
+            0, (), (Failure(f"the file is from other weights than the bundle's{which}", weight=other[-1].weight),)
+        )
     try:
         found = [each for name, file in paths.items() for each in check.file(name, origins.files[name], read(file))]
         reached = check.weights_of(k for name in files for k in origins.files[name].arrays.values())

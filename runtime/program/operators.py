@@ -13,7 +13,7 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from graphkiln.runtime.program.functions import FUNCTIONS
-from graphkiln.runtime.program.steps import derived
+from graphkiln.runtime.program.steps import derived, given
 from graphkiln.runtime.program.types import Axes, Axis, Type, expect, is_fixed, rows_of
 
 Pooling = Literal["max", "sum", "mean"]
@@ -452,7 +452,7 @@ def size(axis: Axis, **more: Any) -> Op:
 
 def constant(values: Any, **more: Any) -> Constant:
     """Reals, of the shape (*axes, width) or ()."""
-    return Constant(np.atleast_1d(np.array(values, np.float32, order="C")), **more)
+    return Constant(given(np.atleast_1d(np.array(values, np.float32, order="C"))), **more)
 
 
 def pick(x: Op, columns: Any, **more: Any) -> Pick:

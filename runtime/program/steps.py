@@ -41,12 +41,20 @@ class Notes:
     def __init__(self) -> None:
         self.first: dict[str, Step | None] = {}  # That gave it. None if it was there before any did.
         self.read: dict[str, set[str]] = defaultdict(set)  # By all steps that gave it.
-        self.given: set[str] = set()  # By PyTorch.
+        self.given: set[str] = set()  # By PyTorch, or as a number in our own code.
 
     def add(self, result: np.ndarray, step: Step) -> None:
         operands = list(map(self._known, step.operands))
-        self.first.setdefault(key := operands[0] if result is step.operands[0] else digest(result), step)
+        self.first.setdefault(key := operands[0] if operands and result is step.operands[0] else digest(result), step)
         self.read[key].update(operands)
+
+    def explains(self, array: np.ndarray) -> bool:
+        """Whether steps lead to it from arrays that were given. An index or a mask needs no explaining."""
+        if array.dtype.kind != "f" or np.isin(array, (0, 1)).all() or (key := digest(array)) in self.given:
+            return True
+        if explained := bool((step := self.first.get(key)) and all(map(self.explains, step.operands))):
+            self.given.add(key)
+        return explained
 
     def _known(self, array: np.ndarray) -> str:
         """A slice or a transpose shows where it comes from by the memory that it lies in."""
@@ -72,6 +80,20 @@ def derived(step: str, *operands: np.ndarray, **settings: Any) -> np.ndarray:
     if notes := NOTES.get():
         notes.add(result, Step(step, operands, settings))
     return result
+
+
+def computed(result: np.ndarray, *operands: np.ndarray) -> np.ndarray:
+    """By other means than the `STEPS`, so it can be held only to its hash."""
+    if notes := NOTES.get():
+        notes.add(result, Step("", operands, {}))
+    return result
+
+
+def given(array: np.ndarray) -> np.ndarray:
+    """It is made from no other array."""
+    if notes := NOTES.get():
+        notes.given.add(digest(array))
+    return array
 
 
 @contextmanager

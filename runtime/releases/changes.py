@@ -3,13 +3,13 @@
 import math
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from graphkiln.runtime.errors import InputError
-from graphkiln.runtime.readers.text.records import Record, attempt
+from graphkiln.runtime.readers.text.records import Record
 from graphkiln.runtime.store.bundle import Bundle
 from graphkiln.runtime.store.golden import FP32_TOLERANCE
 from graphkiln.runtime.tasks.codec import Codec
@@ -26,7 +26,7 @@ class Answered(NamedTuple):
 
 @dataclass(frozen=True)
 class Change:
-    """On one item. `size` is the largest change of an output, in that output's standard deviations."""
+    """On one item. `size` is an output's largest change, in standard deviations, or infinite for another shape."""
 
     id: str | int
     old: str
@@ -57,8 +57,17 @@ def decisions(codec: Any, outputs: np.ndarray) -> np.ndarray:
     return np.array(list(map(str, codec.classes)))[decided] if hasattr(codec, "classes") else decided
 
 
-def change_of(old: Bundle, new: Bundle, before: Answered, after: Answered, *, held_out: bool) -> Change:
-    pairs = (old.codec, before), (new.codec, after)
+def on_the_old_outputs(old: Any, new: Any, answered: Sequence[Answered]) -> tuple[Any, list[Answered]]:
+    """The new codec and its answers, less any targets that it has added. Those would count in its errors alone."""
+    if not (count := len(getattr(old, "targets", ()))) or len(new.targets) <= count:
+        return new, list(answered)
+    kept = np.arange(members := getattr(new, "members", 1))[:, None] * len(new.targets) + np.arange(count)
+    cut = [Answered(record, outputs[..., kept.reshape(members * count)]) for record, outputs in answered]
+    return replace(new, targets=new.targets[:count]), cut
+
+
+def change_of(old: Bundle, new: Codec, before: Answered, after: Answered, *, held_out: bool) -> Change:
+    pairs = (old.codec, before), (new, after)
     a, b = (
         each.outputs.reshape(k, -1).mean(0) if (k := getattr(codec, "members", 1)) > 1 else each.outputs
         for codec, each in pairs
@@ -68,10 +77,9 @@ def change_of(old: Bundle, new: Bundle, before: Answered, after: Answered, *, he
     sizes = (
         np.abs(b - a) / (spread[: a.shape[-1]] if columns is None else spread[columns]) if a.shape == b.shape else None
     )
-    size = math.nan if sizes is None else float(sizes.max(initial=0))
+    size = math.inf if sizes is None else float(sizes.max(initial=0))
     x, y = (decisions(codec, each.outputs) for codec, each in pairs)
-    y = y[: len(x)]
-    tie = size <= 2 * FP32_TOLERANCE and getattr(old.codec, "classes", ()) == getattr(new.codec, "classes", ())
+    tie = size <= 2 * FP32_TOLERANCE and getattr(old.codec, "classes", ()) == getattr(new, "classes", ())
     changed = 0 if tie else int((x != y).sum()) if x.shape == y.shape else x.size
     if x.size:
         texts = [str(each.item()) if x.size == each.size == 1 else "" for each in (x, y)]
@@ -106,10 +114,12 @@ def paired_metrics(old: Codec, new: Codec, before: Sequence[Answered], after: Se
 
 
 def _errors(codec: Codec, items: Sequence[Answered]) -> dict[str, float]:
-    """None for no items, for one with no label, or for a class that the model lacks."""
+    """Empty for no items, for one with no label, or for labels that do not fit the model's outputs."""
     targets = [each.record.target for each in items]
     if not items or any(target is None for target in targets):
         return {}
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-        found = attempt(codec.errors, [each.outputs for each in items], targets)
-    return {} if isinstance(found, InputError) else found
+        try:
+            return codec.errors([each.outputs for each in items], targets)
+        except (InputError, ValueError, IndexError):
+            return {}

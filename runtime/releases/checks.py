@@ -33,22 +33,23 @@ def of_flips(changes: Sequence[Change], items: int, most: float | None) -> Check
     )
 
 
-def of_moves(moved: Sequence[Change], items: int) -> Check:
-    message = f"on {items} items, the outputs move by up to {moved[0].size if moved else 0:.2g} standard deviations"
-    return Check(
-        "answers",
-        "no limit" if items else "not checked",
-        message if items else "the new bundle answers none of the items",
-    )
+def of_moves(moved: Sequence[Change], items: int, most: float | None) -> Check:
+    if not items:
+        return Check("moves", "not checked", "there is no item that both answer")
+    size = moved[0].size if moved else 0
+    message = f"an output moves by up to {size:.2g} standard deviations" if size < math.inf else "the shapes differ"
+    if most is None:
+        return Check("moves", "no limit", f"{message}; --max-move sets a limit")
+    return Check("moves", "passed" if size <= most else "failed", f"{message}; the limit is {most:g}")
 
 
 def of_errors(metrics: Sequence[Metric], items: int, most: float) -> Iterator[Check]:
     if not metrics:
-        yield Check("errors", "not checked", "that needs --data with labels, for items that neither was trained on")
+        yield Check("errors", "not checked", "that needs a file with labels as --data, and the same outputs")
     for each in metrics:
         worse = each.low > most * abs(each.old)
         message = f"{each.old:.4g} became {each.new:.4g} on {items} items"
-        if math.isfinite(each.low):
+        if math.isfinite(each.low) and each.low < each.high:
             message += f"; the change is between {each.low:+.2g} and {each.high:+.2g}"
         if each.new - each.old > most * abs(each.old):
             message += f", so it has grown by over {100 * most:g}%" if worse else ", so that may be chance"

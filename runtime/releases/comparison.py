@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import partial
 from importlib import import_module
@@ -12,23 +12,26 @@ from pathlib import Path
 from typing import Any, Literal
 
 from graphkiln.runtime.errors import BackendUnavailable, GraphkilnError, InputError
+from graphkiln.runtime.items.word import OneRound
 from graphkiln.runtime.model import Model, attempts, load
 from graphkiln.runtime.parity.criteria import DEFAULT_BUDGET
 from graphkiln.runtime.progress import Report, silent
-from graphkiln.runtime.readers.text.records import ReadOptions, Record
+from graphkiln.runtime.readers.text.records import ReadOptions, Record, attempt
 from graphkiln.runtime.releases.changes import (
     Answered,
     Change,
     Metric,
     change_of,
     decisions,
+    on_the_old_outputs,
     paired_metrics,
 )
 from graphkiln.runtime.releases.checks import Check, none_of, of_errors, of_flips, of_latency, of_moves
-from graphkiln.runtime.releases.interface import changed_outputs, lost_backends, lost_inputs
+from graphkiln.runtime.releases.interface import are_of_a_kind, changed_outputs, lost_backends, lost_inputs
 from graphkiln.runtime.releases.latency import Latency, interleaved
 from graphkiln.runtime.schema import require
 from graphkiln.runtime.store.bundle import Bundle, open_bundle
+from graphkiln.runtime.tasks.modules.codec import TensorCodec
 
 _MOVED_MOST = 20
 StrPath = str | os.PathLike[str]
@@ -72,6 +75,7 @@ def compare(
     *,
     max_flips: float | None = None,
     max_worse: float = DEFAULT_BUDGET,
+    max_move: float | None = None,
     max_slowdown: float | None = None,
     checkpoints: Sequence[StrPath] = (),
     split: str = "auto",
@@ -86,20 +90,23 @@ def compare(
 
     It fails if the new one refuses what the old one took, or renames or reorders its outputs. It fails if an error on
     labelled items has grown by more than the share `max_worse`, beyond chance. If they are given, it fails past the
-    share `max_flips` of items with another decision, and past `max_slowdown` times the old latency.
+    share `max_flips` of items with another decision, if an output moves by over `max_move` standard deviations, and
+    past `max_slowdown` times the old latency.
 
-    `data` is a file or a list of items, and needs PyTorch. Without it the old bundle's golden cases are compared.
+    `data` needs PyTorch. It is a file, or a list of items, which has no labels.
+    Without it the old bundle's golden cases are compared.
     Errors count only items that neither model was trained on, unless `split` is "all". The bundles' `checkpoints` know
     those items in any file. `options` and `report` are the command line's own.
     """
     require(max_flips is None or 0 <= max_flips <= 1, "--max-flips", max_flips, "a share from 0 to 1, such as 0.05")
     require(0 <= max_worse < math.inf, "--max-worse", max_worse, "a share, such as 0.02")
     require(max_slowdown is None or 0 < max_slowdown < math.inf, "--max-slowdown", max_slowdown, "a ratio, such as 1.2")
+    require(max_move is None or 0 <= max_move < math.inf, "--max-move", max_move, "a number, such as 0.5")
     require(split in ("auto", "all"), "split", split, "auto or all")
     first, second = bundles = open_bundle(old), open_bundle(new)
-    if first.codec.name != second.codec.name:
+    if not are_of_a_kind(first.codec, second.codec):
         raise InputError(f"{old} is {first.codec.name}, and {new} is {second.codec.name}; compare two of a kind")
-    golden = first.cases()
+    golden = [case for case in first.cases() if not isinstance(case.item, OneRound)]
     decides = decisions(first.codec, golden[0].expected).size > 0
     require(decides or max_flips is None, "--max-flips", max_flips, "left out, since this model makes no decisions")
     probes = [Record(case.item, None, case.name, f"the golden case {case.name!r}") for case in golden]
@@ -123,22 +130,31 @@ def compare(
             lost.append(str(error))
             models.append(stack.enter_context(opened(new)))
         report("answering", 0, 1)
-        pairs, refused = _answered_by_both(models, readings)
-        refused = refused or _answered_by_both(models, [probes, probes])[1]
+        pairs, refused = _answered_by_both(bundles, models, readings)
+        refused = refused or _answered_by_both(bundles, models, [probes, probes])[1]
         report("timing", 0, 1)
         items = [[each.record.item for each in side] for side in zip(*pairs, strict=True)]
         latencies = interleaved(models, items) if pairs else []
 
-    every = [change_of(*bundles, a, b, held_out=a.record.key in held_out) for a, b in pairs]
+    before = [a for a, _ in pairs]
+    codec, after = on_the_old_outputs(first.codec, second.codec, [b for _, b in pairs])
+    every = [
+        change_of(first, codec, a, b, held_out=a.record.key in held_out) for a, b in zip(before, after, strict=True)
+    ]
     moved = sorted((each for each in every if each.size), key=lambda each: -each.size)
     changes = [each for each in every if each.decisions] if decides else moved[:_MOVED_MOST]
-    scored = [pair for pair, change in zip(pairs, every, strict=True) if change.held_out and change.scored]
-    metrics = paired_metrics(first.codec, second.codec, *zip(*scored, strict=True)) if scored else []
+    renamed = [*changed_outputs(first.codec, second.codec)]
+    by_name = not renamed or hasattr(codec, "classes")
+    scored = [k for k, each in enumerate(every) if each.held_out and each.scored and by_name]
+    metrics = (
+        paired_metrics(first.codec, codec, [before[k] for k in scored], [after[k] for k in scored]) if scored else []
+    )
     checks = (
         none_of("inputs", [*lost_inputs(*bundles), *refused], "it takes what the old one took"),
-        none_of("outputs", [*changed_outputs(first.codec, second.codec)], "it keeps the old one's, in their order"),
+        none_of("outputs", renamed, "it keeps the old one's, in their order"),
         none_of("backends", lost, "it keeps the old one's backends and precisions"),
-        of_flips(changes, len(pairs), max_flips) if decides and pairs else of_moves(moved, len(pairs)),
+        *([of_flips(changes, len(pairs), max_flips)] if decides and pairs else []),
+        of_moves(moved, len(pairs), max_move),
         *of_errors(metrics, len(scored), max_worse),
         of_latency(latencies, max_slowdown),
     )
@@ -149,10 +165,14 @@ def compare(
 
 
 def _answered_by_both(
-    models: Sequence[Model], readings: Sequence[Sequence[Record]]
+    bundles: Sequence[Bundle], models: Sequence[Model], readings: Sequence[Sequence[Record]]
 ) -> tuple[list[tuple[Answered, Answered]], list[str]]:
     """And a message, if the new one refuses any item that the old one answers."""
-    theirs = {record.key: (record, found) for record, found in attempts(models[1], readings[1])}
+    old, new, records = bundles[0].codec, bundles[1].codec, readings[1]
+    if isinstance(old, TensorCodec) and records is readings[0]:  # Only the old one has checked these tensors.
+        named = ({leaf.name: x for leaf, x in zip(old.inputs, each.item.arrays, strict=True)} for each in records)
+        records = [replace(each, item=attempt(new.load_item, own)) for each, own in zip(records, named, strict=True)]
+    theirs = {record.key: (record, found) for record, found in attempts(models[1], records)}
     pairs, refused, cause = [], [], None
     for record, outputs in attempts(models[0], readings[0]):
         other, found = theirs.get(record.key, (record, InputError("it cannot be read")))

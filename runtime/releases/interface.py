@@ -27,6 +27,11 @@ def lost_inputs(old: Bundle, new: Bundle) -> Iterator[str]:
             yield f"it no longer knows the {kind}{'s' * (len(lost) > 1)} {_listed(lost)}"
     if molecule_style(old.codec) and not molecule_style(new.codec):
         yield "it no longer takes molecules"
+    if isinstance(old.codec, TensorCodec) and isinstance(new.codec, TensorCodec):
+        before, after = (
+            [f"{x.name} ({x.dtype}, {list(x.axes)})" for x in each.inputs] for each in (old.codec, new.codec)
+        )
+        yield from [f"it takes {_listed(after)}, and the old one {_listed(before)}"] * (before != after)
     theirs = _fixed(new.codec)
     yield from (f"it has {name}" for name, value in _fixed(old.codec).items() if theirs[name] != value)
 
@@ -45,10 +50,14 @@ def changed_outputs(old: Codec, new: Codec) -> Iterator[str]:
     """More outputs after the old ones break no caller."""
     before, after = _outputs(old), _outputs(new)
     if after[: len(before)] != before:
-        how = "in another order" if sorted(before) == sorted(after) else "others"
-        yield f"its outputs are {how}: {_listed(after)}, where the old one has {_listed(before)}"
+        how = "are in another order" if sorted(before) == sorted(after) else "have changed"
+        yield f"its outputs {how}: {_listed(after)}, where the old one has {_listed(before)}"
     if not isinstance(old, TensorCodec) and old.output.axes[:-1] != new.output.axes[:-1]:
         yield f"an answer has the shape {new.output.axes}, and the old one's {old.output.axes}"
+
+
+def are_of_a_kind(old: Codec, new: Codec) -> bool:
+    return old.name == new.name or (isinstance(old, DecoderCodec) and isinstance(new, DecoderCodec))
 
 
 def _vocabularies(codec: Codec) -> dict[str, Sequence[Any]]:
@@ -65,8 +74,6 @@ def _fixed(codec: Codec) -> dict[str, Any]:
             return {"another code": (codec.code.bits, {frozenset(check) for check in codec.code.checks})}
         case MotionCodec():
             return {"another skeleton": codec.skeleton.parents, "another frame rate": codec.frame_seconds}
-        case TensorCodec():
-            return {"other arguments": [(leaf.name, leaf.dtype, leaf.dims) for leaf in codec.inputs]}
     return {}
 
 

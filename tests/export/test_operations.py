@@ -84,6 +84,7 @@ NATIVE = {
     "a norm over everything": lambda x, h, e: F.layer_norm(x, x.shape[1:]),
     "positions of maxima": lambda x, h, e: [h.argmax(1), h.min(-1).indices, (h > 1).any(1), (x > -1).all()],
     "one node": lambda x, h, e: [x[:, 0], h[:, -1], h[:, n_of(h) - 1], h[:, :2], h[:, -2:]],
+    "powers of constants": lambda x, h, e: [3**h, torch.tensor([2.0, 5, 7, 9]) ** h],
     "a flip and a roll": lambda x, h, e: [x.flip(1, 3), h.roll(1, 1), h.roll(1, 2)],
     "triangles": lambda x, h, e: [x[..., 0].tril(), x[..., 1] * torch.ones(n_of(h), n_of(h)).triu(1)],
     "a band": lambda x, h, e: x[..., 0] * (((k := torch.arange(n_of(h)))[:, None] - k).abs() < 6),

@@ -27,7 +27,7 @@ def test_json_and_html_have_the_record(cli, graph_bundle, graph_checkpoint, tmp_
     assert audit["versions"]["onnxruntime-cpu"] == onnxruntime.__version__
     assert any(each.startswith("tensorrt in fp32: ") for each in audit["not_checked"])
     facts = [audit[key] for key in ("date", "bundle_sha256", "source_sha256", "reference")]
-    assert "native-cpu in fp32: 18 weights are the checkpoint's, bit for bit" in audit["exact"]
+    assert "native-cpu in fp32: 18 of 18 weights are the checkpoint's, bit for bit" in audit["exact"]
     assert audit["tested"][0].startswith("at export: the operators")
     for fact in [
         *facts,

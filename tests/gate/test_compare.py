@@ -27,7 +27,7 @@ from support import FORMATS, labelled_records, long_only, real_data, ring
 
 pytestmark = pytest.mark.slow
 
-SMALL = {"width": 8, "blocks": 1, "epochs": 12, "learning_rate": 0.01, "test": 0.3}
+SMALL = {"width": 8, "blocks": 1, "epochs": 12, "learning_rate": 0.01, "test": 0.5}
 
 
 @pytest.fixture(scope="module")
@@ -72,7 +72,7 @@ def with_task(checkpoint, **fields):
 
 def test_a_new_export_of_the_same_checkpoint_passes_with_no_flip(home, release):
     result = compare(home / "old", release(), home / "data.txt", max_flips=0, max_worse=0)
-    assert (result.passed, result.changes, result.items, result.scored) == (True, (), 120, 36)
+    assert (result.passed, result.changes, result.items, result.scored) == (True, (), 120, 60)
     assert [(each.backend, each.median_ms > 0) for each in result.latencies] == [("native-cpu", True)] * 2
 
 
@@ -134,7 +134,7 @@ def test_no_item_that_either_was_trained_on_counts(home, tmp_path):
     )
     export(tmp_path / "c", home / "data.txt", out=tmp_path / "new", buckets=1, batch=1)
     both = set.intersection(*(set(read_checkpoint(each).splits.test) for each in (home / "trained", tmp_path / "c")))
-    assert compare(home / "old", tmp_path / "new", home / "data.txt").scored == len(both) < 36
+    assert compare(home / "old", tmp_path / "new", home / "data.txt").scored == len(both) < 60
 
     records = labelled_records(120)[::2]  # The rings have twins.
     write_graph_text(other := tmp_path / "other.txt", records[::-1])
@@ -143,6 +143,44 @@ def test_no_item_that_either_was_trained_on_counts(home, tmp_path):
     result = compare(home / "old", tmp_path / "new", other, checkpoints=[tmp_path / "c", home / "trained"])
     assert result.scored == sum(k % 2 == 0 for k in both)
     assert compare(home / "old", tmp_path / "new", other, split="all").scored == 60
+
+
+def test_too_few_items_that_are_new_to_both_are_refused(home, tmp_path):
+    settings = SMALL | {"split_seed": 1, "epochs": 1, "test": 0.05}
+    train("graph-classification", home / "data.txt", out=tmp_path / "c", settings=settings)
+    export(tmp_path / "c", home / "data.txt", out=tmp_path / "new", buckets=1, batch=1)
+    with pytest.raises(InputError, match="new to both models, and the errors need 10"):
+        compare(home / "old", tmp_path / "new", home / "data.txt")
+
+
+def test_an_added_assay_does_not_count_in_the_error(tmp_path, recwarn):
+    rows = [f"{'C' * n}{tail},{n % 2},{int(tail == 'O')}" for n in range(1, 16) for tail in "ON"]
+    (data := tmp_path / "a.csv").write_text("\n".join(["smiles,odd,oxygen", *rows]))
+    small = {"width": 4, "blocks": 1, "head_widths": [4], "epochs": 1}
+    more = {"targets": ["odd", "oxygen"], "members": 2}
+    for name, settings in (("old", {"targets": ["odd"]}), ("new", more)):
+        train("molecule-classification", data, out=tmp_path / f"{name}.ckpt", settings=small | settings)
+        export(tmp_path / f"{name}.ckpt", data, out=tmp_path / name, buckets=1, batch=1, max_nodes=20)
+    result = compare(tmp_path / "old", tmp_path / "new", data, split="all", max_worse=100)
+    assert (result.failures, result.items) == ((), 30)
+    chance = load(tmp_path / "new").predict([row.partition(",")[0] for row in rows])[:, 0]
+    odd = np.repeat(np.arange(1, 16) % 2, 2)
+    np.testing.assert_allclose(result.metrics[0].new, -np.log(np.where(odd, chance, 1 - chance)).mean())
+
+
+@pytest.mark.parametrize("change", ["width", "rank", "table"])
+def test_a_module_that_takes_other_tensors_fails(change, tmp_path):
+    def exported(name, module, items):
+        export(module, items, out=tmp_path / name, buckets=1, batch=1)
+        return tmp_path / name
+
+    if change == "table":
+        old, new = (exported(f"{k}", torch.nn.Embedding(k, 2), [torch.arange(n) % k for n in (3, 9)]) for k in (9, 4))
+    else:
+        old = exported("old", torch.nn.Linear(6, 2), [torch.randn(n, 6) for n in (3, 9)])
+        shape = (7,) if change == "width" else (2, 6)
+        new = exported("new", torch.nn.Linear(shape[-1], 2), [torch.randn(n, *shape) for n in (3, 9)])
+    assert "it refuses the golden case" in failed(compare(old, new))["inputs"]
 
 
 def test_all_reports_agree_and_users_text_stays_text(cli, home, release, tmp_path):
@@ -186,7 +224,8 @@ def test_bad_flags_are_refused(cli, home, flags, message):
     assert (result.status, message in result.err) == (2, True), result.err
 
 
-def test_a_decoder_is_compared_on_words_that_it_draws(decoder_bundle, graph_bundle, alist, tmp_path):
+def test_a_decoder_is_compared_on_words_that_it_draws(decoder_bundle, graph_bundle, alist):
+    assert compare(decoder_bundle, FORMATS / "3/decoder.kiln", alist).metrics
     result = compare(decoder_bundle, decoder_bundle, alist, max_flips=0)
     assert (result.passed, [each.name for each in result.metrics]) == (True, ["bit_error_rate", "frame_error_rate"])
     with pytest.raises(InputError, match="compare two of a kind"):
@@ -216,6 +255,8 @@ def test_a_modules_items_that_moved_most_are_listed(gin, tmp_path):
         for a, b in zip(load(gin).predict(items), load(tmp_path / "new").predict(items), strict=True)
     ]
     assert (result.passed, result.changes[0].id) == (True, np.argmax(moves))
+    size = result.changes[0].size
+    assert [compare(gin, tmp_path / "new", items, max_move=k * size).passed for k in (0.9, 1.1)] == [False, True]
     with pytest.raises(InputError, match="makes no decisions"):
         compare(gin, tmp_path / "new", max_flips=0.1)
 

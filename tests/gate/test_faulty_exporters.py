@@ -119,6 +119,26 @@ def test_one_wrong_bit_of_a_weight_stops_the_export(stage, precision, tmp_path, 
     assert not (tmp_path / "b").exists()
 
 
+@pytest.mark.parametrize("name", ["0.weight", "1.bias", "4.weight", "4.bias"])
+def test_no_kind_of_array_is_spoilt_in_the_program_unseen(name, tmp_path, monkeypatch):
+    """A row of a table, the folded bias of a unit that never wakes, and a layer with one output."""
+    layers = nn.Embedding(500, 4), nn.Linear(4, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Linear(8, 1)
+    module, honest = randomised(nn.Sequential(*layers)), raising.tidied
+    module[1].bias.data[-1] = -50
+    place, field = name[0], {"0.weight": "values", "4.weight": "weight"}.get(name, "bias")
+
+    def spoilt(op, _):
+        mine = op.place == place or field == "values"
+        if not (mine and field in op.fields and (field != "values" or op.values.size == 2000)):
+            return op
+        (array := op.fields[field].copy()).flat[-1] *= 1 + 2e-7
+        return op.changed(**{field: array})
+
+    monkeypatch.setattr(raising, "tidied", lambda program: honest(program).rewritten(spoilt))
+    with pytest.raises(CheckFailed, match="that the checkpoint does not give"):
+        export(module, [torch.arange(n) for n in (3, 5, 9)], out=tmp_path / "b", buckets=1, batch=1)
+
+
 # Wrong operators.
 
 
@@ -238,7 +258,7 @@ class Sleepy(nn.Module):
         return self.last(torch.cat([degree, self.norm(self.first(degree).tanh()).relu()], 1)).sum(0)
 
 
-def test_a_modules_sleeping_operator_is_checked_and_it_gets_its_own_weights_back(tmp_path, monkeypatch):
+def test_a_modules_sleeping_operator_is_checked_on_a_copy(tmp_path, monkeypatch):
     module, items, honest = Sleepy(), [(own.adjacency(n),) for n in range(3, 9)], raising.tidied
     before = {name: (x.data_ptr(), x.clone()) for name, x in module.state_dict().items()}
 
@@ -262,12 +282,11 @@ def test_the_redrawn_weights_wake_the_units(name):
     def note(layer, inputs):
         woken[layer] = woken.get(layer, False) | inputs[0].flatten(0, -2).any(0)
 
-    with redrawn.redrawn(checkpoint, items[0], 1.0, 0) as twin:
-        original = Original(twin)
-        for layer in (each for each in original.network.modules() if isinstance(each, nn.Linear)):
-            layer.register_forward_pre_hook(note)
-        for item in items:
-            original(item)
+    original = Original(redrawn.redrawn(checkpoint, items[0], 1.0, 0))
+    for layer in (each for each in original.network.modules() if isinstance(each, nn.Linear)):
+        layer.register_forward_pre_hook(note)
+    for item in items:
+        original(item)
     hidden = torch.cat([units for layer, units in woken.items() if layer.in_features >= 32])
     assert hidden.float().mean() > 0.98
 

@@ -80,7 +80,7 @@ def sound(subject, folder, alist):
         return
     stored = FORMATS / subject
     data = stored / stored_predictions(stored.name, stored.parent)["input"]
-    data = write_bvh(folder.with_name("clips") / "walk.bvh", 60).parent if stored.name == "motion" else data
+    data = write_bvh(folder.parent.with_name("clips") / "walk.bvh", 60).parent if stored.name == "motion" else data
     data = alist if data.name == "words.csv" else data
     export(stored / "model.kiln/checkpoint", data, out=folder, precision=STOCK[subject], budget=1, buckets=2, batch=2)
 

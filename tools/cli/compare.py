@@ -28,7 +28,8 @@ def show_comparison(result: Comparison) -> None:
         say()
     for check in result.checks:
         say(f"{check.status + ':':<12} {check.name}: {check.message}")
-    say(f"{result.status}: {result.new} may {'not ' * (not result.passed)}replace {result.old}")
+    doubt = ", but their errors were not compared" * (result.passed and not result.metrics)
+    say(f"{result.status}: {result.new} may {'not ' * (not result.passed)}replace {result.old}{doubt}")
 
 
 def compare(
@@ -41,6 +42,9 @@ def compare(
     max_worse: Annotated[
         float, Option(metavar="SHARE", help="Fail if an error has grown by more than this share, beyond chance.")
     ] = DEFAULT_BUDGET,
+    max_move: Annotated[
+        float | None, Option(metavar="SIZE", help="Fail if an output moves by more standard deviations on any item.")
+    ] = None,
     max_slowdown: Annotated[
         float | None, Option(metavar="RATIO", help="Fail if a call takes more than so many times as long.")
     ] = None,
@@ -89,6 +93,7 @@ def compare(
             data,
             max_flips=max_flips,
             max_worse=max_worse,
+            max_move=max_move,
             max_slowdown=max_slowdown,
             checkpoints=checkpoints or (),
             split=chosen.get("split", "auto"),

@@ -99,8 +99,8 @@ def reporting_errors(files: Sequence[Path], failed: Callable[[str], Verification
     """A check that cannot even run still writes its reports, or an earlier green one would stay in their place."""
     try:
         yield
-    except GraphkilnError as error:
-        write_reports(failed(str(error)), files)
+    except Exception as error:
+        write_reports(failed(str(error) if isinstance(error, GraphkilnError) else repr(error)), files)
         raise
 
 

@@ -11,7 +11,7 @@ from graphkiln.export.capture import arithmetic as ar
 from graphkiln.export.capture import indexing
 from graphkiln.export.capture.views import Sizes, View, of_constant, parts_of
 from graphkiln.runtime.program import operators as o
-from graphkiln.runtime.program.steps import NOTES, derived, digest
+from graphkiln.runtime.program.steps import NOTES, derived, given
 from graphkiln.runtime.program.types import expect
 
 
@@ -47,10 +47,9 @@ class Call:
 def numbers(x: Any) -> np.ndarray:
     """A tensor may be a slice or a transpose of a weight, so it is noted as a view of the memory that it lies in."""
     array = np.asarray((x := x.detach().float()) if isinstance(x, Tensor) else x, np.float32)
-    if not (isinstance(x, Tensor) and array.size and (notes := NOTES.get())):
-        return array
-    whole = np.asarray(x.as_strided([x.untyped_storage().nbytes() // 4], [1], 0))
-    notes.given.add(digest(whole))
+    if not (isinstance(x, Tensor) and array.size and NOTES.get()):
+        return array if array is x else given(array)
+    whole = given(np.asarray(x.as_strided([x.untyped_storage().nbytes() // 4], [1], 0)))
     return derived("view", whole, start=4 * x.storage_offset(), shape=array.shape, strides=array.strides)
 
 

@@ -147,7 +147,7 @@ def _pad(call: Call, x: Tensor, pads: Sequence[int], value: float = 0) -> View:
     view = call.view(x)
     for k, before, after in zip(range(x.ndim)[::-1], pads[::2], pads[1::2], strict=False):
         ends = [
-            of_constant(np.full((1,) * k + (n,) + (1,) * (x.ndim - k - 1), value), {}) if n else None
+            of_constant(np.broadcast_to(numbers(value), (1,) * k + (n,) + (1,) * (x.ndim - k - 1)), {}) if n else None
             for n in (before, after)
         ]
         view = ar.joined(list(filter(None, (ends[0], view, ends[1]))), k) if before or after else view

@@ -14,6 +14,7 @@ from graphkiln.export.capture.views import View
 from graphkiln.runtime.program import operators as o
 from graphkiln.runtime.program.functions import FUNCTIONS
 from graphkiln.runtime.program.operators import apply
+from graphkiln.runtime.program.steps import computed
 from graphkiln.runtime.program.types import expect
 
 add, subtract, multiply, divide, greater = (
@@ -128,7 +129,7 @@ def _pow(call: Call, x: Any, exponent: Any) -> View:
     if not isinstance(exponent, Tensor):
         return call.pointwise(lambda x: _power(x, exponent), x)
     expect(not call.traced(x) and (numbers(x) > 0).all(), "a pow with a tensor as its exponent")
-    return call.pointwise(lambda a, b: apply("exp", multiply(a, b)), np.log(numbers(x)), exponent)
+    return call.pointwise(lambda a, b: apply("exp", multiply(a, b)), computed(np.log(numbers(x))), exponent)
 
 
 @rule("hardtanh")

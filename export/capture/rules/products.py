@@ -54,7 +54,7 @@ def _convolution(call: Call, x: Tensor, weight: Tensor, bias: Any, stride: Any, 
     batch, *space, channels = (
         view := ar.linear(view.with_dims([batch, *space, channels]), matrix, bulk=call.is_bulk(weight))
     ).dims
-    shift = np.reshape(call.weights(bias, 0), (-1, *[1] * len(space)))
+    shift = numbers(call.weights(bias, 0)).reshape((-1, *[1] * len(space)))
     return call.pointwise(add, view.with_dims([batch, channels, *space]), shift)
 
 

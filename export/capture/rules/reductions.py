@@ -130,5 +130,5 @@ def _standardised(call: Call, x: Any, dims: Sequence[int], epsilon: float) -> Vi
 
 def _scaled(call: Call, view: View, scale: Any, shift: Any) -> View:
     """Along its second dimension."""
-    constants = (np.reshape(each, (-1, *[1] * (view.ndim - 2))) for each in (scale, shift))
+    constants = (numbers(each).reshape((-1, *[1] * (view.ndim - 2))) for each in (scale, shift))
     return call.pointwise(lambda x, scale, shift: add(multiply(x, scale), shift), view, *constants)

@@ -148,4 +148,4 @@ def _session(file: Path, data: bytes, precision: str, threads: int | None) -> An
             data + onnx.ModelProto(graph=taps).SerializeToString(), options, ["CPUExecutionProvider"]
         )
     except Exception as error:
-        raise InputError(f"{file} is not as `graphkiln onnx` wrote it ({str(error)[-200:]}); write it again") from None
+        raise InputError(f"{file} has been changed since `graphkiln onnx` wrote it; write it again") from error

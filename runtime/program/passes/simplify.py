@@ -12,8 +12,8 @@ import numpy as np
 from graphkiln.runtime.program import operators as o
 from graphkiln.runtime.program.interpreter import evaluate, interpret
 from graphkiln.runtime.program.program import Program
-from graphkiln.runtime.program.steps import ARITHMETIC, derived
-from graphkiln.runtime.program.types import Axis, is_fixed
+from graphkiln.runtime.program.steps import ARITHMETIC, computed, derived
+from graphkiln.runtime.program.types import Axis, is_fixed, lengths
 
 _NEUTRAL = {"add": (0, 0), "subtract": (None, 0), "multiply": (1, 1), "divide": (None, 1)}  # As each operand.
 
@@ -44,11 +44,8 @@ class _Simplest:
         if isinstance(op, o.Spread):  # A broadcast of a constant is no larger one.
             return self._spread(op)
         known = op.operands and all(isinstance(x, o.Constant) for x in op.operands) and not isinstance(op, o.Outputs)
-        if known and isinstance(op, o.Pointwise) and op.function in ARITHMETIC:
-            return o.Constant(derived(op.function, *(x.values for x in op.xs)))  # type: ignore[attr-defined]
         if (known or isinstance(op, o.Position)) and is_fixed((*op.axes, *(op.type.indexes or ()))):
-            values = evaluate(op, {x: evaluate(x, {}, {}) for x in op.operands}, {})
-            return o.Constant(values.astype(np.float32 if op.type.indexes is None else np.int32), op.type.indexes)
+            return o.Constant(_folded(op), op.type.indexes)
         match op:
             case o.Pointwise():
                 return self._pointwise(op) or self._before_the_spread(op) or self._of_the_diagonal(op)
@@ -152,6 +149,23 @@ class _Simplest:
         if len({each.x for each in picks}) == 1:
             return o.pick(picks[0].x, np.concatenate([each.columns for each in picks]), place=op.place)
         return None
+
+
+def _folded(op: o.Op) -> np.ndarray:
+    """The value of an operator on constants. Where they are weights, steps make it if any can."""
+    xs, shape = [x.values for x in op.operands if isinstance(x, o.Constant)], (*lengths(op.axes), op.width)
+    match op:
+        case o.Pointwise() if op.function in ARITHMETIC:
+            return derived(op.function, *xs)
+        case o.Pick():
+            return derived("take", xs[0], positions=op.columns.tolist(), axis=-1)
+        case o.Gather():
+            return derived("take", xs[0].reshape(-1, op.width), positions=xs[1].ravel().tolist(), axis=0).reshape(shape)
+        case o.Join():
+            return derived("join", *xs, axis=-1)
+    values = evaluate(op, {x: evaluate(x, {}, {}) for x in op.operands}, {})
+    layers = [x for x in op.fields.values() if isinstance(x, np.ndarray)]
+    return computed(values.astype(np.float32 if op.type.indexes is None else np.int32), *xs, *layers)
 
 
 def _key(value: Any) -> Any:
