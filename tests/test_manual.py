@@ -37,15 +37,15 @@ def blocks(page):
 
 def write_mutag_like(file):
     """Paths of three kinds of atom, and every other one of a single kind."""
-    sizes = [5 + k % 3 for k in range(60)]
+    sizes = [5 + k % 3 for k in range(100)]
     starts = np.cumsum([1, *sizes])
     edges = [f"{i}, {i + 1}" for start, n in zip(starts, sizes, strict=False) for i in range(start, start + n - 1)]
     tables = {
         "A": edges,
         "edge_labels": [k % 2 for k in range(len(edges))],
-        "graph_indicator": np.repeat(np.arange(1, 61), sizes),
+        "graph_indicator": np.repeat(np.arange(1, 101), sizes),
         "node_labels": [i % 3 * (k % 2) for k, n in enumerate(sizes) for i in range(n)],
-        "graph_labels": [k % 2 for k in range(60)],
+        "graph_labels": [k % 2 for k in range(100)],
     }
     with zipfile.ZipFile(file, "w") as archive:
         for name, rows in tables.items():

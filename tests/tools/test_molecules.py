@@ -15,13 +15,13 @@ pytest.importorskip("rdkit")
 from rdkit import Chem
 
 from graphkiln.export import build, export
-from graphkiln.export.onnx.plain_inputs import plain_inputs
 from graphkiln.runtime import CheckFailed, GraphkilnWarning, InputError, load
 from graphkiln.runtime.store.bundle import open_bundle
 from graphkiln.runtime.tasks.graphs.config import PPGNConfig
 from graphkiln.runtime.tasks.graphs.encoding import GraphEncoding
 from graphkiln.runtime.tasks.graphs.properties import AssayCodec
 from graphkiln.runtime.tasks.graphs.regression import Target
+from graphkiln.runtime.tasks.plain import plain_form
 from graphkiln.runtime.tasks.tensors import pad
 from graphkiln.tools.options import parse_settings
 from graphkiln.train import train
@@ -354,7 +354,7 @@ def test_one_onnx_file_gives_what_predict_gives(recipe, cli, tmp_path):
         open_bundle(tmp_path / "b"),
         onnxruntime.InferenceSession(tmp_path / "m.onnx", None, ["CPUExecutionProvider"]),
     )
-    plain, molecules = plain_inputs(bundle.codec, bundle.largest), ["CC[V]", "OCC1CC1", "CCO"]
+    plain, molecules = plain_form(bundle.codec, bundle.largest, {}), ["CC[V]", "OCC1CC1", "CCO"]
     feeds = pad(plain.layout, [plain.arrays(bundle.codec.accept(each)) for each in molecules], plain.dims, 3)
     feeds["node_features"][2, 0, 0] = np.nan
     [output] = session.run(None, feeds)
