@@ -9,13 +9,12 @@ from typing import NamedTuple
 from graphkiln.export.capture.foreign import foreign_in
 from graphkiln.export.onnx.foreign import converted
 from graphkiln.export.onnx.int8 import calibrate, quantised
-from graphkiln.export.onnx.traced import taps
 from graphkiln.export.onnx.weights import SharedWeights
 from graphkiln.export.onnx.writers import lean_writer, onnx_program, program_writer, traced_writer
 from graphkiln.runtime.program.program import Program
 from graphkiln.runtime.program.types import Declined
 from graphkiln.runtime.progress import Report
-from graphkiln.runtime.store.bundle import CHECKPOINT, TAPS, Bucket, any_shape_name, onnx_name, write_program
+from graphkiln.runtime.store.bundle import CHECKPOINT, TAPS, Bucket, any_shape_name, onnx_name, taps, write_program
 from graphkiln.runtime.store.golden import Case
 from graphkiln.train.checkpoint import Checkpoint, write_checkpoint
 from graphkiln.train.networks.own_module import OwnModule

@@ -1,6 +1,6 @@
 """The errors that a user can cause. Each carries the command line's exit status."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 UNDECODED = "\N{REPLACEMENT CHARACTER}"  # What a byte becomes that is no text in the file's encoding.
@@ -54,3 +54,8 @@ def located(place: object) -> Iterator[None]:
         yield
     except InputError as error:
         raise InputError(f"{place}: {error}") from None
+
+
+def first_few(names: Sequence[str], most: int) -> str:
+    """For a message: "a, b and 3 more"."""
+    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from graphkiln.runtime.errors import InputError
+from graphkiln.runtime.errors import InputError, located
 from graphkiln.runtime.readers.text.records import ReadOptions, Record, attempt
 from graphkiln.runtime.store.bundle import Bundle
 from graphkiln.runtime.tasks.graphs.codec import molecule_style
@@ -24,7 +24,8 @@ def read_for_both(
 ) -> tuple[list[list[Record]], set[object]]:
     """The items as each bundle reads them; and the keys of those that count for the errors."""
     sources = {weights_hash(path): path for path in checkpoints}
-    for key in sources.keys() - {weights_hash(bundle.path) for bundle in bundles}:
+    hashes = [weights_hash(bundle.path) for bundle in bundles]
+    for key in sources.keys() - hashes:
         raise InputError(f"{sources[key]} has other weights than both bundles; give one that they were exported from")
     if not isinstance(data, Path):
         if not data:
@@ -40,13 +41,12 @@ def read_for_both(
     held_out: set[object] = {record.key for record in readings[0] if record.target is not None}
     if split == "all" or not held_out or not tasks[0].data_holds_items:
         return readings, held_out
-    for bundle, task, records in zip(bundles, tasks, readings, strict=True):
-        if splits := read_splits(sources.get(weights_hash(bundle.path), bundle.path)):
-            try:
-                unseen = task.unseen([record for record in records if record.target is not None], splits)
-            except InputError as error:
-                raise InputError(f"{bundle.path}: {error}") from None
-            if len(unseen) == sum(record.target is not None for record in records):
+    for bundle, key, task, records in zip(bundles, hashes, tasks, readings, strict=True):
+        if splits := read_splits(sources.get(key, bundle.path)):
+            labelled = [record for record in records if record.target is not None]
+            with located(bundle.path):
+                unseen = task.unseen(labelled, splits)
+            if len(unseen) == len(labelled):
                 doubt_all(bundle.path, data, splits, len(unseen), gating=True)
             held_out &= {record.key for record in unseen}
     if len(held_out) < _FEWEST:

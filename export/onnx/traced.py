@@ -1,6 +1,5 @@
 """From a static network to ONNX: convert once with symbolic sizes, then fix them for each bucket."""
 
-import onnx
 import onnx_ir as ir
 import torch
 from onnx_ir.passes import common
@@ -74,9 +73,3 @@ def specialise(symbolic: ir.Model, layout: Layout, bucket: Bucket) -> ir.Model:
 
 def block_names(symbolic: ir.Model) -> tuple[str, ...]:
     return tuple(str(value.name) for value in symbolic.graph.outputs[1:])
-
-
-def taps(blocks: tuple[str, ...]) -> bytes:
-    """Bytes that, appended to any of the bundle's ONNX files, make the blocks outputs too."""
-    outputs = [onnx.ValueInfoProto(name=name) for name in blocks]
-    return onnx.ModelProto(graph=onnx.GraphProto(output=outputs)).SerializeToString()

@@ -13,7 +13,7 @@ import numpy as np
 
 from graphkiln.runtime.backends import reads_onnx
 from graphkiln.runtime.backends.base import Backend
-from graphkiln.runtime.errors import InputError, located
+from graphkiln.runtime.errors import InputError, first_few, located
 from graphkiln.runtime.parity.failure import Failure
 from graphkiln.runtime.program.program import in_order
 from graphkiln.runtime.program.steps import derived, digest
@@ -38,8 +38,7 @@ class WeightCheck:
     def __str__(self) -> str:
         if self.failures:
             return "the files are not what the checkpoint gives"
-        names = ", ".join(self.hashed[:3]) + f" and {len(self.hashed) - 3} more" * (len(self.hashed) > 3)
-        more = f"; held to a hash, and not computed again: {names}" * bool(self.hashed)
+        more = f"; held to a hash, and not computed again: {first_few(self.hashed, 3)}" * bool(self.hashed)
         return (
             f"{self.recomputed} of {self.recomputed + len(self.hashed)} weights are the checkpoint's, bit for bit{more}"
         )

@@ -1,10 +1,11 @@
 """What a caller of the old bundle relies on, and the new one lacks. No item is needed to see it."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from graphkiln.runtime.backends import BACKENDS, checker
-from graphkiln.runtime.errors import BackendUnavailable
+from graphkiln.runtime.errors import BackendUnavailable, first_few
 from graphkiln.runtime.store.bundle import Bundle
 from graphkiln.runtime.tasks.codec import Codec
 from graphkiln.runtime.tasks.decoding.codec import DecoderCodec
@@ -12,6 +13,8 @@ from graphkiln.runtime.tasks.factors.codec import FactorCodec
 from graphkiln.runtime.tasks.graphs.codec import GraphCodec, molecule_style
 from graphkiln.runtime.tasks.modules.codec import TensorCodec
 from graphkiln.runtime.tasks.motion.codec import MotionCodec
+
+_listed = partial(first_few, most=12)
 
 
 def lost_inputs(old: Bundle, new: Bundle) -> Iterator[str]:
@@ -102,7 +105,3 @@ def _refusals(bundle: Bundle, precision: str) -> dict[str, str]:
         if name.startswith("inductor") and bundle.checkpoint_manifest().module:
             found[name] = "the bundle holds none of the module's code"
     return found
-
-
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join(names[:12]) + f" and {len(names) - 12} more" * (len(names) > 12)

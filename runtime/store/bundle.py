@@ -182,6 +182,14 @@ def any_shape_name(precision: str) -> str:
     return f"onnx/any-shape-{precision}.onnx"
 
 
+def taps(names: tuple[str, ...]) -> bytes:
+    """Bytes that, appended to an ONNX file, make the values of these names outputs too."""
+    import onnx
+
+    outputs = [onnx.ValueInfoProto(name=name) for name in names]
+    return onnx.ModelProto(graph=onnx.GraphProto(output=outputs)).SerializeToString()
+
+
 def open_bundle(path: str | os.PathLike[str]) -> Bundle:
     """Read a bundle's manifest, and check every file against it."""
     path = Path(path).resolve()  # The working folder may change, and a link may move on to the next release.

@@ -12,7 +12,7 @@ from graphkiln.runtime.backends.base import Backend
 from graphkiln.runtime.backends.onnxruntime.cpu import OnnxRuntimeCpu
 from graphkiln.runtime.backends.onnxruntime.library import ort
 from graphkiln.runtime.errors import InputError
-from graphkiln.runtime.store.bundle import OUTPUT, Bundle
+from graphkiln.runtime.store.bundle import OUTPUT, Bundle, taps
 from graphkiln.runtime.store.golden import FP32_TOLERANCE, Case
 from graphkiln.runtime.tasks.plain import Plain, PlainTensors, plain_form
 from graphkiln.runtime.tasks.tensors import Tensors, corner, dims_of, pad
@@ -132,20 +132,16 @@ class SingleFileRunner(Backend):
 
 
 def _session(file: Path, data: bytes, precision: str, threads: int | None) -> Any:
-    import onnx
-
     if precision in ("fp16", "bf16"):
+        import onnx
         import onnx_ir as ir
 
         from graphkiln.runtime.backends.onnxruntime.emulation import emulated
 
         data = emulated(ir.from_proto(onnx.load_from_string(data)))
-    taps = onnx.GraphProto(output=[onnx.ValueInfoProto(name=name) for name in (SCALED, UNSCALED)])
     options = ort.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, threads or 0
     try:
-        return ort.InferenceSession(
-            data + onnx.ModelProto(graph=taps).SerializeToString(), options, ["CPUExecutionProvider"]
-        )
+        return ort.InferenceSession(data + taps((SCALED, UNSCALED)), options, ["CPUExecutionProvider"])
     except Exception as error:
         raise InputError(f"{file} has been changed since `graphkiln onnx` wrote it; write it again") from error

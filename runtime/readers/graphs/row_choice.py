@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from graphkiln.runtime.errors import InputError
+from graphkiln.runtime.errors import InputError, first_few
 from graphkiln.runtime.readers.text.cells import is_missing
 from graphkiln.runtime.readers.text.records import Record, field_name, find_field, normal
 from graphkiln.runtime.schema import require
@@ -67,5 +67,5 @@ def spelling(cell: object) -> str:
 
 
 def listed(counts: Counter[str]) -> str:
-    shown = [f"{repr(cell[:40]) if cell else 'nothing'} ({count})" for cell, count in counts.most_common(_MOST_SHOWN)]
-    return ", ".join(shown) + f" and {len(counts) - len(shown)} more" * (len(counts) > len(shown))
+    cells = [f"{repr(cell[:40]) if cell else 'nothing'} ({count})" for cell, count in counts.most_common()]
+    return first_few(cells, _MOST_SHOWN)
