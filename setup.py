@@ -1,48 +1,46 @@
-"""Compiles the kernels of native-cpu, the call of native-cuda and the encoder of graphs. See also pyproject.toml."""
+"""Compiles libgraphkiln, and the two extensions that take Python's graphs and words. See also pyproject.toml."""
 
 import os
-import platform
+import runpy
+import shlex
 import sys
 import tempfile
 from pathlib import Path
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError
 
-KERNELS = Path("runtime/backends/native/cpu/kernels")
-CALL = Path("runtime/backends/native/cuda/call")
-HOST = Path("runtime/tasks/graphs/host")
-FLAGS = ["-std=c++17", "-O3", "-g0", "-fno-math-errno", "-fvisibility=hidden", "-Wno-psabi"]
-AVX2 = ["-mavx2", "-mfma"]
-AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
-BF16 = [*AVX512, "-mavx512vnni", "-mavx512bf16"]
-X86 = {"avx2": AVX2, "avx512": AVX512, "avx512bf16": BF16, "amx": [*BF16, "-mamx-tile", "-mamx-bf16", "-mamx-int8"]}
+LIBRARY = runpy.run_path("runtime/library/build.py")
 
 
 class BuildAndTell(build_ext):
-    """pip hides a build's output. So in the place of an extension that fails, a file NAME.failed says why."""
+    """pip hides a build's output. So beside an extension that fails, in whole or in part, NAME.failed says why."""
 
     def run(self) -> None:
         self.reasons: dict[str, str] = {}
+        self.built: set[str] = set()
         super().run()
         for each in self.extensions:
             built = Path(self.get_ext_fullpath(each.name))
             note = built.with_name(each.name.rpartition(".")[2] + ".failed")
             note.unlink(missing_ok=True)
-            if each.name in self.reasons:
+            if each.name not in self.built:
                 built.unlink(missing_ok=True)  # It is of older sources.
+            if reason := self.reasons.get(each.name):
                 note.parent.mkdir(parents=True, exist_ok=True)
-                note.write_text(self.reasons[each.name], encoding="utf-8")
+                note.write_text(next((x for x in reason.splitlines() if "error" in x), reason).strip(), "utf-8")
 
     def build_extension(self, ext: Extension) -> None:
         with tempfile.TemporaryFile("w+", errors="replace") as log:
             terminal = os.dup(2)
             os.dup2(log.fileno(), 2)
             try:
-                super().build_extension(ext)
+                self.build_library(ext) if ext.name.endswith("_library") else super().build_extension(ext)
+                self.built.add(ext.name)
             except Exception as error:
                 log.seek(0)
-                self.reasons[ext.name] = next((line for line in log if "error" in line), str(error)).strip()
+                self.reasons[ext.name] = f"{log.read()}\n{error}"
                 raise
             finally:
                 os.dup2(terminal, 2)
@@ -50,30 +48,37 @@ class BuildAndTell(build_ext):
                 log.seek(0)
                 sys.stderr.write(log.read())
 
+    def build_library(self, ext: Extension) -> None:
+        """It is no Python module. ctypes loads it, and `make sdk` gives the same file to C programs."""
+        out = Path(self.get_ext_fullpath(ext.name))
+        sources = [file for pattern in ("*.h", "*.cpp", "build.py") for file in Path("runtime").rglob(pattern)]
+        if not self.force and out.exists() and all(file.stat().st_mtime < out.stat().st_mtime for file in sources):
+            return
+        try:
+            left_out = LIBRARY["build"](out, shlex.split(os.getenv("CXXFLAGS", "")))
+        except LIBRARY["NotCompiled"] as error:
+            raise CompileError(str(error)) from None
+        self.reasons[ext.name] = "\n".join(left_out.values())
 
-def extension(name: str, source: Path, flags: list[str]) -> Extension:
+
+def extension(name: str, source: str) -> Extension:
     return Extension(
         f"graphkiln.runtime.{name}",
-        [str(source)],
-        include_dirs=[str(HOST)],
-        depends=sorted(map(str, [*source.parent.glob("*.h"), *HOST.glob("*.h")])),
+        [f"runtime/{source}"],
+        depends=sorted(map(str, Path("runtime").rglob("*.h"))),
         define_macros=[("Py_LIMITED_API", "0x030B0000")],
-        extra_compile_args=FLAGS + flags,
+        extra_compile_args=[*LIBRARY["FLAGS"], "-ffp-contract=off"],
         extra_link_args=["-pthread"],
         py_limited_api=True,
         optional=True,  # Without a compiler, the NumPy encoder and the other backends still work.
     )
 
 
-variants = {"portable": []} | (X86 if (sys.platform, platform.machine()) == ("linux", "x86_64") else {})
 setup(
     ext_modules=[
-        extension("tasks.graphs._host", HOST / "module.cpp", ["-ffp-contract=off"]),
-        extension("backends.native.cuda._call", CALL / "module.cpp", ["-ffp-contract=off"]),
-        *(
-            extension(f"backends.native.cpu._{name}", KERNELS / "machine.cpp", ["-ffp-contract=fast", *flags])
-            for name, flags in variants.items()
-        ),
+        extension("_library", "library/api.cpp"),
+        extension("tasks.graphs._host", "tasks/graphs/host/module.cpp"),
+        extension("backends.native.cuda._call", "backends/native/cuda/call/module.cpp"),
     ],
     cmdclass={"build_ext": BuildAndTell},
     options={"bdist_wheel": {"py_limited_api": "cp311"}},

@@ -19,7 +19,7 @@ from filelock import FileLock
 import own_modules as own
 from graphkiln.export import export
 from graphkiln.runtime import GraphkilnWarning
-from graphkiln.runtime.backends.native.cpu import library
+from graphkiln.runtime.backends.native.cpu.variants import variants
 from graphkiln.tools.cli import main
 from graphkiln.train import train
 from graphkiln.train.checkpoint import write_checkpoint
@@ -135,11 +135,11 @@ def bundle(request):
     return request.getfixturevalue(request.param)
 
 
-@pytest.fixture(params=library.VARIANTS)
+@pytest.fixture(params=["amx", "avx512bf16", "avx512", "avx2", "portable"])
 def kernels(request):
-    if request.param not in library.usable_variants():
-        pytest.skip(f"this CPU has no {request.param}")
-    return library.open_library(library.usable_variants()[request.param])
+    return {each.name: each for each in variants()}.get(request.param) or pytest.skip(
+        f"this CPU has no {request.param}"
+    )
 
 
 @pytest.fixture(scope="session")

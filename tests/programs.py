@@ -7,8 +7,8 @@ import pytest
 
 from graphkiln.export.onnx.writers import lean_writer
 from graphkiln.runtime import FactorGraph
-from graphkiln.runtime.backends.native.cpu.library import best_library
 from graphkiln.runtime.backends.native.cpu.machine import Machine
+from graphkiln.runtime.backends.native.cpu.variants import best_variant
 from graphkiln.runtime.backends.onnxruntime.emulation import emulated
 from graphkiln.runtime.backends.onnxruntime.library import ort
 from graphkiln.runtime.program import operators as o
@@ -34,7 +34,7 @@ def on_the_cpu(program, codec, kernels=None, threads=1, precision="fp32"):
     def run(items):
         return run.machine([codec.for_a_program(item, run.machine.wanted) for item in items])
 
-    run.machine = Machine(kernels or best_library(), program, codec.program_inputs, codec.output, precision, threads)
+    run.machine = Machine(kernels or best_variant(), program, codec.program_inputs, codec.output, precision, threads)
     return run
 
 

@@ -14,6 +14,7 @@ import pytest
 import torch
 
 from graphkiln.runtime import Graph
+from graphkiln.runtime.backends.native import library
 from graphkiln.runtime.items.code import Code
 from graphkiln.runtime.items.graph import EDGE_PARTS, NODE_PARTS
 from graphkiln.runtime.items.graphical_model import GraphicalModel
@@ -182,6 +183,11 @@ def awkward_decoder(rounds=4):
     llr[5, 1:4], llr[6, 2:6], llr[7, 5:9], llr[8] = (np.inf, -np.inf, 1e9), (30, -30, 30, 0), 0, 1e-6 * llr[8]
     messages = rng.normal(0, 6, task.code.tanner.slots).astype(np.float32)
     return Checkpoint(task, network), [*map(Word, llr), OneRound(llr[0], messages, rounds), Word(-llr[0])]
+
+
+def without_the_library(monkeypatch):
+    monkeypatch.setattr(library, "find_spec", lambda name: None)
+    library.library.cache_clear()
 
 
 def edit_manifest(folder, change=lambda manifest: None):

@@ -1,13 +1,14 @@
 """Which backends work on this machine, and why the others do not."""
 
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from graphkiln.runtime.backends import BACKENDS, backend_class, ready_class
 from graphkiln.runtime.backends.base import Backend
 from graphkiln.runtime.backends.cpu import cpu_name
 from graphkiln.runtime.backends.cuda.presence import is_stand_in
-from graphkiln.runtime.backends.native.cpu.library import missing_variant
+from graphkiln.runtime.backends.native.cpu.variants import variants
 from graphkiln.runtime.errors import BackendUnavailable
 from graphkiln.runtime.extensions import why_missing
 from graphkiln.runtime.items.graph import HOST
@@ -57,8 +58,9 @@ def diagnose(names: Collection[str] = BACKENDS) -> Diagnosis:
         warnings.append(package_problem() or both)
     if HOST is None:
         warnings.append(f"graphs are encoded by NumPy, which is slower than C++; {why_missing('tasks/graphs/_host')}")
-    if (variant := missing_variant()) not in (None, "portable") and HOST:
-        warnings.append(f"native-cpu lacks its {variant} kernels; {why_missing(f'backends/native/cpu/_{variant}')}")
+    with suppress(BackendUnavailable):  # The backend's own state says why.
+        if not (fastest := variants()[0]).compiled:
+            warnings.append(f"native-cpu lacks its {fastest.name} kernels; {why_missing('_library')}")
     if any(BACKENDS[name].gpu for name in names) and is_stand_in():
         warnings.append("the GPU's driver is the stand-in, which only simulates one; check LD_LIBRARY_PATH")
     return Diagnosis(found, tuple(map(_state, names)), tuple(warnings))

@@ -38,6 +38,18 @@ class Tanner:
         """Each slot's."""
         return np.concatenate([table.ravel() for table in self.checks])
 
+    @cached_property
+    def check(self) -> np.ndarray:
+        """Each slot's, counted through the checks' tables."""
+        firsts = np.cumsum([0, *(table.shape[1] for table in self.checks)])
+        own = (np.tile(np.arange(*firsts[k : k + 2]), len(table)) for k, table in enumerate(self.checks))
+        return np.concatenate(list(own), dtype=np.int32)
+
+    @cached_property
+    def edges(self) -> np.ndarray:
+        """The slots that are no padding."""
+        return np.flatnonzero(self.bit < len(self.column) - 1)
+
     @property
     def slots(self) -> int:
         return len(self.loopiness)

@@ -27,6 +27,7 @@ class HostPath:
     place: Callable[[Any, np.ndarray, np.ndarray | None, int, np.ndarray, int], tuple[int, ...] | None]
 
     encoder: object  # The compiled one, which native-cuda's own extension calls.
+    order: tuple[Sequence[str], Sequence[str]]  # Of the tensors that it makes for a program, and of their sizes.
 
-    # native-cpu. (the kernels' entry point, their machine, items, answers, first row) -> whether all are finite.
-    on_cpu: Callable[[int, int, list[Any], np.ndarray, int], bool | None]
+    # native-cpu. (a Machine's `address`, items, answers, first row) -> whether all are finite.
+    on_cpu: Callable[[tuple[int, ...], list[Any], np.ndarray, int], bool | None]

@@ -37,6 +37,11 @@ class Scaling:
         mean, deviation = self._arrays
         return (rows.reshape(len(rows), self.width) - mean) / deviation + 0.0  # Adding 0 turns -0 into 0.
 
+    @property
+    def described(self) -> dict[str, np.ndarray]:
+        """For the C++ encoders."""
+        return {"mean": np.array(self.mean, np.float64), "deviation": np.array(self.deviation, np.float64)}
+
     @cached_property
     def _arrays(self) -> tuple[np.ndarray, np.ndarray]:
         return np.array(self.mean), np.array(self.deviation)

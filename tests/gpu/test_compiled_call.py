@@ -14,7 +14,8 @@ from graphkiln.runtime.backends.cuda.driver import Driver
 from graphkiln.runtime.backends.cuda.presence import driver_library
 from graphkiln.runtime.backends.native.cuda.backend import CALL
 from graphkiln.runtime.backends.native.cuda.device import Worker
-from graphkiln.runtime.backends.native.cuda.packing import MOST_ITEMS, Packing, for_graphs
+from graphkiln.runtime.backends.native.cuda.packing import MOST_ITEMS, Packing
+from graphkiln.runtime.program.document import dump_document
 from graphkiln.runtime.tasks.tensors import dims_of
 from support import random_regression
 
@@ -58,7 +59,8 @@ def test_it_packs_the_same_bits_as_numpy_and_scales_as_the_codec(workers, seed):
         seen.append(worker.packed.copy())
 
     answers = np.empty((12, 2))
-    assert CALL.answer_graphs(host.encoder, most_rows, for_graphs(packing), graphs, answers, *workers(kernel, room)) > 0
+    compiled = CALL.make_packing(dump_document(packing.described(*host.order, most_rows)))
+    assert CALL.answer_graphs(host.encoder, compiled, graphs, answers, *workers(kernel, room)) > 0
     for ours in seen:
         count, _, words = packing.pack(items[done:], most_rows, theirs := np.zeros(room, np.int32))
         np.testing.assert_array_equal(ours[:words], theirs[:words])

@@ -13,20 +13,19 @@ import pytest
 from packaging.requirements import Requirement
 
 from graphkiln.runtime import extensions, verify
-from graphkiln.runtime.backends.native.cpu import library
 from graphkiln.runtime.backends.onnxruntime import cpu
 from graphkiln.runtime.store.bundle import open_bundle
 from graphkiln.tools.gate import pytest_plugin
-from support import ROOT
+from support import ROOT, without_the_library
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("target", ["aarch64-macos", "x86_64-macos", "aarch64-linux-gnu"])
 def test_the_extensions_compile_for_other_systems(target, tmp_path):
     sources = sorted(ROOT.glob("runtime/**/*.cpp"))
-    assert len(sources) == 3
+    assert len(sources) == 6
     command = [sys.executable, "-m", "ziglang", "c++", "-target", target, "-std=c++17", "-O0", "-g0", "-w", "-c"]
-    command += ["-DPy_LIMITED_API=0x030B0000", f"-I{ROOT}/runtime/tasks/graphs/host", f"-I{tmp_path}/python"]
+    command += ["-DPy_LIMITED_API=0x030B0000", "-DNAME=portable", f"-I{ROOT}/runtime", f"-I{tmp_path}/python"]
     shutil.copytree(sysconfig.get_paths()["include"], tmp_path / "python")
     for own in Path("/usr/include").glob(f"*-linux-gnu/python{sysconfig.get_python_version()}/pyconfig.h"):
         if "multiarch" in (tmp_path / "python/pyconfig.h").read_text():  # Debian's only forwards, by the system.
@@ -43,8 +42,7 @@ def test_doctor_gives_the_compilers_own_error(cli, tmp_path, monkeypatch):
     command = [sys.executable, "setup.py", "build_ext", "--build-lib", tmp_path, "--build-temp", tmp_path / "objects"]
     subprocess.run(command, cwd=ROOT, env=os.environ | dict.fromkeys(["CC", "CXX"], str(compiler)), check=True)
     monkeypatch.setattr(extensions, "__file__", str(tmp_path / "graphkiln/runtime/extensions.py"))
-    monkeypatch.setattr(library, "find_spec", lambda name: None)
-    monkeypatch.setattr(library, "usable_variants", library.usable_variants.__wrapped__)
+    without_the_library(monkeypatch)
     [state] = (each for each in cli("doctor", "--json").json["backends"] if each["name"] == "native-cpu")
     assert "tiles.h:1: error: no such min" in state["problem"]
 

@@ -1,6 +1,5 @@
 """graphkiln's own kernels against the PyTorch originals in float64, in every build that this CPU can run."""
 
-import ctypes
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -12,8 +11,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from graphkiln.export.capture.raising import raise_program
 from graphkiln.runtime import BackendUnavailable, FactorGraph, Graph, InputError, load
 from graphkiln.runtime.backends import _ranking
-from graphkiln.runtime.backends.native.cpu import library
 from graphkiln.runtime.backends.native.cpu.machine import Machine
+from graphkiln.runtime.backends.native.cpu.variants import best_variant
 from graphkiln.runtime.items.graphical_model import GraphicalModel
 from graphkiln.runtime.program.operators import Input, Linear
 from graphkiln.runtime.program.program import Program
@@ -41,6 +40,7 @@ from support import (
     random_model,
     randomised,
     ring,
+    without_the_library,
 )
 
 pytestmark = pytest.mark.kernels
@@ -147,7 +147,7 @@ def test_a_signal_ends_a_call_and_the_machine_still_answers(threads, items):
     op, bias = Input("x", spec.type), np.zeros(256, np.float32)
     for _ in range(5000):
         op = Linear(op, weight, bias)
-    machine = Machine(library.best_library(), Program(op), {"x": spec}, spec, "fp32", threads)
+    machine = Machine(best_variant(), Program(op), {"x": spec}, spec, "fp32", threads)
     with pytest.raises(KeyboardInterrupt), interrupted_soon():
         machine([{"x": x}] * items)
     assert machine.operations == 0  # No item was finished.
@@ -156,12 +156,11 @@ def test_a_signal_ends_a_call_and_the_machine_still_answers(threads, items):
 
 def test_a_signal_ends_a_call_through_the_host_path():
     checkpoint = random_classifier([ring(5)], width=2, blocks=200)
-    machine = compiled(checkpoint, library.best_library(), 2).machine
+    machine = compiled(checkpoint, best_variant(), 2).machine
     host = checkpoint.task.codec.host_path({"nodes": 1500})
-    entry = ctypes.cast(machine.library.run_machine, ctypes.c_void_p).value
     graphs = [ring(1500)]
     with pytest.raises(KeyboardInterrupt), interrupted_soon():
-        host.on_cpu(entry, machine.handle, graphs, np.empty((1, 2)), 0)
+        host.on_cpu(machine.address, graphs, np.empty((1, 2)), 0)
     assert machine.operations == 0
 
 
@@ -202,8 +201,7 @@ def test_a_structure_that_is_not_the_weights_is_refused_before_any_kernel_runs(c
 
 def test_without_the_kernels_auto_takes_onnxruntime_and_a_named_backend_says_why(graph_bundle, monkeypatch):
     assert load(graph_bundle).backend == "native-cpu"
-    monkeypatch.setattr(library, "find_spec", lambda name: None)
-    monkeypatch.setattr(library, "usable_variants", library.usable_variants.__wrapped__)
+    without_the_library(monkeypatch)
     assert load(graph_bundle).backend == "onnxruntime-cpu"
     with pytest.raises(BackendUnavailable, match="it has no kernels"):
         load(graph_bundle, "native-cpu")

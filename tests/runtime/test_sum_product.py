@@ -103,7 +103,7 @@ def test_the_cpu_kernels_answer_as_the_original(kernels):
 
 
 @pytest.mark.kernels
-def test_lanes_and_threads_change_no_bit_and_a_word_stops_when_its_checks_hold(kernels):
+def test_batches_and_threads_change_no_bit_and_a_word_stops_when_its_checks_hold(kernels):
     step = rounds_of(untrained(code := seeded_code(), 50))
     words = list(map(Word, transmit(code, 70, np.linspace(0, 12, 70)[:, None], 0, np.random.default_rng(0))[1]))
     alone, together = Decoder(kernels, step, 1), Decoder(kernels, step, 3)

@@ -12,8 +12,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from graphkiln.runtime.backends.cpu import has_bf16
 from graphkiln.runtime.backends.native.cpu.backend import NativeCpu
-from graphkiln.runtime.backends.native.cpu.library import best_library
 from graphkiln.runtime.backends.native.cpu.machine import Machine
+from graphkiln.runtime.backends.native.cpu.variants import best_variant
 from graphkiln.runtime.backends.routing import Forms
 from graphkiln.runtime.backends.static import StaticBackend
 from graphkiln.runtime.errors import BackendUnavailable
@@ -75,7 +75,7 @@ def peak(device: str, precision: str, threads: int) -> float | None:
             y: Op = Input("x", spec.type)
             for _ in range(layers):
                 y = Linear(y, weight.astype(np.float32), np.zeros(width, np.float32), bulk=True)
-            machine = Machine(best_library(), Program(y), {"x": spec}, spec, precision, threads)
+            machine = Machine(best_variant(), Program(y), {"x": spec}, spec, precision, threads)
             items = [{"x": rng.random((rows, width), np.float32)}] * threads
             rates.append(2 * threads * layers * rows * width**2 / _best_seconds(lambda: machine(items)))
     return max(rates, default=None)

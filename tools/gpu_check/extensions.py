@@ -10,34 +10,34 @@ _LINKS = "build/typecheck"  # From `make links`. Through them, each extension la
 
 
 def compile_all(workers: int) -> dict[str, str]:
-    """The errors of those that failed. Each has a process, since several come from one source file."""
+    """The errors of those that failed."""
 
     def compile_one(name: str) -> str:
         done = subprocess.run([sys.executable, "-m", __name__, name], capture_output=True, text=True)
         return f"it did not compile: {done.stderr.strip()[-1500:]}" if done.returncode else ""
 
-    names = [extension.name for extension in _listed()]
+    names = [extension.name for extension in _setup().ext_modules]
     with ThreadPoolExecutor(workers) as pool:
         return {name: error for name, error in zip(names, pool.map(compile_one, names), strict=True) if error}
 
 
-def _listed() -> Any:
+def _setup() -> Any:
     """It stops before pyproject.toml is read, which an old setuptools would refuse."""
     import setuptools  # noqa: F401  # It provides distutils.
 
     # isort: split
     from distutils.core import run_setup
 
-    return run_setup("setup.py", stop_after="init").ext_modules
+    return run_setup("setup.py", stop_after="init")
 
 
 def _compile(name: str) -> None:
-    """Unless it is newer than its sources."""
     from setuptools import Distribution
 
-    [extension] = (each for each in _listed() if each.name == name)
+    setup = _setup()
+    [extension] = (each for each in setup.ext_modules if each.name == name)
     extension.optional = False
-    command: Any = Distribution({"ext_modules": [extension]}).get_command_obj("build_ext")
+    command: Any = Distribution({"ext_modules": [extension], "cmdclass": setup.cmdclass}).get_command_obj("build_ext")
     with tempfile.TemporaryDirectory() as objects:
         command.build_lib, command.build_temp = _LINKS, objects
         command.ensure_finalized()

@@ -18,7 +18,7 @@ from graphkiln.runtime.readers.graphs.row_choice import Condition
 from graphkiln.runtime.readers.text.records import ReadOptions, Record
 from graphkiln.runtime.tasks.codec import Codec
 from graphkiln.runtime.tasks.graphs.colours import colour, colour_layout
-from graphkiln.runtime.tasks.graphs.compiled import compiled_path
+from graphkiln.runtime.tasks.graphs.compiled import compiled_path, described_encoder
 from graphkiln.runtime.tasks.graphs.convert import as_graph
 from graphkiln.runtime.tasks.graphs.encoding import GraphEncoding
 from graphkiln.runtime.tasks.host_path import HostPath
@@ -87,7 +87,11 @@ class GraphCodec(Codec, Watched):
         return np.zeros(len(self.output_names)), np.zeros((len(self.output_names), 0))
 
     def host_path(self, largest: Dims) -> HostPath | None:
-        return None if self.axes else compiled_path(self.encoding, largest["nodes"], self.scale, *self.offsets)
+        return None if self.axes else compiled_path(self.described(1, largest["nodes"]))
+
+    def described(self, least: int, most: int) -> dict[str, Any]:
+        """For the C++ encoder, on graphs of those sizes."""
+        return described_encoder(self.encoding, len(self.axes), (least, most), self.scale, *self.offsets)
 
     def read(self, path: Path, options: ReadOptions) -> Iterator[Record]:
         return read_graphs(path, options, self.source.molecules, self.source.smiles_column)

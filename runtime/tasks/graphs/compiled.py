@@ -1,6 +1,5 @@
 """The host path for graphs. The C++ is in host/, and a property test holds it equal to the NumPy encoder."""
 
-import re
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -8,45 +7,42 @@ from typing import Any
 import numpy as np
 
 from graphkiln.runtime.items import graph
+from graphkiln.runtime.program.document import dump_document
 from graphkiln.runtime.tasks.graphs.encoding import GraphEncoding
 from graphkiln.runtime.tasks.host_path import HostPath
 from graphkiln.runtime.tasks.tensors import Dims
 
+ORDER = ("table", "index0", "distance"), ("rows0", "nodes")
 
-def compiled_path(
-    encoding: GraphEncoding, most_nodes: int, scale: np.ndarray | float, mean: np.ndarray, per_label: np.ndarray
-) -> HostPath | None:
-    host, scalings = graph.HOST, (encoding.node_features, encoding.edge_features)
-    # The C++ indexes by these sizes unchecked, and a manifest may have been edited.
-    fitting = per_label.shape[1] in (0, max(1, len(encoding.node_labels))) and encoding.degrees >= 0
-    if host is None or not fitting or any(len(each.deviation) != each.width for each in scalings):
-        return None
+
+def compiled_path(described: dict[str, Any]) -> HostPath | None:
+    scale, shares = described["scale"], np.abs(described["per_label"]).max(axis=1, initial=0)
     # It adds the labels' shares in another order than NumPy. That shows in a target that they explain exactly.
-    if (np.abs(scale) < 1e-8 * most_nodes * np.abs(per_label).max(axis=1, initial=0)).any():
+    if (host := graph.HOST) is None or (np.abs(scale) < 1e-8 * described["nodes"]["most"] * shares).any():
         return None
-    encoder = host.make_encoder(
-        graph.Graph,
-        encoding.style == "authors",
-        encoding.distances,
-        (most_nodes, *encoding.starts[1:]),
-        *map(_vocabulary, encoding.slots.values()),
-        *((_reals(each.mean), _reals(each.deviation)) for each in scalings),
-        *map(_reals, (np.broadcast_to(scale, mean.shape), mean, per_label)),
-    )
-
-    finish, place = partial(host.finish, encoder), partial(host.place, encoder)
-    return HostPath(len(mean), finish, _describe, _axes, place, encoder, partial(host.run_on_cpu, encoder))
+    if (encoder := host.make_encoder(graph.Graph, dump_document(described))) is None:
+        return None
+    finish, place, on_cpu = (partial(each, encoder) for each in (host.finish, host.place, host.run_graphs))
+    return HostPath(len(scale), finish, _describe, _axes, place, encoder, ORDER, on_cpu)
 
 
-def _reals(values: Any) -> np.ndarray:
-    return np.array(values, np.float64).ravel()
-
-
-def _vocabulary(slots: dict[str, int]) -> tuple[dict[bytes, int], dict[bytes, int], bool]:
-    """By a label's bytes in an int64 array and in a text one; and whether labels are needed."""
-    known = slots or {"0": 0}
-    numbers = {np.int64(text).tobytes(): k for text, k in known.items() if re.fullmatch("0|-?[1-9][0-9]{0,17}", text)}
-    return numbers, {np.array(list(map(ord, text)), np.uint32).tobytes(): k for text, k in known.items()}, bool(slots)
+def described_encoder(
+    encoding: GraphEncoding, axes: int, nodes: tuple[int, int], scale: Any, mean: np.ndarray, per_label: np.ndarray
+) -> dict[str, Any]:
+    """For runtime/library/tasks/graphs.h. It takes from so many `nodes` to so many."""
+    return {
+        "nodes": {"counts": "nodes", "least": nodes[0], "most": nodes[1]},
+        "axes": axes,
+        "authors": encoding.style == "authors",
+        "distances": encoding.distances,
+        "degrees": encoding.degrees,
+        **{name: list(slots) for name, slots in encoding.slots.items()},
+        "node_features": encoding.node_features.described,
+        "edge_features": encoding.edge_features.described,
+        "scale": np.broadcast_to(scale, mean.shape).astype(np.float64),
+        "mean": mean.astype(np.float64),
+        "per_label": per_label.astype(np.float64),
+    }
 
 
 def _axes(dims: Mapping[str, int]) -> list[str]:

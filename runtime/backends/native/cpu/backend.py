@@ -1,6 +1,5 @@
 """graphkiln's own kernels on the CPU. They run the bundle's program at each item's own size, with no build."""
 
-import ctypes
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -12,15 +11,14 @@ import numpy as np
 from graphkiln.runtime.backends.base import Backend
 from graphkiln.runtime.backends.cpu import cpu_name, usable_cores
 from graphkiln.runtime.backends.native.cpu.decoder import Decoder
-from graphkiln.runtime.backends.native.cpu.library import best_library, best_variant
 from graphkiln.runtime.backends.native.cpu.machine import Machine
+from graphkiln.runtime.backends.native.cpu.variants import best_variant
 from graphkiln.runtime.errors import BackendUnavailable
 from graphkiln.runtime.store.bundle import Bundle
 from graphkiln.runtime.tasks.decoding.rounds import Rounds
 from graphkiln.runtime.tasks.tensors import Tensors
 
 _HAS_INSTRUCTIONS = {"bf16": ("amx", "avx512bf16"), "int8": ("amx", "avx512bf16", "avx512", "avx2")}
-_ITEMS_A_THREAD = 32  # In one call. More would save nothing, and take memory.
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,20 +32,19 @@ class NativeCpu(Backend):
 
     def __init__(self, bundle: Bundle, precision: str, threads: int | None, engines: Path | None = None) -> None:
         super().__init__(bundle, precision, threads, engines)
-        self._batch = _ITEMS_A_THREAD * (threads or usable_cores())
         self.warmup()  # A network that has no program is declined here.
 
     @classmethod
     def identify(cls) -> tuple[str, str]:
-        return f"{best_variant()} kernels", cpu_name()
+        return f"{best_variant().name} kernels", cpu_name()
 
     @classmethod
     def check_precision(cls, precision: str) -> str | None:
         if precision == "fp16":
             raise BackendUnavailable("it has no kernels for fp16; on a CPU, use bf16 or int8")
-        if precision != "fp32" and best_variant() not in _HAS_INSTRUCTIONS[precision]:
+        if precision != "fp32" and best_variant().name not in _HAS_INSTRUCTIONS[precision]:
             return f"native-cpu only emulates {precision} on this CPU, which is slower than fp32"
-        if precision == "bf16" and best_variant() == "amx" and not best_library().has_matrix_unit():
+        if precision == "bf16" and best_variant().name == "amx" and not best_variant().has_matrix_unit():
             return "the system refuses the use of this CPU's matrix unit (AMX), without which bf16 is slower than fp32"
         return None
 
@@ -66,7 +63,7 @@ class NativeCpu(Backend):
         opened = self._opened.get(None) or self.opened(None, self._open)
         if (run := opened.compiled) is None or self.host_path is None:
             return opened.machine.answer(items) if isinstance(opened.machine, Decoder) else None
-        answers, batch = np.empty((len(items), self.host_path.outputs)), self._batch
+        answers, batch = np.empty((len(items), self.host_path.outputs)), opened.machine.batch
         for start in range(0, len(items), batch):
             if not run(items[start : start + batch], answers, start):
                 return None
@@ -75,14 +72,13 @@ class NativeCpu(Backend):
     def run_encoded(self, items: Sequence[Tensors]) -> list[np.ndarray]:
         if isinstance(machine := self.machine, Decoder):
             return machine.run_encoded(items)
-        batches = (items[start : start + self._batch] for start in range(0, len(items), self._batch))
+        batches = (items[start : start + machine.batch] for start in range(0, len(items), machine.batch))
         feeds = ([self.codec.for_a_program(item, machine.wanted) for item in batch] for batch in batches)
         return [output for batch in feeds for output in machine(batch)]
 
     def _open(self) -> _Opened:
-        program, library, threads = self.bundle.program(), best_library(), self.threads or usable_cores()
+        program, variant, threads = self.bundle.program(), best_variant(), self.threads or usable_cores()
         if rounds := Rounds.of(program, self.codec):
-            return _Opened(Decoder(library, rounds, threads), None)
-        machine = Machine(library, program, self.codec.program_inputs, self.codec.output, self.precision, threads)
-        entry = ctypes.cast(library.run_machine, ctypes.c_void_p).value or 0
-        return _Opened(machine, partial(self.host_path.on_cpu, entry, machine.handle) if self.host_path else None)
+            return _Opened(Decoder(variant, rounds, threads), None)
+        machine = Machine(variant, program, self.codec.program_inputs, self.codec.output, self.precision, threads)
+        return _Opened(machine, partial(self.host_path.on_cpu, machine.address) if self.host_path else None)

@@ -1,6 +1,5 @@
 """A program as calls of the CPU kernels, operator by operator."""
 
-import ctypes
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
@@ -9,23 +8,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphkiln.runtime.backends.native.cpu.packing import (
-    LINE,
-    VALUES_IN_A_WORD,
-    Packed,
-    pack_linear,
-    padded,
-    padded_rows,
-)
 from graphkiln.runtime.program import operators as o
+from graphkiln.runtime.program.document import numbered_axes
 from graphkiln.runtime.program.functions import FUNCTIONS
 from graphkiln.runtime.program.iterations import MaxProduct
 from graphkiln.runtime.program.passes.colours import NODES, PAIRS, TABLES, Colours
-from graphkiln.runtime.program.program import Program
+from graphkiln.runtime.program.program import Program, in_order
 from graphkiln.runtime.program.stored import content_key
 from graphkiln.runtime.program.types import Axes, Declined, is_fixed, rows_of
 
-# As in kernels/machine.cpp.
+# As in kernels/calls.h.
 Kind = IntEnum(
     "Kind",
     "INPUT CONSTANT DIAGONAL POSITION OUTPUT COLOURS DISTINCT FIRST_COLOURS SPREAD TAKE GROUP INDEX "
@@ -34,6 +26,7 @@ Kind = IntEnum(
     start=0,
 )
 _REDUCTIONS = {"max": 0, "sum": 1, "mean": 2}
+_VALUES_IN_A_WORD = {"fp32": 1, "bf16": 2, "int8": 4}
 _SHORT = 64  # A sum of so many rows may be taken in float32.
 _JOIN_GRAPH = "variables", "states", "joint_states", "width", "arity", "joint_width", "joint_arity"
 
@@ -56,19 +49,18 @@ class Call:
     settings: dict[str, Any] = field(default_factory=dict)
 
     @property
-    def reads(self) -> tuple["Call", ...]:
-        return tuple(filter(None, (*(call for value in self.values for call in value), self.list)))
+    def reads(self) -> tuple["Call | None", ...]:
+        """Three values, the list through which each is read, and its own list."""
+        absent = (None,) * (3 - len(self.values))
+        return *(x.call for x in self.values), *absent, *(x.through for x in self.values), *absent, self.list
 
 
 class Translation:
     """`tensors` and `sizes` name an item's inputs and its sizes, in the order in which the kernels get them."""
 
-    def __init__(
-        self, library: ctypes.CDLL, program: Program, tensors: Sequence[str], sizes: Sequence[str], precision: str
-    ) -> None:
-        self.library, self.precision, self.uses = library, precision, program.uses
-        self.tensors, self.sizes = tensors, sizes
-        self.packed: dict[Any, Packed] = {}
+    def __init__(self, program: Program, tensors: Sequence[str], sizes: Sequence[str], precision: str) -> None:
+        self.precision, self.uses, self.tensors, self.sizes = precision, program.uses, tensors, sizes
+        self.layers: dict[Any, tuple[int, dict[str, Any]]] = {}
         self.values: dict[o.Op, Value] = {}
         self.spread, self.taken, self.groups = cache(self._spread), cache(self._taken), cache(self._groups)
         self.stored = cache(self._stored)
@@ -78,6 +70,18 @@ class Translation:
             found = self._translate(op)
             self.values[op] = found if isinstance(found, Value) else Value(found)
         self.answers = [Call(Kind.OUTPUT, 0, (self.values[op],)) for op in program.results]
+
+    def described(self) -> dict[str, Any]:
+        """For kernels/calls.h and kernels/weights.h."""
+        calls = in_order(self.answers, lambda call: filter(None, call.reads))
+        places = {None: -1} | {call: k for k, call in enumerate(calls)}
+        return {
+            "calls": [
+                {"kind": call.kind, "width": call.width, "reads": [places[x] for x in call.reads], **call.settings}
+                for call in calls
+            ],
+            "layers": [layer for _, layer in self.layers.values()],
+        }
 
     def whole(self, op: o.Op) -> Call:
         """With a row of its own for each of the operator's."""
@@ -91,41 +95,39 @@ class Translation:
         whole, width = self.whole, op.width if op.type.indexes is None else 0
         match op:
             case Colours():
-                settings = {"mode": TABLES.index(op.table), "number": op.round, "data": self._axes(NODES)}
+                settings = {"mode": TABLES.index(op.table), "number": op.round, "axes": self._axes(NODES)}
                 table = Call(Kind.COLOURS, width, (), None if op.round < 0 else self._first_colours, settings)
                 self.rounds.setdefault(f"rows{op.round}", (op.round, table))
                 return table
             case o.Input():
                 return call(Kind.INPUT, number=1 + self.tensors.index(op.tensor))
             case o.Constant():
-                rows = op.values.reshape(-1, op.width)
-                return call(Kind.CONSTANT, data=padded(rows) if width else rows.copy(), number=len(rows))
+                return call(Kind.CONSTANT, **({"reals": op.values} if width else {"wholes": op.values}))
             case o.Diagonal():
-                return call(Kind.DIAGONAL, data=self._axes(op.axes))
+                return call(Kind.DIAGONAL, axes=self._axes(op.axes))
             case o.Position():
-                return call(Kind.POSITION, data=self._axes(op.axes))
+                return call(Kind.POSITION, axes=self._axes(op.axes))
             case o.Index():
                 before = whole(op.within) if op.within else None
-                return call(Kind.INDEX, op.x, list=before, data=self._axes(op.type.indexes or ()))
+                return call(Kind.INDEX, op.x, list=before, axes=self._axes(op.type.indexes or ()))
             case o.Dot():
                 return call(Kind.DOT, op.a, op.b)
             case o.Softmax():
                 return call(Kind.SOFTMAX, op.x, list=self._kept(op.x.axes, op.keep))
             case o.Mix():
                 which = np.arange(op.width, dtype=np.int32) // (op.width // op.a.width)
-                return call(Kind.MIX, op.a, op.x, list=self._kept(op.x.axes, op.keep), data=padded(which))
+                return call(Kind.MIX, op.a, op.x, list=self._kept(op.x.axes, op.keep), wholes=which)
             case o.Linear():
-                data, by = self._packed(op.whole_weight, op.bias, bulk=op.bulk), whole(op.by) if op.by else None
-                return call(Kind.LINEAR, whole(op.x), *op.addends, list=by, data=data, relu=op.relu)
+                number, by = self._layer(op.whole_weight, op.bias, bulk=op.bulk), whole(op.by) if op.by else None
+                return call(Kind.LINEAR, whole(op.x), *op.addends, list=by, number=number, relu=op.relu)
             case o.Pointwise():
                 function, full = list(FUNCTIONS).index(op.function), [x.axes for x in op.xs].index(op.axes)
                 return self._fused(op) or call(Kind.POINTWISE, *op.xs, mode=function, number=full)
             case o.LayerNorm():
-                return call(Kind.LAYER_NORM, whole(op.x), scalar=op.epsilon, data=padded_rows(op.bias, op.weight, 1.0))
+                columns = np.stack([op.bias, op.weight, np.ones_like(op.bias)])
+                return call(Kind.LAYER_NORM, whole(op.x), scalar=op.epsilon, reals=columns)
             case o.Pick():
-                return call(
-                    Kind.PICK, op.x, **({"data": op.columns.copy()} if op.start is None else {"number": op.start})
-                )
+                return call(Kind.PICK, op.x, **({"wholes": op.columns} if op.start is None else {"number": op.start}))
             case o.Join():
                 joined, *rest = map(self.values.__getitem__, op.xs)
                 for value in rest:
@@ -138,7 +140,7 @@ class Translation:
             case o.Gather():
                 return self._through(op.x, whole(op.index))
             case o.Reshape():
-                return call(Kind.RESHAPE, whole(op.x), mode=op.width % LINE == op.x.width % LINE == 0)
+                return call(Kind.RESHAPE, whole(op.x))
             case o.Scatter():
                 groups, empty = self.groups(whole(op.index), op.axes), op.empty if op.how == "max" else 0
                 return call(Kind.SCATTER, whole(op.x), list=groups, mode=_REDUCTIONS[op.how], scalar=empty)
@@ -151,7 +153,7 @@ class Translation:
             case o.Standardise():
                 return call(Kind.STANDARDISE, whole(op.x), op.counts, scalar=op.epsilon)
             case o.Product():
-                return call(Kind.PRODUCT, op.a, op.b, scalar=op.scale, data=self._axes(op.axes))
+                return call(Kind.PRODUCT, op.a, op.b, scalar=op.scale, axes=self._axes(op.axes))
             case MaxProduct():
                 return self._max_product(op)
         raise Declined(op.name, op.place)
@@ -165,7 +167,7 @@ class Translation:
             value = self.values[op] if op.axes == PAIRS else self._through(op, self.spread(PAIRS, (0,)))
             numbers = Call(Kind.DISTINCT, 0, (value,), numbers)
         numbers = numbers or self.spread(PAIRS, ())
-        return Call(Kind.FIRST_COLOURS, 0, (), numbers, {"data": self._axes(NODES)})
+        return Call(Kind.FIRST_COLOURS, 0, (), numbers, {"axes": self._axes(NODES)})
 
     def _kept(self, axes: Axes, keep: tuple[int, ...]) -> Call:
         return self.groups(self.spread(axes, keep), tuple(axes[k] for k in keep))
@@ -192,12 +194,12 @@ class Translation:
 
         def layer(x: Call, name: str, *addends: Call, bias: Any = None, bulk: bool = False, relu: bool = False) -> Call:
             weight, bias = op.weight(f"{name}.weight"), op.weight(f"{name}.bias") if bias is None else bias
-            settings = {"data": self._packed(weight, bias, bulk=bulk), "relu": relu}
+            settings = {"number": self._layer(weight, bias, bulk=bulk), "relu": relu}
             return Call(Kind.LINEAR, len(weight), tuple(map(Value, (x, *addends))), None, settings)
 
-        wanted = [*(1 + self.tensors.index(name) for name in op.INPUTS[:-1]), *self._axes(_JOIN_GRAPH)[1:]]
+        wanted = [*(1 + self.tensors.index(name) for name in op.INPUTS[:-1]), *self._axes(_JOIN_GRAPH)]
         state, context = (
-            Call(Kind.START, 0, settings={"data": np.array(wanted)}),
+            Call(Kind.START, 0, settings={"wholes": np.array(wanted, np.int32)}),
             layer(self.whole(op.inputs[-1]), "context"),
         )
         kept = (1 + np.tanh(float(op.weight("joint_damping")) / 2)) / 2
@@ -207,19 +209,21 @@ class Translation:
             state = Call(Kind.CORRECT, 0, (Value(layer(layer(x, "mlp.0", bulk=True, relu=True), "mlp.1")),))
         return Call(Kind.SCORE, 1, (Value(state),))
 
-    def _packed(self, weight: np.ndarray, bias: np.ndarray, *, bulk: bool) -> np.ndarray:
-        """A layer that runs several times is still one."""
-        precision = self.precision if bulk else "fp32"
-        if (key := (content_key(weight), content_key(bias), precision)) not in self.packed:
-            shape = self.library.vector_lanes(), self.library.panel_width(VALUES_IN_A_WORD[precision])
-            self.packed[key] = pack_linear(weight, bias, precision, *shape)
-        return self.packed[key].header
+    def _layer(self, weight: np.ndarray, bias: np.ndarray, *, bulk: bool) -> int:
+        """Its number. A layer that runs several times is still one."""
+        own = {
+            "weight": weight,
+            "bias": bias.astype(np.float32),
+            "precision": _VALUES_IN_A_WORD[self.precision] if bulk else 1,
+        }
+        own |= {"outputs": weight.shape[-2], "inputs": weight.shape[-1]}
+        key = content_key(weight), content_key(bias), own["precision"]
+        return self.layers.setdefault(key, (len(self.layers), own))[0]
 
-    def _axes(self, axes: Axes, *more: int) -> np.ndarray:
-        def place(axis: str) -> int:
-            return self.sizes.index(axis) if axis in self.sizes else len(self.sizes) + self.rounds[axis][0]
-
-        return np.array([len(axes), *(x if isinstance(x, int) else -1 - place(x) for x in axes), *more], np.int64)
+    def _axes(self, axes: Axes) -> np.ndarray:
+        """The classes of each round follow the item's own sizes."""
+        rounds = {max(0, t): axis for axis, (t, _) in self.rounds.items()}
+        return numbered_axes(axes, [*self.sizes, *(rounds.get(t, "") for t in range(1 + max(rounds, default=0)))])
 
     def _through(self, x: o.Op, index: Call) -> Value:
         call, earlier = self.values[x]
@@ -232,10 +236,10 @@ class Translation:
 
     def _spread(self, axes: Axes, follows: tuple[int, ...]) -> Call:
         counted = next((self.rounds[axis][1] for axis in axes if axis in self.rounds), None)  # It must come first.
-        return Call(Kind.SPREAD, 0, (), counted, {"data": self._axes(axes, len(follows), *follows)})
+        return Call(Kind.SPREAD, 0, (), counted, {"axes": self._axes(axes), "wholes": np.array(follows, np.int32)})
 
     def _taken(self, rows: Call, at: Call) -> Call:
         return Call(Kind.TAKE, 0, (Value(rows),), at)
 
     def _groups(self, index: Call, axes: Axes) -> Call:
-        return Call(Kind.GROUP, 0, (), index, {"data": self._axes(axes)})
+        return Call(Kind.GROUP, 0, (), index, {"axes": self._axes(axes)})

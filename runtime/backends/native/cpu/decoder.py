@@ -1,42 +1,40 @@
 """The operator Decode on the CPU, in kernels/decoder.h."""
 
-import ctypes
-import os
-import weakref
 from collections.abc import Sequence
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 
+from graphkiln.runtime.backends.native.cpu.variants import Runner, Variant
+from graphkiln.runtime.backends.native.library import library
 from graphkiln.runtime.items.word import stacked
 from graphkiln.runtime.tasks.decoding.rounds import Rounds
 from graphkiln.runtime.tasks.tensors import Tensors
 
-_EDGES_A_THREAD = 1 << 19  # Of all its words in one call. More would save nothing, and delay an interrupt.
-_LEAST_WORDS_A_THREAD = 32
+
+def described_decoder(decode: Rounds) -> dict[str, Any]:
+    tanner, (channel, correction) = decode.tanner, decode.packed()
+    return {
+        "bits": decode.width,
+        "rounds": decode.rounds,
+        "width": decode.padded_width,
+        "channel": channel,
+        "correction": correction,
+        "check": tanner.check[tanner.edges],
+        "bit": tanner.bit[tanner.edges],
+        "loopiness": tanner.loopiness[tanner.edges],
+    }
 
 
-class Decoder:
-    """It is safe under threads, and runs without the GIL."""
+class Decoder(Runner):
+    def __init__(self, variant: Variant, decode: Rounds, threads: int) -> None:
+        super().__init__(variant, described_decoder(decode), threads)
+        self.decode, self.seconds, self._words = decode, 0.0, 0
 
-    def __init__(self, library: ctypes.CDLL, decode: Rounds, threads: int) -> None:
-        self.library, self.decode, self.seconds, self.operations = library, decode, 0.0, 0
-        tanner = decode.tanner
-        real = [(table < decode.width).T for table in tanner.checks]
-        slots = np.split(np.arange(tanner.slots), np.cumsum([table.size for table in tanner.checks[:-1]], dtype=int))
-        # The kernels take the edges check by check, with no padding.
-        self._slot = np.concatenate([s.reshape(own.T.shape).T[own] for s, own in zip(slots, real, strict=True)])
-        starts = np.cumsum([0, *np.concatenate([own.sum(1) for own in real])], dtype=np.int32)
-        self._arrays = starts, tanner.bit[self._slot], tanner.loopiness[self._slot], *decode.packed()
-        sizes = decode.width, len(starts) - 1, decode.rounds, decode.padded_width, decode.units
-        description = np.array([*sizes, *(array.ctypes.data for array in self._arrays)], np.uint64)
-        self._batch = threads * max(_LEAST_WORDS_A_THREAD, _EDGES_A_THREAD // len(self._slot))
-        self._handle = library.open_decoder(description.ctypes.data, threads)
-        if not self._handle:
-            raise MemoryError
-        # Not at exit, when a daemon thread may still be inside it.
-        weakref.finalize(self, _close, library, self._handle, os.getpid()).atexit = False
+    @property
+    def operations(self) -> int:
+        return self.decode.operations(self._words, self.counts()[1] * len(self.decode.tanner.edges))
 
     def answer(self, items: list[Any]) -> np.ndarray | None:
         """All posterior LLRs, if every item is a plain word of the code's length."""
@@ -45,24 +43,17 @@ class Decoder:
 
     def run_encoded(self, items: Sequence[Tensors]) -> list[np.ndarray]:
         fresh = [item["llr"] for item in items if not item["only"]]
-        answers = iter(self._decode(np.array(fresh, np.float64).reshape(-1, self.decode.width)))
+        answers = iter(self._decode(np.reshape(fresh, (-1, self.decode.width))))
         return [self._one_round(item) if item["only"] else next(answers) for item in items]
 
     def _one_round(self, item: Tensors) -> Any:
-        return self._decode(item["llr"][None].astype(np.float64), item["messages"][self._slot].astype(np.float32))[0]
+        return self._decode(item["llr"][None], item["messages"][self.decode.tanner.edges].astype(np.float32))[0]
 
     def _decode(self, llr: np.ndarray, messages: np.ndarray | None = None) -> np.ndarray:
-        out, given, started = np.empty(llr.shape), None if messages is None else messages.ctypes.data, perf_counter()
-        for start in range(0, len(llr), self._batch):
-            part = llr[start : start + self._batch]
-            rounds = self.library.run_decoder(self._handle, part.ctypes.data, given, out[start:].ctypes.data, len(part))
-            if rounds < 0:
-                raise MemoryError("the code is too large for this machine's memory")
-            self.operations += self.decode.operations(len(part), rounds * len(self._slot))
-        self.seconds += perf_counter() - started
-        return out
-
-
-def _close(library: ctypes.CDLL, handle: int, owner: int) -> None:
-    if os.getpid() == owner:  # A forked child has none of its threads, and would wait for them for ever.
-        library.close_decoder(handle)
+        words, given = llr.astype(np.float32), None if messages is None else messages.ctypes.data
+        started, first = perf_counter(), words.ctypes.data
+        for start in range(0, len(words), self.batch):  # Ctrl-C is heeded in between.
+            part = first + start * words.strides[0]
+            library().gk_internal_decode(self.handle, part, given, part, min(self.batch, len(words) - start))
+        self.seconds, self._words = self.seconds + perf_counter() - started, self._words + len(words)
+        return words.astype(np.float64)

@@ -19,11 +19,12 @@ from graphkiln.runtime.backends.cuda.presence import is_stand_in, require_gpu
 from graphkiln.runtime.backends.native.cuda.decoder import DecoderProgram
 from graphkiln.runtime.backends.native.cuda.device import INDEX, Device, Index, Worker
 from graphkiln.runtime.backends.native.cuda.lowered import BATCH_ROWS, Lowered
-from graphkiln.runtime.backends.native.cuda.packing import MOST_ITEMS, WORDS_A_ROW, Capacity, for_graphs
+from graphkiln.runtime.backends.native.cuda.packing import MOST_ITEMS, WORDS_A_ROW, Capacity
 from graphkiln.runtime.backends.native.cuda.tiles import Tiling
 from graphkiln.runtime.backends.pool import Pool
 from graphkiln.runtime.errors import BackendUnavailable, PassedOver
 from graphkiln.runtime.items.word import Word
+from graphkiln.runtime.program.document import dump_document
 from graphkiln.runtime.schema import parse
 from graphkiln.runtime.store.bundle import Bundle
 from graphkiln.runtime.tasks.decoding.rounds import Rounds
@@ -117,9 +118,10 @@ class NativeCuda(PackingBackend):
     def _compiled_call(self) -> Callable[[list[Any], np.ndarray, Worker, Worker], Any] | None:
         if CALL and isinstance(self.program, DecoderProgram):
             return partial(CALL.answer_words, Word, self.program.bits, self.program.batch)
-        if not (CALL and self.host_path and (described := for_graphs(self.program.packing)) is not None):
+        if not (CALL and self.host_path) or self.program.packing.grouped:
             return None
-        return partial(CALL.answer_graphs, self.host_path.encoder, BATCH_ROWS, described)
+        described = self.program.packing.described(*self.host_path.order, BATCH_ROWS)
+        return partial(CALL.answer_graphs, self.host_path.encoder, CALL.make_packing(dump_document(described)))
 
     def answer_compiled(self, items: list[Any]) -> np.ndarray | None:
         if self._call is None:

@@ -1,4 +1,4 @@
-"""The kernels' input: several items in one buffer of 32-bit words, with no padding. call/packing.h writes the same.
+"""The kernels' input: several items in one buffer of 32-bit words, with no padding. The C++ writes the same.
 
     a header          items, bands, where the bands start, where the records do; counters at 0
     for each slot     the rows of all items. A slot is a kind of row, such as a pair of nodes.
@@ -13,10 +13,11 @@ A band is the pairs of up to four nodes, and is the unit by which programs share
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from graphkiln.runtime.program.document import numbered_axes
 from graphkiln.runtime.program.operators import Op
 from graphkiln.runtime.program.program import Program
 from graphkiln.runtime.program.types import Axes, Type, rows_of
@@ -106,19 +107,15 @@ class Packing:
         buffer[:words] = np.concatenate([header, *parts], axis=None)
         return len(taken), int(firsts[-1].max()), words
 
-
-def for_graphs(packing: Packing) -> np.ndarray | None:
-    """As call/packing.h reads it, if it can: the numbers of slots and of inputs, the slots of the products' pairs and
-    of the table. Then each slot's fixed rows and its powers of the nodes and the table's rows; and which each input is.
-    """
-    known = "table", "index0", "distance"
-    if not set(packing.inputs) <= set(known) or packing.pairs not in (None, ("nodes", "nodes")):
-        return None
-    own = [packing.slots.index(axes) if axes in packing.slots else -1 for axes in (packing.pairs, ("rows0",))]
-    slots = [
-        (rows_of(axes, {"nodes": 1, "rows0": 1}), axes.count("nodes"), axes.count("rows0")) for axes in packing.slots
-    ]
-    head = len(slots), len(packing.inputs), *own
-    return np.concatenate(
-        [head, slots, np.array(list(map(known.index, packing.inputs)), int)], axis=None, dtype=np.int64
-    )
+    def described(self, tensors: Sequence[str], sizes: Sequence[str], most_rows: int) -> dict[str, Any]:
+        """For runtime/library/gpu/packing.h, which gets an item's `tensors` and its `sizes` in that order."""
+        indexes = (-1 if kind.indexes is None else self.slots.index(kind.indexes) for kind in self.inputs.values())
+        return {
+            "most_rows": most_rows,
+            "slots": [numbered_axes(axes, sizes) for axes in self.slots],
+            "inputs": [
+                {"tensor": 1 + tensors.index(name), "indexes": slot}
+                for name, slot in zip(self.inputs, indexes, strict=True)
+            ],
+            "pairs": self.slots.index(self.pairs) if self.pairs else -1,
+        }

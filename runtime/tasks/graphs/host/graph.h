@@ -1,11 +1,8 @@
-// What `Graph.__post_init__` does, for the usual ways to give a graph.
+// Python's `Graph`: what its `__post_init__` does, for the usual ways to give one; and its arrays, for the encoder.
 #pragma once
-#include <algorithm>
-#include <cfloat>
-#include <cmath>
-#include <utility>
+#include "python.h"  // First, as Python's header must be.
 
-#include "python.h"
+#include "library/tasks/graphs.h"
 
 enum Field { NUM_NODES, EDGES, NODE_LABELS, NODE_FEATURES, EDGE_LABELS, EDGE_FEATURES, POSITIONS, FIELDS };
 inline PyObject* field_names[FIELDS];
@@ -19,7 +16,7 @@ inline bool look_up_names() try {
   const char* names[] = {"num_nodes", "edges", "node_labels", "node_features", "edge_labels", "edge_features", "positions"};
   for (int k = 0; k < FIELDS; k++) field_names[k] = Py_NewRef(Object(PyUnicode_InternFromString(names[k])));
   return true;
-} catch (const Unusual&) {
+} catch (const Failure&) {
   return false;
 }
 
@@ -59,10 +56,10 @@ inline Object checked_part(PyObject* value, bool labels, const std::vector<int64
   const Object source(is_plain_list(value) ? PyObject_CallFunctionObjArgs(numpy.asarray, value, nullptr)
                                            : Py_NewRef(value));
   const Array array(source);
-  expect(array.rows == int64_t(home.size()) && array.columns > 0 && array.item_size() > 0);
+  expect(array.rows == int64_t(home.size()) && array.columns > 0 && array.item_size > 0);
   expect(array.has_integers() || (labels ? array.has_text() : array.has_reals()));
   expect(!labels || array.dimensions == 1);
-  const size_t size = array.has_text() ? array.item_size() : 8 * array.columns;
+  const size_t size = array.has_text() ? array.item_size : 8 * array.columns;
   std::string result(rows * size, 0), row(size, 0), seen(rows, 0);
   for (int64_t k = 0; k < array.rows; k++) {
     if (array.has_text()) {
@@ -108,4 +105,54 @@ inline void normalise(PyObject* graph, int64_t most_nodes) {
     checked.emplace_back(which, checked_part(value, labels, home, of_edges ? edges.size() : n));
   }
   for (const auto& [which, array] : checked) expect(PyObject_GenericSetAttr(graph, field_names[which], array) == 0);
+}
+
+struct Encoder : GraphEncoder {
+  PyObject* const graph_type;  // The module that made the encoder keeps it alive.
+
+  Encoder(PyObject* graph_type, const Node& described) : GraphEncoder(described), graph_type(graph_type) {}
+
+  int64_t nodes_of(PyObject* graph) const {
+    expect(graph && (PyObject*)Py_TYPE(graph) == graph_type);
+    return nodes.held(integer(field(graph, NUM_NODES)));
+  }
+};
+
+// They are found with the GIL, and can then be read without it.
+class GraphArrays {
+ public:
+  GraphArrays(PyObject* graph, int64_t n)
+      : n(n),
+        edges(field(graph, EDGES)),
+        labels(part(graph, NODE_LABELS, n)),
+        features(part(graph, NODE_FEATURES, n)),
+        kinds(part(graph, EDGE_LABELS, edges.rows)),
+        weights(part(graph, EDGE_FEATURES, edges.rows)),
+        positions(part(graph, POSITIONS, n)) {
+    expect(edges.has_integers() && edges.columns == 2);
+  }
+
+  // `answer` gets what the host adds to the network's outputs.
+  void encode(const Encoder& encoder, Encoded& out, GraphEncoder::Room& room, double* answer) const {
+    encoder.encode({n, edges, labels, features, kinds, weights, positions}, out, room);
+    std::copy(out.offsets.begin(), out.offsets.end(), answer);
+  }
+
+ private:
+  const int64_t n;
+  const Array edges, labels, features, kinds, weights, positions;
+
+  static Array part(PyObject* graph, int which, int64_t rows) {
+    const Object value = field(graph, which);
+    expect(value == Py_None || PyObject_Size(value) == rows);
+    return Array(value);
+  }
+};
+
+// Adds the network's outputs for so many graphs to their answers, and says whether all are finite.
+inline bool finish_all(const Encoder& encoder, const float* raw, int64_t count, double* answers) {
+  bool finite = true;
+  for (int64_t at = 0; at < count * encoder.outputs(); at += encoder.outputs())
+    finite &= encoder.finish(raw + at, encoder.outputs(), answers + at, answers + at);
+  return finite;
 }

@@ -3,18 +3,10 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
-#include <cstdint>
-#include <cstring>
-#include <exception>
-#include <string>
-#include <vector>
+#include "library/tasks/arrays.h"
 
-// Whatever is wrong, or merely rare, is left to the NumPy path. So only that path words errors.
-struct Unusual {};
-
-inline void expect(bool usual) {
-  if (!usual) throw Unusual{};
-}
+// Whatever is wrong, or merely rare, is left to the NumPy path, which words its errors for Python's users.
+inline void expect(bool usual) { REQUIRE(usual, "it is unusual"); }
 
 // An owned reference. A call that failed is unusual.
 class Object {
@@ -40,10 +32,10 @@ inline int64_t integer(PyObject* value) {
   return found;
 }
 
-// The memory of an ndarray of one or two dimensions. One dimension is read as one column.
-class Array {
+// The memory of an ndarray of one or two dimensions.
+class Array : public Matrix {
  public:
-  int64_t rows = 0, columns = 0, dimensions = 0;
+  int64_t dimensions = 0;
 
   // None gives an array of no dimensions.
   explicit Array(PyObject* array, int flags = PyBUF_RECORDS_RO) {
@@ -52,28 +44,17 @@ class Array {
     const Py_buffer& view = held.view;
     dimensions = view.ndim;
     expect(dimensions == 1 || dimensions == 2);
-    rows = view.shape[0], columns = dimensions == 2 ? view.shape[1] : 1;
+    data = memory(), rows = view.shape[0], columns = dimensions == 2 ? view.shape[1] : 1, item_size = view.itemsize;
+    std::copy_n(view.strides, dimensions, strides);
     const char* code = view.format ? view.format + std::strspn(view.format, "0123456789") : "B";
-    type = code[0] && !code[1] ? code[0] : '?';  // Another byte order has a prefix.
+    type = code[0] && !code[1] && code[0] != 's' ? code[0] : '?';  // Another byte order has a prefix.
   }
 
-  explicit operator bool() const { return dimensions; }
   bool has_integers() const { return type == 'l' || type == 'q' || type == 'i'; }
   bool has_reals() const { return type == 'd' || type == 'f'; }
   bool has_text() const { return type == 'w'; }
-  int64_t item_size() const { return held.view.itemsize; }
   int64_t bytes() const { return held.view.len; }
-  char* data() const { return static_cast<char*>(held.view.buf); }
-
-  const char* at(int64_t row, int64_t column = 0) const {
-    return data() + row * held.view.strides[0] + (column ? column * held.view.strides[1] : 0);
-  }
-  int64_t whole(int64_t row, int64_t column = 0) const {
-    return item_size() == 8 ? read<int64_t>(row, column) : read<int32_t>(row, column);
-  }
-  double real(int64_t row, int64_t column) const {
-    return type == 'd' ? read<double>(row, column) : type == 'f' ? read<float>(row, column) : double(whole(row, column));
-  }
+  char* memory() const { return static_cast<char*>(held.view.buf); }
 
  private:
   struct Held {
@@ -82,15 +63,25 @@ class Array {
       if (view.obj) PyBuffer_Release(&view);
     }
   } held;
-  char type = 0;
-
-  template <class T>
-  T read(int64_t row, int64_t column) const {
-    T value;
-    std::memcpy(&value, at(row, column), sizeof value);
-    return value;
-  }
 };
+
+inline Span<char> bytes_of(PyObject* value) {
+  expect(PyBytes_CheckExact(value));
+  return {PyBytes_AsString(value), PyBytes_Size(value)};
+}
+
+// What a capsule owns.
+template <class T>
+const T& inside(PyObject* capsule) {
+  const auto* held = static_cast<T*>(PyCapsule_GetPointer(capsule, nullptr));
+  expect(held);
+  return *held;
+}
+
+template <class T>
+PyObject* capsule_of(T* owned) {
+  return PyCapsule_New(owned, nullptr, [](PyObject* capsule) { delete &inside<T>(capsule); });
+}
 
 // An array to write into, or to read as plain memory.
 constexpr int CONTIGUOUS = PyBUF_C_CONTIGUOUS | PyBUF_FORMAT, WRITABLE = CONTIGUOUS | PyBUF_WRITABLE;
@@ -108,7 +99,7 @@ template <PyObject* (*function)(Arguments), Py_ssize_t ARGUMENTS>
 PyObject* guarded(PyObject*, Arguments arguments, Py_ssize_t count) try {
   if (count != ARGUMENTS) return PyErr_Format(PyExc_TypeError, "it takes %zd arguments, not %zd", ARGUMENTS, count);
   return function(arguments);
-} catch (const Unusual&) {
+} catch (const Failure&) {
   if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return nullptr;  // An interrupt.
   PyErr_Clear();
   Py_RETURN_NONE;

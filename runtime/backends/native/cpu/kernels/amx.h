@@ -2,11 +2,6 @@
 #pragma once
 #include "tiles.h"
 
-#ifdef __linux__
-#include <sys/syscall.h>
-#include <unistd.h>
-#endif
-
 namespace amx {
 
 constexpr int HALF = 16, ROWS = 2 * HALF, VECTORS = 2;  // A register has 16 rows of a line, and four hold the sums.

@@ -1,30 +1,7 @@
 // Dot, Softmax and Mix: the three steps of an attention, and any other contraction. Each makes its rows or its groups
 // from `first` up to `end`. `groups` come from indices.h.
 #pragma once
-#include <array>
-#include <numeric>
-
 #include "vectors.h"
-
-// Each half of a lane's run in a and in b, added: the runs of a and then those of b, at half their length.
-template <int RUN, int... K>
-inline Floats halved(Floats a, Floats b, std::integer_sequence<int, K...>) {
-  const auto of_both = [&](int k) { return k < LANES ? a[k] : b[k - LANES]; };
-  constexpr int HALF = RUN / 2;
-  return Floats{of_both(K / HALF * RUN + K % HALF)...} + Floats{of_both(K / HALF * RUN + K % HALF + HALF)...};
-}
-
-// The sum of each run of so many lanes, in those vectors in turn.
-template <int RUN>
-inline Floats sums_of_runs(Floats (&x)[RUN]) {
-  if constexpr (RUN == 1) {
-    return x[0];
-  } else {
-    Floats halves[RUN / 2];
-    for (int k = 0; k < RUN / 2; k++) halves[k] = halved<RUN>(x[2 * k], x[2 * k + 1], std::make_integer_sequence<int, LANES>{});
-    return sums_of_runs<RUN / 2>(halves);
-  }
-}
 
 // For groups of RUN lanes, or of whole vectors. The vectors of several rows are summed together, which takes fewer
 // shuffles than summing each alone.

@@ -1,259 +1,190 @@
 // The decoder that contains sum-product; train/tasks/decoding/sum_product.py is its original.
-// A word's priors are computed with its bits along the vector. Then it takes one lane of the rounds, and leaves that
-// to the next word as soon as its checks hold. No lane reads another, so an answer does not depend on its batch.
+//
+// A vector holds one edge of each of several checks. So a single word fills the vectors, its messages stay in the
+// nearest cache, and its answer does not depend on its batch.
 #pragma once
-#include <cfloat>
-#include <cmath>
-
+#include "channel.h"
 #include "team.h"
-#include "vectors.h"
 
 namespace decoding {
 
-// As in runtime/tasks/decoding/config.py.
-constexpr float SATURATED = 127, CERTAIN = 1000, LARGEST_MESSAGE = 20;
-constexpr int WIDEST = 64;
+// The checks, or the bits, in bands of as many as a vector has lanes. Those of like degree share a band.
+struct Bands {
+  std::vector<int32_t> nodes;    // Each lane's, band by band; or -1.
+  std::vector<int32_t> starts;   // Each band's first slot. It has a vector of slots for each edge of its heaviest node.
+  std::vector<int32_t> slot_of;  // Each edge's.
 
-// Declared in decoder.py too.
-struct Description {
-  int64_t bits, checks, rounds, width, units;
-  const int32_t *starts, *bit;  // Each check's first edge, and each edge's bit.
-  const float *loopiness, *channel, *correction;
-};
-
-inline Floats magnitude(Floats x) { return Floats(Ints(x) & INT32_MAX); }
-inline Floats ones_where(Ints mask) { return Floats(mask & Ints(all(1))); }
-
-// For a normal x above 0: its exponent, and the series of 2 atanh for a rest between 0.71 and 1.41.
-inline Floats log(Floats x) {
-  const Ints n = (Ints(x) - 0x3f3504f3) >> 23;
-  const Floats rest = Floats(Words(x) - (Words(n) << 23)), z = (rest - 1) / (rest + 1), square = z * z;
-  Floats y = all(2.f / 9);
-  for (float c : {2.f / 7, 2.f / 5, 2.f / 3, 2.f}) y = y * square + c;
-  return y * z + __builtin_convertvector(n, Floats) * 0.693147181f;
-}
-
-// out = bias + x times a matrix (inputs, width) that the bias follows. Returns what follows that.
-inline const float* dense(const float* weights, const float* x, int64_t inputs, int64_t width, float* out) {
-  for (int64_t j = 0; j < width; j += LANES) {
-    Floats sum = load(weights + inputs * width + j);
-    for (int64_t k = 0; k < inputs; k++) sum += x[k] * load(weights + k * width + j);
-    store(out + j, sum);
-  }
-  return weights + (inputs + 1) * width;
-}
-
-// The module Channel. `prior` has room for whole vectors.
-inline void priors(const Description& d, const double* llr, float* prior) {
-  const int64_t n = d.bits, padded = ceil_div(n, LANES) * LANES, width = d.width;
-  for (int64_t i = 0; i < n; i++) prior[i] = std::min(std::abs(float(llr[i])), SATURATED);
-  std::fill(prior + n, prior + padded, 0.f);
-  Floats tops{}, fractions{};
-  for (int64_t i = 0; i < padded; i += LANES) {
-    const Floats size = load(prior + i);
-    tops = larger(tops, size);
-    fractions += size - __builtin_convertvector(__builtin_convertvector(size, Ints), Floats);
-  }
-  float top = 0;
-  for (int lane = 0; lane < LANES; lane++) top = std::max(top, tops[lane]);
-  const int64_t at_top = std::count(prior, prior + n, top);
-  const float limit = at_top > 1 || top == SATURATED ? top : INFINITY;  // The size of the clipped bits.
-  const auto noisy = [&](Floats size) { return ones_where((size > 0) & (size < limit)); };
-
-  Floats counts{}, sizes{};
-  for (int64_t i = 0; i < padded; i += LANES) counts += noisy(load(prior + i)), sizes += noisy(load(prior + i)) * load(prior + i);
-  const float count = sum_of(counts)[0] + 1e-3f, mean = std::max((sum_of(sizes)[0] + 1e-3f * top) / count, 1e-20f);
-  const float level = std::clamp(std::log(mean), -3.f, 5.f);
-
-  Floats h[WIDEST], sums[WIDEST];
-  const float* weights = d.channel;
-  const auto read_bits = [&](Floats size) {
-    const Floats relative = at_most(size / mean, 100), x = 2 * log(1 + relative) - 1.4f, clipped = ones_where(size == limit);
-    for (int64_t j = 0; j < width; j++) h[j] = relu(weights[j] * x + weights[width + j] * clipped + weights[2 * width + j]);
-    return relative;
-  };
-  std::fill_n(sums, width, Floats{});
-  for (int64_t i = 0; i < padded; i += LANES) {
-    read_bits(load(prior + i));
-    const Floats counted = noisy(load(prior + i));
-    for (int64_t j = 0; j < width; j++) sums[j] += counted * h[j];
-  }
-  float word[WIDEST + 4], hidden[WIDEST];
-  for (int64_t j = 0; j < width; j++) word[j] = 4 * std::sqrt(sum_of(sums[j])[0] / count + 0.01f) - 2;
-  word[width] = level - 1.5f, word[width + 1] = sum_of(fractions)[0] == 0;
-  word[width + 2] = limit == top ? 4.f * at_top / n : 0, word[width + 3] = 8 / std::sqrt(count + 16);
-  const float* second = dense(weights + 3 * width, word, width + 4, width, hidden);
-  for (int64_t j = 0; j < width; j++) hidden[j] = std::max(hidden[j], 0.f);
-  const float *mix = dense(second, hidden, width, width, word), *last = mix + width * width;
-
-  for (int64_t i = 0; i < padded; i += LANES) {
-    const Floats relative = read_bits(load(prior + i));
-    Floats gain = all(level + last[width]);
-    for (int64_t j = 0; j < width; j += 8) {
-      Floats y[8];
-      for (int a = 0; a < 8; a++) y[a] = all(word[j + a]);
-      for (int64_t k = 0; k < width; k++)
-        for (int a = 0; a < 8; a++) y[a] += mix[k * width + j + a] * h[k];
-      for (int a = 0; a < 8; a++) gain += last[j + a] * relu(y[a]);
+  // From each edge's node.
+  Bands(const std::vector<int32_t>& owners, int64_t count) : nodes(count), starts{0}, slot_of(owners.size()) {
+    std::vector<int32_t> degree(count), next(count);
+    for (const int32_t node : owners) degree[node]++;
+    std::iota(nodes.begin(), nodes.end(), 0);
+    std::stable_sort(nodes.begin(), nodes.end(), [&](int32_t a, int32_t b) { return degree[a] > degree[b]; });
+    for (int64_t first = 0; first < count; first += LANES) {
+      for (int64_t k = first; k < std::min(count, first + LANES); k++) next[nodes[k]] = starts.back() + k - first;
+      starts.push_back(starts.back() + LANES * degree[nodes[first]]);
     }
-    store(prior + i, at_most(relative * exp(at_least(at_most(gain, 10), -87)), SATURATED));
+    for (size_t edge = 0; edge < owners.size(); edge++) slot_of[edge] = next[owners[edge]], next[owners[edge]] += LANES;
+    nodes.resize(ceil_div(count, LANES) * LANES, -1);
   }
-  for (int64_t i = 0; i < n; i++) {
-    const float x = float(llr[i]), size = std::abs(x) >= FLT_MAX ? CERTAIN : prior[i];
-    prior[i] = x > 0 ? size : -size;
-  }
-}
-
-// The module Correction.
-inline Floats corrected(const Description& d, Floats fresh, Floats old, Floats q, float loopiness) {
-  const auto squashed = [](Floats x, float knee) { return x / (knee + magnitude(x)); };
-  const Floats u = squashed(fresh, 2), v = squashed(old, 2), w = squashed(q, 2);
-  const Floats features[] = {magnitude(u), magnitude(v), magnitude(w), u * v, u * w, all(loopiness)};
-  Floats scale = all(d.correction[9 * d.units]), damping = all(d.correction[9 * d.units + 1]);
-  for (const float* unit = d.correction; unit < d.correction + 9 * d.units; unit += 9) {
-    Floats x = all(unit[6]);
-    for (int k = 0; k < 6; k++) x += unit[k] * features[k];
-    x = relu(x), scale += unit[7] * x, damping += unit[8] * x;
-  }
-  fresh += loopiness * squashed(scale, 1) * fresh;
-  return at_least(at_most(fresh + loopiness * squashed(damping, 1) * (old - fresh), LARGEST_MESSAGE), -LARGEST_MESSAGE);
-}
-
-// The words of one call, which its threads take in turn.
-struct Queue {
-  const double* llr;
-  const float* messages;  // If not null, each word has one round, from these.
-  double* out;
-  int64_t count;
-  std::atomic<int64_t> next{0};
 };
 
-class Lanes {
+class Decoder : public Runner {
  public:
-  explicit Lanes(const Description& d) : d(d), edges(d.starts[d.checks]) {
-    for (int64_t c = 0; c < d.checks; c++) degree = std::max<int64_t>(degree, d.starts[c + 1] - d.starts[c]);
-    const int64_t size = 3 * d.bits + edges + 3 * degree + ceil_div(d.bits, LANES);
-    prior = static_cast<Floats*>(std::memset(memory.reserve(size * LANES), 0, size * sizeof(Floats)));
-    beliefs = prior + d.bits, updated = beliefs + d.bits, messages = updated + d.bits, check = messages + edges;
-    alone = reinterpret_cast<float*>(check + 3 * degree);
+  Decoder(const Node& decoder, int threads)
+      : channel(decoder), rounds(decoder["rounds"].whole(1, 1000)), correction(decoder["correction"].array<float>()),
+        team(threads) {
+    const std::vector<int32_t> check = decoder["check"].array<int32_t>(), bit = decoder["bit"].array<int32_t>(check.size());
+    const Span<float> loops = decoder["loopiness"].array<float>(check.size());
+    bits = decoder["bits"].whole(1, 1 << 24), edges = check.size();
+    sound(correction.size() % UNIT == 2 && 0 < edges && edges <= 1 << 26, "code");
+    for (int64_t e = 0; e < edges; e++) sound(0 <= check[e] && check[e] < edges && 0 <= bit[e] && bit[e] < bits, "code");
+    const Bands of_checks(check, 1 + *std::max_element(check.begin(), check.end())), of_bits(bit, bits);
+
+    checks = of_checks.starts, sums = of_bits.starts, slot_of = of_checks.slot_of, bit_of = of_bits.nodes;
+    slots = ceil_div(checks.back(), TOGETHER * LANES) * TOGETHER * LANES, columns = bit_of.size();
+    column_of.resize(columns);
+    for (int64_t k = 0; k < columns; k++) column_of[bit_of[k] = bit_of[k] < 0 ? k : bit_of[k]] = k;
+    // Padding reads a bit that is certainly 0, and a message that is 0. Both lie past the others.
+    belief_of.assign(slots, columns), loopiness.resize(slots), message_of.assign(sums.back(), slots);
+    for (int64_t e = 0; e < edges; e++) {
+      belief_of[slot_of[e]] = column_of[bit[e]], loopiness[slot_of[e]] = loops[e];
+      message_of[of_bits.slot_of[e]] = slot_of[e];
+    }
+    batch = team.size() * std::max<int64_t>(32, EDGES_A_THREAD / edges);
   }
 
-  // Returns the rounds that all its words took together.
-  int64_t decode(Queue& words) {
-    int64_t word[LANES], left[LANES], busy = 0, rounds = 0;
-    for (int lane = 0; lane < LANES; lane++) busy += (word[lane] = fill(lane, words, left[lane])) >= 0;
-    while (busy) {
-      round(), rounds += busy;
-      const Ints failing = broken();
-      for (int lane = 0; lane < LANES; lane++) {
-        if (word[lane] < 0 || (--left[lane] && failing[lane])) continue;
-        for (int64_t i = 0; i < d.bits; i++) words.out[word[lane] * d.bits + i] = beliefs[i][lane];
-        busy -= (word[lane] = fill(lane, words, left[lane])) < 0;
-      }
-    }
-    return rounds;
+  void decode(const Received& words) override {
+    const Lease lease(team);
+    Workers{lease.team}.share(words.count, 500. * edges * words.count, [&](Turn& turn) {
+      states.lend([&] { return std::make_unique<State>(columns, slots); }, [&](State& state) {
+        int64_t done = 0;
+        for (int64_t k; turn.next(k);)
+          done += decode(words.llr + k * bits, words.messages ? words.messages + k * edges : nullptr, words.out + k * bits, state);
+        return work += done, true;
+      });
+    });
   }
 
  private:
-  // Gives the lane the next word that needs a round, or returns -1.
-  int64_t fill(int lane, Queue& words, int64_t& rounds) {
-    for (int64_t k; (k = words.next++) < words.count;) {
-      priors(d, words.llr + k * d.bits, alone);
-      for (int64_t i = 0; i < d.bits; i++) prior[i][lane] = alone[i];
-      const float* given = words.messages ? words.messages + k * edges : nullptr;
-      for (int64_t e = 0; given && e < edges; e++) alone[d.bit[e]] += given[e];
-      if (holds(alone)) {
-        std::copy_n(alone, d.bits, words.out + k * d.bits);
-        continue;
-      }
-      for (int64_t i = 0; i < d.bits; i++) beliefs[i][lane] = alone[i];
-      for (int64_t e = 0; e < edges; e++) messages[e][lane] = given ? given[e] : 0;
-      return rounds = given ? 1 : d.rounds, k;
+  static constexpr int UNIT = 9;                       // The weights of one unit of the correction.
+  static constexpr int TOGETHER = LANES == 16 ? 3 : 2;  // Vectors that go through it side by side.
+  static constexpr int EDGES_A_THREAD = 1 << 19;       // In one run. More would save nothing, and delay an interrupt.
+
+  struct State {
+    Buffer<float> memory;
+    float *prior, *beliefs, *room;                  // For each column.
+    float *messages, *q, *odds, *even, *odd, *sign;  // For each slot.
+
+    State(int64_t columns, int64_t slots) {
+      float* next = memory.zeros(3 * (columns + LINE) + 6 * (slots + LINE));
+      for (float** part : {&prior, &beliefs, &room}) *part = std::exchange(next, next + columns + LINE);
+      for (float** part : {&messages, &q, &odds, &even, &odd, &sign}) *part = std::exchange(next, next + slots + LINE);
+      beliefs[columns] = -CERTAIN, std::fill(even, sign, 1.f);
     }
-    return -1;
-  }
+  };
 
-  bool holds(const float* llr) const {
-    bool odd = false;
-    for (int64_t c = 0; c < d.checks && !odd; c++)
-      for (int64_t e = d.starts[c]; e < d.starts[c + 1]; e++) odd ^= llr[d.bit[e]] > 0;
-    return !odd;
-  }
-
-  Ints broken() const {
-    Ints any{};
-    for (int64_t c = 0; c < d.checks; c++) {
-      Ints odd{};
-      for (int64_t e = d.starts[c]; e < d.starts[c + 1]; e++) odd ^= beliefs[d.bit[e]] > 0;
-      any |= odd;
-    }
-    return any;
-  }
-
-  // The tanh rule, on the chance that an odd number of the other bits are wrong. Nothing in it cancels.
-  void round() {
-    const auto either = [](Floats a, Floats b) { return a + b * (1 - 2 * a); };
-    Floats *q = check, *wrong = q + degree, *others = wrong + degree;
-    std::copy_n(prior, d.bits, updated);
-    for (int64_t c = 0; c < d.checks; c++) {
-      const int64_t first = d.starts[c], size = d.starts[c + 1] - first;
-      const int32_t* bit = d.bit + first;
-      Floats *message = messages + first, before{}, after{};
-      Ints odd{};
-      for (int64_t k = 0; k < size; k++) {
-        q[k] = beliefs[bit[k]] - message[k], odd ^= q[k] > 0;
-        const Floats odds = exp(-at_least(at_most(magnitude(q[k]), 60), 1e-6f));
-        wrong[k] = odds / (1 + odds), others[k] = before, before = either(before, wrong[k]);
-      }
-      for (int64_t k = size - 1; k >= 0; k--) {
-        const Floats p = at_least(either(others[k], after), 1e-12f), r = at_most(log((1 - p) / p), LARGEST_MESSAGE);
-        others[k] = odd ^ (q[k] > 0) ? r : -r, after = either(after, wrong[k]);
-      }
-      for (int64_t k = 0; k < size; k++)
-        updated[bit[k]] += message[k] = corrected(d, others[k], message[k], q[k], d.loopiness[first + k]);
-    }
-    std::swap(beliefs, updated);
-  }
-
-  const Description& d;
-  int64_t edges, degree = 0;
-  Buffer<float> memory;
-  Floats *prior, *beliefs, *updated, *messages, *check;
-  float* alone;  // One word's values.
-};
-
-struct Decoder {
-  const Description description;
+  const Channel channel;
+  const int64_t rounds;
+  const std::vector<float> correction;
+  int64_t slots, columns;              // The bits are kept in the order of their bands, as columns.
+  std::vector<int32_t> checks, sums;   // Where each band starts: of the checks, and of the bits.
+  std::vector<int32_t> bit_of, column_of, slot_of, belief_of, message_of;
+  std::vector<float> loopiness;
+  Pool<State> states;
   Team team;
 
-  Decoder(const Description& description, int threads) : description(description), team(threads) {}
+  // Returns its rounds.
+  int64_t decode(const float* llr, const float* given, float* out, const State& s) const {
+    channel.priors(llr, bits, s.beliefs, s.room);
+    for (int64_t k = 0; k < columns; k += LANES) store(s.prior + k, gather(s.beliefs, &bit_of[k]));
+    std::fill_n(s.messages, slots, 0.f);
+    for (int64_t e = 0; given && e < edges; e++) s.messages[slot_of[e]] = given[e];
+    given ? believe(s) : void(std::copy_n(s.prior, columns, s.beliefs));
+    int64_t done = 0;
+    for (; done < (given ? 1 : rounds) && tell_checks(s); done++) tanh_rule(s), correct(s), believe(s);
+    for (int64_t i = 0; i < bits; i++) out[i] = s.beliefs[column_of[i]];
+    return done;
+  }
+
+  void believe(const State& s) const {
+    for (size_t band = 0; band + 1 < sums.size(); band++) {
+      Floats sum = load(s.prior + band * LANES);
+      for (int64_t at = sums[band]; at < sums[band + 1]; at += LANES) sum += gather(s.messages, &message_of[at]);
+      store(s.beliefs + band * LANES, sum);
+    }
+  }
+
+  // What each bit tells each of its checks. Returns whether any check fails.
+  bool tell_checks(const State& s) const {
+    Ints failing{};
+    for (size_t band = 0; band + 1 < checks.size(); band++) {
+      Ints parity{};
+      for (int64_t at = checks[band]; at < checks[band + 1]; at += LANES) {
+        const Floats belief = gather(s.beliefs, &belief_of[at]), q = belief - load(s.messages + at);
+        parity ^= belief > 0, store(s.q + at, q);
+        store(s.odds + at, exp(-at_least(at_most(magnitude(q), 40), 1e-6f)));  // A product of two stays normal.
+      }
+      failing |= parity;
+    }
+    return sum_of(ones_where(failing))[0];
+  }
+
+  // For each edge, the weights of an even and of an odd number of wrong bits among the others. Nothing in it cancels.
+  void tanh_rule(const State& s) const {
+    const auto take_in = [&](Floats& even, Floats& odd, int64_t at) {
+      const Floats odds = load(s.odds + at), before = even;
+      even += odds * odd, odd += odds * before;
+      if (at % (32 * LANES) == 0) odd /= even, even = all(1);  // Each step may double them.
+    };
+    for (size_t band = 0; band + 1 < checks.size(); band++) {
+      Floats even = all(1), odd{};
+      Ints parity{};
+      for (int64_t at = checks[band]; at < checks[band + 1]; at += LANES)
+        store(s.even + at, even), store(s.odd + at, odd), take_in(even, odd, at), parity ^= load(s.q + at) > 0;
+      even = all(1), odd = Floats{};
+      for (int64_t at = checks[band + 1]; (at -= LANES) >= checks[band]; take_in(even, odd, at)) {
+        const Floats a = load(s.even + at), b = load(s.odd + at);
+        store(s.even + at, a * even + b * odd), store(s.odd + at, a * odd + b * even);
+        store(s.sign + at, parity ^ (load(s.q + at) > 0) ? all(1) : all(-1));
+      }
+    }
+  }
+
+  // The module Correction, on the messages of the tanh rule.
+  void correct(const State& s) const {
+    const auto squashed = [](Floats x, float knee) { return x / (knee + magnitude(x)); };
+    for (int64_t at = 0; at < slots; at += LANES) {
+      const Floats even = load(s.even + at), odd = at_least(load(s.odd + at), 1e-12f);
+      store(s.odds + at, load(s.sign + at) * at_most(log_of_ratio(even, odd), LARGEST_MESSAGE));
+    }
+    const float* const last = &correction.back() - 1;
+    for (int64_t first = 0; first < slots; first += TOGETHER * LANES) {
+      Floats features[TOGETHER][6], scale[TOGETHER], damping[TOGETHER];
+      const auto each = [&](const auto& act) __attribute__((always_inline)) {
+#pragma GCC unroll 4
+        for (int k = 0; k < TOGETHER; k++) act(k, first + k * LANES);
+      };
+      each([&](int k, int64_t at) {
+        const Floats u = squashed(load(s.odds + at), 2), v = squashed(load(s.messages + at), 2), w = squashed(load(s.q + at), 2);
+        const Floats own[] = {magnitude(u), magnitude(v), magnitude(w), u * v, u * w, load(&loopiness[at])};
+        for (int j = 0; j < 6; j++) features[k][j] = own[j];
+        scale[k] = all(last[0]), damping[k] = all(last[1]);
+      });
+      for (const float* unit = correction.data(); unit < last; unit += UNIT)
+        each([&](int k, int64_t) {
+          Floats x = all(unit[6]);
+          for (int j = 0; j < 6; j++) x += unit[j] * features[k][j];
+          x = relu(x), scale[k] += unit[7] * x, damping[k] += unit[8] * x;
+        });
+      each([&](int k, int64_t at) {
+        Floats fresh = load(s.odds + at);
+        fresh += features[k][5] * squashed(scale[k], 1) * fresh;
+        fresh += features[k][5] * squashed(damping[k], 1) * (load(s.messages + at) - fresh);
+        store(s.messages + at, at_least(at_most(fresh, LARGEST_MESSAGE), -LARGEST_MESSAGE));
+      });
+    }
+  }
 };
 
 }  // namespace decoding
-
-#pragma GCC visibility push(default)
-extern "C" {
-
-void* open_decoder(const void* description, int64_t threads) try {
-  return new decoding::Decoder(*static_cast<const decoding::Description*>(description), threads);
-} catch (const std::exception&) {
-  return nullptr;
-}
-
-void close_decoder(void* decoder) { delete static_cast<decoding::Decoder*>(decoder); }
-
-// Returns the rounds that all words took together, or -1 if memory ran out.
-int64_t run_decoder(void* opened, const double* llr, const float* messages, double* out, int64_t count) try {
-  auto& decoder = *static_cast<decoding::Decoder*>(opened);
-  decoding::Queue words{llr, messages, out, count};
-  const Lease lease(decoder.team);
-  const Workers workers{lease.team};
-  const int64_t threads = std::min<int64_t>(workers.size(), ceil_div(count, LANES));
-  std::atomic<int64_t> rounds{0};
-  workers.for_each(threads, INFINITY, [&](int64_t) { rounds += decoding::Lanes(decoder.description).decode(words); });
-  return rounds;
-} catch (const std::exception&) {
-  return -1;
-}
-}
-#pragma GCC visibility pop

@@ -1,37 +1,22 @@
 // Lists of rows. A transpose, a broadcast or a gather moves no values: whatever reads them goes through such a list.
 #pragma once
-#include <numeric>
-#include <vector>
-
-#include "colours.h"
 #include "team.h"
 #include "vectors.h"
 
-// The item's sizes. An axis is a length, or -1 - k for the k-th of them.
-struct Sizes {
-  Table named;
+using Axes = std::vector<int32_t>;
 
-  int64_t operator()(int64_t axis) const { return axis > 0 ? axis : named[-1 - axis]; }
-
-  // A list of axes starts with their number.
-  int64_t rows(const int64_t* axes) const {
-    int64_t count = 1;
-    for (int64_t k = 1; k <= axes[0]; k++)
-      if ((count *= (*this)(axes[k])) > INT32_MAX) throw std::bad_alloc();
-    return count;
-  }
-};
-
-// For each row of some axes, its row among those that follow in the list: their number, and their positions.
-inline void spread(const int64_t* axes, Sizes sizes, Rows& out) {
-  const int64_t *follows = axes + 1 + axes[0], count = sizes.rows(axes);
+// For each row of some axes, its row among those of them that it follows, which are given by their positions.
+inline void spread(const Axes& axes, const Axes& follows, Sizes sizes, Rows& out) {
+  const int64_t count = sizes.rows(axes);
   int32_t* list = out.list(count);
   if (!count) return;
   list[0] = 0;
-  for (int64_t k = axes[0], done = 1; k > 0; done *= sizes(axes[k--])) {
+  for (int64_t k = axes.size(), done = 1; k--; done *= sizes(axes[k])) {
     int64_t step = 0;
-    for (int64_t j = follows[0], stride = 1; j > 0; stride *= sizes(axes[1 + follows[j--]]))
-      step += (follows[j] == k - 1) * stride;
+    for (int64_t j = follows.size(), stride = 1; j--;) {
+      step += (follows[j] == k) * stride;
+      if ((stride *= sizes(axes[follows[j]])) > INT32_MAX) throw std::bad_alloc();
+    }
     for (int64_t at = done, end = done * sizes(axes[k]); at < end; at++) list[at] = list[at - done] + step;
   }
 }
@@ -102,8 +87,11 @@ class ColourTables {
 
   // Returns the round's classes.
   int64_t write(Which which, int64_t t, Table first, int64_t n, Rows& out, Workers workers) {
+    sound(!(made || started) || (n == nodes && (t < 0) == of_unordered), "colours");
+    nodes = n, of_unordered = t < 0;
     const Round& round = t < 0 ? unordered(n) : t == 0 ? given(first, n) : refined(t, first, n, workers);
     const int64_t count = round.classes.size();
+    sound(which != PARENT || t > 0, "colours");
     if (which == CLASS) return out.borrow(round.index.data(), n * n, 0), count;
     if (which == PARENT) return out.borrow(round.parent.data(), count, 0), count;
     if (which == FIRST || which == SECOND) {
@@ -136,7 +124,8 @@ class ColourTables {
   std::vector<Round> rounds;
   Round start;
   size_t made = 0;
-  bool started = false;
+  int64_t nodes = 0;
+  bool started = false, of_unordered = false;
 
   // Its classes are numbered as they first appear.
   const Round& given(Table first, int64_t n) {
@@ -145,6 +134,7 @@ class ColourTables {
     start.classes.clear();
     for (int32_t i = 0; i < n; i++)
       for (int32_t j = 0; j < n; j++) {
+        sound(size_t(first[i * n + j]) <= start.classes.size(), "colours");
         if (size_t(first[i * n + j]) == start.classes.size()) start.classes.push_back({i, j, 0});
         start.classes[first[i * n + j]].size++;
       }
@@ -159,7 +149,7 @@ class ColourTables {
   }
 
   const Round& unordered(int64_t n) {
-    rounds.resize(1);
+    rounds.resize(std::max<size_t>(rounds.size(), 1));
     Round& round = rounds[0];
     if (std::exchange(made, 1)) return round;
     round.index.resize(n * n), round.classes.clear();

@@ -1,27 +1,7 @@
-// A linear layer, cut into tasks. ../packing.py lays out its weights. Results are always fp32.
+// A linear layer, cut into tasks. Results are always fp32.
 #pragma once
 #include "team.h"
-
-#include <optional>
-
-#include "amx.h"
-
-// Some outputs, and the words of input outside which their weights are all 0. Declared in packing.py too.
-struct Panel {
-  int64_t column, outputs;
-  int64_t first, end;  // The first is the start of a line.
-  int64_t start;       // Of its weights, which end at the next panel's.
-};
-
-// A layer, or a stack of them. Declared in packing.py too.
-struct Weights {
-  int64_t inputs, outputs, precision, count;
-  const Panel* panels;  // After those `count`, one more for the size of a layer.
-  const uint32_t* words;
-  const float* columns;  // For each layer: see `Result`.
-
-  int64_t size() const { return panels[count].start; }
-};
+#include "weights.h"
 
 // Rows of one layer of the stack. They stay in the second-level cache while all its panels pass.
 struct Block {
@@ -61,14 +41,10 @@ struct Linear {
   }
 
   Result result(const Block& block, int64_t column) const {
-    const float* columns = weights.columns + 3 * out.stride * block.layer;
+    const float* columns = weights.columns.data() + 3 * out.stride * block.layer;
     return {out[0] + column, columns + column, out.stride, first.from(column), second.from(column), relu};
   }
 };
-
-constexpr int widest_panel(int64_t precision) {
-  return LANES * (amx::COMPILED && precision != FP32 ? amx::VECTORS : TILE_VECTORS);
-}
 
 // A task is a chunk of a block's rows, by a panel. Returns the multiply-adds that it did not skip.
 template <Precision P>
@@ -79,7 +55,7 @@ int64_t linear(const Linear& layer, bool matrix_unit, std::vector<Block>& blocks
   const bool listed = !on_unit && size >= 48 * layer.out.stride;  // Shorter lists save less than they cost.
   const int64_t tallest =
       on_unit ? layer.cut<amx::HALF>(workers.size(), blocks) : layer.cut<TILE_ROWS<P>>(workers.size(), blocks);
-  const int64_t chunk = listed ? 48 : 96, chunks = ceil_div(tallest, chunk), panels = w.count;  // Of whole tiles.
+  const int64_t chunk = listed ? 48 : 96, chunks = ceil_div(tallest, chunk), panels = w.panels.size() - 1;  // Of whole tiles.
 
   std::atomic<int64_t> multiply_adds{0};
   workers.share(blocks.size() * panels * chunks, double(rows + 12 * blocks.size()) * size, [&](Turn& turn) {
@@ -90,8 +66,8 @@ int64_t linear(const Linear& layer, bool matrix_unit, std::vector<Block>& blocks
     for (int64_t task; turn.next(task);) {
       const int64_t pass = chunks == 1 ? task : task / chunks, b = panels == 1 ? pass : pass / panels;
       const Block& block = blocks[b];
-      const Panel* panel = w.panels + (pass - b * panels);
-      const uint32_t* weights = w.words + block.layer * size;
+      const Panel* panel = &w.panels[pass - b * panels];
+      const uint32_t* weights = w.words.data() + block.layer * size;
       const int64_t row = (task - pass * chunks) * chunk, end = std::min(block.rows, row + chunk);
       if (row >= end) continue;
       if (std::exchange(prepared, b) != b) {
@@ -99,7 +75,7 @@ int64_t linear(const Linear& layer, bool matrix_unit, std::vector<Block>& blocks
         if (listed) x->list_live_words(block.rows, TILE_ROWS<P>);
       }
       if (std::exchange(begun, pass) != pass)
-        ahead = {weights + panel[1].start, weights + std::min(panel + 1, w.panels + panels - 1)[1].start};
+        ahead = {weights + panel[1].start, weights + std::min(panel + 1, &w.panels[panels - 1])[1].start};
 
       const Result result = layer.result(block, panel->column);
       const Strip strip{*x, block.row, weights + panel->start, panel->first, panel->end, listed, result, ahead};

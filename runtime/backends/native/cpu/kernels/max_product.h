@@ -56,7 +56,7 @@ class MaxProduct {
   static constexpr int NOTES = 4;
 
   // `wanted` has the number of each of those inputs, and then each of those axes.
-  void start(const Table* inputs, Sizes of_item, const int64_t* wanted) {
+  void start(const Table* inputs, Sizes of_item, const int32_t* wanted) {
     int64_t sizes[SIZES];
     for (int k = 0; k < INPUTS; k++) in[k] = inputs[wanted[k]];
     for (int k = 0; k < SIZES; k++) sizes[k] = of_item(wanted[INPUTS + k]);

@@ -1,7 +1,5 @@
 // The operator Pointwise.
 #pragma once
-#include <array>
-
 #include "vectors.h"
 
 // As in runtime/program/functions.py.
@@ -16,8 +14,6 @@ inline Floats polynomial(Floats x, std::initializer_list<float> highest_first) {
   for (float c : highest_first) y = y * x + c;
   return y;
 }
-
-inline Floats magnitude(Floats x) { return Floats(Words(x) & 0x7fffffff); }
 
 // For any x. Below float32's normal range it gives 0.
 inline Floats any_exp(Floats x) {

@@ -3,30 +3,31 @@
 // The sums of a tile of pairs, some rows i by some columns j, stay in registers. Where only some pairs are wanted, the
 // tiles pass over the rows and columns that have none.
 #pragma once
-#include <vector>
-
 #include "team.h"
 #include "vectors.h"
 
+// It keeps its lists from call to call, for their room.
 class Product {
  public:
   // `pairs` are those that are wanted, as i n + j. Without it, all are.
-  Product(Source a, Source b, Table pairs, int64_t n, float scale, const Rows& out)
-      : a(a), b(b), in_a(places(a, n, false)), in_b(places(b, n, true)), n(n), scale(scale), out(out) {
-    std::vector<int32_t> row_of(n * n, -1), active;
-    active.reserve(n);
-    for (int64_t row = 0; row < out.count; row++) {
+  void plan(Source left, Source right, Table pairs, int64_t nodes, float factor, const Rows& result) {
+    a = left, b = right, n = nodes, scale = factor, out = &result;
+    list_places(a, false, in_a), list_places(b, true, in_b);
+    row_of.assign(n * n, -1), active.clear(), tiles.clear(), repeats.clear();
+    for (int64_t row = 0; row < result.count; row++) {
       int32_t& first = row_of[pairs.data ? pairs[row] : row];
       if (first < 0) first = row;
       else repeats.push_back({first, int32_t(row)});
     }
     for (int64_t i = 0; i < n; i++)
       if (*std::max_element(row_of.data() + i * n, row_of.data() + (i + 1) * n) >= 0) active.push_back(i);
-    tiles.reserve(ceil_div(active.size(), ROWS) * ceil_div(n, COLUMNS));
-    in_even_parts(active, ROWS, [&](const int32_t* i, int rows) { add_tiles(i, rows, row_of.data()); });
+    in_even_parts(active, ROWS, [&](const int32_t* i, int rows) { add_tiles(i, rows); });
   }
 
+  size_t bytes() const { return 20 * row_of.capacity() + sizeof(Tile) * tiles.capacity() + 8 * repeats.capacity(); }
+
   void run(Workers workers) const {
+    const Rows& out = *this->out;
     Watch* watch = n > 256 ? workers.watch : nullptr;  // Then one task may take seconds.
     workers.for_each(out.stride / LINE, 2. * out.count * out.stride * (n + 8), [&](int64_t line) {
       const int64_t next = (line + 1) * LINE, rows = next < out.stride ? std::max(a.stored, b.stored) : 0;
@@ -48,19 +49,19 @@ class Product {
     int32_t i[ROWS], j[COLUMNS], row[ROWS][COLUMNS];  // The result's row for each pair, or -1.
   };
 
-  const Source a, b;
-  const std::vector<int64_t> in_a, in_b;  // Where each pair's row starts; b's are listed by column.
-  const int64_t n;
-  const float scale;
-  const Rows& out;
+  Source a{nullptr, nullptr}, b = a;
+  std::vector<int64_t> in_a, in_b;  // Where each pair's row starts; b's are listed by column.
+  int64_t n = 0;
+  float scale = 1;
+  const Rows* out = nullptr;
   std::vector<Tile> tiles;
   std::vector<std::pair<int32_t, int32_t>> repeats;
+  std::vector<int32_t> row_of, active, wanted;
 
-  static std::vector<int64_t> places(Source x, int64_t n, bool by_column) {
-    std::vector<int64_t> found(n * n);
+  void list_places(Source x, bool by_column, std::vector<int64_t>& places) const {
+    places.resize(n * n);
     for (int64_t i = 0; i < n; i++)
-      for (int64_t j = 0; j < n; j++) found[by_column ? j * n + i : i * n + j] = x[i * n + j] - x.data;
-    return found;
+      for (int64_t j = 0; j < n; j++) places[by_column ? j * n + i : i * n + j] = x[i * n + j] - x.data;
   }
 
   // Rows lie far apart, where the CPU does not foresee them. So each tile fetches its share of the next line.
@@ -75,9 +76,8 @@ class Product {
       take(all.data() + done, size = ceil_div(all.size() - done, left));
   }
 
-  void add_tiles(const int32_t* i, int rows, const int32_t* row_of) {
-    std::vector<int32_t> wanted;
-    wanted.reserve(n);
+  void add_tiles(const int32_t* i, int rows) {
+    wanted.clear();
     for (int64_t j = 0; j < n; j++)
       if (std::any_of(i, i + rows, [&](int64_t i) { return row_of[i * n + j] >= 0; })) wanted.push_back(j);
     in_even_parts(wanted, COLUMNS, [&](const int32_t* j, int columns) {
@@ -114,8 +114,8 @@ class Product {
         for (int r = 0; r < R; r++) sums[r][c] += x[r] * y;
       }
     }
-    float* const result = in_a_register(p.out.data + at);
-    const int64_t stride = p.out.stride;
+    float* const result = in_a_register(p.out->data + at);
+    const int64_t stride = p.out->stride;
     const Floats scale = all(p.scale);
 #pragma GCC unroll 4
     for (int r = 0; r < R; r++)

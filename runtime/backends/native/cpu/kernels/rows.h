@@ -1,7 +1,5 @@
 // Operators on each row by itself. Each makes the rows from `first` up to `end`.
 #pragma once
-#include <array>
-
 #include "vectors.h"
 
 // Channel c is x's `columns[c]`; or without those, its channel start + c.

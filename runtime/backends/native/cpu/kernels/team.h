@@ -3,13 +3,6 @@
 // Each thread starts on a stretch of its own, so that step after step it meets the same rows and weights in its cache.
 // One that is done takes tasks from the ends of the others'.
 #pragma once
-#include "interrupts.h"
-
-#include <condition_variable>
-#include <mutex>
-#include <system_error>
-#include <thread>
-#include <vector>
 
 class Team;
 
@@ -27,9 +20,10 @@ struct Turn {
 class Team {
  public:
   explicit Team(int threads) : stretches(threads) {
+    helpers.reserve(threads);
     try {
       while (size() < threads) helpers.emplace_back([this, seat = size()] { help(seat); });
-    } catch (const std::system_error&) {  // The system allows no more threads; fewer give the same answers.
+    } catch (const std::exception&) {  // The system allows no more threads; fewer give the same answers.
     }
   }
 
@@ -44,10 +38,10 @@ class Team {
   // One caller at a time may share. `Lease` takes it, and gives it back.
   std::atomic<bool> in_use{false};
 
-  template <class Job>
-  void share(int64_t count, Watch* watch, const Job& job) {
+  template <class Work>
+  void share(int64_t count, Watch* watch, const Work& job) {
     context = &job, watching = watch, done = 0;
-    call = [](const void* job, Turn& turn) { (*static_cast<const Job*>(job))(turn); };
+    call = [](const void* job, Turn& turn) { (*static_cast<const Work*>(job))(turn); };
     const int64_t threads = std::min<int64_t>(size(), count);
     for (int64_t seat = threads; seat--;)
       stretches[seat].tasks = uint64_t(count * (seat + 1) / threads) << 32 | uint64_t(count * seat / threads);
@@ -57,7 +51,7 @@ class Team {
       relax(spins);
       if (watch && spins % 256 == 255) watch->interrupted();
     }
-    if (failed.exchange(false)) throw std::bad_alloc();
+    if (failed.exchange(false)) std::rethrow_exception(std::exchange(failure, nullptr));
   }
 
   // -1 if none is left.
@@ -93,7 +87,7 @@ class Team {
     try {
       call(context, turn);
     } catch (const std::exception&) {
-      failed = true;
+      if (!failed.exchange(true)) failure = std::current_exception();
       for (turn.taken = std::max<int64_t>(turn.taken, 1); take(seat) >= 0;) turn.taken++;
     }
     done += turn.taken;
@@ -121,6 +115,7 @@ class Team {
   void (*call)(const void*, Turn&) = nullptr;
   const void* context = nullptr;
   Watch* watching = nullptr;
+  std::exception_ptr failure;
   alignas(64) std::vector<Stretch> stretches;
   std::atomic<int> sleepers{0};
   std::atomic<bool> stopping{false}, failed{false};
@@ -148,8 +143,8 @@ struct Workers {
   int size() const { return team ? team->size() : 1; }
 
   // Calls job(turn) once in each thread that gets any of the tasks.
-  template <class Job>
-  void share(int64_t count, double work, const Job& job) const {
+  template <class Work>
+  void share(int64_t count, double work, const Work& job) const {
     Watch* if_long = work > WORTH_WATCHING ? watch : nullptr;
     if (team && count > 1 && count <= INT32_MAX && work > WORTH_SHARING) return team->share(count, if_long, job);
     Turn all{nullptr, if_long, 0, count};

@@ -1,16 +1,5 @@
 // Vectors of the widest kind that the compiler was told of, and rows of them.
 #pragma once
-#include <algorithm>
-#include <cmath>
-#include <cstdint>
-#include <cstring>
-#include <memory>
-#include <new>
-#include <utility>
-
-#ifdef __AVX2__
-#include <immintrin.h>
-#endif
 
 #if defined(__AVX512BW__)
 #define LANES 16
@@ -27,6 +16,7 @@ using Words = uint32_t __attribute__((vector_size(4 * LANES)));
 constexpr int LINE = 16;  // The floats in a cache line. Every row is padded to whole lines, with zeros.
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t in_lines(int64_t count) { return ceil_div(count, LINE) * LINE; }
 
 template <class V = Floats>
 inline V load(const void* from) {
@@ -58,6 +48,8 @@ inline Floats gather(const float* values, const int32_t* indices) {
   return found;
 #endif
 }
+
+inline Floats magnitude(Floats x) { return Floats(Words(x) & 0x7fffffff); }
 
 // All keep a NaN in x, so that one anywhere in the network reaches the output, where it is refused.
 inline Floats at_least(Floats x, Floats low) { return x < low ? low : x; }
@@ -98,26 +90,46 @@ inline Floats sum_of(Floats x) {
   return across(x, [](Floats a, Floats b) { return a + b; });
 }
 
+// Each half of a lane's run in a and in b, added: the runs of a and then those of b, at half their length.
+template <int RUN, int... K>
+inline Floats halved(Floats a, Floats b, std::integer_sequence<int, K...>) {
+  const auto of_both = [&](int k) { return k < LANES ? a[k] : b[k - LANES]; };
+  constexpr int HALF = RUN / 2;
+  return Floats{of_both(K / HALF * RUN + K % HALF)...} + Floats{of_both(K / HALF * RUN + K % HALF + HALF)...};
+}
+
+// The sum of each run of so many lanes, in those vectors in turn.
+template <int RUN>
+inline Floats sums_of_runs(Floats (&x)[RUN]) {
+  if constexpr (RUN == 1) {
+    return x[0];
+  } else {
+    Floats halves[RUN / 2];
+    for (int k = 0; k < RUN / 2; k++) halves[k] = halved<RUN>(x[2 * k], x[2 * k + 1], std::make_integer_sequence<int, LANES>{});
+    return sums_of_runs<RUN / 2>(halves);
+  }
+}
+
 // Aligned memory that grows on demand, and does not keep its contents when it does.
 template <class T>
 class Buffer {
  public:
   T* reserve(size_t count) {
     if (count > capacity) {
-      capacity = 0;
-      memory.reset();
-      memory.reset(static_cast<T*>(::operator new(count * sizeof(T), ALIGNMENT)));
-      capacity = count;
+      void* found = nullptr;
+      capacity = 0, memory.reset();
+      if (count > SIZE_MAX / sizeof(T) || posix_memalign(&found, 4 * LINE, count * sizeof(T))) throw std::bad_alloc();
+      capacity = count, memory.reset(static_cast<T*>(found));
     }
     return memory.get();
   }
+  T* zeros(size_t count) { return std::fill_n(reserve(count), count, T{}), data(); }
   T* data() const { return memory.get(); }
   size_t bytes() const { return capacity * sizeof(T); }
 
  private:
-  static constexpr std::align_val_t ALIGNMENT{4 * LINE};
   struct Free {
-    void operator()(T* p) const { ::operator delete(p, ALIGNMENT); }
+    void operator()(T* p) const { std::free(p); }
   };
   std::unique_ptr<T, Free> memory;
   size_t capacity = 0;
@@ -143,27 +155,22 @@ class Scratch {
   std::unique_ptr<T> held;
 };
 
-// An input of an item, or a constant: rows of 32-bit values, with no padding. Declared in the host's module.cpp too.
-struct Table {
-  const void* data = nullptr;
-  int64_t rows = 0;
-
-  int32_t operator[](int64_t k) const { return static_cast<const int32_t*>(data)[k]; }
-};
-
 // A value: rows of reals; or with a width of 0, a list of rows.
 struct Rows {
   Buffer<float> buffer;
   float* data = nullptr;  // In the buffer, unless it is borrowed.
   int64_t count = 0, width = 0, stride = 0;
+  int64_t reach = 0;    // Of a list: its largest entry, plus 1.
+  int64_t groups = -1;  // If the list is what `group` makes, their number. The reach is then that of their rows.
 
   void borrow(const void* values, int64_t rows, int64_t columns) {
     data = static_cast<float*>(const_cast<void*>(values));
-    count = rows, width = columns, stride = columns ? ceil_div(columns, LINE) * LINE : 1;
+    count = rows, width = columns, stride = columns ? in_lines(columns) : 1;
   }
   void shape(int64_t rows, int64_t columns) {
     borrow(nullptr, rows, columns);
-    data = buffer.reserve(std::max<int64_t>(1, count) * stride);  // An index into no rows finds this one.
+    if (count > INT32_MAX) throw std::bad_alloc();
+    data = count ? buffer.reserve(count * stride) : buffer.zeros(stride);  // An index into no rows finds this one.
   }
   int32_t* list(int64_t rows) { return shape(rows, 0), reinterpret_cast<int32_t*>(data); }
   Table table() const { return {data, count}; }

@@ -1,10 +1,10 @@
 // A whole call on the GPU: encode, launch the CUDA graph, wait, and scale. ../device.py hands over what it needs.
-#include "python.h"  // First, as Python's header must be.
+#include "tasks/graphs/host/python.h"  // First, as Python's header must be.
 
 #include <chrono>
 #include <exception>
 
-#include "packing.h"
+#include "sources.h"
 
 namespace {
 
@@ -76,13 +76,12 @@ class Lane {
     if (running) failure_of([&] { with_the_context(handles(), [&] { wait(); }); });
   }
 
-  const Handles& handles() const { return *reinterpret_cast<const Handles*>(held.data()); }
+  const Handles& handles() const { return *reinterpret_cast<const Handles*>(held.data); }
 
   // Returns whether the CUDA graph for the batch has been captured.
   template <class Source>
   bool take(Source& source, double* first_answer) {
     batch = source.pack(handles().packed, handles().room, answers = first_answer);
-    for (log_rows = 7; int64_t(1) << log_rows < std::max(batch.rows, (batch.words + 3) / 4);) log_rows++;
     return graph();
   }
 
@@ -112,11 +111,10 @@ class Lane {
   PyObject* const worker;
   const Array held;
   Packed batch;
-  int log_rows = 0;
   double* answers = nullptr;
   bool running = false;
 
-  void* graph() const { return handles().graphs[log_rows][batch.items > 1]; }
+  void* graph() const { return handles().graphs[batch.log_rows()][batch.items > 1]; }
 
   void wait() {
     running = false;
@@ -138,7 +136,7 @@ PyObject* answer(Source source, Arguments a) try {
   expect(PyList_CheckExact(a[0]));
   const int64_t count = PyList_Size(a[0]);
   const Array out(a[1], WRITABLE);
-  expect(out.item_size() == 8 && out.rows == count && out.columns == source.outputs);
+  expect(out.item_size == 8 && out.rows == count && out.columns == source.outputs);
   Lane first(a[2]), second(a[3]), *own = &first, *other = &second;
   for (int64_t done = 0; done < count; std::swap(own, other)) {
     if (PyErr_CheckSignals()) throw Raised();
@@ -152,7 +150,7 @@ PyObject* answer(Source source, Arguments a) try {
     };
     bool captured;
     without_the_gil([&] {
-      if ((captured = own->take(source, reinterpret_cast<double*>(out.data()) + done * source.outputs))) run();
+      if ((captured = own->take(source, reinterpret_cast<double*>(out.memory()) + done * source.outputs))) run();
     });
     if (!captured) own->capture(), without_the_gil(run);
   }
@@ -163,14 +161,14 @@ PyObject* answer(Source source, Arguments a) try {
   return nullptr;
 }
 
-PyObject* answer_graphs(Arguments a) {
-  const Array described(a[2], CONTIGUOUS);
-  return answer(Graphs(encoder_of(a[0]), integer(a[1]), reinterpret_cast<const int64_t*>(described.data())), a + 3);
-}
+PyObject* make_packing(Arguments a) { return capsule_of(new Packing(Node::of(bytes_of(a[0])))); }
+
+PyObject* answer_graphs(Arguments a) { return answer(Graphs(inside<Encoder>(a[0]), inside<Packing>(a[1])), a + 2); }
 
 PyObject* answer_words(Arguments a) { return answer(Words(a[0], integer(a[1]), integer(a[2])), a + 3); }
 
-PyMethodDef methods[] = {method<answer_graphs, 7>("answer_graphs"), method<answer_words, 7>("answer_words"), {}};
+PyMethodDef methods[] = {method<make_packing, 1>("make_packing"), method<answer_graphs, 6>("answer_graphs"),
+                         method<answer_words, 7>("answer_words"), {}};
 PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_call", nullptr, -1, methods};
 
 }  // namespace
