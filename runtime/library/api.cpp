@@ -5,9 +5,11 @@
 namespace {
 
 Network& serving(gk_model* model, gk_kind kind) {
-  static constexpr const char* CALLS[] = {"", "gk_predict_graphs", "gk_predict_factor_graphs", "gk_decode", "gk_predict_tensors"};
+  static constexpr const char* CALLS[] = {"", "gk_predict_graphs", "gk_predict_factor_graphs", "gk_decode",
+                                          "gk_predict_tensors"};
   REQUIRE(model, "the model is NULL");
-  REQUIRE(model->description.takes == kind, "this is a %s model; call %s", model->description.task, CALLS[model->description.takes]);
+  REQUIRE(model->description.takes == kind, "this is a %s model; call %s", model->description.task,
+          CALLS[model->description.takes]);
   if (model->failed) Verdict::refuse("see the message of gk_verify");
   return model->network;
 }
@@ -22,7 +24,8 @@ template <class T, class Size>
 void require_room(Span<T> items, const Size& size, const double* outputs, size_t room) {
   size_t needed = 0;
   for (int64_t k = 0; k < items.size; k++) located("item", k, [&] { needed += size(items[k]); });
-  REQUIRE(needed <= (outputs ? room : 0), "the answers have %zu values, and there is room for %zu", needed, outputs ? room : 0);
+  REQUIRE(needed <= (outputs ? room : 0), "the answers have %zu values, and there is room for %zu", needed,
+          outputs ? room : 0);
 }
 
 template <class T>
@@ -30,8 +33,10 @@ void require_finite(const gk_model* model, int64_t item, const T* values, int64_
   int broken = 0;
   for (int64_t k = 0; k < count; k++) broken |= !std::isfinite(values[k]);
   if (broken)
-    fail(GK_CHECK_FAILED, "item %lld: the network gave NaN or infinity in %s; the item is far outside what it was trained on, "
-         "or needs a higher precision", (long long)item, model->description.precision);
+    fail(GK_CHECK_FAILED,
+         "item %lld: the network gave NaN or infinity in %s; the item is far outside what it was trained on, "
+         "or needs a higher precision",
+         (long long)item, model->description.precision);
 }
 
 // The codec's `results`: the members' mean for each target, and then their standard deviation for each.
@@ -64,7 +69,8 @@ int gk_open(const char* path, const gk_options* options, gk_model** model) {
 int gk_verify(gk_model* model) {
   return status_of([&] {
     REQUIRE(model, "the model is NULL");
-    if (const Parity found = model->verify(); !found.complaint.empty()) fail(GK_CHECK_FAILED, "%s", found.complaint.c_str());
+    if (const Parity found = model->verify(); !found.complaint.empty())
+      fail(GK_CHECK_FAILED, "%s", found.complaint.c_str());
   });
 }
 
@@ -93,10 +99,13 @@ int gk_predict_graphs(gk_model* model, const gk_graph* graphs, size_t count, dou
   });
 }
 
-int gk_predict_factor_graphs(gk_model* model, const gk_factor_graph* graphs, size_t count, double* outputs, size_t room) {
+int gk_predict_factor_graphs(gk_model* model, const gk_factor_graph* graphs, size_t count, double* outputs,
+                             size_t room) {
   return status_of([&] {
     Network& network = serving(model, GK_FACTOR_GRAPHS);
-    require_room(given(graphs, count), [&](const gk_factor_graph& graph) { return network.factors->outputs_of(graph); }, outputs, room);
+    require_room(
+        given(graphs, count), [&](const gk_factor_graph& graph) { return network.factors->outputs_of(graph); }, outputs,
+        room);
     int64_t item = 0;
     network.answer(given(graphs, count), [&](const float* values, int64_t size) {
       require_finite(model, item++, values, size), outputs = std::copy_n(values, size, outputs);
@@ -109,15 +118,16 @@ int gk_decode(gk_model* model, const float* llr, size_t words, float* posterior,
     Network& network = serving(model, GK_WORDS);
     REQUIRE(posterior || !words, "posterior is NULL");
     int64_t word = 0;
-    network.decode(llr, nullptr, given(llr, words).size, [&](const float* values, int64_t bits) {
+    network.decode(llr, nullptr, given(llr, words).size, [&](const float* values, int64_t bits, uint8_t holds) {
       require_finite(model, word, values, bits), posterior = std::copy_n(values, bits, posterior);
-      if (is_codeword) is_codeword[word] = network.words->is_codeword(values);
+      if (is_codeword) is_codeword[word] = holds == Network::UNKNOWN ? network.words->is_codeword(values) : holds;
       word++;
     });
   });
 }
 
-int gk_predict_tensors(gk_model* model, const gk_tensor* inputs, size_t num_inputs, gk_tensor* outputs, size_t num_outputs) {
+int gk_predict_tensors(gk_model* model, const gk_tensor* inputs, size_t num_inputs, gk_tensor* outputs,
+                       size_t num_outputs) {
   return status_of([&] {
     Network& network = serving(model, GK_TENSORS);
     const std::vector<Leaf>& leaves = network.tensors->outputs;
@@ -128,7 +138,8 @@ int gk_predict_tensors(gk_model* model, const gk_tensor* inputs, size_t num_inpu
       for (size_t k = 0; k < num_outputs; k++) leaves[k].check_room(sizes, outputs[k]);
     }, [&](const float* values, int64_t size, Sizes sizes) {
       require_finite(model, 0, values, size);
-      for (size_t k = 0; k < num_outputs; k++) leaves[k].write(values, sizes, outputs[k]), values += sizes.rows(leaves[k].axes);
+      for (size_t k = 0; k < num_outputs; k++)
+        leaves[k].write(values, sizes, outputs[k]), values += sizes.rows(leaves[k].axes);
     });
   });
 }

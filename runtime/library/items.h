@@ -100,6 +100,7 @@ struct Received {
   const float* messages;  // If not null, each word has one round, from these. There is one for each edge.
   float* out;
   int64_t count;
+  uint8_t* holds = nullptr;  // For each word, whether its checks do. A runner that does not know leaves it as it is.
 };
 
 // A network on a device. It takes either jobs or words, from any number of threads at once.

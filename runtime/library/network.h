@@ -25,7 +25,7 @@ class Network {
 
   gk_kind takes() const { return graphs ? GK_GRAPHS : factors ? GK_FACTOR_GRAPHS : words ? GK_WORDS : GK_TENSORS; }
 
-  // These call `take(outputs, count)` for each item in turn. The outputs need not be finite, and `take` may change them.
+  // These call `take(outputs, count)` for each item in turn. They need not be finite, and `take` may change them.
 
   template <class Take>
   void answer(Span<gk_graph> items, const Take& take) {
@@ -46,23 +46,26 @@ class Network {
     }, [&](const Encoded& item, Call&) { take(item.out.data(), item.out.size()); });
   }
 
+  // Here `take` also gets whether the word's checks hold: 1, 0 or UNKNOWN.
+  static constexpr uint8_t UNKNOWN = 2;
   template <class Take>
   void decode(const float* llr, const float* messages, int64_t count, const Take& take) {
     const int64_t bits = words->bits;
     if (!words->stops)
-      return answer_each(count, [&](int64_t k, Encoded& out, Call&) { return words->encode(llr + k * bits, out), bits; },
-                         [&](const Encoded& item, Call&) { take(item.out.data(), bits); });
+      return answer_each(
+          count, [&](int64_t k, Encoded& out, Call&) { return words->encode(llr + k * bits, out), bits; },
+          [&](const Encoded& item, Call&) { take(item.out.data(), bits, UNKNOWN); });
     sound(runner->bits == bits, "code");
     with_a_call([&](Call& call) {
       for (int64_t first = 0; first < count; first += runner->batch) {
         const int64_t size = std::min(runner->batch, count - first);
-        call.llr.resize(size * bits);
+        call.llr.resize(size * bits), call.holds.assign(size, UNKNOWN);
         float* const own = call.llr.data();
         if (messages) std::copy_n(llr, bits, own);
         for (int64_t k = 0; k < size && !messages; k++)
           located("word", first + k, [&] { words->read(llr + (first + k) * bits, own + k * bits); });
-        runner->decode({own, messages, own, size});
-        for (int64_t k = 0; k < size; k++) take(own + k * bits, bits);
+        runner->decode({own, messages, own, size, call.holds.data()});
+        for (int64_t k = 0; k < size; k++) take(own + k * bits, bits, call.holds[k]);
       }
     });
   }
@@ -85,6 +88,7 @@ class Network {
     std::vector<Job> jobs;
     std::vector<double> answers;
     std::vector<float> llr;
+    std::vector<uint8_t> holds;
     GraphEncoder::Room graphs;
     FactorEncoder::Room factors;
   };
@@ -103,7 +107,8 @@ class Network {
         const int64_t size = std::min(runner->batch, count - first);
         call.items.resize(std::max<size_t>(call.items.size(), size)), call.jobs.clear();
         for (int64_t k = 0; k < size; k++)
-          located("item", first + k, [&] { call.jobs.push_back(call.items[k].job(encode(first + k, call.items[k], call))); });
+          located("item", first + k,
+                  [&] { call.jobs.push_back(call.items[k].job(encode(first + k, call.items[k], call))); });
         Watch watch;
         runner->run({call.jobs.data(), size}, watch);
         for (int64_t k = 0; k < size; k++) finish(call.items[k], call);

@@ -45,12 +45,15 @@ void dot(Source a, Source b, const Rows& out, int64_t first, int64_t end) {
 
 inline void softmax(Source x, Table groups, const Rows& out, int64_t first, int64_t end) {
   for (int64_t g = first; g < end; g++) {
-    const int32_t *const from = static_cast<const int32_t*>(groups.data) + groups[g], *const to = from + groups[g + 1] - groups[g];
+    const int32_t *const from = static_cast<const int32_t*>(groups.data) + groups[g], *const to = from + groups[g + 1] -
+                                                                                                  groups[g];
     for (int64_t c = 0; c < out.stride; c += LANES) {
       Floats top = all(-INFINITY), total = {};
       for (const int32_t* r = from; r < to; r++) top = larger(top, load(x[*r] + c));
       for (const int32_t* r = from; r < to; r++) {
-        const Floats below = load(x[*r] + c) - top, power = below < -87 ? Floats{} : below != below ? below : exp(below);
+        const Floats below = load(x[*r] + c) - top, power = below < -87      ? Floats{}
+                                                            : below != below ? below
+                                                                             : exp(below);
         store(out[*r] + c, power), total += power;
       }
       const Floats share = first_lanes(1 / total, out.width - c);
@@ -83,6 +86,7 @@ void mix_columns(Source a, Source x, Table groups, const int32_t* which, Source 
 inline void mix(Source a, Source x, Table groups, const int32_t* which, Source addend, const Rows& out, int64_t first,
                 int64_t end) {
   int64_t at = 0;
-  for (; at + 4 * LANES <= out.stride; at += 4 * LANES) mix_columns<4>(a, x, groups, which, addend, at, out, first, end);
+  for (; at + 4 * LANES <= out.stride; at += 4 * LANES)
+    mix_columns<4>(a, x, groups, which, addend, at, out, first, end);
   for (; at < out.stride; at += LANES) mix_columns<1>(a, x, groups, which, addend, at, out, first, end);
 }

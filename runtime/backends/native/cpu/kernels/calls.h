@@ -12,6 +12,7 @@ enum Kind {
   COLOURS, DISTINCT, FIRST_COLOURS, SPREAD, TAKE, GROUP, INDEX,
   LINEAR, POINTWISE, LAYER_NORM, PICK, JOIN, RESHAPE, SCATTER, REDUCE, STANDARDISE, PRODUCT, DOT, SOFTMAX, MIX,
   START, PROPAGATE, CORRECT, SCORE,
+  KINDS,
 };
 
 struct Call {
@@ -29,7 +30,7 @@ struct Call {
 
   // Until the registers are chosen, what it reads are the positions of earlier calls.
   Call(const Node& call, int64_t position)
-      : kind(Kind(call["kind"].whole(0, SCORE))),
+      : kind(Kind(call["kind"].whole(0, KINDS - 1))),
         width(call["width"].whole()),
         mode(call["mode"].whole_or(0)),
         number(call["number"].whole_or(0, -1)),

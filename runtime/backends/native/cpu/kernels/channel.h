@@ -43,7 +43,8 @@ class Channel {
     std::sort(knots.begin(), knots.end());
     float* line = lines.reserve(2 * width * (knots.size() + 1));
     for (size_t piece = 0; piece <= knots.size(); piece++, line += 2 * width) {
-      const double middle = 0.5 * (piece ? knots[piece - 1] : LOWEST) + 0.5 * (piece < knots.size() ? knots[piece] : HIGHEST);
+      const double middle =
+          0.5 * (piece ? knots[piece - 1] : LOWEST) + 0.5 * (piece < knots.size() ? knots[piece] : HIGHEST);
       for (int64_t j = 0; j < width; j++) {
         double rise = 0, height = 0;
         for (int64_t k = 0; k < width; k++) {
@@ -71,7 +72,9 @@ class Channel {
     const float at_top = top ? total([&](Floats size) { return ones_where(size == top); }) : n;
     const float limit = at_top > 1 || top == SATURATED ? top : INFINITY;  // The size of the clipped bits.
     const auto noisy = [&](Floats size) { return ones_where((size > 0) & (size < limit)); };
-    const auto fraction = [](Floats size) { return size - __builtin_convertvector(__builtin_convertvector(size, Ints), Floats); };
+    const auto fraction = [](Floats size) {
+      return size - __builtin_convertvector(__builtin_convertvector(size, Ints), Floats);
+    };
 
     const float count = total(noisy) + 1e-3f;
     const float mean = std::max((total([&](Floats size) { return noisy(size) * size; }) + 1e-3f * top) / count, 1e-20f);
@@ -109,9 +112,10 @@ class Channel {
       }
       clipped_gain = sum_of(sum)[0];
     }
+    for (int64_t i = 0; i < padded; i += LANES) store(room + i, gains(room + i, word, last));
     for (int64_t i = 0; i < padded; i += LANES) {
       const Floats given = load(prior + i), size = size_at(i);
-      const Floats gain = level + last[width] + (size == limit ? all(clipped_gain) : gains(room + i, word, last));
+      const Floats gain = level + last[width] + (size == limit ? all(clipped_gain) : load(room + i));
       Floats found = at_most(relative(size) * exp(at_least(at_most(gain, 10), -87)), SATURATED);
       found = magnitude(given) >= FLT_MAX ? all(CERTAIN) : found;
       store(prior + i, given > 0 ? found : -found);
@@ -127,18 +131,19 @@ class Channel {
 
   // Of a vector of bits. Here the units lie along the vector.
   Floats gains(const float* x, const float* word, const float* last) const {
+    const Floats own = load(x);
     Ints piece{};
-    for (const float knot : knots) piece -= load(x) > knot;
+    for (const float knot : knots) piece = own > knot ? piece + int32_t(2 * width) : piece;
     int32_t starts[LANES];
-    store(starts, piece * int32_t(2 * width));
-    Floats sums[LANES] = {};
-    for (int64_t j = 0; j < width; j += LANES) {
-      const Floats own = load(word + j), weight = load(last + j);
+    store(starts, piece);
+    Floats sums[LANES];
 #pragma GCC unroll 16
-      for (int k = 0; k < LANES; k++) {
-        const float* line = lines.data() + starts[k] + j;
-        sums[k] += weight * relu(x[k] * load(line) + load(line + width) + own);
-      }
+    for (int k = 0; k < LANES; k++) {
+      const float* line = lines.data() + starts[k];
+      Floats sum{};
+      for (int64_t j = 0; j < width; j += LANES)
+        sum += load(last + j) * relu(x[k] * load(line + j) + load(line + width + j) + load(word + j));
+      sums[k] = sum;
     }
     return sums_of_runs(sums);
   }

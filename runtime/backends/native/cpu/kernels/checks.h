@@ -17,7 +17,8 @@ class Operands {
   bool fit(const Job& job, Sizes sizes, const std::vector<Weights>& layers) const {
     const Rows* const list = read[Call::LIST];
     for (int k = 0; k < Call::VALUES; k++)
-      if (const Rows* through = read[Call::VALUES + k]; through && !(read[k] && within(through, read[k]->count))) return false;
+      if (const Rows* through = read[Call::VALUES + k]; through && !(read[k] && within(through, read[k]->count)))
+        return false;
     if (list && list->width) return false;
 
     const Source a = source(0), b = source(1);
@@ -38,7 +39,8 @@ class Operands {
       case OUTPUT: return read[0] && !width;
 
       case COLOURS:
-        return mode <= ColourTables::SECOND && pairs >= 0 && number < 1000 && (number < 0 || (list && list->count == pairs));
+        return mode <= ColourTables::SECOND && pairs >= 0 && number < 1000 &&
+               (number < 0 || (list && list->count == pairs));
       case DISTINCT: return a.width && (!list || list->count == a.count);
       case FIRST_COLOURS: return list && list->count == pairs;
       case SPREAD: return call.wholes.size() <= 8 && under(call.axes.size());
@@ -79,8 +81,8 @@ class Operands {
 
       // These follow the indices in an item's tables as they are. So `Machine` takes them from no file.
       case START: case PROPAGATE: case CORRECT: case SCORE: return true;
+      default: return false;
     }
-    return false;
   }
 
  private:

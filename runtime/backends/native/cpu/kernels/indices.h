@@ -36,7 +36,8 @@ inline void positions(Source x, Table before, int64_t length, Rows& out) {
   int32_t* list = out.list(x.count);
   for (int64_t row = 0; row < x.count; row++) {
     const double wanted = *x[row];
-    list[row] = (wanted > 0 && length ? int64_t(std::min<double>(wanted, length - 1)) : 0) + (before.data ? before[row] * length : 0);
+    list[row] = (wanted > 0 && length ? int64_t(std::min<double>(wanted, length - 1)) : 0) +
+                (before.data ? before[row] * length : 0);
   }
 }
 
@@ -60,7 +61,8 @@ inline void distinct(Source x, Table before, Rows& out) {
     Words mixed = {};
     for (int64_t c = 0; c < x.width; c += LANES) mixed = (mixed ^ mixed >> 15 ^ load<Words>(x[row] + c)) * 0x85ebca6b;
     uint64_t sum = before.data ? before[row] : 0;
-    for (int lane = 0; lane < LANES; lane++) sum += uint64_t(mixed[lane] ^ mixed[lane] >> 15) * ((lane + 1) * 0x9e3779b1u | 1);
+    for (int lane = 0; lane < LANES; lane++)
+      sum += uint64_t(mixed[lane] ^ mixed[lane] >> 15) * ((lane + 1) * 0x9e3779b1u | 1);
     return sum;
   };
   number(x.count, hash, [&](int64_t a, int64_t b) {

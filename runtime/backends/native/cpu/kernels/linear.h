@@ -31,7 +31,8 @@ struct Linear {
       for (rows = by.data ? 1 : in.count; start + rows < in.count && by[start + rows] == k;) rows++;
       int64_t parts = ceil_div(4 * in.stride * rows, 250'000);
       // Threads that share out the rows each read all the weights, and otherwise all the rows.
-      if (rows * weights.size() > Workers::WORTH_SHARING && rows >= threads * std::max<int64_t>(24, weights.outputs / 8))
+      if (rows * weights.size() > Workers::WORTH_SHARING &&
+          rows >= threads * std::max<int64_t>(24, weights.outputs / 8))
         parts = ceil_div(parts, threads) * threads;
       const int64_t each = parts <= 1 ? rows : ceil_div(rows, parts * HEIGHT) * HEIGHT;
       for (int64_t row = 0; row < rows; row += each) blocks.push_back({k, start + row, std::min(each, rows - row)});
@@ -55,7 +56,8 @@ int64_t linear(const Linear& layer, bool matrix_unit, std::vector<Block>& blocks
   const bool listed = !on_unit && size >= 48 * layer.out.stride;  // Shorter lists save less than they cost.
   const int64_t tallest =
       on_unit ? layer.cut<amx::HALF>(workers.size(), blocks) : layer.cut<TILE_ROWS<P>>(workers.size(), blocks);
-  const int64_t chunk = listed ? 48 : 96, chunks = ceil_div(tallest, chunk), panels = w.panels.size() - 1;  // Of whole tiles.
+  const int64_t chunk = listed ? 48 : 96, chunks = ceil_div(tallest, chunk),
+                panels = w.panels.size() - 1;  // Of whole tiles.
 
   std::atomic<int64_t> multiply_adds{0};
   workers.share(blocks.size() * panels * chunks, double(rows + 12 * blocks.size()) * size, [&](Turn& turn) {

@@ -152,7 +152,8 @@ class Workspace {
         return workers.for_rows(a.count, 8. * a.count * a.width, [&](auto... rows) { dot(a, b, out, rows...); });
       case SOFTMAX:
         out.shape(a.count, s.width);
-        return workers.for_rows(list[0] - 1, 32. * a.count * out.stride, [&](auto... rows) { softmax(a, list, out, rows...); });
+        return workers.for_rows(list[0] - 1, 32. * a.count * out.stride,
+                                [&](auto... rows) { softmax(a, list, out, rows...); });
       case MIX:
         out.shape(list[0] - 1, s.width), multiply_adds += a.count * s.width;
         return workers.for_rows(out.count, 4. * a.count * out.stride, [&](auto... rows) {
@@ -167,6 +168,8 @@ class Workspace {
         return messages.correct(*x);
       case SCORE:
         return messages.answer(out);
+      default:
+        return;
     }
   }
 };
@@ -176,7 +179,7 @@ class Machine : public Runner {
   Machine(const Node& program, const Settings& settings) : team(settings.threads) {
     for (const Node& layer : program["layers"].list()) layers.emplace_back(layer);
     for (const Node& call : program["calls"].list()) calls.emplace_back(call, calls.size());
-    for (const Call& call : calls) sound(call.kind < START || settings.trusted, "calls");
+    for (const Call& call : calls) sound(call.kind < START || call.kind > SCORE || settings.trusted, "calls");
     const bool low = std::any_of(layers.begin(), layers.end(), [](const Weights& w) { return w.precision != FP32; });
     matrix_unit = low && settings.matrix_unit && amx::permitted();
     registers = choose_registers(calls), batch = ITEMS_A_THREAD * team.size();

@@ -52,9 +52,19 @@ inline Floats gather(const float* values, const int32_t* indices) {
 inline Floats magnitude(Floats x) { return Floats(Words(x) & 0x7fffffff); }
 
 // All keep a NaN in x, so that one anywhere in the network reaches the output, where it is refused.
+#if LANES == 16  // GCC would compare and blend.
+inline Floats at_least(Floats x, Floats low) { return (Floats)_mm512_maskz_max_ps(0xffff, (__m512)low, (__m512)x); }
+inline Floats at_most(Floats x, float high) {
+  return (Floats)_mm512_maskz_min_ps(0xffff, (__m512)all(high), (__m512)x);
+}
+#elif defined(__AVX2__)
+inline Floats at_least(Floats x, Floats low) { return (Floats)_mm256_max_ps((__m256)low, (__m256)x); }
+inline Floats at_most(Floats x, float high) { return (Floats)_mm256_min_ps((__m256)all(high), (__m256)x); }
+#else
 inline Floats at_least(Floats x, Floats low) { return x < low ? low : x; }
-inline Floats at_least(Floats x, float low) { return at_least(x, all(low)); }
 inline Floats at_most(Floats x, float high) { return x > high ? all(high) : x; }
+#endif
+inline Floats at_least(Floats x, float low) { return at_least(x, all(low)); }
 inline Floats relu(Floats x) { return at_least(x, 0); }
 inline Floats larger(Floats x, Floats y) { return (x > y) | (x != x) ? x : y; }
 
@@ -105,7 +115,8 @@ inline Floats sums_of_runs(Floats (&x)[RUN]) {
     return x[0];
   } else {
     Floats halves[RUN / 2];
-    for (int k = 0; k < RUN / 2; k++) halves[k] = halved<RUN>(x[2 * k], x[2 * k + 1], std::make_integer_sequence<int, LANES>{});
+    for (int k = 0; k < RUN / 2; k++)
+      halves[k] = halved<RUN>(x[2 * k], x[2 * k + 1], std::make_integer_sequence<int, LANES>{});
     return sums_of_runs<RUN / 2>(halves);
   }
 }
@@ -184,7 +195,8 @@ struct Source {
   int64_t count = 0, stored = 0, width = 0, stride = 0;
 
   Source(const Rows* rows, const Rows* list) {
-    if (rows) data = rows->data, count = stored = rows->count, width = rows->width, stride = count == 1 ? 0 : rows->stride;
+    if (rows)
+      data = rows->data, count = stored = rows->count, width = rows->width, stride = count == 1 ? 0 : rows->stride;
     if (list) index = static_cast<const int32_t*>(list->table().data), count = list->count;
     if (list && count == 1) data += *index * stride, index = nullptr, stored = 1, stride = 0;
   }

@@ -22,7 +22,9 @@ class Weights {
   Buffer<float> columns;  // For each layer: see `Result`.
 
   explicit Weights(const Node& layer)
-      : inputs(layer["inputs"].whole(1)), outputs(layer["outputs"].whole(1)), precision(layer["precision"].whole(1, 4)) {
+      : inputs(layer["inputs"].whole(1)),
+        outputs(layer["outputs"].whole(1)),
+        precision(layer["precision"].whole(1, 4)) {
     const Span<float> weight = layer["weight"].array<float>(), bias = layer["bias"].array<float>();
     layers = bias.size / outputs;
     sound(precision != 3 && layers && bias.size == layers * outputs && weight.size == bias.size * inputs, "layers");
@@ -30,7 +32,8 @@ class Weights {
     words.zeros(layers * size() + 1), columns.zeros(3 * layers * in_lines(outputs));
     std::vector<uint32_t> rows(widest_panel(FP32) * in_lines(inputs));
     for (int64_t k = 0; k < layers; k++)
-      for (const Panel* panel = panels.data(); panel->outputs; panel++) fill(k, *panel, weight.data, bias.data, rows.data());
+      for (const Panel* panel = panels.data(); panel->outputs; panel++)
+        fill(k, *panel, weight.data, bias.data, rows.data());
   }
 
   int64_t size() const { return panels.back().start; }
@@ -60,7 +63,8 @@ class Weights {
       int64_t left;
       Lines lines;
     };
-    std::vector<Choice> best(vectors + 1, {INFINITY});  // For the vectors before each: the last panel of their best cut.
+    std::vector<Choice> best(vectors + 1,
+                             {INFINITY});  // For the vectors before each: the last panel of their best cut.
     best[0].cost = 0;
     for (int64_t right = 1; right <= vectors; right++) {
       Lines lines;
