@@ -1,13 +1,14 @@
-"""Turn checkpoints into bundles, and bundles into engines. `build` needs no PyTorch for TensorRT."""
+"""Turn checkpoints into bundles, and bundles into engines or packed files."""
 
 from typing import TYPE_CHECKING, Any
 
 from graphkiln.export.engines.building import build
+from graphkiln.export.packed.packing import pack
 
 if TYPE_CHECKING:
     from graphkiln.export.exporter import export
 
-__all__ = ["build", "export"]
+__all__ = ["build", "export", "pack"]
 
 
 def __getattr__(name: str) -> Any:

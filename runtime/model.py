@@ -13,9 +13,8 @@ import numpy as np
 
 from graphkiln.runtime.backends.base import Backend
 from graphkiln.runtime.errors import CheckFailed, GraphkilnError, GraphkilnWarning, InputError
-from graphkiln.runtime.parity.serving import open_backend
+from graphkiln.runtime.parity.serving import open_backend, open_to_serve
 from graphkiln.runtime.readers.text.records import Record, attempt
-from graphkiln.runtime.store.bundle import open_bundle
 from graphkiln.runtime.tasks.decoding.codec import DecoderCodec
 from graphkiln.runtime.tasks.graphs.convert import is_dataset
 from graphkiln.runtime.tasks.modules.codec import TensorCodec
@@ -147,14 +146,14 @@ def load(
     precision: str | None = None,
     engine_dir: str | os.PathLike[str] | None = None,
 ) -> Model:
-    """Open a bundle.
+    """Open a bundle, or a file that `pack` wrote.
 
     "auto" takes the fastest backend that works here and has its engines; a named one never falls back to
     another. `threads` limits a backend on the CPU. `engine_dir` is where `build` was told to put the engines.
     A backend never runs what `export` refused it, or what has failed `verify` on this kind of device. If it has not
     passed on this kind yet, it first answers a few golden cases.
     """
-    model = Model(open_backend(open_bundle(path), backend, precision, threads, engine_dir))
+    model = Model(open_backend(open_to_serve(path), backend, precision, threads, engine_dir))
     folder = None if engine_dir is None else Path(engine_dir).resolve()
     model._options = {"backend": backend, "threads": threads, "precision": precision, "engine_dir": folder}
     return model

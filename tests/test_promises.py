@@ -73,6 +73,7 @@ def test_the_json_fields(cli, graph_file, graph_bundle, decoder_bundle, copy, tm
         "distinguish": [graph_file, "--test", "1-wl"],
         "solve": [tmp_path / "model.uai"],
         "triton": [graph_bundle, "--out", tmp_path / "repository"],
+        "pack": [decoder_bundle, "--out", tmp_path / "decoder.gk"],
         "onnx": [decoder_bundle, "--out", tmp_path / "decoder.onnx"],
     }
     found = {name: fields(cli(name, *words, "--json").json) for name, words in runs.items()}

@@ -87,6 +87,11 @@ def checker(name: str, precision: str) -> str:
     return checker_of_files(precision) if reads_onnx(name) else name
 
 
+def require_threads(threads: int | None) -> None:
+    fine = threads is None or (isinstance(threads, int) and 1 <= threads <= limits.THREADS)
+    require(fine, "threads", threads, f"1 to {limits.THREADS}")
+
+
 def open_chosen(
     bundle: Bundle,
     name: str,
@@ -96,8 +101,7 @@ def open_chosen(
     admit: Callable[[Backend], None] = lambda backend: None,
 ) -> Backend:
     """`admit` may refuse a backend that has opened."""
-    fine = threads is None or (isinstance(threads, int) and 1 <= threads <= limits.THREADS)
-    require(fine, "threads", threads, f"1 to {limits.THREADS}")
+    require_threads(threads)
     root = engine_root(bundle, engine_dir)
     if engine_dir is not None and not root.is_dir():
         raise InputError(f"the engine folder {root} does not exist; check the path, or build into it first")
@@ -161,7 +165,7 @@ def _precisions(bundle: Bundle, precision: str | None) -> tuple[str, ...]:
     return (bundle.choose_precision(precision),) if precision else bundle.manifest.precisions
 
 
-def _ranking(bundle: Bundle, precision: str, root: Path) -> list[str]:
+def ranking(bundle: Bundle, precision: str, root: Path) -> list[str]:
     """The backends that need no engines or have some, fastest first. Measurements replace the assumed speeds."""
     speeds = {name: entry.speed for name, entry in BACKENDS.items() if not entry.builder}
     builds = [b for b in built_engines(root) if b.key.backend in BACKENDS and b.key.precision == precision]
@@ -184,7 +188,7 @@ def _open_fastest(
     """Of the backends that work here and have their engines; in the first precision that any can run."""
     causes = []
     for chosen in _precisions(bundle, precision):
-        for name in _ranking(bundle, chosen, root):
+        for name in ranking(bundle, chosen, root):
             try:
                 backend = _open(bundle, name, chosen, threads, root, [methodcaller("check_for_auto"), admit])
             except BackendUnavailable as error:

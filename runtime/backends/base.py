@@ -79,12 +79,12 @@ class Backend(ABC):
         accepted = [item if isinstance(item, InputError) else attempt(self.codec.accept, item) for item in items]
         sound = [item for item in accepted if not isinstance(item, InputError)]
         if (answers := self.answer_compiled(sound)) is not None:
-            return _merged(accepted, list(answers))
-        encoded = _merged(accepted, [attempt(self.encode, item) for item in sound])
+            return merged(accepted, list(answers))
+        encoded = merged(accepted, [attempt(self.encode, item) for item in sound])
         held = [(item, each) for item, each in zip(accepted, encoded, strict=True) if not isinstance(each, InputError)]
         raw = self.run_encoded([tensors for _, (tensors, _) in held]) if held else []
         finished = [self.codec.finish(x, dims, row, own) for (x, (own, dims)), row in zip(held, raw, strict=True)]
-        return _merged(encoded, finished)
+        return merged(encoded, finished)
 
     def fitting(self, cases: Sequence[Case]) -> Sequence[Case]:
         """Those of the bundle's that it takes."""
@@ -160,7 +160,7 @@ class Backend(ABC):
         self._opened, self._stranded = {}, not self.survives_fork
 
 
-def _merged(earlier: Sequence[Any], results: Sequence[T]) -> list[T | InputError]:
+def merged(earlier: Sequence[Any], results: Sequence[T]) -> list[T | InputError]:
     """The results, each in the place of an entry that was no error."""
     found = iter(results)
     return [each if isinstance(each, InputError) else next(found) for each in earlier]

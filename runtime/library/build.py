@@ -28,7 +28,9 @@ _X86 = {
     "avx512bf16": _BF16,
     "amx": [*_BF16, "-mamx-tile", "-mamx-bf16", "-mamx-int8"],
 }
-SETS = {"portable": []} | (_X86 if (sys.platform, platform.machine()) == ("linux", "x86_64") else {})
+SETS: dict[str, list[str]] = {"portable": []} | (
+    _X86 if (sys.platform, platform.machine()) == ("linux", "x86_64") else {}
+)
 
 
 class NotCompiled(Exception):

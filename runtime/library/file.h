@@ -51,14 +51,16 @@ class PackedFile {
     const std::unique_ptr<FILE, int (*)(FILE*)> file(std::fopen(path, "rbe"), std::fclose);
     REQUIRE(file, "%s; check its permissions", std::generic_category().message(errno).c_str());
     const bool whole = std::fread(&header, sizeof header, 1, file.get());
-    REQUIRE(!std::memcmp(header.magic, "graphkiln packed", 16), "it is not a file that `graphkiln pack` wrote; check the path");
+    REQUIRE(!std::memcmp(header.magic, "graphkiln packed", 16),
+            "it is not a file that `graphkiln pack` wrote; check the path");
     REQUIRE(header.version <= VERSION, "it has format version %u, and this graphkiln reads up to %u; upgrade graphkiln",
             header.version, VERSION);
     const char* const damaged = "it is truncated or altered; copy it again, or pack it anew";
     REQUIRE(whole && header.version && header.length == uint64_t(found.st_size) - sizeof header, "%s", damaged);
     memory.reset(new uint64_t[header.length / 8 + 1]);
     const Span<char> bytes{reinterpret_cast<char*>(memory.get()), int64_t(header.length)};
-    REQUIRE(std::fread(memory.get(), 1, bytes.size, file.get()) == header.length && crc32_of(bytes) == header.crc, "%s", damaged);
+    REQUIRE(std::fread(memory.get(), 1, bytes.size, file.get()) == header.length && crc32_of(bytes) == header.crc, "%s",
+            damaged);
     root = Node::of(bytes);
   }
 

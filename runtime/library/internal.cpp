@@ -14,8 +14,8 @@ INTERNAL bool gk_internal_has_matrix_unit(const char* kernels) { return kernels_
 
 // A bundle's program.
 
-INTERNAL int gk_internal_open_program(const char* kernels, const char* document, int64_t size, int threads, bool matrix_unit,
-                                      Runner** runner) {
+INTERNAL int gk_internal_open_program(const char* kernels, const char* document, int64_t size, int threads,
+                                      bool matrix_unit, Runner** runner) {
   return status_of([&] {
     *runner = kernels_named(kernels).open(Node::of({document, size}), {threads, matrix_unit, true}).release();
   });

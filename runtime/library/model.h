@@ -42,7 +42,8 @@ struct gk_model {
     const std::string_view wanted = options.backend ? options.backend : "auto";
     REQUIRE(wanted == "auto" || wanted == "native-cpu" || wanted == "native-cuda",
             "a packed file runs on native-cpu or native-cuda, and not on '%.80s'", options.backend);
-    REQUIRE(0 <= options.threads && options.threads <= 1024, "threads is %d, and must be from 0 to 1024", options.threads);
+    REQUIRE(0 <= options.threads && options.threads <= 1024, "threads is %d, and must be from 0 to 1024",
+            options.threads);
     const Document few(file->root["few"].array<char>());
 
     if (wanted == "native-cuda" || (wanted == "auto" && file->root["gpu_first"].truth())) try {
@@ -64,14 +65,18 @@ struct gk_model {
   void open_gpu(const PackedFile& file, const char* path, bool automatic) {
     const std::vector<Node>& held = file.root["gpus"].list();
     if (held.empty())
-      fail(GK_UNAVAILABLE, "it has no kernels for a GPU; run `graphkiln build --backend native-cuda` on its bundle, and pack it again");
+      fail(GK_UNAVAILABLE,
+           "it has no kernels for a GPU; run `graphkiln build --backend native-cuda` on its bundle, and pack it again");
     std::vector<Plans> all(held.begin(), held.end());
     const cuda::Driver driver;
     if (automatic && driver.is_stand_in())
       fail(GK_UNAVAILABLE, "the driver is the stand-in; to run on that, name the backend");
-    const size_t k = std::find_if(all.begin(), all.end(), [&](const Plans& x) { return x.architecture == driver.architecture; }) - all.begin();
+    const size_t k =
+        std::find_if(all.begin(), all.end(), [&](const Plans& x) { return x.architecture == driver.architecture; }) -
+        all.begin();
     if (k == all.size())
-      fail(GK_UNAVAILABLE, "it has no kernels for this GPU; build its bundle with --arch sm_%d, and pack it again", driver.architecture);
+      fail(GK_UNAVAILABLE, "it has no kernels for this GPU; build its bundle with --arch sm_%d, and pack it again",
+           driver.architecture);
     network.runner = std::make_unique<Gpu>(driver, std::move(all[k]), held[k]);
     description.backend = "native-cuda", description.device = keep(driver.name);
     verdict.emplace(path, file.header, driver.name);
@@ -105,6 +110,8 @@ struct gk_model {
       sound(members == 1 || !d.output_axes, "outputs");
     }
     sound(!network.factors || count == network.factors->classes, "outputs");
-    sound(!network.tensors || (d.outputs == network.tensors->outputs.size() && d.inputs == network.tensors->inputs.size()), "outputs");
+    sound(!network.tensors ||
+              (d.outputs == network.tensors->outputs.size() && d.inputs == network.tensors->inputs.size()),
+          "outputs");
   }
 };

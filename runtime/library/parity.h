@@ -22,7 +22,8 @@ class Parity {
     judge(golden, measured);
     // A call with one item takes a path of its own.
     std::vector<Measured> alone = measured;
-    for (size_t k = 0; k < cases.size(); k += 5) alone[k] = measure(cases[k], StoredItems::answer(network, {items[k]})[0]);
+    for (size_t k = 0; k < cases.size(); k += 5)
+      alone[k] = measure(cases[k], StoredItems::answer(network, {items[k]})[0]);
     judge(golden, alone);
   }
 
@@ -49,7 +50,8 @@ class Parity {
     const auto complain = [&](const char* what, double value, double limit, int64_t worst) {
       const std::string name(cases[worst]["name"].text());
       char text[400];
-      std::snprintf(text, sizeof text, "%s is %.3g, and may be %.3g; the worst case is %.200s", what, value, limit, name.c_str());
+      std::snprintf(text, sizeof text, "%s is %.3g, and may be %.3g; the worst case is %.200s", what, value, limit,
+                    name.c_str());
       if (complaint.empty()) complaint = text;
     };
     for (size_t k = 0; k < found.size(); k++)

@@ -1,4 +1,4 @@
-// Items in a document, as runtime/packed/items.py writes them: the golden cases, and those that Python gives.
+// The golden cases' items, and those that Python gives, as runtime/backends/native/packed/items.py writes them.
 //
 // Each becomes the struct that a caller would pass, and takes the same path.
 #pragma once
@@ -25,30 +25,13 @@ class StoredItems {
     else if (network.words) decode(network, items, take);
     else
       for (const Node* item : items) {
-        std::vector<gk_tensor> inputs;
-        for (const Node& each : item->list()) inputs.push_back(tensor(each));
+        const std::vector<gk_tensor> inputs = tensors(*item);
         network.answer(inputs.data(), inputs.size(), [](Sizes) {}, take);
       }
     return answers;
   }
 
- private:
-  std::deque<std::string> texts;
-  std::deque<std::vector<const char*>> names;
-  std::deque<std::vector<gk_factors>> factors;
-
-  static gk_rows rows(const Node& values, int64_t count) {
-    const Span<double> found = values.array<double>();
-    sound(count ? found.size % count == 0 : !found.size, "cases");
-    return found.size ? gk_rows{found.data, size_t(found.size / count)} : gk_rows{};
-  }
-
-  gk_labels labels(const Node& given, size_t count) {
-    if (!given) return {};
-    std::vector<const char*>& own = names.emplace_back();
-    for (const Node& name : given.list()) own.push_back(texts.emplace_back(name.text()).c_str());
-    return sound(own.size() == count, "cases"), gk_labels{nullptr, own.data()};
-  }
+  // These point into the document, and into this object.
 
   gk_graph graph(const Node& item) {
     const Span<int32_t> edges = item["edges"].array<int32_t>();
@@ -71,11 +54,34 @@ class StoredItems {
     return {n, types.size(), types.data(), rows(item["variable_features"], n)};
   }
 
-  static gk_tensor tensor(const Node& item) {
-    const std::vector<int32_t> shape = item["shape"].array<int32_t>();
-    sound(shape.size() <= GK_MOST_DIMENSIONS, "cases");
-    gk_tensor found{const_cast<float*>(item["values"].array<float>(Sizes{}.rows(shape)).data), GK_FLOAT32, shape.size(), {}, 0};
-    return std::copy(shape.begin(), shape.end(), found.shape), found;
+  static std::vector<gk_tensor> tensors(const Node& item) {
+    std::vector<gk_tensor> found;
+    for (const Node& own : item.list()) {
+      const std::vector<int32_t> shape = own["shape"].array<int32_t>();
+      sound(shape.size() <= GK_MOST_DIMENSIONS, "cases");
+      const float* values = own["values"].array<float>(Sizes{}.rows(shape)).data;
+      found.push_back({const_cast<float*>(values), GK_FLOAT32, shape.size(), {}, 0});
+      std::copy(shape.begin(), shape.end(), found.back().shape);
+    }
+    return found;
+  }
+
+ private:
+  std::deque<std::string> texts;
+  std::deque<std::vector<const char*>> names;
+  std::deque<std::vector<gk_factors>> factors;
+
+  static gk_rows rows(const Node& values, int64_t count) {
+    const Span<double> found = values.array<double>();
+    sound(count ? found.size % count == 0 : !found.size, "cases");
+    return found.size ? gk_rows{found.data, size_t(found.size / count)} : gk_rows{};
+  }
+
+  gk_labels labels(const Node& given, size_t count) {
+    if (!given) return {};
+    std::vector<const char*>& own = names.emplace_back();
+    for (const Node& name : given.list()) own.push_back(texts.emplace_back(name.text()).c_str());
+    return sound(own.size() == count, "cases"), gk_labels{nullptr, own.data()};
   }
 
   // Plain words go together. One that has messages gets a single round from them.
@@ -86,7 +92,8 @@ class StoredItems {
     const auto flush = [&] { network.decode(waiting.data(), nullptr, waiting.size() / bits, take), waiting.clear(); };
     for (const Node* item : items) {
       const Span<float> llr = (*item)["llr"].array<float>(bits);
-      if (const Node& messages = (*item)["messages"]) flush(), network.decode(llr.data, messages.array<float>(network.runner->edges).data, 1, take);
+      if (const Node& messages = (*item)["messages"])
+        flush(), network.decode(llr.data, messages.array<float>(network.runner->edges).data, 1, take);
       else waiting.insert(waiting.end(), llr.begin(), llr.end());
     }
     flush();

@@ -13,7 +13,8 @@ class Verdict {
  public:
   Verdict(const char* path, const PackedFile::Header& header, std::string device) {
     for (char& letter : device) letter = std::strchr("/ ", letter) ? '_' : letter;
-    const std::string name = "graphkiln-" + std::to_string(header.crc) + "-" + std::to_string(header.length) + "-" + device + ".failed";
+    const std::string name =
+        "graphkiln-" + std::to_string(header.crc) + "-" + std::to_string(header.length) + "-" + device + ".failed";
     if (const std::unique_ptr<char, void (*)(void*)> whole(realpath(path, nullptr), std::free); whole)
       files.push_back(std::string(whole.get(), std::strrchr(whole.get(), '/')) + "/." + name);
     const char *cache = std::getenv("GRAPHKILN_CACHE"), *home = std::getenv("HOME");
@@ -31,8 +32,10 @@ class Verdict {
   }
 
   [[noreturn]] static void refuse(const char* reason) {
-    fail(GK_UNAVAILABLE, "it has failed verification on this kind of device (%s); use another backend, or mend the cause "
-         "and verify it again", reason);
+    fail(GK_UNAVAILABLE,
+         "it has failed verification on this kind of device (%s); use another backend, or mend the cause "
+         "and verify it again",
+         reason);
   }
 
   void note_failure(const char* reason) const {

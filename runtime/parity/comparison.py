@@ -71,13 +71,19 @@ def reach_of(codec: Codec, spread: np.ndarray, case: Case) -> float:
     return float((np.abs(case.expected - codec.offset(case.item)) / spread_of(codec, spread, case)).max())
 
 
-def compare(codec: Codec, spread: np.ndarray, case: Case, outputs: np.ndarray) -> Deviation:
+def unit_of(codec: Codec, spread: np.ndarray, case: Case) -> np.ndarray:
+    """That in which the case's errors are measured."""
     # Rounding grows with the outputs, so an invented case gets as much more room as it is larger than any real one.
     room, spread = reach_of(codec, spread, case) / case.reach if case.reach else 1, spread_of(codec, spread, case)
     unit = spread * max(1, room)
     if case.edge:
         size = np.abs((case.expected - codec.offset(case.item)) / codec.scale).max() * np.abs(codec.scale)
         unit = np.where(size > FAR_LARGER * spread, np.maximum(size, unit), unit)
+    return unit
+
+
+def compare(codec: Codec, spread: np.ndarray, case: Case, outputs: np.ndarray) -> Deviation:
+    unit = unit_of(codec, spread, case)
     finite = np.isfinite(outputs)
     errors = np.where(finite, np.abs(np.where(finite, outputs, 0) - case.expected) / unit, np.inf)
     wanted, margin = codec.decide(case.expected)

@@ -19,6 +19,10 @@ _GROSS_ERROR = 0.25
 _AS_AT_EXPORT, _GROSSLY_MORE = 2, 4
 # A model counts as trained if one of its errors is under this share of the trivial answer's.
 _TRAINED = 0.9
+AS_AT_EXPORT_RULE = (
+    f"rounding as at export, where it passed on the data: a mean error under {_LARGEST_MEAN_ERROR:.0%} of the outputs' "
+    f"standard deviation, or under {_AS_AT_EXPORT} times that at export"
+)
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,18 @@ def as_at_export(precision: str, cases: Sequence[Case]) -> bool:
     return bool(cases) and all(precision in case.rounding for case in cases)
 
 
+def gross_error(at_export: float) -> float:
+    """The mean error of one case that rounding cannot explain."""
+    return max(_GROSS_ERROR, _GROSSLY_MORE * at_export)
+
+
+def mean_error_allowed(at_export: float, *, few: bool) -> float:
+    """On all typical cases, or on the few that `load` tries."""
+    if few:
+        return _GROSSLY_MORE * max(_LARGEST_MEAN_ERROR, at_export)
+    return max(_LARGEST_MEAN_ERROR, _AS_AT_EXPORT * at_export)
+
+
 def wrong_cases(precision: str, deviations: Sequence[Deviation], *, one_bucket: bool) -> Iterator[Deviation]:
     """The cases that fail by themselves."""
     if precision == "fp32":
@@ -55,7 +71,7 @@ def wrong_cases(precision: str, deviations: Sequence[Deviation], *, one_bucket: 
         return
     if precision == "int8":  # It is calibrated on the data, and may saturate on what is unlike that.
         deviations = [d for d in deviations if d.worst == np.inf or not d.case.invented or precision in d.case.rounding]
-    allowed = (max(_GROSS_ERROR, _GROSSLY_MORE * d.case.rounding.get(precision, 0)) for d in deviations)
+    allowed = (gross_error(d.case.rounding.get(precision, 0)) for d in deviations)
     gross = [d for d, limit in zip(deviations, allowed, strict=True) if d.errors.mean() > limit]
     most = one_bucket and 2 * len(gross) > len(deviations)
     yield from (d for d in gross if most or d.case.edge or d.worst == np.inf)
@@ -66,13 +82,13 @@ def first_complaint(precision: str, few: Sequence[Deviation]) -> str | None:
     for wrong in wrong_cases(precision, few, one_bucket=True):
         return wrong.describe()
     if as_at_export(precision, [d.case for d in few]):
-        return _worse_than_at_export(precision, few, _GROSSLY_MORE, _GROSSLY_MORE * _LARGEST_MEAN_ERROR)
+        return _worse_than_at_export(precision, few, few=True)
     return None
 
 
-def _worse_than_at_export(precision: str, group: Sequence[Deviation], times: float, least: float) -> str | None:
+def _worse_than_at_export(precision: str, group: Sequence[Deviation], *, few: bool) -> str | None:
     then, error = float(np.mean([d.case.rounding[precision] for d in group])), mean_error(group)
-    if error < max(least, times * then):
+    if error < mean_error_allowed(then, few=few):
         return None
     return f"the mean error is {error:.2%} of the outputs' standard deviation, and at export it was {then:.2%}"
 
@@ -90,10 +106,9 @@ def judge(codec: Codec, precision: str, real: Sequence[Deviation], sizes: Sequen
     complaints, share = [], "of the outputs' standard deviation"
     if as_at_export(precision, [d.case for d in real]):
         for where, group in groups.items():
-            if worse := _worse_than_at_export(precision, group, _AS_AT_EXPORT, _LARGEST_MEAN_ERROR):
+            if worse := _worse_than_at_export(precision, group, few=False):
                 complaints.append(where + worse)
-        rule = f"a mean error under {_LARGEST_MEAN_ERROR:.0%} {share}, or under {_AS_AT_EXPORT} times that at export"
-        return Verdict(f"rounding as at export, where it passed on the data: {rule}", complaints)
+        return Verdict(AS_AT_EXPORT_RULE, complaints)
 
     if excuse := _why_not_task_error(codec, real):
         for where, group in groups.items():

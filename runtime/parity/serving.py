@@ -10,16 +10,23 @@ from graphkiln.runtime.backends import BACKENDS, open_chosen
 from graphkiln.runtime.backends.base import Backend
 from graphkiln.runtime.backends.cpu import cpu_kind
 from graphkiln.runtime.backends.cuda.presence import gpu_kind, is_stand_in
+from graphkiln.runtime.backends.native.packed.backend import Packed
+from graphkiln.runtime.backends.native.packed.file import PackedFile, open_packed
 from graphkiln.runtime.errors import PassedOver
 from graphkiln.runtime.parity.audit import installed
 from graphkiln.runtime.parity.check import ParityReport, deviations
 from graphkiln.runtime.parity.criteria import first_complaint
 from graphkiln.runtime.parity.readings import require_same_readings
-from graphkiln.runtime.store.bundle import Bundle
-from graphkiln.runtime.store.manifest import NAME, sha256
+from graphkiln.runtime.store.bundle import Bundle, open_bundle
+from graphkiln.runtime.store.manifest import NAME, is_packed, sha256
 from graphkiln.runtime.store.notes import Note, read_notes, write_note
 
-_FEW_CASES = 4
+FEW_CASES = 4
+
+
+def open_to_serve(path: str | os.PathLike[str]) -> Bundle:
+    """A bundle, or a packed file."""
+    return open_packed(path) if is_packed(Path(path)) else open_bundle(path)
 
 
 def open_backend(
@@ -30,6 +37,9 @@ def open_backend(
     engine_dir: str | os.PathLike[str] | None = None,
 ) -> Backend:
     require_same_readings(bundle)
+    if isinstance(bundle, PackedFile):
+        bundle.allow(engine_dir=engine_dir)
+        return Packed(bundle, name, precision, threads)
     return open_chosen(bundle, name, precision, threads, engine_dir, _admit)
 
 
@@ -57,7 +67,7 @@ def _admit(backend: Backend) -> None:
             )
     if any(note.software == passed.software for note in notes):
         return
-    cases, spread = bundle.cases(_FEW_CASES), np.array(bundle.manifest.spread)
+    cases, spread = bundle.cases(FEW_CASES), np.array(bundle.manifest.spread)
     found = deviations(backend, cases, spread) + deviations(backend, cases[:1], spread)  # One item has its own path.
     if complaint := first_complaint(backend.precision, found):
         raise PassedOver(f"it answers golden cases wrongly {where} ({complaint}); use another backend or precision")

@@ -12,17 +12,20 @@ from graphkiln.runtime.backends import ALL, BACKENDS, NotRun, open_each
 from graphkiln.runtime.backends.base import Backend
 from graphkiln.runtime.backends.cpu import cpu_name
 from graphkiln.runtime.backends.native.cuda.library import import_triton
+from graphkiln.runtime.backends.native.packed.file import PackedFile, open_packed
 from graphkiln.runtime.errors import BackendUnavailable, InputError
 from graphkiln.runtime.parity.audit import GOLDEN_CASES, Audit, audit
 from graphkiln.runtime.parity.check import ParityReport, check_parity
 from graphkiln.runtime.parity.failure import Failure
 from graphkiln.runtime.parity.fingerprints import Fingerprints
+from graphkiln.runtime.parity.packed import check_packed, open_each_packed
 from graphkiln.runtime.parity.readings import other_readings
 from graphkiln.runtime.parity.serving import note_report
 from graphkiln.runtime.progress import Report, silent
 from graphkiln.runtime.readers.text.records import ReadOptions
 from graphkiln.runtime.schema import unknown
 from graphkiln.runtime.store.bundle import Bundle, open_bundle
+from graphkiln.runtime.store.manifest import is_packed
 from graphkiln.runtime.store.verdicts import EMULATION
 
 
@@ -65,7 +68,7 @@ def verify(
     original: object = None,
     against: str | os.PathLike[str] | None = None,
 ) -> Verification:
-    """Check a bundle against its golden cases: by default on every backend and precision that can run here.
+    """Check a bundle or a packed file against its golden cases: by default on all that can run it here.
 
     What fails is refused by `load` on this kind of device, until it passes.
     It fails if a backend in `require` did not run. `budget` replaces the one that it was exported with.
@@ -79,7 +82,9 @@ def verify(
     """
     if data is not None and not (data := Path(data) if isinstance(data, str | os.PathLike) else list(data)):
         raise InputError("data holds no items; give at least one")
-    bundle, file, other = open_to_verify(Path(path), None if against is None else Path(against))
+    bundle, file, other = open_to_verify(
+        Path(path), None if against is None else Path(against), data=data, module=original
+    )
     backends = backends_to_verify(bundle, backend, precision, threads, engine_dir, emulate=emulate, file=file)
     if data is None and original is None and other is None:
         return verify_each(bundle, backends, golden_check(bundle, budget), require, file=file)
@@ -88,8 +93,14 @@ def verify(
     return verify_each(bundle, backends, check, require, references.describe_reference(other, data), file=file)
 
 
-def open_to_verify(path: Path, against: Path | None) -> tuple[Bundle, Path | None, Path | None]:
-    """The bundle; one ONNX file to check in its place; and another model whose answers count as right."""
+def open_to_verify(path: Path, against: Path | None, **others: object) -> tuple[Bundle, Path | None, Path | None]:
+    """The bundle; one file to check in its place; and another model whose answers count as right.
+
+    The `others` are references that the user has given too.
+    """
+    if is_packed(path):
+        (packed := open_packed(path)).allow(against=against, **others)
+        return packed, path, None
     if path.suffix.lower() != ".onnx" or path.is_dir():
         return open_bundle(path), None, against
     if against is None:
@@ -98,6 +109,9 @@ def open_to_verify(path: Path, against: Path | None) -> tuple[Bundle, Path | Non
 
 
 def golden_check(bundle: Bundle, budget: float | None) -> Callable[[Backend], ParityReport]:
+    if isinstance(bundle, PackedFile):
+        bundle.allow(budget=budget)
+        return check_packed
     cases, fingerprints = bundle.cases(), Fingerprints(bundle.path)
 
     def check(backend: Backend) -> ParityReport:
@@ -120,6 +134,10 @@ def backends_to_verify(
     file: Path | None = None,
 ) -> Iterator[Backend | NotRun]:
     """No CPU backend shows what a GPU makes of an fp16 or bf16 file, so "all" includes the emulation."""
+    if isinstance(bundle, PackedFile):
+        bundle.allow(engine_dir=engine_dir, emulate=emulate)
+        yield from open_each_packed(bundle, name, precision, threads)
+        return
     if file:
         yield _single_file(bundle, file, name, precision, threads, emulate=emulate)
         return

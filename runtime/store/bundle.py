@@ -79,7 +79,7 @@ class Bundle:
     def require_unchanged(self) -> None:
         """Files are read when they are first needed, and by then a newer export may stand in their place."""
         for file, stamp in self.stamps.items():
-            if _stamp(file) != stamp:
+            if stamp_of(file) != stamp:
                 raise InputError(f"{file} was replaced or removed after the bundle was loaded; load it again")
 
     def checkpoint_manifest(self) -> CheckpointManifest:
@@ -194,7 +194,7 @@ def open_bundle(path: str | os.PathLike[str]) -> Bundle:
     """Read a bundle's manifest, and check every file against it."""
     path = Path(path).resolve()  # The working folder may change, and a link may move on to the next release.
     patterns = ORIGINS, *(f"{folder}/[!.]*" for folder in (CHECKPOINT, "onnx", "program"))
-    stamps = {file: _stamp(file) for pattern in patterns for file in path.glob(pattern)}
+    stamps = {file: stamp_of(file) for pattern in patterns for file in path.glob(pattern)}
     manifest, files = read_manifest(path, "bundle", BundleManifest)
     with located(path / NAME):
         codec = load_codec(manifest.codec)
@@ -209,7 +209,7 @@ def open_bundle(path: str | os.PathLike[str]) -> Bundle:
     return Bundle(path, manifest, codec, digest, stamps)
 
 
-def _stamp(file: Path) -> Stamp:
+def stamp_of(file: Path) -> Stamp:
     try:
         found = file.stat()
     except OSError:

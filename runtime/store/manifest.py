@@ -17,6 +17,7 @@ SEAL = "sha256"
 MODULE = "module"
 WEIGHTS = "weights.safetensors"
 VERSIONS = {"checkpoint": 3, "bundle": 3, "engines": 1, "training state": 1, "triton model": 1}
+PACKED_MAGIC = b"graphkiln packed"
 _REMEDY = "copy it again, or make it anew"
 
 
@@ -44,6 +45,14 @@ def seal_of(content: dict[str, Any]) -> str:
     return hashlib.sha256(
         json.dumps({key: value for key, value in content.items() if key != SEAL}).encode()
     ).hexdigest()
+
+
+def is_packed(path: Path) -> bool:
+    """Or its name says that it should be."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as stream:
+        return stream.read(len(PACKED_MAGIC)) == PACKED_MAGIC or path.suffix.lower() == ".gk"
 
 
 def is_ours(folder: Path) -> bool:
@@ -110,6 +119,8 @@ def read_manifest(folder: Path, kind: str, body: type[T], *, check: bool = True)
 def _open(folder: Path) -> tuple[str, dict[str, Any]]:
     if not folder.exists():
         raise InputError(f"{folder} does not exist; check the path")
+    if is_packed(folder):
+        raise InputError(f"{folder} is a packed file, which serves only `predict` and `verify`; give its bundle")
     file = folder / NAME
     if not file.is_file():
         raise InputError(f"{folder} has no {NAME}; give the folder that `graphkiln train`, `import` or `export` wrote")

@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from graphkiln.export.capture.raising import raise_program
 from graphkiln.runtime import BackendUnavailable, FactorGraph, Graph, InputError, load
-from graphkiln.runtime.backends import _ranking
+from graphkiln.runtime.backends import ranking
 from graphkiln.runtime.backends.native.cpu.machine import Machine
 from graphkiln.runtime.backends.native.cpu.variants import best_variant
 from graphkiln.runtime.items.graphical_model import GraphicalModel
@@ -212,7 +212,7 @@ def test_measured_speeds_overrule_the_assumed_ones(graph_bundle, tmp_path):
     (tmp_path / "built").mkdir()
     key = EngineKey("inductor-cpu", "", "", "fp32", bundle.digest)
     write_manifest(tmp_path / "built", "engines", EnginesManifest(key, {}, speeds, {}))
-    assert _ranking(bundle, "fp32", tmp_path)[-3:] == ["onnxruntime-cpu", "inductor-cpu", "native-cpu"]
+    assert ranking(bundle, "fp32", tmp_path)[-3:] == ["onnxruntime-cpu", "inductor-cpu", "native-cpu"]
 
 
 def test_an_assumed_speed_does_not_outrank_a_measured_engine(graph_bundle, tmp_path):
@@ -220,4 +220,4 @@ def test_an_assumed_speed_does_not_outrank_a_measured_engine(graph_bundle, tmp_p
     (tmp_path / "built").mkdir()
     key = EngineKey("tensorrt", "", "", "fp32", bundle.digest)
     write_manifest(tmp_path / "built", "engines", EnginesManifest(key, {}, speeds, {}))
-    assert _ranking(bundle, "fp32", tmp_path)[:2] == ["tensorrt", "native-cpu"]
+    assert ranking(bundle, "fp32", tmp_path)[:2] == ["tensorrt", "native-cpu"]

@@ -24,7 +24,8 @@ from graphkiln.tools.options import with_reading_flags
 
 # Each has a file here, and imports PyTorch only when it runs, so that the others start fast and work without it.
 _COMMANDS = (
-    "demo train import_ export build verify compare predict evaluate bench inspect doctor distinguish solve triton onnx"
+    "demo train import_ export build verify compare predict evaluate bench inspect doctor distinguish solve "
+    "triton onnx pack"
 )
 _EXTRAS = {
     "torch": "train",

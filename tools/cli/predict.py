@@ -16,10 +16,9 @@ from typer import Argument, Option
 
 from graphkiln.runtime.errors import GraphkilnError, InputError
 from graphkiln.runtime.model import Model, attempts, stream
-from graphkiln.runtime.parity.serving import open_backend
+from graphkiln.runtime.parity.serving import open_backend, open_to_serve
 from graphkiln.runtime.readers.text.records import Record, allow_flags
 from graphkiln.runtime.store.atomic import check_target, publish
-from graphkiln.runtime.store.bundle import open_bundle
 from graphkiln.runtime.tasks.codec import Codec
 from graphkiln.runtime.tasks.decoding.codec import DecoderCodec, Presented, SumProductCodec
 from graphkiln.runtime.tasks.motion.codec import MotionCodec
@@ -37,7 +36,7 @@ class OnError(StrEnum):
 
 
 def predict(
-    bundle: flags.BundlePath,
+    bundle: Annotated[Path, Argument(metavar="BUNDLE", help="A bundle, or a file that `pack` wrote.")],
     file: Annotated[Path, Argument(metavar="INPUT", help="Graphs, molecules, factor graphs, words, clips or tensors.")],
     out: Annotated[
         Path | None, Option(help="CSV, or .jsonl, .npy, .npz or .bvh by suffix; by default CSV on stdout.")
@@ -70,7 +69,7 @@ def predict(
     """Answer every item of INPUT, in order. After an error nothing is written."""
     if out:
         check_target(out, force=force, folder=False, inputs=[file, bundle, evidence])
-    opened = open_bundle(bundle)
+    opened = open_to_serve(bundle)
     skipping, counts = on_error is OnError.SKIP, Counter[str]()
     codec = _presenting(opened.codec, flags.given(soft=soft, info_bits=info_bits))
     write = writer_for(out, codec, skipping=skipping, keep=keep_columns, jsonl=json)

@@ -47,7 +47,7 @@ def show_verification(result: Verification) -> None:
 
 
 def verify(
-    bundle: Annotated[Path, Argument(metavar="BUNDLE", help="A bundle, or a file that `onnx` wrote.")],
+    bundle: Annotated[Path, Argument(metavar="BUNDLE", help="A bundle, or a file that `onnx` or `pack` wrote.")],
     backend: flags.Backends = ALL,
     require: Annotated[
         list[str] | None, Option(metavar="BACKEND", help="Fail if this backend did not run. Repeatable.")
@@ -88,7 +88,7 @@ def verify(
         return Verification(str(bundle), "failed", (), (error,), audit(None, None, (), {}))
 
     with report_files.reporting_errors(reports, failed), progress() as report:
-        opened, single, against = open_to_verify(bundle, against)
+        opened, single, against = open_to_verify(bundle, against, data=data, module=module or None)
         if data:
             check_data_sample(opened.path, data, options)
         else:

@@ -6,6 +6,8 @@ from functools import cache
 
 from graphkiln.runtime.errors import BackendUnavailable
 
+STAND_IN = "graphkiln stand-in"
+
 
 def require_gpu() -> None:
     if problem := gpu_problem():
@@ -19,7 +21,7 @@ def driver_library() -> ctypes.CDLL:
 
 def is_stand_in() -> bool:
     """Whether the driver is that of `make stand-in`, which simulates a GPU. A pass there is no pass on a GPU."""
-    return not gpu_problem() and gpu_kind() == "graphkiln stand-in"
+    return not gpu_problem() and gpu_kind() == STAND_IN
 
 
 def gpu_kind() -> str:

@@ -35,13 +35,15 @@ class Function {
   Function(const char* name) : name(name) {
     static void* const library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
     if (!library) fail(GK_UNAVAILABLE, "no NVIDIA GPU driver was found; use a machine with a GPU and its driver");
-    const auto find = reinterpret_cast<int (*)(const char*, void*, int, uint64_t, int*)>(dlsym(library, "cuGetProcAddress_v2"));
+    const auto find =
+        reinterpret_cast<int (*)(const char*, void*, int, uint64_t, int*)>(dlsym(library, "cuGetProcAddress_v2"));
     if (!find || find(name, &unchecked, 12000, 0, nullptr) || !unchecked)
       fail(GK_UNAVAILABLE, "the NVIDIA driver lacks %s; upgrade it to one for CUDA 12 or later", name);
   }
 
   void operator()(Arguments... arguments) const {
-    if (const int status = unchecked(arguments...)) fail(GK_UNAVAILABLE, "CUDA's %s failed with error %d", name, status);
+    if (const int status = unchecked(arguments...))
+      fail(GK_UNAVAILABLE, "CUDA's %s failed with error %d", name, status);
   }
 
  private:
@@ -82,7 +84,8 @@ struct Driver {
 
   Driver() {
     if (const int status = init.unchecked(0))
-      fail(GK_UNAVAILABLE, "the NVIDIA driver sees no usable GPU (CUDA error %d); check nvidia-smi and CUDA_VISIBLE_DEVICES", status);
+      fail(GK_UNAVAILABLE,
+           "the NVIDIA driver sees no usable GPU (CUDA error %d); check nvidia-smi and CUDA_VISIBLE_DEVICES", status);
     int major = 0, minor = 0;
     get_device(&device, 0), get_name(name, sizeof name - 1, device);
     get_attribute(&major, MAJOR, device), get_attribute(&minor, MINOR, device);

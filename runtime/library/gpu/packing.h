@@ -23,7 +23,8 @@ class Packing {
   explicit Packing(const Node& own) : most_rows(own["most_rows"].whole(1)) {
     for (const Node& axes : own["slots"].list()) slots.push_back(axes.array<int32_t>());
     const int64_t last = int64_t(slots.size()) - 1;
-    for (const Node& input : own["inputs"].list()) inputs.push_back({input["tensor"].whole(1), input["indexes"].whole(-1, last)});
+    for (const Node& input : own["inputs"].list())
+      inputs.push_back({input["tensor"].whole(1), input["indexes"].whole(-1, last)});
     pairs = own["pairs"].whole(-1, last);
     sound(pairs < 0 || slots[pairs].size() == 2, "slots");
   }
@@ -42,7 +43,8 @@ class Packing {
     for (const Job& job : Span<Job>{jobs.data, std::min(jobs.size, MOST_ITEMS)}) {
       const int64_t own_bands = (side(job) + BAND - 1) / BAND;
       int64_t rows = 0, words = packed.words + BAND_WORDS * own_bands + 1 + 2 * count;
-      for (int64_t k = 0; k < all; k++) k < count ? rows = std::max(rows, sums[k] + need(job, k)) : words += need(job, k);
+      for (int64_t k = 0; k < all; k++)
+        k < count ? rows = std::max(rows, sums[k] + need(job, k)) : words += need(job, k);
       if (words > room || (packed.items && rows > most_rows)) break;
       for (int64_t k = 0; k < all; k++) sums[k] += need(job, k);
       packed = {packed.items + 1, rows, words}, bands += own_bands;
@@ -63,7 +65,8 @@ class Packing {
         const Table given = job.inputs[tensor];
         int32_t* const to = buffer + std::exchange(sums[k], sums[k] + given.rows);
         if (given.rows) std::memcpy(to, given.data, 4 * given.rows);
-        for (int64_t row = 0, first = indexes < 0 ? 0 : sums[indexes]; first && row < given.rows; row++) to[row] += first;
+        for (int64_t row = 0, first = indexes < 0 ? 0 : sums[indexes]; first && row < given.rows; row++)
+          to[row] += first;
       }
       for (int64_t i = 0, n = side(job); i < n; i += BAND) write(bands_at, n, sums[pairs], i);
       write(records_at, 0);

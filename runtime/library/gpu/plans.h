@@ -13,8 +13,11 @@ struct Kernel {
   const bool chained;  // Whether it may start while the launch before it runs.
 
   explicit Kernel(const Node& own)
-      : name(own["name"].text()), code(own["code"].array<char>().begin(), own["code"].array<char>().end()),
-        shared_bytes(own["shared"].whole()), parameters(own["parameters"].whole(0, 4096)), chained(own["chained"].truth()) {}
+      : name(own["name"].text()),
+        code(own["code"].array<char>().begin(), own["code"].array<char>().end()),
+        shared_bytes(own["shared"].whole()),
+        parameters(own["parameters"].whole(0, 4096)),
+        chained(own["chained"].truth()) {}
 };
 
 struct Launch {
@@ -64,8 +67,10 @@ struct Plans {
         entry_of(own["entry_of"].array<int32_t>()), entries(own["entries"].whole_or(0)), bits(own["bits"].whole_or(0)),
         batch(own["batch"].whole(1, Packing::MOST_ITEMS)) {
     for (const Node& kernel : own["kernels"].list()) kernels.emplace_back(kernel);
-    for (const Node& result : own["results"].list()) results.push_back({result["axes"].array<int32_t>(), result["width"].whole(1)});
-    for (const Node& index : own["grouped"].list()) grouped.push_back({index["axes"].array<int32_t>(), index["groups"].array<int32_t>()});
+    for (const Node& result : own["results"].list())
+      results.push_back({result["axes"].array<int32_t>(), result["width"].whole(1)});
+    for (const Node& index : own["grouped"].list())
+      grouped.push_back({index["axes"].array<int32_t>(), index["groups"].array<int32_t>()});
     if (own["packing"]) packing.emplace(own["packing"]);
     for (const int32_t entry : entry_of) sound(0 <= entry && entry < entries, "entries");
     sound(4 + std::max(bits * batch, bits + entries) <= words && bits * batch <= outputs, "buffers");

@@ -82,7 +82,8 @@ class Gpu : public Runner {
   template <class Work>
   void with_a_worker(const Work& work) {
     const cuda::Context::Current current(context);
-    workers.lend([&] { return std::make_unique<Worker>(context, plans); }, [&](Worker& worker) { return work(worker), true; });
+    workers.lend([&] { return std::make_unique<Worker>(context, plans); },
+                 [&](Worker& worker) { return work(worker), true; });
   }
 
   const Plan& launch(Worker& worker, const Packed& packed) const {
@@ -102,14 +103,19 @@ class Gpu : public Runner {
       driver.upload(worker.input, worker.packed, size_t{16} << log_rows, worker.lane.stream);
       for (const Launch& own : plan.launches) {
         const Kernel& kernel = plans.kernels[own.kernel];
-        std::vector<uint64_t> values(kernel.parameters);  // The last are Triton's own, for scratch that these do not use.
+        std::vector<uint64_t> values(
+            kernel.parameters);  // The last are Triton's own, for scratch that these do not use.
         std::vector<void*> pointers;
         for (size_t k = 0; k < own.spaces.size(); k++) values[k] = spaces[own.spaces[k]] + own.offsets[k];
         for (size_t k = 0; k < own.numbers.size(); k++) std::memcpy(&values[own.spaces.size() + k], &own.numbers[k], 4);
         for (uint64_t& value : values) pointers.push_back(&value);
         const cuda::LaunchAttribute early{cuda::STARTS_EARLY, {1}};
-        cuda::LaunchConfig config{{}, {uint32_t(32 * own.warps), 1, 1}, uint32_t(kernel.shared_bytes), worker.lane.stream,
-                                  &early, kernel.chained && &own > plan.launches.data()};
+        cuda::LaunchConfig config{{},
+                                  {uint32_t(32 * own.warps), 1, 1},
+                                  uint32_t(kernel.shared_bytes),
+                                  worker.lane.stream,
+                                  &early,
+                                  kernel.chained && &own > plan.launches.data()};
         std::copy_n(own.grid.begin(), 3, config.grid);
         driver.launch(&config, functions[own.kernel], pointers.data(), nullptr);
       }
@@ -148,7 +154,8 @@ class Gpu : public Runner {
       for (const auto& [axes, of] : plans.grouped) {
         rows = sizes.rows(axes), groups = sizes.rows(of);
         int32_t* const members = spans + 2 * groups;
-        for (int64_t row = 0; row < rows && groups; row++) sound(uint32_t(index[row]) < groups, "indices"), spans[2 * index[row] + 1]++;
+        for (int64_t row = 0; row < rows && groups; row++)
+          sound(uint32_t(index[row]) < groups, "indices"), spans[2 * index[row] + 1]++;
         for (int32_t k = 0, end = 0; k < groups; k++) spans[2 * k] = end += spans[2 * k + 1];
         for (int64_t row = rows; row-- && groups;) members[--spans[2 * index[row]]] = row;
         *table++ = {spans, 2 * groups}, *table++ = {members, rows};

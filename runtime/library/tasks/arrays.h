@@ -36,7 +36,9 @@ struct Matrix {
     return item_size == 8 ? read<int64_t>(row, column) : read<int32_t>(row, column);
   }
   double real(int64_t row, int64_t column) const {
-    return type == 'd' ? read<double>(row, column) : type == 'f' ? read<float>(row, column) : double(whole(row, column));
+    return type == 'd'   ? read<double>(row, column)
+           : type == 'f' ? read<float>(row, column)
+                         : double(whole(row, column));
   }
   double finite(const char* name, int64_t row, int64_t column) const {
     const double x = real(row, column);
@@ -57,8 +59,8 @@ struct Scaling {
 
   template <class T>
   void apply(const char* name, const Matrix& values, int64_t row, T* to) const {
-    REQUIRE(values.columns == width(), "the model takes %s of width %lld, and these have %lld", name, (long long)width(),
-            (long long)values.columns);
+    REQUIRE(values.columns == width(), "the model takes %s of width %lld, and these have %lld", name,
+            (long long)width(), (long long)values.columns);
     for (int64_t c = 0; c < width(); c++) to[c] = (values.finite(name, row, c) - mean[c]) / deviation[c] + 0.0;
   }
 };
@@ -72,8 +74,8 @@ struct Limit {
       : counts(limit["counts"].text()), least(limit["least"].whole()), most(limit["most"].whole()) {}
 
   int32_t held(uint64_t size) const {
-    REQUIRE(size >= uint64_t(least), "the item has %llu %s, and the model needs at least %lld", (unsigned long long)size,
-            counts.c_str(), (long long)least);
+    REQUIRE(size >= uint64_t(least), "the item has %llu %s, and the model needs at least %lld",
+            (unsigned long long)size, counts.c_str(), (long long)least);
     REQUIRE(size <= uint64_t(most), "the item has %llu %s, and the model holds at most %lld; export it again with %s",
             (unsigned long long)size, counts.c_str(), (long long)most,
             least == most ? "examples of several sizes" : "a larger --max-nodes");

@@ -28,16 +28,18 @@ class FactorEncoder {
     REQUIRE(graph.factors || !graph.num_types, "num_types is %zu, and factors is NULL", graph.num_types);
     const Span<gk_factors> given{graph.factors, int64_t(std::min(graph.num_types, types.size() + 1))};
     for (const gk_factors& own : given) {
-      REQUIRE(own.type && std::count(names.begin(), names.end(), own.type), "unknown factor type '%.80s'; choose from %s",
-              own.type ? own.type : "", listed(names).c_str());
+      REQUIRE(own.type && std::count(names.begin(), names.end(), own.type),
+              "unknown factor type '%.80s'; choose from %s", own.type ? own.type : "", listed(names).c_str());
       for (const gk_factors* earlier = given.data; earlier < &own; earlier++)
         REQUIRE(std::strcmp(earlier->type, own.type), "the type '%s' is given twice; join its factors", own.type);
     }
     out.sizes.assign(1 + SIZES * types.size(), n), out.tensors.resize(1 + TENSORS * types.size());
     masked(features, "variable_features", graph.variable_features, n, out.tensors[0].reals);
     for (size_t k = 0; k < types.size(); k++) try {
-      const gk_factors* own = std::find_if(given.begin(), given.end(), [&](const gk_factors& x) { return names[k] == x.type; });
-      encode(types[k], own == given.end() ? gk_factors{} : *own, n, &out.sizes[1 + SIZES * k], &out.tensors[1 + TENSORS * k], room);
+        const gk_factors* own =
+            std::find_if(given.begin(), given.end(), [&](const gk_factors& x) { return names[k] == x.type; });
+        encode(types[k], own == given.end() ? gk_factors{} : *own, n, &out.sizes[1 + SIZES * k],
+               &out.tensors[1 + TENSORS * k], room);
     } catch (const Failure& failure) {
       fail(failure.status, "the factors '%s': %s", names[k].c_str(), failure.message);
     }
@@ -85,7 +87,8 @@ class FactorEncoder {
   }
 
   // The edges are listed by their positions.
-  void encode(const Type& type, const gk_factors& own, int32_t n, int32_t* sizes, Encoded::Tensor* out, Room& room) const {
+  void encode(const Type& type, const gk_factors& own, int32_t n, int32_t* sizes, Encoded::Tensor* out,
+              Room& room) const {
     const int32_t largest = check_scopes(type, own, n, room), count = own.count, width = type.edge_features.width();
     const Matrix edge_features = Matrix::of(own.edge_features, room.starts.back(), "edge_features");
     masked(type.features, "features", own.features, count, out[FEATURES].reals);
@@ -98,9 +101,11 @@ class FactorEncoder {
         if (position >= own.arities[f]) continue;
         out[EDGE_FACTOR].wholes.push_back(f), out[EDGE_VARIABLE].wholes.push_back(own.variables[at]);
         out[EDGE_POSITION].wholes.push_back(position);
-        type.edge_features.apply("edge_features", edge_features, at, out[EDGE_ROWS].reals.data() + int64_t(edge) * width);
+        type.edge_features.apply("edge_features", edge_features, at,
+                                 out[EDGE_ROWS].reals.data() + int64_t(edge) * width);
         for (int32_t other = start; pairs && other < room.starts[f + 1]; other++)
-          if (other != at) out[PAIR_EDGE].wholes.push_back(edge), out[PAIR_VARIABLE].wholes.push_back(own.variables[other]);
+          if (other != at)
+            out[PAIR_EDGE].wholes.push_back(edge), out[PAIR_VARIABLE].wholes.push_back(own.variables[other]);
         edge++;
       }
     sizes[FACTORS] = std::max(1, count), sizes[EDGES] = edge, sizes[PAIRS] = out[PAIR_EDGE].wholes.size();

@@ -24,14 +24,16 @@ class Vocabulary {
   int64_t size() const { return names.size(); }
 
   int64_t slot(const Matrix& labels, int64_t k) const {
-    REQUIRE(labels || !size(), "the model needs %s_labels (%s), and the graph has none; add them", owner, listed(names).c_str());
+    REQUIRE(labels || !size(), "the model needs %s_labels (%s), and the graph has none; add them", owner,
+            listed(names).c_str());
     if (!labels) return 0;
     char room[256];
     const std::string_view label = text_of(labels, k, room);
     if (const auto found = slots.find(label); found != slots.end()) return found->second;
-    REQUIRE(size() || label == "0", "the graph has %s_labels, which the model never saw and would drop; leave them out", owner);
-    REQUIRE(!size(), "unknown %s label %.*s; the model knows %s", owner, int(std::min<size_t>(label.size(), 80)), label.data(),
-            listed(names).c_str());
+    REQUIRE(size() || label == "0", "the graph has %s_labels, which the model never saw and would drop; leave them out",
+            owner);
+    REQUIRE(!size(), "unknown %s label %.*s; the model knows %s", owner, int(std::min<size_t>(label.size(), 80)),
+            label.data(), listed(names).c_str());
     return 0;
   }
 
@@ -157,7 +159,8 @@ class GraphEncoder {
   bool finish(const float* raw, int64_t count, const double* offsets, double* answers) const {
     bool finite = true;
     for (int64_t k = 0; k < count; k += outputs())
-      for (int64_t c = 0; c < outputs(); c++) finite &= std::isfinite(answers[k + c] = offsets[c] + raw[k + c] * scale[c]);
+      for (int64_t c = 0; c < outputs(); c++)
+        finite &= std::isfinite(answers[k + c] = offsets[c] + raw[k + c] * scale[c]);
     return finite;
   }
 
@@ -177,8 +180,12 @@ class GraphEncoder {
       }
       bool same = edge_labels.slot(graph.edge_labels, k) == edge_labels.slot(graph.edge_labels, first);
       for (int64_t c = 0; c < graph.edge_features.columns; c++)
-        same &= graph.edge_features.finite("edge_features", k, c) == graph.edge_features.finite("edge_features", first, c);
-      REQUIRE(same, "the edge (%lld, %lld) is listed with different labels or features; graphs are undirected, so give it one value", u, v);
+        same &=
+            graph.edge_features.finite("edge_features", k, c) == graph.edge_features.finite("edge_features", first, c);
+      REQUIRE(same,
+              "the edge (%lld, %lld) is listed with different labels or features; graphs are undirected, so give it "
+              "one value",
+              u, v);
     }
   }
 
@@ -204,11 +211,14 @@ class GraphEncoder {
   }
 
   void measure(const GraphView& graph, std::vector<double>& at, std::vector<float>& distance) const {
-    REQUIRE(graph.positions || !distances, "the model needs the nodes' coordinates, and the graph has no positions; add them");
-    REQUIRE(!graph.positions || distances, "the graph has positions, which the model never saw and would drop; leave them out");
+    REQUIRE(graph.positions || !distances,
+            "the model needs the nodes' coordinates, and the graph has no positions; add them");
+    REQUIRE(!graph.positions || distances,
+            "the graph has positions, which the model never saw and would drop; leave them out");
     const int64_t n = distances ? graph.n : 0, dimensions = graph.positions.columns;
     at.resize(n * dimensions), distance.assign(n * n, 0);
-    for (int64_t k = 0; k < n * dimensions; k++) at[k] = graph.positions.finite("positions", k / dimensions, k % dimensions);
+    for (int64_t k = 0; k < n * dimensions; k++)
+      at[k] = graph.positions.finite("positions", k / dimensions, k % dimensions);
     for (int64_t i = 0; i < n; i++)
       for (int64_t j = 0; j < i; j++) {
         double sum = 0;

@@ -23,14 +23,15 @@ class Leaf {
 
   // It adds its own to the sizes, of which an unknown one is -1.
   void check_shape(const gk_tensor& x, const std::vector<Limit>& limits, std::vector<int32_t>& sizes) const {
-    REQUIRE(x.dimensions == axes.size() && x.dimensions <= GK_MOST_DIMENSIONS, "%s has %zu dimensions, and must have %zu",
-            name.c_str(), x.dimensions, axes.size());
+    REQUIRE(x.dimensions == axes.size() && x.dimensions <= GK_MOST_DIMENSIONS,
+            "%s has %zu dimensions, and must have %zu", name.c_str(), x.dimensions, axes.size());
     for (size_t k = 0; k < axes.size(); k++) {
       const size_t named = -1 - axes[k];
       sound(axes[k] > 0 || named < sizes.size(), "tensors");
       if (axes[k] < 0 && sizes[named] < 0) sizes[named] = limits[named].held(x.shape[k]);
       const size_t wanted = axes[k] > 0 ? axes[k] : sizes[named];
-      REQUIRE(x.shape[k] == wanted, "dimension %zu of %s is %zu long, and must be %zu", k, name.c_str(), x.shape[k], wanted);
+      REQUIRE(x.shape[k] == wanted, "dimension %zu of %s is %zu long, and must be %zu", k, name.c_str(), x.shape[k],
+              wanted);
     }
   }
 
@@ -89,8 +90,8 @@ class Leaf {
 
   [[noreturn]] void refuse(int64_t k, double value, double high) const {
     REQUIRE(whole, "value %lld of %s is %g, and must be a finite float32", (long long)k, name.c_str(), value);
-    fail(GK_BAD_INPUT, "value %lld of %s is %.10g, and must be a whole number from %.0f to %.0f", (long long)k, name.c_str(),
-         value, least, high);
+    fail(GK_BAD_INPUT, "value %lld of %s is %.10g, and must be a whole number from %.0f to %.0f", (long long)k,
+         name.c_str(), value, least, high);
   }
 
   template <class Use>
@@ -113,7 +114,8 @@ class Leaf {
     const int last = axes.size();
     for (const bool fixed : {true, false})
       for (int k = last; k && count; k--)
-        if ((axes[k - 1] > 0) == fixed) strides[k] = count, count *= lengths[k] = sizes(axes[k - 1]), sound(count <= INT32_MAX, "tensors");
+        if ((axes[k - 1] > 0) == fixed)
+          strides[k] = count, count *= lengths[k] = sizes(axes[k - 1]), sound(count <= INT32_MAX, "tensors");
     for (int64_t k = 0, start = 0; k < count;) {
       for (int64_t j = 0; j < lengths[last]; j++) visit(k++, start + j * strides[last]);
       for (int axis = last - 1; axis > 0 && (start += strides[axis], ++at[axis] == lengths[axis]); axis--)
@@ -128,7 +130,9 @@ class TensorEncoder {
   const std::vector<Leaf> inputs, outputs;
 
   explicit TensorEncoder(const Node& own)
-      : limits(each_of<Limit>(own["sizes"])), inputs(each_of<Leaf>(own["inputs"])), outputs(each_of<Leaf>(own["outputs"])) {}
+      : limits(each_of<Limit>(own["sizes"])),
+        inputs(each_of<Leaf>(own["inputs"])),
+        outputs(each_of<Leaf>(own["outputs"])) {}
 
   // Returns the number of its outputs' values.
   int64_t encode(const gk_tensor* given, size_t count, Encoded& out) const {

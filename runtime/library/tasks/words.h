@@ -65,6 +65,7 @@ class WordEncoder {
     if (!count || !((level /= count) > std::log2(64.) || (level < std::log2(0.2) && count >= 16))) return;
     const double factor = std::exp2(std::nearbyint(std::log2(stops ? 16. : 3.) - level));
     for (int64_t i = 0; i < bits; i++)
-      if (std::abs(llr[i]) < FLT_MAX) llr[i] = std::clamp(stops ? std::nearbyint(llr[i] * factor) : llr[i] * factor, -127., 127.);
+      if (std::abs(llr[i]) < FLT_MAX)
+        llr[i] = std::clamp(stops ? std::nearbyint(llr[i] * factor) : llr[i] * factor, -127., 127.);
   }
 };

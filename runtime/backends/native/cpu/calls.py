@@ -17,7 +17,7 @@ from graphkiln.runtime.program.program import Program, in_order
 from graphkiln.runtime.program.stored import content_key
 from graphkiln.runtime.program.types import Axes, Declined, is_fixed, rows_of
 
-# As in kernels/calls.h.
+# As in kernels/calls.h. Packed files hold these numbers, so a new one goes at the end.
 Kind = IntEnum(
     "Kind",
     "INPUT CONSTANT DIAGONAL POSITION OUTPUT COLOURS DISTINCT FIRST_COLOURS SPREAD TAKE GROUP INDEX "
@@ -69,11 +69,11 @@ class Translation:
         for op in (*self.inputs, *(op for op in program.ops if type(op) not in (o.Input, o.Outputs))):
             found = self._translate(op)
             self.values[op] = found if isinstance(found, Value) else Value(found)
-        self.answers = [Call(Kind.OUTPUT, 0, (self.values[op],)) for op in program.results]
 
-    def described(self) -> dict[str, Any]:
-        """For kernels/calls.h and kernels/weights.h."""
-        calls = in_order(self.answers, lambda call: filter(None, call.reads))
+    def described(self, results: Sequence[o.Op]) -> dict[str, Any]:
+        """The calls that give those, for kernels/calls.h and kernels/weights.h."""
+        answers = [Call(Kind.OUTPUT, 0, (self.values[op],)) for op in results]
+        calls = in_order(answers, lambda call: filter(None, call.reads))
         places = {None: -1} | {call: k for k, call in enumerate(calls)}
         return {
             "calls": [
@@ -102,7 +102,7 @@ class Translation:
             case o.Input():
                 return call(Kind.INPUT, number=1 + self.tensors.index(op.tensor))
             case o.Constant():
-                return call(Kind.CONSTANT, **({"reals": op.values} if width else {"wholes": op.values}))
+                return call(Kind.CONSTANT, reals=op.values) if width else call(Kind.CONSTANT, wholes=op.values)
             case o.Diagonal():
                 return call(Kind.DIAGONAL, axes=self._axes(op.axes))
             case o.Position():

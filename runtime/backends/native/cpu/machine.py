@@ -22,12 +22,13 @@ from graphkiln.runtime.tasks.tensors import Layout, Tensors, TensorSpec, places_
 def described_calls(program: Program, tensors: Sequence[str], sizes: Sequence[str], precision: str) -> dict[str, Any]:
     """The kernels get an item's `tensors` and its `sizes` in that order."""
     program = split_inputs(split_outputs(Program(program.output)))
-    classed = "index0" in _wanted(program) if "index0" in tensors else is_worth_colouring(program)
-    return Translation(on_colours(program) if classed else program, tensors, sizes, precision).described()
+    classed = "index0" in inputs_of(program) if "index0" in tensors else is_worth_colouring(program)
+    program = on_colours(program) if classed else program
+    return Translation(program, tensors, sizes, precision).described(program.results)
 
 
-def _wanted(program: Program) -> set[str]:
-    return {op.tensor for op in program.ops if isinstance(op, Input)}
+def inputs_of(program: Program) -> set[str]:
+    return {op.tensor for op in Program(program.output).ops if isinstance(op, Input)}
 
 
 class Machine(Runner):
@@ -36,7 +37,7 @@ class Machine(Runner):
     def __init__(
         self, variant: Variant, program: Program, inputs: Layout, output: TensorSpec, precision: str, threads: int
     ) -> None:
-        self.wanted, self._output = _wanted(Program(program.output)), output
+        self.wanted, self._output = inputs_of(program), output
         self._inputs = [
             (k, name, np.dtype(spec.dtype)) for k, (name, spec) in enumerate(inputs.items(), 1) if name in self.wanted
         ]

@@ -74,14 +74,14 @@ class DecoderProgram:
         tile = max(64 * self._warps, tile * on_the_chip)
 
         # An index of -1 is padding, and finds the -1 that is appended to what it looks up.
-        (check_tables, self._slots, _), (bit_tables, slots, real) = _tiled(checks, tile), _tiled(bits, tile)
+        (check_tables, self.slots, _), (bit_tables, slots, real) = _tiled(checks, tile), _tiled(bits, tile)
         order = np.full(len(real), -1, np.int32)
         order[real] = np.argsort(tanner.column)[:-1]
-        bit = np.append(tanner.bit, [decode.width])[self._slots]
+        bit = np.append(tanner.bit, [decode.width])[self.slots]
         arrays = {
             "columns": np.append(_places(order, decode.width), [-1])[bit].astype(np.int32),  # Each entry's belief.
-            "loopiness": np.append(tanner.loopiness, np.float32(0))[self._slots],
-            "entries": np.append(_places(self._slots, tanner.slots), [-1])[slots].astype(np.int32),  # Each belief's.
+            "loopiness": np.append(tanner.loopiness, np.float32(0))[self.slots],
+            "entries": np.append(_places(self.slots, tanner.slots), [-1])[slots].astype(np.int32),  # Each belief's.
             "order": order,  # Each belief's bit.
         }
         channel, correction = decode.packed()
@@ -91,7 +91,7 @@ class DecoderProgram:
         }
         self._pointers |= {"scratch": Pointer("scratch", 0, "fp32"), "out": OUTPUT}
 
-        entries, columns = len(self._slots), len(order)
+        entries, columns = len(self.slots), len(order)
         self._room = columns if on_the_chip else 2 * columns + entries
         sizes = entries, columns, self._room, on_the_chip, tile, decode.padded_width, 16 * self._warps
         self._sizes = {"CODE": Shape(decode.width, decode.rounds, check_tables, bit_tables, *sizes)}
@@ -115,7 +115,7 @@ class DecoderProgram:
     def pack(self, items: Sequence[Tensors], buffer: np.ndarray) -> tuple[int, int, int]:
         """As many words as a launch takes -> their number, no rows of pairs, and the buffer's words."""
         fresh = [item["llr"] for item in takewhile(lambda item: not item["only"], items[: self.batch])]
-        reals = np.concatenate(fresh or [items[0]["llr"], np.pad(items[0]["messages"], (0, 1))[self._slots]])
+        reals = np.concatenate(fresh or [items[0]["llr"], np.pad(items[0]["messages"], (0, 1))[self.slots]])
         buffer[:2] = len(fresh) or 1, not fresh
         buffer[HEADER_WORDS : (end := HEADER_WORDS + len(reals))].view(np.float32)[:] = reals
         return len(fresh) or 1, 0, end

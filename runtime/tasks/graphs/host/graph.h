@@ -13,7 +13,8 @@ inline bool look_up_names() try {
   auto dtype = [&](const char* name) { return Py_NewRef(Object(PyObject_CallMethod(library, "dtype", "s", name))); };
   auto member = [&](const char* name) { return Py_NewRef(Object(PyObject_GetAttrString(library, name))); };
   numpy = {member("ndarray"), member("asarray"), dtype("int64"), dtype("float64")};
-  const char* names[] = {"num_nodes", "edges", "node_labels", "node_features", "edge_labels", "edge_features", "positions"};
+  const char* names[] = {"num_nodes",   "edges",         "node_labels", "node_features",
+                         "edge_labels", "edge_features", "positions"};
   for (int k = 0; k < FIELDS; k++) field_names[k] = Py_NewRef(Object(PyUnicode_InternFromString(names[k])));
   return true;
 } catch (const Failure&) {

@@ -30,7 +30,8 @@ PyObject* place(Arguments a) {
     }
     const std::vector<int64_t> sizes = placed.sizes(bucket);
     const Object found(PyTuple_New(1 + sizes.size()));
-    for (size_t at = 0; at <= sizes.size(); at++) PyTuple_SetItem(found, at, PyLong_FromLongLong(at ? sizes[at - 1] : k));
+    for (size_t at = 0; at <= sizes.size(); at++)
+      PyTuple_SetItem(found, at, PyLong_FromLongLong(at ? sizes[at - 1] : k));
     return Py_NewRef(found);
   }
   Py_RETURN_NONE;

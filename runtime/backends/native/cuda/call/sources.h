@@ -1,4 +1,4 @@
-// Python's items into the kernels' input, as ../packing.py and ../decoder.py write it; and the kernels' outputs into answers.
+// Python's items into the kernels' input, as ../packing.py and ../decoder.py write it; and its outputs into answers.
 //
 // A source looks at the next batch's items with the GIL. It can then pack them, and finish answers, without it.
 #pragma once
@@ -11,7 +11,8 @@ class Graphs {
  public:
   const int64_t outputs;
 
-  Graphs(const Encoder& encoder, const Packing& packing) : outputs(encoder.outputs()), encoder(encoder), packing(packing) {}
+  Graphs(const Encoder& encoder, const Packing& packing)
+      : outputs(encoder.outputs()), encoder(encoder), packing(packing) {}
 
   void look_at(PyObject* items, int64_t start, int64_t end) {
     views.clear();
@@ -31,7 +32,9 @@ class Graphs {
     return packing.pack({jobs.data(), int64_t(jobs.size())}, buffer, words, sums);
   }
 
-  bool finish(const float* raw, int64_t count, double* answers) const { return finish_all(encoder, raw, count, answers); }
+  bool finish(const float* raw, int64_t count, double* answers) const {
+    return finish_all(encoder, raw, count, answers);
+  }
 
  private:
   const Encoder& encoder;

@@ -1,0 +1,1 @@
+"""`pack`: a bundle as one file, for libgraphkiln."""
