@@ -1,18 +1,45 @@
 PYTHON ?= python3
 BIN := .venv/bin
 WORKERS ?= 2
+CPP := $(shell find runtime -name "*.h" -o -name "*.cpp") runtime/library/build.py
+VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
 
-.PHONY: stand-in install demo test-quick test test-sanitized lint bench bindings server links gpu-check gpu-wheels test-long install-check
+.PHONY: stand-in install demo test-quick test test-sanitized lint bench bindings server links gpu-check gpu-wheels test-long install-check sdk wheel fuzz
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml constraints.txt setup.py $(shell find runtime -name "*.h" -o -name "*.cpp")
+.venv/installed: pyproject.toml constraints.txt setup.py $(CPP)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[train,tensorrt-rtx,triton,chem,dev]'
 	touch $@
 
 demo: install
 	$(BIN)/graphkiln demo
+
+# The library that Python loads, under its own name. It needs no `make install`.
+SDK ?= build/sdk
+sdk: runtime/_library.abi3.so
+	mkdir -p $(SDK)/include $(SDK)/lib/pkgconfig $(SDK)/lib/cmake/graphkiln
+	install -m 644 runtime/library/graphkiln.h $(SDK)/include
+	install $< $(SDK)/lib/libgraphkiln.so.1
+	ln -sf libgraphkiln.so.1 $(SDK)/lib/libgraphkiln.so
+	for file in pkgconfig/graphkiln.pc cmake/graphkiln/graphkiln-config.cmake cmake/graphkiln/graphkiln-config-version.cmake; \
+		do sed s/@VERSION@/$(VERSION)/ runtime/library/$${file##*/} > $(SDK)/lib/$$file; done
+
+runtime/_library.abi3.so: $(CPP)
+	$(PYTHON) runtime/library/build.py $@
+
+# From the sdist. It fails unless every kernel has compiled. auditwheel finds the oldest Linux that it runs on.
+wheel: build/wheel/repaired
+
+build/wheel/repaired: $(shell find runtime train export tools -name '*.py' -o -name '*.toml') $(CPP) pyproject.toml setup.py
+	rm -rf $(@D) dist/graphkiln-*.whl && mkdir -p $(@D)
+	test -x build/wheel-tools/bin/auditwheel || \
+		{ $(PYTHON) -m venv build/wheel-tools && build/wheel-tools/bin/pip install --quiet build auditwheel patchelf; }
+	build/wheel-tools/bin/python -m build --outdir $(@D) . > $(@D)/log 2>&1 || ! cat $(@D)/log
+	! grep "^adding .*[.]failed'" $(@D)/log
+	PATH=$(CURDIR)/build/wheel-tools/bin:$$PATH auditwheel repair --wheel-dir dist $(@D)/*.whl
+	touch $@
 
 test-quick: install
 	$(BIN)/pytest -n $(WORKERS) -m 'not slow' $(ARGS)
@@ -37,6 +64,19 @@ build/sanitized/built: $(shell find runtime train export tools -type f ! -name '
 		egg_info --egg-base $(@D) build --build-base $(@D) --build-lib $(@D)/lib > $(@D)/log 2>&1 || ! cat $(@D)/log
 	! grep -B 30 'building extension .* failed' $(@D)/log
 	touch $@
+
+# libFuzzer on the reader of packed files, under AddressSanitizer and UBSan. It needs clang, and goes on from its corpus.
+SECONDS ?= 3600
+fuzz: build/fuzz/fuzz install
+	PYTHONPATH=tests $(BIN)/python -m sdk.small_files build/fuzz/corpus
+	cd build/fuzz && ./fuzz corpus -max_total_time=$(SECONDS) -timeout=120 -rss_limit_mb=8000 $(ARGS)
+
+FUZZING := clang++ -std=c++17 -O1 -g -march=native -w -fsanitize=fuzzer $(SANITIZE) -Iruntime
+build/fuzz/fuzz: build/fuzz/kernels.o $(CPP) tests/sdk/golden_calls.h tests/sdk/fuzz.cpp
+	$(FUZZING) -Wl,--wrap=posix_memalign tests/sdk/fuzz.cpp runtime/library/*.cpp $< -o $@
+
+build/fuzz/kernels.o: $(CPP)
+	mkdir -p $(@D) && $(FUZZING) -DNAME=portable -c runtime/backends/native/cpu/kernels/kernels.cpp -o $@
 
 test-long: install
 	GRAPHKILN_LONG=1 $(BIN)/pytest -n $(WORKERS) --dist=worksteal -v -raP $(ARGS) tests/gate/test_sound_exports.py \
@@ -75,14 +115,13 @@ build/stand-in/libcuda.so.1: $(wildcard tests/stand_in/libcuda/* tests/stand_in/
 		-Wl,-soname,$(@F) -Itests/stand_in tests/stand_in/libcuda/driver.cpp -o $@.partial
 	mv $@.partial $@
 
-# A real Triton server, which needs NumPy 1, with the base install of a wheel built from the sdist: no PyTorch.
+# A real Triton server, which needs NumPy 1, with the base install of the wheel: no PyTorch.
 server: build/server/installed
 
-build/server/installed: $(shell find runtime tools -name '*.py') .venv/installed
-	rm -rf build/wheel && mkdir -p build && $(BIN)/python -m build --outdir build/wheel . > build/wheel.log
+build/server/installed: build/wheel/repaired
 	test -x build/server/bin/python || $(PYTHON) -m venv build/server
-	build/server/bin/pip install --quiet build/wheel/*.whl 'numpy<2'
-	build/server/bin/pip install --quiet --no-deps --force-reinstall build/wheel/*.whl nvidia-pytriton==0.7.0
+	CC=false CXX=false build/server/bin/pip install --quiet dist/graphkiln-*.whl 'numpy<2'
+	build/server/bin/pip install --quiet --no-deps --force-reinstall dist/graphkiln-*.whl nvidia-pytriton==0.7.0
 	cd build/server/lib/python*/site-packages/pytriton/tritonserver && \
 		cp python_backend_stubs/$$(ls $(CURDIR)/build/server/lib | sed s/python//)/* backends/python/
 	touch $@
@@ -91,7 +130,7 @@ build/server/installed: $(shell find runtime tools -name '*.py') .venv/installed
 # with the newest torch, which is what pip takes without constraints; and with the oldest that is allowed.
 OLDEST_TORCH := $(shell sed -n 's/^train = ."torch>=\([0-9.]*\)".*/\1/p' pyproject.toml)
 install-check: server
-	set -e; folder=$$(mktemp -d); trap 'rm -rf $$folder' EXIT; cd $$folder; wheel=file://$$(ls $(CURDIR)/build/wheel/*.whl); \
+	set -e; folder=$$(mktemp -d); trap 'rm -rf $$folder' EXIT; cd $$folder; wheel=file://$$(ls $(CURDIR)/dist/graphkiln-*.whl); \
 	check() { \
 		source=$$1; shift; $(PYTHON) -m venv --clear env; env/bin/pip install --quiet "graphkiln[train] @ $$source" "$$@"; \
 		env/bin/pip list | grep '^torch '; env/bin/graphkiln demo; \

@@ -17,7 +17,7 @@ import torch
 from filelock import FileLock
 
 import own_modules as own
-from graphkiln.export import export
+from graphkiln.export import build, export, pack
 from graphkiln.runtime import GraphkilnWarning
 from graphkiln.runtime.backends.native.cpu.variants import variants
 from graphkiln.tools.cli import main
@@ -128,6 +128,35 @@ def gin(once):
     """A user's module, of two sizes. Its smallest example has no edge."""
     examples = list(map(own.edge_list, (2, 5, 9)))
     return once("gin.kiln", lambda out: export(own.trained_gin(), examples, out=out, buckets=2, batch=3))
+
+
+@pytest.fixture(scope="session")
+def packed(once):
+    """`packed(bundle)` is its file, which all tests share."""
+    return lambda bundle: once(f"{bundle.parent.name}-{bundle.stem}.gk", lambda out: pack(bundle, out=out))
+
+
+@pytest.fixture(scope="session")
+def sdk(once):
+    """It has been moved since it was made."""
+
+    def make(out):
+        subprocess.run(["make", "--quiet", "sdk", f"SDK={out}-made"], cwd=ROOT, check=True)
+        shutil.move(f"{out}-made", out)
+
+    return once("sdk", make)
+
+
+@pytest.fixture(scope="session")
+def with_kernels(once):
+    """`with_kernels(bundle)` is its packed file for sm 90. The engines are in the folder of that name."""
+    pytest.importorskip("triton")
+
+    def make(bundle, out):
+        build(bundle, "native-cuda", arch="sm_90", engine_dir=out.with_suffix(""))
+        assert pack(bundle, out=out, engine_dir=out.with_suffix("")).gpus == ("sm_90",)
+
+    return lambda bundle: once(f"gpu-{bundle.stem}.gk", lambda out: make(bundle, out))
 
 
 @pytest.fixture(params=["graph_bundle", "decoder_bundle"])

@@ -32,7 +32,7 @@ SHORTER = {
 
 
 def blocks(page):
-    return re.findall(r"^```(sh|python)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+    return re.findall(r"^```(sh|python|c)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
 def write_mutag_like(file):
@@ -57,6 +57,12 @@ def run(page, request):
         if language == "python":
             given = {"module": own.trained_gin(), "examples": [own.edge_list(n) for n in (4, 7, 9)]}
             exec(text, given | {"graphs": [record.item for record in labelled_records()]})
+            continue
+        if language == "c":
+            sdk = request.getfixturevalue("sdk")
+            link = f"-I{sdk}/include", f"-L{sdk}/lib", f"-Wl,-rpath,{sdk}/lib", "-lgraphkiln"
+            subprocess.run(["cc", "-std=c99", "-Wall", "-Werror", "-xc", "-", *link], input=text.encode(), check=True)
+            subprocess.run("./a.out", check=True)
             continue
         for program, *words in (shlex.split(line, comments=True) for line in text.splitlines()):
             if "train" in words:
@@ -100,7 +106,7 @@ def test_every_flag_and_link_in_the_manual_exists():
     commands = typer.main.get_command(app).commands
     flags = {flag for command in commands.values() for option in command.params for flag in option.opts}
     flags |= set(re.findall(r'"(--[\w-]+)"', "".join(file.read_text() for file in SCRIPTS)))
-    others = {"--help", "--standalone", "--nproc-per-node", "--model-repository"}
+    others = {"--help", "--standalone", "--nproc-per-node", "--model-repository", "--cflags", "--libs"}
     for page in PAGES:
         assert set(re.findall(r"(?<![\w!-])--[a-z][\w-]*", page.read_text())) <= flags | others, page
         for path, anchor in re.findall(r"(?<!&)\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):

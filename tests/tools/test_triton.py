@@ -137,7 +137,8 @@ def test_the_wheels_base_install_predicts_and_verifies_outside_the_checkout_with
     graph_bundle, graph_file, tmp_path
 ):
     def run(program, *arguments):
-        clean = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+        """With no compiler on the path."""
+        clean = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | {"PATH": f"{SERVER}/bin"}
         return subprocess.run(
             [SERVER / "bin" / program, *arguments], cwd=tmp_path, env=clean, capture_output=True, text=True
         )
@@ -147,6 +148,15 @@ def test_the_wheels_base_install_predicts_and_verifies_outside_the_checkout_with
         run("graphkiln", "verify", graph_bundle, "--require", "native-cpu", "--report", "report.html").returncode == 0
     )
     assert len(run("graphkiln", "predict", graph_bundle, graph_file).stdout.splitlines()) == 41
+    assert run("graphkiln", "pack", graph_bundle, "--out", "model.gk").returncode == 0
+    assert "40 answers from native-cpu" in run("graphkiln", "predict", "model.gk", graph_file).stderr
+    [packages] = SERVER.glob("lib/python*/site-packages")
+    assert "manylinux" in next(packages.glob("graphkiln-*.dist-info/WHEEL")).read_text()
+    held = (packages / "graphkiln/runtime/_library.abi3.so").read_bytes()
+    assert (list(packages.glob("graphkiln/**/*.failed")), b"\xc4\xe2\x78\x49\xc0" in held) == (
+        [],
+        True,
+    )  # AMX's tilerelease.
 
 
 @pytest.mark.slow
