@@ -7,6 +7,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 enum { MOST_NODES = 4096, MOST_EDGES = 65536, MOST_CLASSES = 1024 };
 
@@ -51,6 +52,7 @@ int main(int argc, char **argv) {
   gk_description about;
   check(gk_open(argv[1], &options, &model));
   check(gk_describe(model, &about));
+  require(!strcmp(about.task, "graph-classification"), GK_BAD_INPUT, "the model does not classify whole graphs");
 
   while (scanf(" ") != EOF && !feof(stdin)) {
     const gk_graph graph = read_graph();

@@ -20,7 +20,7 @@ from graphkiln.runtime.backends.native.cpu.decoder import described_decoder
 from graphkiln.runtime.backends.native.cpu.machine import described_calls, inputs_of
 from graphkiln.runtime.backends.native.packed.backend import Packed
 from graphkiln.runtime.backends.native.packed.file import About, open_packed
-from graphkiln.runtime.errors import BackendUnavailable
+from graphkiln.runtime.errors import BackendUnavailable, InputError
 from graphkiln.runtime.parity.check import ParityReport, check_parity, deviations
 from graphkiln.runtime.parity.packed import check_packed
 from graphkiln.runtime.parity.serving import FEW_CASES
@@ -77,6 +77,8 @@ def sealed(document: bytes) -> bytes:
 def _described(
     bundle: Bundle, precision: str, engine_dir: str | os.PathLike[str] | None
 ) -> tuple[dict[str, Any], list[str]]:
+    if precision == "fp16":
+        raise InputError("a packed file runs on the native backends, which have no fp16; pack fp32, bf16 or int8")
     codec, program, root = bundle.codec, bundle.program(), engine_root(bundle, engine_dir)
     task = packed_task(bundle, inputs_of(program))
     with closing(open_chosen(bundle, "native-cpu", precision, None, engine_dir)) as backend:
@@ -92,6 +94,7 @@ def _described(
         tuple(not case.edge for case in cases),
         report.weights is not None,
     )
+    results = {"members": getattr(codec, "members", 1), "probabilities": isinstance(codec, AssayCodec)}
     rounds, order = Rounds.of(program, codec), ranking(bundle, precision, root)
     return {
         "name": codec.name,
@@ -99,9 +102,8 @@ def _described(
         "task": task.encoder,
         "output_names": list(map(str, task.output_names)),
         "input_names": task.input_names,
-        "members": getattr(codec, "members", 1),
-        "probabilities": isinstance(codec, AssayCodec),
-        "json": json.dumps(_facts(bundle, task), ensure_ascii=False),
+        **results,
+        "json": json.dumps(results | _facts(bundle, task), ensure_ascii=False),
         "about": json.dumps(dataclasses.asdict(about)),
         "cpu": described_decoder(rounds) if rounds else described_calls(program, task.tensors, task.sizes, precision),
         "gpus": [described_gpu(bundle, task, precision, device, folder) for device, folder in gpus.items()],

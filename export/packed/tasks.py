@@ -44,7 +44,7 @@ def packed_task(bundle: Bundle, wanted: Collection[str]) -> PackedTask:
         case TensorCodec():
             return _tensors(bundle, codec)
     raise InputError(
-        f"a {codec.name} model cannot be packed, since only Python can encode its items; "
+        f"the task {codec.name} cannot be packed, since only Python can encode its items; "
         "a packed file takes graphs, factor graphs, words or a module's own tensors"
     )
 

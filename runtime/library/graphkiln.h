@@ -2,7 +2,8 @@
  *
  * Every function but gk_close and gk_error returns a status, which is 0 on success. After a failure, the outputs of
  * the call hold nothing of use. Any number of threads may use one model at once, until one of them closes it.
- * No pointer that you pass is kept after the call.
+ * No pointer that you pass is kept after the call. A call needs 64 KB of stack. Your floating-point settings, such as
+ * traps or another rounding, do not apply inside it.
  */
 #ifndef GRAPHKILN_H
 #define GRAPHKILN_H
@@ -61,7 +62,7 @@ typedef struct gk_description {
   gk_kind takes;
   const char *task, *precision, *backend;
   const char *device;              /* The GPU's name, or the instruction set of the CPU kernels. */
-  const char *passed_over;         /* If the file is for a GPU and the CPU serves it, the reason. Otherwise NULL. */
+  const char *passed_over;         /* If the GPU was tried first and cannot serve, the reason. Otherwise NULL. */
   size_t outputs;                  /* In one row of an answer. For words, the code's bits; for tensors, their number. */
   const char *const *output_names; /* Each class, target or tensor. NULL for words. */
   int output_axes;                 /* An item with n nodes or variables gets 1, n or n * n rows, for 0, 1 or 2. */
@@ -94,7 +95,10 @@ typedef struct gk_graph {
   gk_rows node_features, edge_features, positions;
 } gk_graph;
 
-/* Writes each graph's rows in turn: logits, or targets in their own units. `room` is the length of `outputs`. */
+/* Writes each graph's rows in turn. `room` is the length of `outputs`.
+ *
+ * A row has logits, or targets in their own units. The task molecule-classification gives probabilities instead.
+ * An ensemble gives its mean for each target, and then its spread for each. */
 GK_API int gk_predict_graphs(gk_model *model, const gk_graph *graphs, size_t count, double *outputs, size_t room);
 
 /* ---- Factor graphs ---- */

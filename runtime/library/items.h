@@ -62,6 +62,18 @@ struct Encoded {
     return {tables.data(), int64_t(tables.size()), out.data(), outputs};
   }
 
+  // So that it can hold whatever the other can. Returns its bytes.
+  size_t grow_to(const Encoded& other) {
+    const auto grow = [](auto& own, const auto& theirs) {
+      return own.reserve(theirs.capacity()), own.capacity() * sizeof own[0];
+    };
+    size_t bytes = grow(sizes, other.sizes) + grow(offsets, other.offsets) + grow(out, other.out);
+    tensors.resize(std::max(tensors.size(), other.tensors.size())), grow(tables, other.tables);
+    for (size_t k = 0; k < other.tensors.size(); k++)
+      bytes += grow(tensors[k].reals, other.tensors[k].reals) + grow(tensors[k].wholes, other.tensors[k].wholes);
+    return bytes;
+  }
+
  private:
   std::vector<Table> tables;
 };
@@ -115,6 +127,8 @@ class Runner {
   // In all its runs so far, for the benchmark. A decoder's work is its rounds, and any other's its multiply-adds.
   std::atomic<int64_t> work{0}, nanoseconds{0};
 };
+
+constexpr size_t LARGEST_KEPT = 64 << 20;  // Of working memory. One huge item must not hold its own for good.
 
 // Working memory, of which each call under way has its own.
 template <class T>

@@ -24,8 +24,7 @@ struct gk_model {
   Parity verify() {
     const Document all({golden.data(), int64_t(golden.size())});
     Parity found(network, all.root);
-    if ((failed = !found.complaint.empty())) verdict->note_failure(found.complaint.c_str());
-    else verdict->note_pass();
+    failed = !found.complaint.empty(), verdict->note(found.complaint);
     return found;
   }
 

@@ -91,12 +91,24 @@ class Network {
     std::vector<uint8_t> holds;
     GraphEncoder::Room graphs;
     FactorEncoder::Room factors;
+    size_t levelled = 0;
+
+    // Gives each place in a batch the room of the largest, so that the same items in another order allocate nothing.
+    // Returns whether that is small enough to keep.
+    bool level() {
+      size_t bytes = 0;
+      for (size_t k = 0; k < std::min(items.size(), jobs.size() + 1); k++)
+        bytes = items[0].grow_to(items[k]) * items.size();
+      if (bytes != levelled && bytes < LARGEST_KEPT)
+        for (Encoded& item : items) item.grow_to(items[0]);
+      return (levelled = bytes) < LARGEST_KEPT;
+    }
   };
   Pool<Call> calls;
 
   template <class Work>
   void with_a_call(const Work& work) {
-    calls.lend([] { return std::make_unique<Call>(); }, [&](Call& call) { return work(call), true; });
+    calls.lend([] { return std::make_unique<Call>(); }, [&](Call& call) { return work(call), call.level(); });
   }
 
   // `encode` returns the number of the item's outputs.

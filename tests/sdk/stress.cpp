@@ -1,5 +1,10 @@
-// stress threads MODEL.gk: eight threads on one model must get the answers of one. The model has threads too.
-// stress allocations MODEL.gk: prints the allocations until all golden items are answered, and in a second pass.
+// stress threads|arithmetic MODEL.gk. Both print the allocations up to the end of a first pass over the golden items,
+// and those in a second pass with other batches.
+//
+// threads:     eight callers on one model, which has threads of its own, must get the answers of one.
+// arithmetic:  a caller's traps and rounding must change no answer, and must be kept.
+#include <cfenv>
+
 #include "golden_calls.h"
 
 static std::atomic<long> allocations;
@@ -22,20 +27,33 @@ static void check(int status) {
   if (status) std::fprintf(stderr, "%s\n", gk_error()), std::_Exit(status);
 }
 
+static void require_same(const std::vector<GoldenCalls::Answer>& ours, const std::vector<GoldenCalls::Answer>& theirs) {
+  for (size_t k = 0; k < ours.size(); k++)
+    if (std::memcmp(ours[k].values.data(), theirs[k].values.data(), 8 * GoldenCalls::Answer::ROOM)) std::_Exit(11);
+}
+
 int main(int, char** arguments) {
   const bool threads = !std::strcmp(arguments[1], "threads");
   const gk_options options{nullptr, threads ? 3 : 0, 0};
   gk_model* model;
   check(gk_open(arguments[2], &options, &model));
   const GoldenCalls golden(arguments[2], model);
-  const size_t count = std::min<size_t>(golden.count, threads ? 12 : 200);
-  const auto pass = [&](std::vector<GoldenCalls::Answer>& answers) {
-    for (size_t k = 0; k < count; k++) check(golden.call(model, k, k % 2 ? 1 : 4, answers[k]));
+  const size_t count = std::min<size_t>(golden.count, threads ? 12 : 999);
+  const auto pass = [&](std::vector<GoldenCalls::Answer>& answers, size_t batched = 0) {
+    for (size_t k = 0; k < count; k++) check(golden.call(model, k, k % 2 == batched ? 4 : 1, answers[k]));
   };
 
   std::vector<GoldenCalls::Answer> expected(count);
-  const long cold = (pass(expected), allocations.exchange(0)), warm = (pass(expected), allocations.load());
+  std::vector<GoldenCalls::Answer> in_other_batches(count);
+  const long cold = (pass(expected), allocations.exchange(0)), warm = (pass(in_other_batches, 1), allocations.load());
   std::printf("%ld %ld\n", cold, warm);
+  if (!std::strcmp(arguments[1], "arithmetic")) {
+    std::vector<GoldenCalls::Answer> found(count);
+    std::fesetround(FE_TOWARDZERO), feenableexcept(FE_INVALID | FE_DIVBYZERO | FE_OVERFLOW);
+    gk_close(model), check(gk_open(arguments[2], &options, &model)), check(gk_verify(model)), pass(found);
+    require_same(found, expected);
+    if (volatile float one = 1, three = 3; one / three != 0x1.555554p-2f) return 12;
+  }
   std::vector<std::thread> callers;
   for (int seat = 0; threads && seat < 8; seat++)
     callers.emplace_back([&, seat] {
@@ -43,9 +61,7 @@ int main(int, char** arguments) {
       for (int round = 0; round < 2; round++) {
         pass(found);
         if (gk_predict_graphs(model, nullptr, 1, nullptr, 0) != GK_BAD_INPUT || !*gk_error()) std::_Exit(10);
-        for (size_t k = 0; k < count; k++)
-          if (std::memcmp(found[k].values.data(), expected[k].values.data(), 8 * GoldenCalls::Answer::ROOM))
-            std::_Exit(11);
+        require_same(found, expected);
       }
       if (seat == 0) check(gk_verify(model));
     });

@@ -105,7 +105,7 @@ def test_it_describes_itself(packed):
         ({"node_labels": [0, 0, 77]}, "unknown node label 77; the model knows 0, 1"),
         ({"node_labels": ["0", "0", "%s%n"]}, "unknown node label %s%n"),
         ({"edge_labels": [5]}, "edge_labels, which the model never saw"),
-        ({"node_features": np.ones((3, 2))}, "takes node_features of width 0, and these have 2"),
+        ({"node_features": np.ones((3, 2))}, "node_features, which the model never saw"),
         ({"positions": np.ones((3, 3))}, "positions, which the model never saw"),
     ],
 )

@@ -18,6 +18,7 @@ from graphkiln.export import export, pack
 from graphkiln.export.packed.packing import VERSION, sealed
 from graphkiln.runtime import BackendUnavailable, Graph, InputError, load, verify
 from graphkiln.runtime.backends.native.cpu.calls import Kind
+from graphkiln.runtime.backends.native.cpu.variants import best_variant
 from graphkiln.runtime.program.functions import FUNCTIONS
 from graphkiln.runtime.program.passes.colours import TABLES
 from graphkiln.runtime.store.bundle import open_bundle
@@ -161,20 +162,29 @@ def test_what_has_failed_verify_is_refused_until_it_passes(tmp_path, cache, lost
         with pytest.raises(Failed, match=r"^3: it has failed verification"):
             model.graphs([])
     assert verify(file).status == "failed"
-    [note] = tmp_path.glob(".*.failed")
+    [note] = tmp_path.glob(".*.verdict")
     shutil.rmtree(cache) if lost == "the cache" else note.unlink()
     with pytest.raises(BackendUnavailable, match=r"has failed verification on this kind of device \(the largest error"):
         load(file)
 
-    # As if a sound file had failed through a fault of the machine's, which has been mended since.
-    shutil.copy(GRAPHS, sound := tmp_path / "sound.gk")
-    crc, length = struct.unpack_from("<IQ", sound.read_bytes(), 20)
-    (tmp_path / f".graphkiln-{crc}-{length}-{note.name.rpartition('-')[2]}").write_text("a fault")
+
+def test_a_pass_lifts_a_failure_that_it_cannot_remove(tmp_path, cache, monkeypatch):
+    """As if a sound file had failed through a fault of the machine's, which has been mended since."""
+    shutil.copy(GRAPHS, file := tmp_path / "m.gk")
+    crc, length = struct.unpack_from("<IQ", file.read_bytes(), 20)
+    name = f"graphkiln-{crc}-{length}-{best_variant().name}.verdict"
+    (cache / "verdicts").mkdir()
+    for note in (beside := tmp_path / f".{name}", cache / "verdicts" / name):
+        note.write_text("1 a fault")
     with pytest.raises(Failed, match="a fault"):
-        Model(sound)
-    for verify_first in (1, 0):
-        with Model(sound, verify=verify_first) as model:
-            assert not len(model.graphs([]))
+        Model(file)
+    with monkeypatch.context() as another_user:
+        another_user.setenv("GRAPHKILN_CACHE", str(tmp_path / "other"))
+        assert verify(file).passed
+    assert load(file).backend == "native-cpu"
+    assert verify(file).passed
+    beside.write_text("1 a fault")  # As in a folder that is read-only.
+    assert load(file).backend == "native-cpu"
 
 
 @pytest.mark.kernels

@@ -126,10 +126,10 @@ def stress(library, folder, *flags):
     return folder / "stress"
 
 
-def test_a_warm_call_allocates_nothing(sdk, packed, graph_bundle, tmp_path):
+def test_a_warm_call_allocates_nothing_and_ignores_the_callers_traps_and_rounding(sdk, packed, graph_bundle, tmp_path):
     program = stress(sdk / "lib/libgraphkiln.so.1", tmp_path)
     for file in (*STORED, packed(graph_bundle)):
-        cold, warm = map(int, run(program, "allocations", file).split())
+        cold, warm = map(int, run(program, "arithmetic", file).split())
         assert (cold > 0, warm) == (True, 0), file
 
 

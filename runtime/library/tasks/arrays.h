@@ -59,6 +59,8 @@ struct Scaling {
 
   template <class T>
   void apply(const char* name, const Matrix& values, int64_t row, T* to) const {
+    REQUIRE(width() || !values.columns, "the item has %s, which the model never saw and would drop; leave them out",
+            name);
     REQUIRE(values.columns == width(), "the model takes %s of width %lld, and these have %lld", name,
             (long long)width(), (long long)values.columns);
     for (int64_t c = 0; c < width(); c++) to[c] = (values.finite(name, row, c) - mean[c]) / deviation[c] + 0.0;

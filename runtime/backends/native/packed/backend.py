@@ -16,6 +16,7 @@ from graphkiln.runtime.backends import require_threads
 from graphkiln.runtime.backends.base import Backend, merged
 from graphkiln.runtime.backends.cpu import cpu_name, usable_cores
 from graphkiln.runtime.backends.cuda.presence import STAND_IN, gpu_problem
+from graphkiln.runtime.backends.native.cpu.backend import NativeCpu
 from graphkiln.runtime.backends.native.library import close_with, library
 from graphkiln.runtime.backends.native.packed.file import PackedFile
 from graphkiln.runtime.backends.native.packed.items import stored_item
@@ -68,6 +69,8 @@ class Packed(Backend):
         self._options.backend, self.device = own.backend, own.device.decode()
         vars(self).update(name=own.backend.decode(), survives_fork=own.backend == b"native-cpu")
         self.emulated = self.device == STAND_IN
+        if self.name == NativeCpu.name and (slower := NativeCpu.check_precision(self.precision)):
+            warnings.warn(slower, GraphkilnWarning, stacklevel=2)
         if own.passed_over and not gpu_problem():
             warnings.warn(f"native-cuda is passed over: {own.passed_over.decode()}", GraphkilnWarning, stacklevel=2)
 

@@ -200,8 +200,7 @@ class Machine : public Runner {
   }
 
  private:
-  static constexpr size_t LARGEST_KEPT = 64 << 20;  // One huge item must not hold its memory for good.
-  static constexpr int ITEMS_A_THREAD = 32;         // In one run. More would save nothing, and take memory.
+  static constexpr int ITEMS_A_THREAD = 32;  // In one run. More would save nothing, and take memory.
 
   std::vector<Weights> layers;
   std::vector<Call> calls;
