@@ -30,15 +30,16 @@ runtime/_library.abi3.so: $(CPP)
 	$(PYTHON) runtime/library/build.py $@
 
 # From the sdist. It fails unless every kernel has compiled. auditwheel finds the oldest Linux that it runs on.
-wheel: build/wheel/repaired
+wheel: build/wheel/done
+	mkdir -p dist && cp -v build/wheel/repaired/*.whl dist
 
-build/wheel/repaired: $(shell find runtime train export tools -name '*.py' -o -name '*.toml') $(CPP) pyproject.toml setup.py
-	rm -rf $(@D) dist/graphkiln-*.whl && mkdir -p $(@D)
+build/wheel/done: $(shell find runtime train export tools -name '*.py' -o -name '*.toml') $(CPP) pyproject.toml setup.py
+	rm -rf $(@D) && mkdir -p $(@D)
 	test -x build/wheel-tools/bin/auditwheel || \
 		{ $(PYTHON) -m venv build/wheel-tools && build/wheel-tools/bin/pip install --quiet build auditwheel patchelf; }
 	build/wheel-tools/bin/python -m build --outdir $(@D) . > $(@D)/log 2>&1 || ! cat $(@D)/log
 	! grep "^adding .*[.]failed'" $(@D)/log
-	PATH=$(CURDIR)/build/wheel-tools/bin:$$PATH auditwheel repair --wheel-dir dist $(@D)/*.whl
+	PATH=$(CURDIR)/build/wheel-tools/bin:$$PATH auditwheel repair --wheel-dir $(@D)/repaired $(@D)/*.whl
 	touch $@
 
 test-quick: install
@@ -118,10 +119,10 @@ build/stand-in/libcuda.so.1: $(wildcard tests/stand_in/libcuda/* tests/stand_in/
 # A real Triton server, which needs NumPy 1, with the base install of the wheel: no PyTorch.
 server: build/server/installed
 
-build/server/installed: build/wheel/repaired
+build/server/installed: build/wheel/done
 	test -x build/server/bin/python || $(PYTHON) -m venv build/server
-	CC=false CXX=false build/server/bin/pip install --quiet dist/graphkiln-*.whl 'numpy<2'
-	build/server/bin/pip install --quiet --no-deps --force-reinstall dist/graphkiln-*.whl nvidia-pytriton==0.7.0
+	CC=false CXX=false build/server/bin/pip install --quiet build/wheel/repaired/*.whl 'numpy<2'
+	build/server/bin/pip install --quiet --no-deps --force-reinstall build/wheel/repaired/*.whl nvidia-pytriton==0.7.0
 	cd build/server/lib/python*/site-packages/pytriton/tritonserver && \
 		cp python_backend_stubs/$$(ls $(CURDIR)/build/server/lib | sed s/python//)/* backends/python/
 	touch $@
@@ -130,7 +131,7 @@ build/server/installed: build/wheel/repaired
 # with the newest torch, which is what pip takes without constraints; and with the oldest that is allowed.
 OLDEST_TORCH := $(shell sed -n 's/^train = ."torch>=\([0-9.]*\)".*/\1/p' pyproject.toml)
 install-check: server
-	set -e; folder=$$(mktemp -d); trap 'rm -rf $$folder' EXIT; cd $$folder; wheel=file://$$(ls $(CURDIR)/dist/graphkiln-*.whl); \
+	set -e; folder=$$(mktemp -d); trap 'rm -rf $$folder' EXIT; cd $$folder; wheel=file://$$(ls $(CURDIR)/build/wheel/repaired/*.whl); \
 	check() { \
 		source=$$1; shift; $(PYTHON) -m venv --clear env; env/bin/pip install --quiet "graphkiln[train] @ $$source" "$$@"; \
 		env/bin/pip list | grep '^torch '; env/bin/graphkiln demo; \
