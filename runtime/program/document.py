@@ -8,7 +8,6 @@ import struct
 from collections.abc import Sequence
 from typing import Any
 
-import msgspec
 import numpy as np
 
 from graphkiln.runtime.program.steps import digest
@@ -19,6 +18,8 @@ _CODES = {"float32": "f", "float64": "d", "int32": "i", "int64": "q", "uint8": "
 
 def dump_document(tree: Any) -> bytes:
     """An array loses its shape. Equal ones are stored once."""
+    import msgspec  # The runtime can be imported without it.
+
     pieces, starts, end = list[bytes](), dict[str, int](), 0
 
     def stored(value: Any) -> Any:

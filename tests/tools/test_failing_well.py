@@ -134,7 +134,7 @@ def test_a_bug_is_no_failed_check(cli, monkeypatch, failure):
     def fail(path):
         raise failure
 
-    monkeypatch.setattr(predict, "open_bundle", fail)
+    monkeypatch.setattr(predict, "open_to_serve", fail)
     result = cli("predict", "a", "b")
     assert (result.status, "Traceback" in result.err, "a bug in graphkiln" in result.err) == (4, True, True)
 
