@@ -5,7 +5,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from time import perf_counter
+from timeit import repeat
 from typing import Any
 
 import numpy as np
@@ -37,18 +37,15 @@ def graphs(data: Path, folder: Path) -> None:
     np.concatenate([x for each in parts for x in each], axis=None).astype(np.int32).tofile(folder / "graphs")
     pack(_MUTAG, out=(file := folder / "mutag.gk"))
     first = repr((items[0].num_nodes, items[0].edges.tolist(), items[0].node_labels.tolist()))
-    in_c = np.median([_numbers(folder / "time", file, folder / "graphs", 1, 1) for _ in range(_STARTS)], axis=0)
-    in_python = np.median(
-        [_numbers(sys.executable, "-c", _FIRST_ANSWER, _MUTAG, first) for _ in range(_STARTS)], axis=0
-    )
+    runs: dict[str, list[Any]] = {"C": [], "Python": []}
     with load(_MUTAG, "native-cpu", threads=1) as model:
-        ends = [perf_counter()]
-        for _ in range(_PASSES):
-            for item in items:
-                model.predict([item])
-            ends.append(perf_counter())
-    rows: dict[str, Any] = {"C": in_c, "Python": [*in_python, np.diff(ends).min() / len(items)]}
-    for name, (seconds, kilobytes, call) in rows.items():
+        for _ in range(_STARTS):  # In turns, since the machine's speed drifts.
+            runs["C"].append(_numbers(folder / "time", file, folder / "graphs", 1, 1))
+            passes = repeat(lambda: [model.predict([item]) for item in items], number=1, repeat=_PASSES)
+            start = _numbers(sys.executable, "-c", _FIRST_ANSWER, _MUTAG, first)
+            runs["Python"].append([*start, min(passes) / len(items)])
+    for name, found in runs.items():
+        seconds, kilobytes, call = np.median(found, axis=0)
         print(f"| {name} | {1e3 * seconds:.0f} ms | {kilobytes * 1024 / 1e6:.0f} MB | {1e3 * call:.2f} ms |")
 
 
@@ -61,7 +58,9 @@ def words(data: Path, folder: Path) -> None:
             sent, llr = transmit(code, count, snr_db, 0, np.random.default_rng(0))
             llr.astype(np.float32).tofile(folder / "words")
             lost = ((load(file).predict(list(map(Word, llr))) > 0) != sent).any(axis=1).mean()
-            alone, batched = (_numbers(folder / "time", file, folder / "words", 1, size)[2] for size in (1, 256))
+            timer = folder / "time", file, folder / "words", 1
+            runs = [[_numbers(*timer, batch)[2] for batch in (1, 256)] for _ in range(_STARTS)]
+            alone, batched = np.median(runs, axis=0)
             rate = len(code.message_bits) / batched / 1e6
             print(f"| {name} | {snr_db} dB | {lost:.4f} | {1e6 * alone:.1f} µs | {rate:.1f} Mbit/s |")
 
