@@ -8,6 +8,7 @@
 #include <system_error>
 
 #include "document.h"
+#include "pages.h"
 
 // zlib's, sixteen bytes a step.
 inline uint32_t crc32_of(Span<char> bytes) {
@@ -57,7 +58,7 @@ class PackedFile {
             header.version, VERSION);
     const char* const damaged = "it is truncated or altered; copy it again, or pack it anew";
     REQUIRE(whole && header.version && header.length == uint64_t(found.st_size) - sizeof header, "%s", damaged);
-    memory.reset(new uint64_t[header.length / 8 + 1]);
+    memory.reset(new uint64_t[header.length / 8 + 1]), prefer_huge_pages(memory.get(), header.length);
     const Span<char> bytes{reinterpret_cast<char*>(memory.get()), int64_t(header.length)};
     REQUIRE(std::fread(memory.get(), 1, bytes.size, file.get()) == header.length && crc32_of(bytes) == header.crc, "%s",
             damaged);

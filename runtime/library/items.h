@@ -122,8 +122,9 @@ class Runner {
   virtual void run(Span<Job>, Watch&) { sound(false, "task"); }
   virtual void decode(const Received&) { sound(false, "task"); }
 
-  int64_t batch = 1;           // So many items in a run keep the device busy.
-  int64_t bits = 0, edges = 0;  // Of a decoder's code.
+  int64_t batch = 1;               // So many items in a run keep the device busy.
+  bool has_a_path_for_one = true;  // Whether a single item runs otherwise than one among several.
+  int64_t bits = 0, edges = 0;     // Of a decoder's code.
   // In all its runs so far, for the benchmark. A decoder's work is its rounds, and any other's its multiply-adds.
   std::atomic<int64_t> work{0}, nanoseconds{0};
 };

@@ -20,7 +20,7 @@ class Parity {
     for (const std::vector<double>& outputs : StoredItems::answer(network, items))
       measured.push_back(measure(cases[measured.size()], outputs));
     judge(golden, measured);
-    // A call with one item takes a path of its own.
+    if (!network.runner->has_a_path_for_one) return;
     std::vector<Measured> alone = measured;
     for (size_t k = 0; k < cases.size(); k += 5)
       alone[k] = measure(cases[k], StoredItems::answer(network, {items[k]})[0]);

@@ -19,6 +19,7 @@
 #endif
 
 #include "library/cpu.h"
+#include "library/pages.h"
 #include "library/tasks/colours.h"
 
 // One library holds every set's kernels, so their names must stay within this file.

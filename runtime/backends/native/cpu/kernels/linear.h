@@ -69,7 +69,7 @@ int64_t linear(const Linear& layer, bool matrix_unit, std::vector<Block>& blocks
       const int64_t pass = chunks == 1 ? task : task / chunks, b = panels == 1 ? pass : pass / panels;
       const Block& block = blocks[b];
       const Panel* panel = &w.panels[pass - b * panels];
-      const uint32_t* weights = w.words.data() + block.layer * size;
+      const uint32_t* weights = w.words + block.layer * size;
       const int64_t row = (task - pass * chunks) * chunk, end = std::min(block.rows, row + chunk);
       if (row >= end) continue;
       if (std::exchange(prepared, b) != b) {

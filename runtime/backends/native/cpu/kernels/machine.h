@@ -177,12 +177,19 @@ class Workspace {
 class Machine : public Runner {
  public:
   Machine(const Node& program, const Settings& settings) : team(settings.threads) {
-    for (const Node& layer : program["layers"].list()) layers.emplace_back(layer);
+    const std::vector<Node>& described = program["layers"].list();
+    std::vector<int64_t> starts{0};
+    for (const Node& layer : described) {
+      const Weights& own = layers.emplace_back(layer);
+      starts.push_back(starts.back() + own.layers * own.size());
+    }
+    prefer_huge_pages(words.reserve(starts.back() + 1), 4 * starts.back()), words.zeros(starts.back());
+    for (size_t k = 0; k < layers.size(); k++) layers[k].lay_out(described[k], words.data() + starts[k]);
     for (const Node& call : program["calls"].list()) calls.emplace_back(call, calls.size());
     for (const Call& call : calls) sound(call.kind < START || call.kind > SCORE || settings.trusted, "calls");
     const bool low = std::any_of(layers.begin(), layers.end(), [](const Weights& w) { return w.precision != FP32; });
     matrix_unit = low && settings.matrix_unit && amx::permitted();
-    registers = choose_registers(calls), batch = ITEMS_A_THREAD * team.size();
+    registers = choose_registers(calls), batch = ITEMS_A_THREAD * team.size(), has_a_path_for_one = team.size() > 1;
   }
 
   // With items enough, each thread takes whole ones; otherwise they share each step. The bits are the same either way.
@@ -202,6 +209,7 @@ class Machine : public Runner {
  private:
   static constexpr int ITEMS_A_THREAD = 32;  // In one run. More would save nothing, and take memory.
 
+  Buffer<uint32_t> words;  // Of all layers.
   std::vector<Weights> layers;
   std::vector<Call> calls;
   int64_t registers;

@@ -18,7 +18,7 @@ class Weights {
  public:
   int64_t inputs, outputs, layers, precision;
   std::vector<Panel> panels;  // And one more, for the size of a layer.
-  Buffer<uint32_t> words;
+  uint32_t* words = nullptr;
   Buffer<float> columns;  // For each layer: see `Result`.
 
   explicit Weights(const Node& layer)
@@ -29,7 +29,12 @@ class Weights {
     layers = bias.size / outputs;
     sound(precision != 3 && layers && bias.size == layers * outputs && weight.size == bias.size * inputs, "layers");
     cut(weight.data);
-    words.zeros(layers * size() + 1), columns.zeros(3 * layers * in_lines(outputs));
+  }
+
+  // Into zeros, of which there are `layers * size()`.
+  void lay_out(const Node& layer, uint32_t* room) {
+    const Span<float> weight = layer["weight"].array<float>(), bias = layer["bias"].array<float>();
+    words = room, columns.zeros(3 * layers * in_lines(outputs));
     std::vector<uint32_t> rows(widest_panel(FP32) * in_lines(inputs));
     for (int64_t k = 0; k < layers; k++)
       for (const Panel* panel = panels.data(); panel->outputs; panel++)
@@ -94,7 +99,7 @@ class Weights {
       float* own = columns.data() + 3 * in_lines(outputs) * layer + panel.column + c;
       convert(weight + row * inputs, bias[row], rows + c * stride, own);
     }
-    uint32_t* to = words.data() + layer * size() + panel.start;
+    uint32_t* to = words + layer * size() + panel.start;
     for (int64_t k = panel.first; k < panel.end; k++, to += panel.outputs)
       for (int64_t c = 0; c < count; c++) to[c] = rows[c * stride + k];
   }
