@@ -58,7 +58,7 @@ class PackedFile {
             header.version, VERSION);
     const char* const damaged = "it is truncated or altered; copy it again, or pack it anew";
     REQUIRE(whole && header.version && header.length == uint64_t(found.st_size) - sizeof header, "%s", damaged);
-    memory.reset(new uint64_t[header.length / 8 + 1]), prefer_huge_pages(memory.get(), header.length);
+    memory.reset(new uint64_t[header.length / 8 + 1]), map_at_once(memory.get(), header.length);
     const Span<char> bytes{reinterpret_cast<char*>(memory.get()), int64_t(header.length)};
     REQUIRE(std::fread(memory.get(), 1, bytes.size, file.get()) == header.length && crc32_of(bytes) == header.crc, "%s",
             damaged);

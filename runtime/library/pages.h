@@ -1,14 +1,15 @@
 #pragma once
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <cstddef>
 #include <cstdint>
 
-// For a large block that is about to be filled. With small pages, a third of the time to open a model goes to faults.
-inline void prefer_huge_pages([[maybe_unused]] void* block, [[maybe_unused]] size_t bytes) {
-#ifdef MADV_HUGEPAGE
-  constexpr uintptr_t PAGE = 2 << 20;
-  const uintptr_t first = (uintptr_t(block) + PAGE - 1) / PAGE * PAGE, end = (uintptr_t(block) + bytes) / PAGE * PAGE;
-  if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+// For a large block that is about to be filled. A fault for each page would take a third of the time to open a model.
+// Huge pages are no cure: in a virtual machine, fresh ones can take far longer.
+inline void map_at_once([[maybe_unused]] void* block, [[maybe_unused]] size_t bytes) {
+#ifdef MADV_POPULATE_WRITE
+  const uintptr_t before = uintptr_t(block) % getpagesize();
+  madvise(static_cast<char*>(block) - before, before + bytes, MADV_POPULATE_WRITE);
 #endif
 }

@@ -183,7 +183,7 @@ class Machine : public Runner {
       const Weights& own = layers.emplace_back(layer);
       starts.push_back(starts.back() + own.layers * own.size());
     }
-    prefer_huge_pages(words.reserve(starts.back() + 1), 4 * starts.back()), words.zeros(starts.back());
+    map_at_once(words.reserve(starts.back() + 1), 4 * starts.back()), words.zeros(starts.back());
     for (size_t k = 0; k < layers.size(); k++) layers[k].lay_out(described[k], words.data() + starts[k]);
     for (const Node& call : program["calls"].list()) calls.emplace_back(call, calls.size());
     for (const Call& call : calls) sound(call.kind < START || call.kind > SCORE || settings.trusted, "calls");
