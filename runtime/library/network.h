@@ -74,7 +74,7 @@ class Network {
   template <class Check, class Take>
   void answer(const gk_tensor* inputs, size_t count, const Check& check, const Take& take) {
     with_a_call([&](Call& call) {
-      call.items.resize(1);
+      call.places(1);
       Encoded& item = call.items[0];
       const Job job = item.job(tensors->encode(inputs, count, item));
       Watch watch;
@@ -91,14 +91,15 @@ class Network {
     std::vector<uint8_t> holds;
     GraphEncoder::Room graphs;
     FactorEncoder::Room factors;
-    size_t levelled = 0;
+    size_t used = 0, levelled = 0;  // The places that this call has filled, and the bytes that all have.
+
+    void places(size_t count) { items.resize(std::max(items.size(), used = count)); }
 
     // Gives each place in a batch the room of the largest, so that the same items in another order allocate nothing.
     // Returns whether that is small enough to keep.
     bool level() {
       size_t bytes = 0;
-      for (size_t k = 0; k < std::min(items.size(), jobs.size() + 1); k++)
-        bytes = items[0].grow_to(items[k]) * items.size();
+      for (size_t k = 0; k < used; k++) bytes = items[0].grow_to(items[k]) * items.size();
       if (bytes != levelled && bytes < LARGEST_KEPT)
         for (Encoded& item : items) item.grow_to(items[0]);
       return (levelled = bytes) < LARGEST_KEPT;
@@ -115,9 +116,10 @@ class Network {
   template <class Encode, class Finish>
   void answer_each(int64_t count, const Encode& encode, const Finish& finish) {
     with_a_call([&](Call& call) {
+      call.places(std::min(runner->batch, count));
       for (int64_t first = 0; first < count; first += runner->batch) {
         const int64_t size = std::min(runner->batch, count - first);
-        call.items.resize(std::max<size_t>(call.items.size(), size)), call.jobs.clear();
+        call.jobs.clear();
         for (int64_t k = 0; k < size; k++)
           located("item", first + k,
                   [&] { call.jobs.push_back(call.items[k].job(encode(first + k, call.items[k], call))); });

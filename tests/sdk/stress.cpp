@@ -53,6 +53,13 @@ int main(int, char** arguments) {
     gk_close(model), check(gk_open(arguments[2], &options, &model)), check(gk_verify(model)), pass(found);
     require_same(found, expected);
     if (volatile float one = 1, three = 3; one / three != 0x1.555554p-2f) return 12;
+    // A call of two batches, the second of one item, must leave room for each item of the first.
+    gk_close(model), check(gk_open(arguments[2], &options, &model));
+    if (gk_description about; gk_describe(model, &about), about.takes == GK_GRAPHS) {
+      check(golden.call(model, 0, 33, found[0])), allocations = 0;
+      for (size_t k = 0; k < std::min<size_t>(count, 33); k++) check(golden.call(model, k, 1, found[0]));
+      if (allocations) return 13;
+    }
   }
   std::vector<std::thread> callers;
   for (int seat = 0; threads && seat < 8; seat++)

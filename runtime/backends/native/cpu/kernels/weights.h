@@ -68,8 +68,8 @@ class Weights {
       int64_t left;
       Lines lines;
     };
-    std::vector<Choice> best(vectors + 1,
-                             {INFINITY});  // For the vectors before each: the last panel of their best cut.
+    // For the vectors before each: the last panel of their best cut.
+    std::vector<Choice> best(vectors + 1, {INFINITY});
     best[0].cost = 0;
     for (int64_t right = 1; right <= vectors; right++) {
       Lines lines;
