@@ -1,19 +1,19 @@
 """Turn checkpoints into bundles, and bundles into engines or packed files."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from graphkiln.export.engines.building import build
-from graphkiln.export.packed.packing import pack
 
 if TYPE_CHECKING:
     from graphkiln.export.exporter import export
+    from graphkiln.export.packed.packing import pack
 
 __all__ = ["build", "export", "pack"]
+_HOMES = {"export": "exporter", "pack": "packed.packing"}  # The first imports PyTorch.
 
 
 def __getattr__(name: str) -> Any:
-    if name != "export":
+    if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from graphkiln.export.exporter import export  # It imports PyTorch.
-
-    return export
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

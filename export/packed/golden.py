@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from graphkiln.runtime.backends.base import Backend
 from graphkiln.runtime.backends.native.packed.items import stored_item
 from graphkiln.runtime.parity import criteria
-from graphkiln.runtime.parity.comparison import Deviation, unit_of
+from graphkiln.runtime.parity.check import deviations
+from graphkiln.runtime.parity.comparison import unit_of
 from graphkiln.runtime.store.bundle import Bundle
 from graphkiln.runtime.store.golden import FP32_TOLERANCE, Case
 
@@ -19,10 +21,10 @@ Measure = IntEnum("Measure", "LARGEST_ERROR MEAN_ERROR FLIPPED WRONG_BITS WRONG_
 Rule = tuple[Measure, Sequence[int], float]
 
 
-def described_cases(bundle: Bundle, precision: str, found: Sequence[Deviation], *, few: bool) -> dict[str, Any]:
-    """`found` is how native-cpu answers them now, having passed."""
-    cases = [deviation.case for deviation in found]
-    rules = _of_fp32(bundle, cases, few=few) if precision == "fp32" else _of_rounding(precision, found, few=few)
+def described_cases(backend: Backend, cases: Sequence[Case], *, few: bool) -> dict[str, Any]:
+    """The backend is native-cpu, and has passed them."""
+    bundle = backend.bundle
+    rules = _of_fp32(bundle, cases, few=few) if backend.precision == "fp32" else _of_rounding(backend, cases, few=few)
     return {
         "cases": [_described(bundle, case) for case in cases],
         "rules": [
@@ -61,9 +63,10 @@ def _of_fp32(bundle: Bundle, cases: Sequence[Case], *, few: bool) -> Iterator[Ru
             yield measure, list(real), errors[name] * (1 + bundle.manifest.budget) + 1e-12  # The sums' order differs.
 
 
-def _of_rounding(precision: str, found: Sequence[Deviation], *, few: bool) -> Iterator[Rule]:
+def _of_rounding(backend: Backend, cases: Sequence[Case], *, few: bool) -> Iterator[Rule]:
     """A case that has no error from the export has the one that it has now."""
-    then = np.array([d.case.rounding.get(precision, d.errors.mean()) for d in found])
+    found = deviations(backend, cases, np.array(backend.bundle.manifest.spread))
+    then = np.array([d.case.rounding.get(backend.precision, d.errors.mean()) for d in found])
     real = [k for k, deviation in enumerate(found) if few or not deviation.case.edge]
     yield Measure.MEAN_ERROR, real, criteria.mean_error_allowed(then[real].mean(), few=few)
     for k in (k for k, deviation in enumerate(found) if deviation.case.edge):

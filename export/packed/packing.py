@@ -10,8 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from graphkiln.export.packed.golden import criterion_of, described_cases
 from graphkiln.export.packed.gpu import built_for_gpus, described_gpu
 from graphkiln.export.packed.tasks import PackedTask, packed_task
@@ -21,7 +19,7 @@ from graphkiln.runtime.backends.native.cpu.machine import described_calls, input
 from graphkiln.runtime.backends.native.packed.backend import Packed
 from graphkiln.runtime.backends.native.packed.file import About, open_packed
 from graphkiln.runtime.errors import BackendUnavailable, InputError
-from graphkiln.runtime.parity.check import ParityReport, check_parity, deviations
+from graphkiln.runtime.parity.check import ParityReport, check_parity
 from graphkiln.runtime.parity.packed import check_packed
 from graphkiln.runtime.parity.serving import FEW_CASES
 from graphkiln.runtime.program.document import dump_document, nested
@@ -85,7 +83,7 @@ def _described(
         gpus = built_for_gpus(bundle, precision, root)
         _require_no_failure(bundle, precision, ["native-cpu", *["native-cuda"] * bool(gpus)])
         report = check_parity(backend, cases := bundle.cases()).require("so no file was written")
-        found = deviations(backend, cases, np.array(bundle.manifest.spread))
+        few, golden = described_cases(backend, cases[:FEW_CASES], few=True), described_cases(backend, cases, few=False)
     about = About(
         dataclasses.replace(bundle.manifest, precisions=(precision,)),
         bundle.hashes,
@@ -108,8 +106,8 @@ def _described(
         "cpu": described_decoder(rounds) if rounds else described_calls(program, task.tensors, task.sizes, precision),
         "gpus": [described_gpu(bundle, task, precision, device, folder) for device, folder in gpus.items()],
         "gpu_first": bool(gpus) and order.index("native-cuda") < order.index("native-cpu"),
-        "few": nested(described_cases(bundle, precision, found[:FEW_CASES], few=True)),
-        "golden": nested(described_cases(bundle, precision, found, few=False)),
+        "few": nested(few),
+        "golden": nested(golden),
     }, list(gpus)
 
 
