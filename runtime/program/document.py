@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from graphkiln.runtime.program.steps import digest
 from graphkiln.runtime.program.types import Axes
 
 _CODES = {"float32": "f", "float64": "d", "int32": "i", "int64": "q", "uint8": "B"}
@@ -20,19 +19,18 @@ def dump_document(tree: Any) -> bytes:
     """An array loses its shape. Equal ones are stored once."""
     import msgspec  # The runtime can be imported without it.
 
-    pieces, starts, end = list[bytes](), dict[str, int](), 0
+    starts, end = dict[bytes, int](), 0
 
     def stored(value: Any) -> Any:
         nonlocal end
         if isinstance(value, np.generic):
             return value.item()
-        if (key := digest(value)) not in starts:
-            pieces.append(_padded(value.tobytes()))
-            starts[key], end = end, end + len(pieces[-1])
-        return msgspec.msgpack.Ext(ord(_CODES[value.dtype.name]), struct.pack(">QQ", starts[key], value.nbytes))
+        if (data := _padded(value.tobytes())) not in starts:
+            starts[data], end = end, end + len(data)
+        return msgspec.msgpack.Ext(ord(_CODES[value.dtype.name]), struct.pack(">QQ", starts[data], value.nbytes))
 
     head = _padded(msgspec.msgpack.encode(tree, enc_hook=stored))
-    return b"".join([struct.pack("<Q", len(head)), head, *pieces])
+    return b"".join([struct.pack("<Q", len(head)), head, *starts])
 
 
 def nested(tree: Any) -> np.ndarray:
