@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 WORKERS ?= 2
-CPP := $(shell find runtime -name "*.h" -o -name "*.cpp") runtime/library/build.py
+CPP := $(shell find runtime train -name "*.h" -o -name "*.cpp") runtime/library/build.py
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
 
 .PHONY: stand-in install demo test-quick test test-sanitized lint bench bindings server links gpu-check gpu-wheels test-long install-check sdk wheel fuzz

@@ -1,4 +1,4 @@
-"""Compiles libgraphkiln, and the two extensions that take Python's graphs and words. See also pyproject.toml."""
+"""Compiles libgraphkiln, the two extensions that take Python's items, and training's kernels. See pyproject.toml."""
 
 import os
 import runpy
@@ -61,13 +61,14 @@ class BuildAndTell(build_ext):
         self.reasons[ext.name] = "\n".join(left_out.values())
 
 
-def extension(name: str, source: str) -> Extension:
+def extension(name: str, source: str, contract: str = "off") -> Extension:
+    package = name.partition(".")[0]
     return Extension(
-        f"graphkiln.runtime.{name}",
-        [f"runtime/{source}"],
-        depends=sorted(map(str, Path("runtime").rglob("*.h"))),
+        f"graphkiln.{name}",
+        [f"{package}/{source}"],
+        depends=sorted(map(str, Path(package).rglob("*.h"))),
         define_macros=[("Py_LIMITED_API", "0x030B0000")],
-        extra_compile_args=[*LIBRARY["FLAGS"], "-ffp-contract=off"],
+        extra_compile_args=[*LIBRARY["FLAGS"], f"-ffp-contract={contract}"],
         extra_link_args=["-pthread"],
         py_limited_api=True,
         optional=True,  # Without a compiler, the NumPy encoder and the other backends still work.
@@ -76,9 +77,10 @@ def extension(name: str, source: str) -> Extension:
 
 setup(
     ext_modules=[
-        extension("_library", "library/api.cpp"),
-        extension("tasks.graphs._host", "tasks/graphs/host/module.cpp"),
-        extension("backends.native.cuda._call", "backends/native/cuda/call/module.cpp"),
+        extension("runtime._library", "library/api.cpp"),
+        extension("runtime.tasks.graphs._host", "tasks/graphs/host/module.cpp"),
+        extension("runtime.backends.native.cuda._call", "backends/native/cuda/call/module.cpp"),
+        extension("train.networks.ppgn.joined._kernels", "networks/ppgn/joined/kernels.cpp", contract="fast"),
     ],
     cmdclass={"build_ext": BuildAndTell},
     options={"bdist_wheel": {"py_limited_api": "cp311"}},

@@ -4,7 +4,7 @@ from pathlib import Path
 
 
 def why_missing(name: str) -> str:
-    """`name` is its path in this package, such as tasks/graphs/_host. setup.py has noted the compiler's error."""
+    """`name` is its path from this folder, such as tasks/graphs/_host. setup.py has noted the compiler's error."""
     note = Path(__file__).parent / f"{name}.failed"
     if not note.exists():
         return "this copy of graphkiln was not built on this system; install it again here"

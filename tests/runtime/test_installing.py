@@ -22,8 +22,8 @@ from support import ROOT, without_the_library
 @pytest.mark.slow
 @pytest.mark.parametrize("target", ["aarch64-macos", "x86_64-macos", "aarch64-linux-gnu"])
 def test_the_extensions_compile_for_other_systems(target, tmp_path):
-    sources = sorted(ROOT.glob("runtime/**/*.cpp"))
-    assert len(sources) == 6
+    sources = sorted([*ROOT.glob("runtime/**/*.cpp"), *ROOT.glob("train/**/*.cpp")])
+    assert len(sources) == 7
     command = [sys.executable, "-m", "ziglang", "c++", "-target", target, "-std=c++17", "-O0", "-g0", "-w", "-c"]
     command += ["-DPy_LIMITED_API=0x030B0000", "-DNAME=portable", f"-I{ROOT}/runtime", f"-I{tmp_path}/python"]
     shutil.copytree(sysconfig.get_paths()["include"], tmp_path / "python")

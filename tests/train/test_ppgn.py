@@ -4,11 +4,9 @@ import torch
 
 from graphkiln.runtime import Graph
 from graphkiln.runtime.items.graph import select_nodes
-from graphkiln.runtime.readers.text.records import Record
-from graphkiln.train.data.batches import Collator, to_torch
+from graphkiln.train.data.batches import to_torch
 from graphkiln.train.networks.gather import masked_max
 from graphkiln.train.original import Original
-from graphkiln.train.tasks.graphs.counted import COUNTED, Counting
 from support import random_classifier, random_graph, ring
 
 FORMS = pytest.mark.parametrize("form", ["dense", "colour"])
@@ -105,14 +103,3 @@ def test_it_tells_a_hexagon_from_two_triangles():
     triangles = Graph(6, [(0, 1), (1, 2), (2, 0), (3, 4), (4, 5), (5, 3)])
     original = Original(random_classifier([triangles], width=8))
     assert np.abs(original(triangles) - original(ring(6))).max() > 1e-3
-
-
-@pytest.mark.parametrize("blocks", [1, 2])
-def test_a_counted_first_product_gives_the_dense_answers_and_gradients(blocks):
-    graphs = [random_graph(np.random.default_rng(n), n, loops=True) for n in (1, 4, 9, 12)]
-    checkpoint = random_classifier(graphs, width=5, blocks=blocks, pooling="mean")
-    task, network, found = checkpoint.task, checkpoint.network, []
-    for collator in (Collator(task.codec, "dense", task.cost), Counting(task.codec, COUNTED, task.cost)):
-        outputs = network(collator.pad([collator.encode(Record(graph)) for graph in graphs]).inputs)
-        found.append([outputs, *torch.autograd.grad(outputs.square().sum(), list(network.parameters()))])
-    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-5)

@@ -41,6 +41,11 @@ class Batch:
         inputs = {name: tensor.to(device, non_blocking=queued) for name, tensor in self.inputs.items()}
         return dataclasses.replace(self, inputs=inputs, targets=self.targets.to(device, non_blocking=queued))
 
+    def part(self, own: slice) -> "Batch":
+        """Some of the items. A tensor of one row among several items is a structure that they share."""
+        size = len(self.targets)
+        return Batch({name: x[own] if len(x) == size else x for name, x in self.inputs.items()}, self.targets[own])
+
 
 class Batches(Protocol):
     @property
@@ -95,12 +100,16 @@ class Collator:
         return [self.pad(group) for group in groups]
 
     def pad(self, examples: list[Example]) -> Batch:
-        targets = [example.target for example in examples]
-        stacked = np.zeros((len(targets), *np.max([t.shape for t in targets], axis=0)), targets[0].dtype)
-        for slot, target in enumerate(targets):
-            stacked[slot, ...][corner(target.shape)] = target
         inputs = to_torch(self.layout, [example.tensors for example in examples])
-        return Batch(inputs, torch.from_numpy(stacked), examples)
+        return Batch(inputs, stacked_targets(examples), examples)
+
+
+def stacked_targets(examples: Sequence[Example]) -> Tensor:
+    targets = [example.target for example in examples]
+    stacked = np.zeros((len(targets), *np.max([t.shape for t in targets], axis=0)), targets[0].dtype)
+    for slot, target in enumerate(targets):
+        stacked[slot, ...][corner(target.shape)] = target
+    return torch.from_numpy(stacked)
 
 
 @dataclass(frozen=True)

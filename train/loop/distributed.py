@@ -76,11 +76,10 @@ class Gradients:
 
 
 def _shares(passes: Sequence[Batch]) -> Iterator[Batch]:
-    """Items are dealt in turn. A tensor of one row among several items is a structure that they share."""
+    """Items are dealt in turn."""
     dealt = 0
     for batch in passes:
-        size = len(batch.targets)
         own = slice((rank() - dealt) % processes(), None, processes())
         if len(batch.targets[own]):
-            yield Batch({name: x[own] if len(x) == size else x for name, x in batch.inputs.items()}, batch.targets[own])
-        dealt += size
+            yield batch.part(own) if processes() > 1 else batch
+        dealt += len(batch.targets)

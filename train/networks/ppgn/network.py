@@ -16,7 +16,8 @@ from graphkiln.train.networks.base import Network
 from graphkiln.train.networks.gather import take
 from graphkiln.train.networks.mlp import MLP
 from graphkiln.train.networks.ppgn.equivariant import Equivariant
-from graphkiln.train.networks.ppgn.pairs import ColourPairs, CountedPairs, DensePairs, Pairs
+from graphkiln.train.networks.ppgn.joined.pairs import JoinedPairs
+from graphkiln.train.networks.ppgn.pairs import ColourPairs, DensePairs, Pairs
 from graphkiln.train.networks.ppgn.triples import Triples
 
 # Above this many values in a block's output, training recomputes the block rather than keep its insides.
@@ -40,9 +41,9 @@ class Block(nn.Module):
         self.equivariant = Equivariant(a, b) if config.linear else None
 
     def forward(self, x: Tensor, pairs: Pairs) -> Tensor:
-        w = self._combine([m(x) for m in (self.m1, self.m2, self.m3) if m is not None], pairs)
+        w = self._combine([pairs.each(m, x) for m in (self.m1, self.m2, self.m3) if m is not None], pairs)
         w = pairs.standardise(w, self.config.epsilon) if self.config.normalise else w
-        y = pairs.carry(self.m4_input(x)) + self.m4_product(w)
+        y = pairs.carry(pairs.each(self.m4_input, x)) + pairs.each(self.m4_product, w)
         y = y if self.equivariant is None else y + self.equivariant(x, pairs)
         y = pairs.standardise(y, self.config.epsilon) if self.config.normalise else y
         return y.relu() if self.config.relu_after_m4 else y
@@ -89,12 +90,12 @@ class PPGN(Network):
         return (self.trace(x) if isinstance(x, Mapping) else self._dense(x, mask))[0]
 
     def trace(self, inputs: Mapping[str, Tensor]) -> tuple[Tensor, list[Tensor]]:
+        if "starts" in inputs:
+            return self._run(inputs["table"], [JoinedPairs(inputs, t) for t in range(len(self.blocks))])
         if "pick1" in inputs:
             mask = inputs["node_mask"]
             rounds = [
                 ColourPairs(inputs[f"index{t}"], inputs[f"pick{t + 1}"], inputs[f"size{t + 1}"], mask)
-                if f"index{t}" in inputs
-                else CountedPairs(inputs["terms"], inputs["counts"], inputs["pick1"], inputs["size1"])
                 for t in range(len(self.blocks))
             ]
             return self._run(inputs["table"], rounds)

@@ -6,11 +6,12 @@ Either way features are rows, (B, rows, C), so the same block runs on both.
 from abc import ABC, abstractmethod
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from graphkiln.runtime.program.operators import Pooling
 from graphkiln.train.networks.gather import masked_max, take
+from graphkiln.train.networks.mlp import MLP
 from graphkiln.train.networks.operators import operator
 
 
@@ -21,6 +22,10 @@ class Pairs(ABC):
     """
 
     size: Tensor
+
+    def each(self, layers: MLP | nn.Linear, x: Tensor) -> Tensor:
+        """The layers, on each row. An MLP here ends in a ReLU."""
+        return layers(x)
 
     @abstractmethod
     def product(self, *factors: Tensor) -> Tensor:
@@ -34,10 +39,10 @@ class Pairs(ABC):
     def pool(self, x: Tensor, how: Pooling, sum_scale: float) -> Tensor:
         """The invariant layer h: (B, 2C), over the diagonal and over the rest. An empty part gives 0."""
         if how == "max":
-            return torch.cat([masked_max(x, self.size[..., part] > 0) for part in (0, 1)], dim=-1)
+            return self._largest(x)
         sums = self._sums(x)
         if how == "mean":
-            return (sums / self.size.sum(1)[..., None].clamp(min=1)).flatten(1)
+            return (sums / self._counts().clamp(min=1)).flatten(1)
         return torch.cat([sums[:, 0] * sum_scale, sums[:, 1] * sum_scale**2], dim=-1)
 
     @operator
@@ -52,6 +57,13 @@ class Pairs(ABC):
         scale = variance.sqrt() / variance  # NaN if that overflowed, where rsqrt would give 0.
         # Padding is far from the mean, and would grow without bound.
         return centred * scale * size.clamp(max=1)
+
+    def _largest(self, x: Tensor) -> Tensor:
+        return torch.cat([masked_max(x, self.size[..., part] > 0) for part in (0, 1)], dim=-1)
+
+    def _counts(self) -> Tensor:
+        """(B, 2, 1)"""
+        return self.size.sum(1)[..., None]
 
     def _sums(self, x: Tensor) -> Tensor:
         """(B, 2, C). A product adds in blocks; ONNX Runtime's ReduceSum adds in one run, and drifts on large graphs."""
@@ -108,33 +120,11 @@ class ColourPairs(Pairs):
     def product(self, *factors: Tensor) -> Tensor:
         # Padded pairs look up a row of zeros, which is cheaper than masking n x n x C values.
         index = torch.where(self.real, self.index + 1, 0)
-        padded = [functional.pad(rows, (0, 0, 1, 0)) for rows in factors]
-        if not padded[0].requires_grad:
-            return take(_channel_product(*(take(rows, index) for rows in padded)), self.pair)
-        # In training the few rows are transposed, and gathered straight into the product's layout.
-        left, right = (_along_rows(_Transpose.apply(rows), index).unflatten(2, index.shape[1:]) for rows in padded)
-        return _Transpose.apply(_along_rows((left @ right).flatten(2), self.pair))
+        left, right = (take(functional.pad(rows, (0, 0, 1, 0)), index) for rows in factors)
+        return take(_channel_product(left, right), self.pair)
 
     def carry(self, x: Tensor) -> Tensor:
         return take(x, self.parent)
-
-
-class CountedPairs(Pairs):
-    """The first round of colours, with the tensors of `train.tasks.graphs.counted`."""
-
-    def __init__(self, terms: Tensor, counts: Tensor, pick: Tensor, size: Tensor) -> None:
-        self.terms, self.counts, self.parent, self.size = terms, counts, pick[..., 2], size
-
-    def product(self, *factors: Tensor) -> Tensor:
-        return self.counts @ (take(factors[0], self.terms[..., 0]) * take(factors[1], self.terms[..., 1]))
-
-    def carry(self, x: Tensor) -> Tensor:
-        return take(x, self.parent)
-
-
-def _along_rows(x: Tensor, index: Tensor) -> Tensor:
-    """x (B, C, R) at index (B, ...) -> (B, C, entries)"""
-    return x.gather(2, index.flatten(1).long()[:, None].expand(-1, x.shape[1], -1))
 
 
 def _channel_product(left: Tensor, right: Tensor) -> Tensor:

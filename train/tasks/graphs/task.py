@@ -25,12 +25,13 @@ from graphkiln.runtime.tasks.tensors import Dims
 from graphkiln.train.checkpoint import read_checkpoint
 from graphkiln.train.data.batches import Collator
 from graphkiln.train.data.splits import SplitChoice, Splits, choose_split, labelled
+from graphkiln.train.networks.ppgn.joined.kernels import library
 from graphkiln.train.networks.ppgn.network import PER, PPGN
 from graphkiln.train.settings import TrainSettings
 from graphkiln.train.task import Experiment, Predict, Score, Task, finite_experiment
 from graphkiln.train.tasks.graphs.cases import covering_graphs, graph_edge_cases, graph_of_colours, invented_graph
-from graphkiln.train.tasks.graphs.counted import COUNTED, Counting, can_be_counted
 from graphkiln.train.tasks.graphs.data import GraphData, data_path, without_bad
+from graphkiln.train.tasks.graphs.joining import Joining
 from graphkiln.train.tasks.graphs.warm_start import matched_by_name, scaled_alike
 
 _VECTOR = 16  # Floats.
@@ -88,8 +89,8 @@ class GraphTask(Task):
         if gpu and data.form == "auto":  # Colour classes need a scatter, which a GPU does slowly in a fixed order.
             forms = forms[:1]
         collators = [Collator(self.codec, f, self.cost, self.target, gpu) for f in forms if data.form in ("auto", f)]
-        if len(collators) == 2 and all(can_be_counted(collators[0].encode(record).dims) for record in records):
-            collators.append(Counting(self.codec, COUNTED, self.cost, self.target))
+        if collators[-1].form == "colour" and not gpu and library():
+            collators = [Joining(self.codec, "colour", self.cost, self.target)]
         experiment = finite_experiment(self, min(collators, key=cost_of_sample), records, splits, train)
         if data.fold and not experiment.held_out["test"]:
             raise InputError(
@@ -122,10 +123,7 @@ class GraphTask(Task):
             rows_in, rows_out = (dims[f"rows{t}"], dims[f"rows{t + 1}"]) if form != "dense" else (n * n, n * n)
             total += rows_in * b * (6 * a + 4 * b * (self.model.depth - 1) + 60)  # m1, m2, half of m4.
             total += rows_out * b * (2 * b + 60)  # The other half, and pooling.
-            if form == COUNTED and not t:
-                total += rows_out * dims["terms"] * (2 * b + 100)
-            else:
-                total += n * n * b * (3 * n + 150)  # The product, and moving its operands.
+            total += n * n * b * (3 * n + 150)  # The product, and moving its operands.
             if form == "colour":
                 total += 3e6 + n * n * (60 * n + 3000)  # A round of colouring.
         return total + dims["rows0"] * self.encoding.channels * 10
