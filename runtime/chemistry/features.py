@@ -3,6 +3,9 @@
 Nothing here depends on the order in which the atoms were written, except the rings that RDKit chooses.
 """
 
+import math
+from functools import lru_cache
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -28,19 +31,17 @@ def hybridisation(atom: Any) -> int:
 
 def rich_graph(molecule: Any, positions: np.ndarray | None, rdkit_rings: bool) -> Graph:
     """Of a sanitised molecule that is ours to change."""
-    atoms = atoms_of(molecule)
-    bonds = [molecule.GetBondWithIdx(k) for k in range(molecule.GetNumBonds())]
-    ends = [sorted((bond.GetBeginAtomIdx(), bond.GetEndAtomIdx())) for bond in bonds]
+    atoms, bonds = atoms_of(molecule), list(map(molecule.GetBondWithIdx, range(molecule.GetNumBonds())))
+    ends = [(bond.GetBeginAtomIdx(), bond.GetEndAtomIdx()) for bond in bonds]
     kinds = [bond.GetBondType().name for bond in bonds]
     _label_stereo(molecule, [*atoms, *bonds])
-    if rdkit_rings:
-        rings = listed_rings(len(atoms), molecule.GetRingInfo().AtomRings())
-    else:
-        rings = relevant_rings(
-            len(atoms), [x for x, kind in zip(ends, kinds, strict=True) if kind not in _NOT_IN_RINGS]
-        )
+    listed = molecule.GetRingInfo().AtomRings()
+    covalent = [x for x, kind in zip(ends, kinds, strict=True) if kind not in _NOT_IN_RINGS]
+    # Rings that share no atom leave RDKit nothing to choose.
+    apart = len(covalent) == len(ends) and len(set(chain(*listed))) == sum(map(len, listed))
+    rings = listed_rings(len(atoms), listed) if rdkit_rings or apart else relevant_rings(len(atoms), covalent)
     edges, labels, pair_features = _pairs(bonds, ends, kinds, rings)
-    features = np.column_stack([_atom_features(atoms), rings.of_atoms, _contributions(molecule, atoms)])
+    features = np.hstack([_atom_features(atoms), rings.of_atoms, _contributions(molecule, atoms)])
     return Graph(len(atoms), edges, [atom.GetSymbol() for atom in atoms], features, labels, pair_features, positions)
 
 
@@ -56,19 +57,26 @@ def _label_stereo(molecule: Any, parts: list[Any]) -> None:
                     atom.ClearProp("_CIPCode")
 
 
-def _cip(part: Any, first: str, second: str) -> tuple[bool, bool]:
+def _cip(part: Any) -> str:
     """The lower-case r and s, which tell cis from trans on a ring, count as R and S."""
-    own = part.GetProp("_CIPCode").upper() if part.HasProp("_CIPCode") else ""
-    return own == first, own == second
+    return part.GetProp("_CIPCode").upper() if part.HasProp("_CIPCode") else ""
 
 
-def _atom_features(atoms: list[Any]) -> np.ndarray:
-    weight = rdkit("Chem").GetPeriodicTable().GetAtomicWeight
-    counts = [(min(a.GetTotalNumHs(True), 3), min(a.GetDegree(), 4), hybridisation(a)) for a in atoms]
-    hydrogens, degree, hybrid = np.array(counts).T[..., None]
-    own = [(a.GetFormalCharge(), a.GetIsAromatic(), weight(a.GetAtomicNum()) / 100, *_cip(a, "R", "S")) for a in atoms]
-    one_hot = hydrogens == np.arange(4), degree == np.arange(1, 5), hybrid == np.arange(1, 4)
-    return np.column_stack([own, *one_hot])
+def _atom_features(atoms: list[Any]) -> list[np.ndarray]:
+    return [
+        _of_atom(
+            a.GetFormalCharge(), a.GetIsAromatic(), a.GetAtomicNum(), _cip(a),
+            a.GetTotalNumHs(True), a.GetDegree(), hybridisation(a),
+        )
+        for a in atoms
+    ]  # fmt: skip
+
+
+@lru_cache(4096)
+def _of_atom(charge: int, aromatic: bool, number: int, cip: str, hydrogens: int, degree: int, sp: int) -> np.ndarray:
+    weight = rdkit("Chem").GetPeriodicTable().GetAtomicWeight(number)
+    one_hot = min(hydrogens, 3) == np.arange(4), min(degree, 4) == np.arange(1, 5), sp == np.arange(1, 4)
+    return np.concatenate([[charge, aromatic, weight / 100, cip == "R", cip == "S"], *one_hot])
 
 
 def _contributions(molecule: Any, atoms: list[Any]) -> np.ndarray:
@@ -76,36 +84,36 @@ def _contributions(molecule: Any, atoms: list[Any]) -> np.ndarray:
     its Gasteiger charge. All are scaled to about 1."""
     descriptors, n = rdkit("Chem.rdMolDescriptors"), molecule.GetNumAtoms()
     whole = rdkit("Chem").AddHs(molecule)  # They come last, in the order of their atoms.
-    owners = np.concatenate([np.arange(n), np.repeat(np.arange(n), [a.GetTotalNumHs() for a in atoms])])
-    log_p, refractivity = (np.bincount(owners, x) for x in np.transpose(descriptors._CalcCrippenContribs(whole, True)))
-    area = np.array(descriptors._CalcTPSAContribs(molecule, True))
+    shares = descriptors._CalcCrippenContribs(whole, True)
+    hydrogens, areas, rows = iter(shares[n:]), descriptors._CalcTPSAContribs(molecule, True), []
     rdkit("Chem.rdPartialCharges").ComputeGasteigerCharges(molecule)
-    charge = [a.GetDoubleProp("_GasteigerCharge") + a.GetDoubleProp("_GasteigerHCharge") for a in atoms]
-    known = np.nan_to_num(charge, posinf=0, neginf=0).clip(-1, 1)  # It has no parameters for most metals.
-    # Rounded, so that equivalent atoms are equal whatever the order of the sums.
-    return np.column_stack([2 * log_p, refractivity / 5, area / 20, 4 * known]).round(6)
+    for atom, (log_p, refractivity), area in zip(atoms, shares, areas, strict=False):
+        for more in islice(hydrogens, atom.GetTotalNumHs()):
+            log_p, refractivity = log_p + more[0], refractivity + more[1]
+        charge = atom.GetDoubleProp("_GasteigerCharge") + atom.GetDoubleProp("_GasteigerHCharge")
+        known = min(max(charge, -1), 1) if math.isfinite(charge) else 0  # It has no parameters for most metals.
+        rows.append((2 * log_p, refractivity / 5, area / 20, 4 * known))
+    return np.array(rows).round(6)  # So that equivalent atoms are equal, whatever the order of the sums.
 
 
 def _pairs(
-    bonds: list[Any], bond_ends: list[list[int]], kinds: list[str], rings: Rings
+    bonds: list[Any], ends: list[tuple[int, int]], kinds: list[str], rings: Rings
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The edges, their labels, and whether each is in one ring, conjugated, E and Z."""
-    n = len(rings.shared)
     rows = [
-        (*own, _BONDS.get(kind, len(_BONDS)), bond.GetIsConjugated(), *_cip(bond, "E", "Z"))
-        for bond, own, kind in zip(bonds, bond_ends, kinds, strict=True)
+        (*own, _BONDS.get(kind, len(_BONDS)), bond.GetIsConjugated(), (cip := _cip(bond)) == "E", cip == "Z")
+        for bond, own, kind in zip(bonds, ends, kinds, strict=True)
     ]
     table = np.array(rows, np.int64).reshape(-1, 6)
-    ends, labels = [table[:, :2]], [table[:, 2]]
-    step = np.eye(n, dtype=np.float32)
+    paths = step = np.eye(len(rings.shared), dtype=np.float32)
     step[table[:, 0], table[:, 1]] = step[table[:, 1], table[:, 0]] = 1
-    reached = step > 0
-    for apart in range(2, _REACH + 1):
-        further = reached @ step > 0
-        ends.append(np.argwhere(np.triu(further & ~reached)))
-        labels.append(np.full(len(ends[-1]), len(_BONDS) + apart - 1))
-        reached = further
-    edges = np.concatenate(ends)
+    apart = 2 - step
+    for _ in range(1, _REACH):
+        apart += (paths := paths @ step) == 0
+    i, j = np.nonzero((apart > 1) & (apart <= _REACH))
+    i, j = i[(once := i < j)], j[once]
+    edges = np.concatenate([table[:, :2], np.array([i, j]).T])
+    labels = np.concatenate([table[:, 2], apart[i, j].astype(np.int64) + len(_BONDS) - 1])
     features = np.zeros((len(edges), 4))
     features[:, 0], features[: len(table), 1:] = rings.shared[edges[:, 0], edges[:, 1]], table[:, 3:]
-    return edges, _LABELS[np.concatenate(labels)], features
+    return edges, _LABELS[labels], features

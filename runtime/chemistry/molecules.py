@@ -77,7 +77,9 @@ class MoleculeStyle:
         molecule = _parse_smiles(found[0]) if found and found[1].isascii() else None
         if molecule is None or not molecule.GetNumAtoms():
             raise InputError(f"RDKit cannot read the SMILES {smiles[:80]!r}; correct it, or remove the row")
-        return self.from_rdkit(molecule)
+        check_atoms(molecule.GetNumHeavyAtoms(), molecule.GetNumAtoms())
+        with quietly():
+            return self._convert(self._separated(molecule)[0])
 
     def from_rdkit(self, molecule: Any) -> Graph:
         check_atoms(molecule.GetNumHeavyAtoms(), molecule.GetNumAtoms())
@@ -86,17 +88,19 @@ class MoleculeStyle:
 
     def kept(self, molecule: Any) -> Any:
         """A sanitised copy of what the model sees of a sound SMILES or molecule."""
-        return self._separated(molecule)[0]
+        return self._separated(_sanitised(molecule))[0]
 
     def left_out(self, molecule: Any) -> str:
         """The SMILES of the fragments that it does not see."""
         if self.salts == "keep" or (isinstance(molecule, str) and not _MAY_BE_A_SALT.search(molecule)):
             return ""
         with quietly():
-            return ".".join(rdkit("Chem").MolToSmiles(without_hydrogens(x)) for x in self._separated(molecule)[1])
+            fragments = self._separated(_sanitised(molecule))[1]
+            return ".".join(rdkit("Chem").MolToSmiles(without_hydrogens(x)) for x in fragments)
 
     def _separated(self, molecule: Any) -> tuple[Any, list[Any]]:
-        molecule = redrawn(_sanitised(molecule)) if self.redraw else _sanitised(molecule)
+        """Of a sanitised molecule that is ours to change."""
+        molecule = redrawn(molecule) if self.redraw else molecule
         if self.salts == "keep":
             return molecule, []
         if molecule.GetNumAtoms() > molecule.GetNumHeavyAtoms() and not (self.hydrogens and self.coordinates):
@@ -118,7 +122,7 @@ class MoleculeStyle:
                 raise InputError("the model needs the hydrogens' coordinates, and some are missing; add them in 3D")
         if self.hydrogens:
             molecule = chem.AddHs(molecule)
-        else:
+        elif molecule.GetNumAtoms() > molecule.GetNumHeavyAtoms():
             molecule = chem.RemoveHs(molecule) if self.drawn_hydrogens else without_hydrogens(molecule)
         positions = molecule.GetConformer().GetPositions() if self.coordinates else None
         if self.features == "rich":

@@ -12,6 +12,7 @@ from graphkiln.runtime.errors import InputError
 _DRAWN = ("Isotopes", "DefiningBondStereo", "DummyNeighbors", "Mapped", "WithQuery", "NontetrahedralNeighbors")
 
 
+@cache
 def rdkit(module: str) -> Any:
     return importlib.import_module(f"rdkit.{module}")
 
@@ -22,7 +23,7 @@ def pattern(smarts: str) -> Any:
 
 
 def atoms_of(molecule: Any) -> list[Any]:
-    return [molecule.GetAtomWithIdx(k) for k in range(molecule.GetNumAtoms())]  # Several times as fast as GetAtoms.
+    return list(map(molecule.GetAtomWithIdx, range(molecule.GetNumAtoms())))  # Several times as fast as GetAtoms.
 
 
 def without_hydrogens(molecule: Any) -> Any:
