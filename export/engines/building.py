@@ -83,7 +83,8 @@ def build_opened(
             write_manifest(folder, "engines", EnginesManifest(key, layers, speeds, seconds))
             note_report(built, parity)
     except BackendUnavailable as error:
-        raise type(error)(f"{backend} cannot build: {error}") from None
+        error.args = (f"{backend} cannot build: {error}",)
+        raise
     return BuildReport(key, str(key.folder(root)), engines, layers, speeds, parity, trials)
 
 

@@ -90,7 +90,8 @@ def test_it_builds_with_no_gpu_and_its_engines_hold_no_weights(cli, tiny_bundle,
     assert "--tune is for native-cuda" in cli("build", tiny_bundle, "--backend", "tensorrt-rtx", "--tune").err
     assert "--arch is for native-cuda" in cli("build", tiny_bundle, "--backend", "tensorrt", "--arch", "sm_90").err
     any_model = FORMATS / "9681b7c/graphical-model/model.kiln"
-    assert "no kernel for maxproduct" in cli("build", any_model, *command[2:], "--arch", "sm_90").err
+    declined = cli("build", any_model, *command[2:], "--arch", "sm_90").err
+    assert ("cannot build: there is no kernel for maxproduct" in declined, declined.count("no kernel")) == (True, 1)
     monkeypatch.setitem(triton_builder.SHARED_MEMORY, 120, 1)
     refused = cli(*command, "--arch", "sm_120")
     assert (refused.status, "of shared memory, and sm_120 has 1 KB" in refused.err) == (3, True)
