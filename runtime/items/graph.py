@@ -88,6 +88,12 @@ def _edges(value: Any, num_nodes: int) -> np.ndarray:
     return edges
 
 
+def node_degrees(graph: Graph) -> np.ndarray:
+    """A self-loop counts once."""
+    u, v = graph.edges.T
+    return np.bincount(np.concatenate([u, v[u != v]]), minlength=graph.num_nodes)
+
+
 def select_nodes(graph: Graph, nodes: np.ndarray) -> Graph:
     """The subgraph on `nodes`, numbered in that order. A permutation relabels the graph."""
     position = np.full(graph.num_nodes, -1)

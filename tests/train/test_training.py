@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -75,7 +77,8 @@ def test_a_gpu_gets_the_same_items_in_fewer_passes(graph_file, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
 
     def first_step(device):
-        recipe = load_recipe("graph-classification", {"width": 400, "batch_size": 64, "device": device})
+        settings = {"width": 400, "batch_size": 64, "form": "dense", "device": device}
+        recipe = load_recipe("graph-classification", settings)
         experiment = ClassificationTask.prepare(recipe.model, recipe.data, recipe.train, graph_file)
         passes = next(experiment.batches.epoch(np.random.default_rng(0)))
         return len(passes), sorted(example.record.id for batch in passes for example in batch.examples)
@@ -174,3 +177,11 @@ def test_weights_that_a_wrapper_has_renamed_give_the_same_checkpoint(cli, tmp_pa
         torch.save(content, tmp_path / f"{name}.pt")
         assert cli("import", tmp_path / f"{name}.pt", "--out", tmp_path / name).status == 0
     assert len({(tmp_path / name / "weights.safetensors").read_bytes() for name in ("plain", "wrapped")}) == 1
+
+
+@pytest.mark.parametrize(("most", "channels"), [(64, 6), (3, 3), (0, 0)])
+def test_no_degree_channel_is_left_without_a_node_to_train_it(most, channels, tmp_path):
+    stars = [{"num_nodes": n, "edges": [(0, k) for k in range(1, n)], "target": n % 2} for n in [3, 4, 5, 6] * 5]
+    (file := tmp_path / "stars.jsonl").write_text("\n".join(map(json.dumps, stars)))
+    recipe = load_recipe("graph-classification", {"degrees": most})
+    assert ClassificationTask.prepare(recipe.model, recipe.data, recipe.train, file).task.encoding.degrees == channels

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from graphkiln.runtime.errors import GraphkilnWarning, InputError
-from graphkiln.runtime.items.graph import Graph
+from graphkiln.runtime.items.graph import Graph, node_degrees
 from graphkiln.runtime.readers.text.cells import canonical
 from graphkiln.runtime.tasks.graphs.convert import as_graph
 from graphkiln.runtime.tasks.scaling import Scaling
@@ -134,7 +134,7 @@ class GraphEncoding:
         rows = np.zeros((1 + n + m, end + 1))
         nodes, edges = rows[1 : 1 + n], rows[1 + n :]
         nodes[:, end] = 1
-        degree = np.bincount(u, minlength=n) + np.bincount(v[~loop], minlength=n)
+        degree = node_degrees(graph)
         if self.degrees:
             nodes[np.arange(n), degrees_at + np.minimum(degree, self.degrees - 1)] = 1
         if self.style == "paper":

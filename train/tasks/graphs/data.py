@@ -31,7 +31,7 @@ _PARTS = {"train": 0, "training": 0, "validation": 1, "valid": 1, "val": 1, "dev
 @dataclass(frozen=True)
 class GraphData:
     encoding: Style = "paper"
-    degrees: int = 0  # One-hot channels for the node degree, which a narrow network is slow to resolve by itself.
+    degrees: int = 0  # The most one-hot channels for the node degree, which a narrow network is slow to learn.
     ignore: tuple[str, ...] = ()  # Parts of the file to leave out, as for --ignore.
     form: Literal["auto", "dense", "colour"] = "auto"  # To train in. All give the same gradients.
     # Columns.

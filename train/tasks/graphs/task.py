@@ -14,7 +14,7 @@ from torch import Tensor, cuda
 
 from graphkiln.runtime import limits
 from graphkiln.runtime.errors import InputError, located
-from graphkiln.runtime.items.graph import Graph
+from graphkiln.runtime.items.graph import Graph, node_degrees
 from graphkiln.runtime.readers.text.records import ReadOptions, Record
 from graphkiln.runtime.schema import require
 from graphkiln.runtime.store.golden import INVENTED
@@ -171,4 +171,6 @@ def fit_encoding(records: Sequence[Record], model: PPGNConfig, data: GraphData, 
     require(
         encoding.distances or not model.radial_basis, "model.radial_basis", model.radial_basis, "0 without coordinates"
     )
-    return dataclasses.replace(encoding, degrees=data.degrees)
+    # A channel for a larger degree than any here would never be trained.
+    largest = max(int(node_degrees(record.item).max()) for record in records) if data.degrees else 0
+    return dataclasses.replace(encoding, degrees=min(data.degrees, largest + 1))
