@@ -3,7 +3,7 @@
 import dataclasses
 import tomllib
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -60,7 +60,7 @@ def load_recipe(name: str | Path, changes: Mapping[str, Any]) -> Recipe:
     with located(name):
         for layer in [*layers, _RecipeFile("", found.task, **changed)]:
             if presets and "preset" in layer.model:
-                values["model"] = _under_preset(values["model"], layer.model, presets)
+                values["model"] = {}
             values = {section: values[section] | getattr(layer, section) for section in _SECTIONS}
         if presets and "preset" in values["model"]:
             values["model"] = dataclasses.asdict(presets(str(values["model"].pop("preset")))) | values["model"]
@@ -70,22 +70,6 @@ def load_recipe(name: str | Path, changes: Mapping[str, Any]) -> Recipe:
             if field in own:
                 warnings.warn(f"{section}.{field} has no effect, since {reason}", GraphkilnWarning, stacklevel=2)
     return recipe
-
-
-def _under_preset(earlier: dict[str, Any], later: dict[str, Any], presets: Callable[[str], Any]) -> dict[str, Any]:
-    """What is left of the earlier values once `later` names a preset.
-
-    Nothing, unless they changed a preset themselves. Then they still do, wherever the two presets agree: so an
-    ablation keeps its recipe's width.
-    """
-    if "preset" not in earlier:
-        return {}
-    old, new = (dataclasses.asdict(presets(str(each["preset"]))) for each in (earlier, later))
-    kept = {key: value for key, value in earlier.items() if key != "preset" and old.get(key) == new.get(key)}
-    if shown := [f"{key}={value}" for key, value in kept.items() if key not in later and value != new.get(key)]:
-        note = f"the recipe's {', '.join(shown)} still change the preset {later['preset']}"
-        warnings.warn(note, GraphkilnWarning, stacklevel=2)
-    return kept
 
 
 def _read(name: str | Path) -> list[_RecipeFile]:

@@ -124,7 +124,7 @@ def test_emulation_agrees_on_real_data(name, tmp_path):
     data = real_data("graphs/qm9/qm9_12k.zip" if name == "QM9" else f"graphs/benchmark/{name}.zip")
     checkpoint = ROOT / "artifacts" / name.lower()
     if name == "PTC":
-        train("small-ptc", data, out=(checkpoint := tmp_path / "ptc"), settings={"epochs": 1})
+        train("graph-classification", data, out=(checkpoint := tmp_path / "ptc"), settings={"epochs": 1})
     graphs = [record.item for record in read_checkpoint(checkpoint).task.examples(data, ReadOptions(), 0)[:60]]
     export(checkpoint, sorted(graphs, key=lambda graph: graph.num_nodes)[5:20:5], out=tmp_path / "a.kiln", buckets=1)
     assert verify(tmp_path / "a.kiln", "native-cuda", emulate=True).status == "emulated"

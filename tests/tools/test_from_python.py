@@ -89,20 +89,13 @@ def test_training_finds_the_classes_and_drops_drawn_hydrogens(tmp_path, cells, c
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("recipe", ["graph-classification", "graph-regression", "qm9", "paper-mutag"])
+@pytest.mark.parametrize("recipe", ["graph-classification", "graph-regression", "qm9", "paper-classification"])
 def test_a_preset_replaces_the_recipes_model_and_other_settings_change_it(recipe, tmp_path):
     assert load_recipe(recipe, {"preset": "network-3"}).model == PPGNConfig.preset("network-3")
     assert load_recipe(recipe, {"width": 7, "preset": "network-1"}).model.widths == (7, 7, 7)
-    (tmp_path / "own.toml").write_text(f'base = "{recipe}"\n[model]\npreset = "network-1"\n')
-    assert load_recipe(tmp_path / "own.toml", {}).model == PPGNConfig.preset("network-1")
-
-
-def test_a_recipe_that_changes_its_own_preset_says_what_it_keeps(tmp_path):
-    (tmp_path / "own.toml").write_text('base = "csl"\n[model]\npreset = "mp"\nwidth = 48\nnormalise = true\n')
-    with pytest.warns(GraphkilnWarning, match="width=48, normalise=True still change the preset lin"):
-        assert load_recipe(tmp_path / "own.toml", {"preset": "lin"}).model.widths == (48,) * 3
-    with pytest.warns(GraphkilnWarning, match="recipe's normalise=True still"):
-        assert load_recipe(tmp_path / "own.toml", {"preset": "network-1"}).model.widths == (400,) * 3
+    (tmp_path / "own.toml").write_text(f'base = "{recipe}"\n[model]\npreset = "network-1"\nblocks = 2\n')
+    assert load_recipe(tmp_path / "own.toml", {}).model.widths == (400, 400)
+    assert load_recipe(tmp_path / "own.toml", {"preset": "lin"}).model == PPGNConfig.preset("lin")
 
 
 @pytest.mark.parametrize("changes", [{"preset": "mp", "blocks": 2}, {"head_widths": 9}, {"decay": 0.5}])

@@ -94,13 +94,13 @@ def test_the_generalised_product_is_the_papers_formula():
 
 
 def test_the_presets_are_the_papers_architectures():
-    found = [load_recipe("paper-mutag", {"preset": f"network-{k}"}).model for k in (1, 2, 3)]
+    found = [load_recipe("paper-classification", {"preset": f"network-{k}"}).model for k in (1, 2, 3)]
     assert [(c.widths, c.depth, c.head) for c in found] == [
         ((400,) * 3, 2, "per-block"),
         ((400,) * 3, 2, "mlp"),
         ((256,) * 3, 3, "per-block"),
     ]
-    assert load_recipe("paper-nci1-ablation", {"preset": "lin", "depth": 1}).model.widths == (32, 64, 256)
+    assert load_recipe("paper-classification", {"preset": "lin", "depth": 1}).model.widths == (32, 64, 256)
     assert PPGN(PPGNConfig.preset("mlp"), 3, 2).blocks[0].m2 is None
 
 
