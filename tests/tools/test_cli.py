@@ -167,3 +167,11 @@ def test_force_never_destroys_an_input_that_lies_inside_the_output(cli, graph_ch
 def test_a_setting_out_of_range_is_refused(cli, decoder_checkpoint, setting):
     result = cli("evaluate", decoder_checkpoint, "--set", setting)
     assert (result.status, result.err.split()[1]) == (2, setting.partition("=")[0])
+
+
+@pytest.mark.slow
+def test_the_demo_shows_networks_that_beat_their_baselines(cli):
+    found = cli("demo", "--json").json
+    ppgn, fgnn = ({s["method"]: s["metrics"] for s in found[name]["quality"]["scores"]} for name in ("ppgn", "fgnn"))
+    assert (ppgn["model"]["accuracy"] > 0.95, ppgn["commonest class"]["accuracy"]) == (True, 0.5)
+    assert fgnn["model"]["frame_error_rate"] < fgnn["sum-product"]["frame_error_rate"] / 5

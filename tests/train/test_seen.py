@@ -16,7 +16,6 @@ from graphkiln.train import load_checkpoint, save_checkpoint, train
 from graphkiln.train.checkpoint import read_checkpoint
 from graphkiln.train.data.digests import digests
 from graphkiln.train.data.seen import Seen
-from graphkiln.train.tasks.graphs.generated import skip_link_graphs
 from support import edit_manifest, random_graph
 
 RINGS = ["", "C1CC1", "C1CCC1", "C1CCOC1", "C1CCNC1", "c1ccco1", "c1cccs1", "C1COC1"]
@@ -133,7 +132,10 @@ def test_graphs_have_one_digest_exactly_if_they_are_isomorphic():
     assert (digests(graphs) == digests(select_nodes(g, rng.permutation(g.num_nodes)) for g in graphs)).all()
     atlas = [Graph(len(each), list(each.edges)) for each in networkx.graph_atlas_g()[1:]]
     assert len(set(digests(atlas).tolist())) == len(atlas)
-    assert len(set(digests(record.item for record in skip_link_graphs(2)).tolist())) == 10
+    # The ten circular skip-link graphs of Murphy et al., each relabelled in two ways.
+    rng, skips = np.random.default_rng(0), (2, 3, 4, 5, 6, 9, 11, 12, 13, 16)
+    edges = [[(k, (k + step) % 41) for k in range(41) for step in (1, skip)] for skip in 2 * skips]
+    assert len(set(digests(Graph(41, rng.permutation(41)[np.array(own)]) for own in edges).tolist())) == 10
 
 
 def test_a_sketch_shows_an_overlap_of_many_and_little_of_one():

@@ -18,11 +18,10 @@ from graphkiln.tools.console import print_json, print_table, progress, say
 from graphkiln.tools.formatting import to_json
 
 _SHORT_RUNS: dict[str, dict[str, Any]] = {
-    "csl": {},
-    "graph-classification": {"width": 32, "epochs": 10},
-    "ldpc": {"optimiser": "adam", "repeats": 6, "epochs": 3, "words_per_epoch": 3200, "held_out_words": 200},
+    "graph-classification": {"epochs": 10},
+    "decoder": {"epochs": 1, "words_per_epoch": 4800, "held_out_words": 200, "warmup_steps": 10},
 }
-_EVALUATIONS: dict[str, dict[str, Any]] = {"ldpc": {"snr_db": 4, "burst": 5, "words": 1000}}
+_EVALUATIONS: dict[str, dict[str, Any]] = {"decoder": {"snr_db": 4, "burst": 5, "words": 2000}}
 
 
 def demo(
@@ -32,17 +31,16 @@ def demo(
     json: flags.Json = False,
 ) -> None:
     """Train, export, verify, evaluate and time both networks."""
-    from graphkiln.train.tasks.graphs.generated import skip_link_graphs, write_graph_text
+    from graphkiln.train.tasks.graphs.generated import regular_graphs, write_graph_text
 
     code, graphs = (data, None) if data and data.suffix.lower() == ".alist" else (None, data)
     results = {}
     with tidying_up(), tempfile.TemporaryDirectory() as scratch:
-        generated = Path(scratch, "skip-links.txt")
-        write_graph_text(generated, skip_link_graphs(copies=15))
-        skip_links = "ten circular skip-link graphs, relabelled; message passing cannot tell them apart"
+        write_graph_text(generated := Path(scratch, "triangles.txt"), regular_graphs(600))
+        triangles = "regular graphs: which have a triangle? To message passing they all look the same"
         runs = {
-            "ppgn": ("graph-classification", graphs, graphs) if graphs else ("csl", generated, skip_links),
-            "fgnn": ("ldpc", code, code or "a seeded (3, 6) code of 96 bits"),
+            "ppgn": ("graph-classification", graphs or generated, graphs or triangles),
+            "fgnn": ("decoder", code, f"{code or 'a seeded (3, 6) code of 96 bits'}, with bursts of noise"),
         }
         for network, (recipe, path, about) in runs.items():
             if not json:

@@ -8,16 +8,16 @@ import numpy as np
 from graphkiln.runtime.items.graph import Graph
 from graphkiln.runtime.readers.text.records import Record
 
-# With 41 nodes these skips give all ten circular skip-link graphs (Murphy et al., ICML 2019).
-SKIPS = (2, 3, 4, 5, 6, 9, 11, 12, 13, 16)
 
-
-def skip_link_graphs(copies: int, seed: int = 0, nodes: int = 41) -> list[Record]:
-    """Rings with one chord length each, randomly relabelled. All are 4-regular, so 1-WL sees one graph."""
-    rng, ring, records = np.random.default_rng(seed), np.arange(nodes), []
-    for skip in SKIPS * copies:
-        edges = np.concatenate([np.column_stack([ring, (ring + step) % nodes]) for step in (1, skip)])
-        records.append(Record(Graph(nodes, rng.permutation(nodes)[edges]), skip))
+def regular_graphs(count: int, nodes: int = 20) -> list[Record]:
+    """Every second one has a triangle, and so the class 1. Each node has three edges, so 1-WL sees only one graph."""
+    rng, records = np.random.default_rng(0), list[Record]()
+    while len(records) < count:
+        u, v = rng.permutation(np.arange(3 * nodes) // 3).reshape(2, -1)
+        joined = np.zeros((nodes, nodes), bool)
+        joined[u, v] = joined[v, u] = u != v
+        if joined.sum() == 3 * nodes and (joined @ joined & joined).any() == len(records) % 2:
+            records.append(Record(Graph(nodes, np.column_stack([u, v])), len(records) % 2))
     return records
 
 
