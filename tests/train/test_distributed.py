@@ -18,7 +18,8 @@ pytestmark = pytest.mark.slow
 
 COMMON = {"epochs": 3, "width": 16, "threads": 1, "device": "cpu", "learning_rate": 1e-3, "warmup_steps": 0}
 RUNS = {
-    "graph-classification": {"blocks": 2, "batch_size": 5},
+    # `normalise` cancels a bias, so Adam would move that one by rounding alone.
+    "graph-classification": {"blocks": 2, "batch_size": 5, "normalise": False},
     "ldpc": {"repeats": 2, "batch_size": 1, "words_per_epoch": 6, "held_out_words": 4},  # One process gets no word.
     "map": {"repeats": 2, "batch_size": 3, "instances_per_epoch": 9, "held_out_instances": 1},
 }

@@ -101,8 +101,8 @@ def test_every_built_in_recipe_loads(name):
 
 
 def test_a_recipe_file_changes_its_base_and_settings_change_both(tmp_path):
-    (tmp_path / "mine.toml").write_text('base = "graph-classification"\n[model]\nhead = "mlp"\ndepth = 3\n')
-    assert load_recipe(tmp_path / "mine.toml", {"model.depth": 1}).model == PPGNConfig(64, depth=1, head="mlp")
+    (tmp_path / "mine.toml").write_text('base = "csl"\n[model]\nhead = "mlp"\ndepth = 3\n')
+    assert load_recipe(tmp_path / "mine.toml", {"model.depth": 1}).model == PPGNConfig(32, depth=1, head="mlp")
 
 
 @pytest.mark.parametrize(
