@@ -7,9 +7,11 @@ from graphkiln.export import build, export
 from graphkiln.runtime import BackendUnavailable, CheckFailed, GraphkilnWarning, load, verify
 from graphkiln.runtime.backends.native.cpu.backend import NativeCpu
 from graphkiln.runtime.backends.onnxruntime.emulation import Emulation
+from graphkiln.runtime.readers.text.records import Record
 from graphkiln.runtime.store import notes
 from graphkiln.runtime.store.bundle import Bundle, open_bundle
 from graphkiln.train.checkpoint import write_checkpoint
+from graphkiln.train.tasks.graphs.generated import write_graph_text
 from support import edit_manifest, random_classifier, ring
 
 GRAPHS = [ring(n, [k] * n) for n in range(4, 10) for k in range(3)]
@@ -55,6 +57,15 @@ def test_files_that_fail_are_refused_to_all_that_run_them(exported, monkeypatch,
     result = verify(bundle)
     assert result.passed
     assert "export refused" in next(each.reason for each in result.results if each.backend == "emulation")
+
+
+def test_a_failure_on_the_data_is_not_blamed_on_the_bundles_age(exported, monkeypatch, cli, tmp_path):
+    spoil(monkeypatch, Emulation, "bf16")
+    rings = [Record(ring(n, [k] * n), (-1) ** k) for n in range(4, 10) for k in range(3)]
+    write_graph_text(data := tmp_path / "rings.txt", rings)
+    flags = "--data", data, "--out", tmp_path / "b", "--precision=bf16", "--buckets=1"
+    shown = cli("export", tmp_path / "c", *flags).out
+    assert ("parity failed: emulation" in shown, "older" in shown) == (True, False)
 
 
 def test_no_single_file_is_made_of_files_that_were_refused(exported, monkeypatch, cli, tmp_path):

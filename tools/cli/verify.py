@@ -30,7 +30,8 @@ def show_parity(report: ParityReport | NotRun) -> None:
     size = f"{report.cases} cases" + f", {counted(report.buckets, 'bucket')}" * bool(report.buckets)
     say(f"parity {report.status}: {report.backend}, {report.precision}, {size}")
     say(f"  tested: largest error {report.max_error:.2g} standard deviations; required: {report.criterion}")
-    say(f"  exact: {report.weights or 'nothing, since the bundle is older than that check; export it again'}")
+    if report.weights or not report.failures:  # An export that fails on the data stops short of the weights.
+        say(f"  exact: {report.weights or 'nothing, since the bundle is older than that check; export it again'}")
     for name, pair in report.task_errors.items():
         say(f"  {name}: {pair.bundle:.5g}; the original's: {pair.original:.5g}")
     for failure in report.failures:
