@@ -20,6 +20,7 @@ from graphkiln.runtime.backends.native.cuda.interpreter import Interpreted
 from graphkiln.runtime.backends.native.cuda.packing import Capacity
 from graphkiln.runtime.items.code import Code
 from graphkiln.runtime.tasks.decoding.config import DecoderConfig
+from graphkiln.tools.gpu_check.molecules import molecules
 from graphkiln.train.checkpoint import Checkpoint, read_checkpoint
 from graphkiln.train.original import Original
 from graphkiln.train.tasks.decoding.objective import MixedData
@@ -41,7 +42,7 @@ from support import (
 pytestmark = pytest.mark.slow
 
 SMS = 132  # Of an H100.
-MOST_INSTRUCTIONS = 13_740_000  # In fp32, for one graph of 18 nodes.
+MOST_INSTRUCTIONS = 15_000_000  # In fp32, for one graph of 18 nodes, with the tiles that were fastest on an H100.
 
 
 def answers(opened, *batches):
@@ -61,6 +62,14 @@ def test_the_papers_network_is_11_launches_of_one_wave_and_nothing_spills(gpu, p
         assert (launch.blocks <= SMS * launch.blocks_at_once, launch.registers > 0, launch.stack_bytes) == (1, 1, 0), (
             launch
         )
+
+
+def test_fp32_is_as_exact_as_pytorchs_though_the_tensor_cores_round_towards_zero(gpu, tmp_path):
+    checkpoint, graphs = read_checkpoint(ROOT / "artifacts/qm9"), molecules(4)
+    ours = answers(compiled(checkpoint, tmp_path, capacities=[Capacity(2048, 256)]), graphs)
+    exact, theirs = (np.array(list(map(Original(checkpoint, dtype), graphs))) for dtype in ("float64", "float32"))
+    error, usual = (np.abs((found - exact) / checkpoint.task.codec.scale).mean() for found in (ours, theirs))
+    assert error < 1.5 * usual
 
 
 @pytest.mark.parametrize(("precision", "arch"), [("fp32", 90), ("bf16", 90), ("fp32", 80), ("bf16", 89)])

@@ -45,16 +45,16 @@ class Tiling:
     many: Tiles
 
 
-# The defaults fit the shared memory of every GPU since sm 80, some of which have only 99 KB.
+# The defaults were timed on an H100. They fit the shared memory of every GPU since sm 80, which may be only 99 KB.
 _LINEAR = {
-    ("fp32", "few"): [(64, 32, 32, 4, 3), (64, 64, 32, 4, 3), (64, 32, 32, 4, 5), (64, 32, 64, 4, 3)],
+    ("fp32", "few"): [(64, 32, 32, 4, 3), (64, 64, 32, 4, 3), (64, 16, 64, 4, 4), (64, 32, 64, 4, 3)],
     ("bf16", "few"): [(64, 32, 64, 4, 5), (64, 64, 64, 4, 4), (64, 32, 128, 4, 4), (64, 16, 128, 4, 4)],
-    ("fp32", "many"): [(128, 64, 32, 8, 3), (64, 64, 32, 4, 3), (128, 32, 32, 8, 3), (128, 64, 64, 8, 3)],
-    ("bf16", "many"): [(128, 128, 64, 8, 3), (128, 128, 32, 8, 4), (128, 64, 64, 4, 4), (128, 256, 64, 8, 3)],
+    ("fp32", "many"): [(64, 64, 32, 4, 3), (128, 64, 32, 8, 3), (64, 32, 32, 4, 3), (128, 64, 64, 8, 3)],
+    ("bf16", "many"): [(128, 128, 64, 8, 3), (128, 128, 32, 8, 4), (128, 128, 64, 4, 3), (128, 256, 64, 8, 3)],
 }
 _PRODUCT = {
     "few": [(2, 2, 8, 4), (1, 4, 8, 4), (2, 1, 16, 4), (4, 2, 4, 4)],
-    "many": [(4, 4, 2, 4), (4, 2, 4, 4), (2, 4, 4, 8)],
+    "many": [(4, 4, 2, 4), (4, 2, 4, 4), (4, 4, 4, 4)],
 }
 
 
@@ -68,8 +68,7 @@ def candidates(precision: str, rows: str) -> dict[str, list[Any]]:
     }
     if rows == "many":
         return found | {"joins": [Joins(first_layers=False, read_out=False)]}
-    joins = [Joins(first, last) for first in (True, False) for last in (True, False)]
-    return found | {"joined": [linear[1], linear[0], *linear[2:]], "joins": joins}
+    return found | {"joins": [Joins(first, last) for first in (True, False) for last in (True, False)]}
 
 
 def default_tiling(precision: str) -> Tiling:

@@ -7,6 +7,8 @@ from graphkiln.runtime.backends.native.cuda.kernels.chain import HEADER, take_tu
 from graphkiln.runtime.backends.native.cuda.kernels.functions import larger
 from graphkiln.runtime.backends.native.cuda.kernels.values import filled, value
 
+MEAN_CUT = tl.constexpr(4.3e-8)  # Half a unit in the last place, as a share of an average float32.
+
 
 @triton.jit
 def _tile_of(
@@ -29,7 +31,7 @@ def _halves(x: tl.tensor, weights: tl.tensor, real: tl.tensor, INPUTS: tl.conste
 
     The host has split the weights: each output's lower halves follow its INPUTS upper ones.
     """
-    high = (x.to(tl.int32, bitcast=True) & -0x2000).to(tl.float32, bitcast=True)
+    high = ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)  # The nearest.
     return high, x - high, tl.load(weights, real, 0.0), tl.load(weights + INPUTS, real, 0.0)
 
 
@@ -84,9 +86,14 @@ def _place(
 @triton.jit
 def _store(
     out: tl.tensor, sums: tl.tuple, bias: tl.tensor, row: tl.tensor, column: tl.tensor, real: tl.tensor,
-    LAYER: tl.constexpr,
+    LAYER: tl.constexpr, TILE: tl.constexpr, ARCH: tl.constexpr,
 ) -> None:  # fmt: skip
-    y = sums[0] + (sums[1] + sums[2]) + bias
+    """Within a step, the tensor cores cut their sum short after every 8 inputs. What that loses on average is put back.
+
+    It is small, but always of one sign. So it grows through each product and each pool, where other rounding cancels.
+    """
+    LOST: tl.constexpr = MEAN_CUT * (TILE.depth // 8 + 1) / 2 if ARCH else 0.0  # The interpreter cuts nothing.
+    y = sums[0] + (sums[1] + sums[2] + sums[0] * LOST + bias)
     y = larger(y, 0.0) if LAYER.relu else y
     tl.store(out + row[:, None] * LAYER.out_stride + column[None, :], y.to(out.dtype.element_ty), real)
 
@@ -119,7 +126,7 @@ def linear_tile(
             )
     if ADDEND is not None:
         shift += _tile_of(at, row, column, ADDEND, LAYER.addend_channels, LAYER)
-    _store(out, sums, shift, row, column, real, LAYER)
+    _store(out, sums, shift, row, column, real, LAYER, TILE, ARCH)
 
 
 @triton.jit
@@ -168,4 +175,4 @@ def first_layers(
             hidden = larger(hidden + tl.load(input_bias + first + k, inside, 0.0)[None, :], 0.0)
             own = _of_outputs(weights, column, k, LAYER.inputs)
             sums = _product_step(sums, hidden, own, inside[:, None] & real, LAYER.inputs, ARCH)
-        _store(out, sums, shift, row, column, real, LAYER)
+        _store(out, sums, shift, row, column, real, LAYER, TILE, ARCH)
