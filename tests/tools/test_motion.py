@@ -1,6 +1,7 @@
 import numpy as np
 import pybvh
 import pytest
+import torch
 from scipy.fft import idct
 from scipy.spatial.transform import Rotation
 
@@ -11,8 +12,10 @@ from graphkiln.runtime.readers.text.files import File
 from graphkiln.runtime.tasks.motion.codec import MotionCodec
 from graphkiln.runtime.tasks.motion.config import cosine_basis
 from graphkiln.train import train
+from graphkiln.train.recipe import load_recipe
 from graphkiln.train.tasks.motion.body_parts import body_parts, mirror_partners
 from graphkiln.train.tasks.motion.data import H36M, read_recordings
+from graphkiln.train.tasks.motion.task import MotionTask
 from samples import write_bvh
 from support import real_data
 
@@ -43,12 +46,42 @@ def test_a_dct_network_learns_and_is_scored_on_every_window(cli, served, tmp_pat
     assert model["metrics"]["position_10"] < last["metrics"]["position_10"] / 3
 
 
+@pytest.mark.slow
+def test_an_ensemble_is_the_mean_of_members_that_differ_and_it_exports(served, tmp_path):
+    settings = TINY | {"members": 2, "epochs": 1, "windows_per_epoch": 320}
+    run = train("motion", served / "clips", out=tmp_path / "c", settings=settings)
+    inputs = run.task.with_structure({"poses": torch.randn(3, 10, len(run.task.mean), 6)})
+    one, other = (member(inputs) for member in run.network.members)
+    assert not torch.allclose(one, other, rtol=0.01)
+    torch.testing.assert_close(run.network(inputs), (one + other) / 2)
+    reports = export(tmp_path / "c", served / "clips", out=tmp_path / "b", batch=1)
+    assert {each.backend for each in reports if each.passed} == {"onnxruntime-cpu", "native-cpu"}
+
+
 def test_a_test_take_that_is_part_of_a_training_take_is_left_out(cli, served, tmp_path):
     write_bvh(tmp_path / "test/again.bvh", 200)
     assert "trained on all" in cli("evaluate", served / "c", "--data", tmp_path).err
     write_bvh(tmp_path / "test/new.bvh", 200, phase=0.7)
     scores = cli("evaluate", served / "c", "--data", tmp_path, "--json").json["scores"]
     assert {(s["condition"]["action"], s["condition"]["left_out"]) for s in scores} == {("new", 7), ("mean", 7)}
+
+
+def windows_of(folder, **settings):
+    recipe = load_recipe("motion", settings)
+    return MotionTask.prepare(recipe.model, recipe.data, recipe.train, folder).batches
+
+
+def test_a_take_may_be_played_to_its_very_last_frame(tmp_path):
+    write_bvh(tmp_path / "walk.bvh", 422)
+    assert np.arange(0, 350, 2 * 0.7)[-1] == 350  # By rounding. The take has 351 frames once its end is held out.
+    assert len(windows_of(tmp_path, speeds=[0.7], mirror=False).poses) == 251 + 250
+
+
+def test_a_short_action_is_drawn_as_often_as_a_long_one(tmp_path):
+    write_bvh(tmp_path / "hop.bvh", 101)
+    write_bvh(tmp_path / "walk.bvh", 900)
+    windows = windows_of(tmp_path, speeds=[1], mirror=False)
+    assert windows.chances[windows.starts < 99].sum() == pytest.approx(0.5)
 
 
 def test_rotations_and_euler_angles_are_scipys():

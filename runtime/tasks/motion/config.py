@@ -16,11 +16,13 @@ class MotionConfig(FGNNConfig):
     factors: Literal["parts", "bones"] = "parts"  # "bones" is the pairwise baseline.
     dropout: float = 0.1
     cosines: int = 0  # Predict this many DCT coefficients of the trajectory, as Mao et al. do; 0 for each frame.
+    members: int = 1  # Networks whose answers are averaged.
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require(0 <= self.dropout < 1, "dropout", self.dropout, "at least 0 and below 1")
         require(self.cosines >= 0, "cosines", self.cosines, "at least 0")
+        require(self.members >= 1, "members", self.members, "at least 1")
 
 
 def cosine_basis(count: int, future: int) -> np.ndarray:

@@ -1,6 +1,7 @@
 """An FGNN that continues a skeleton's motion. Joints are the variables."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -51,3 +52,19 @@ class Forecaster(Network):
 
     def bulk_layers(self) -> list[str]:
         return [name for name in self.linear_layers("fgnn.") if ".mixture." not in name]
+
+
+class Forecasters(Network):
+    """The mean of several. In training it gives each one's output, (members, B, ...), so that each learns by itself."""
+
+    def __init__(self, members: Sequence[Forecaster]) -> None:
+        super().__init__()
+        self.members: Any = nn.ModuleList(members)
+
+    def trace(self, inputs: Mapping[str, Tensor]) -> tuple[Tensor, list[Tensor]]:
+        (first, *rest), features = zip(*(member.trace(inputs) for member in self.members), strict=True)
+        output = torch.stack([first, *rest]) if self.training else sum(rest, first) / len(self.members)
+        return output, [each for own in features for each in own]
+
+    def bulk_layers(self) -> list[str]:
+        return [f"members.{k}.{name}" for k, member in enumerate(self.members) for name in member.bulk_layers()]

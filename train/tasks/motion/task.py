@@ -23,13 +23,14 @@ from graphkiln.runtime.tasks.motion.config import MotionConfig
 from graphkiln.runtime.tasks.tensors import Dims
 from graphkiln.train.data.batches import Batch, Collator, structure_inputs
 from graphkiln.train.data.splits import Splits, fingerprint, leave_out_seen
+from graphkiln.train.networks.base import Network
 from graphkiln.train.networks.fgnn.layer import EdgeKind
 from graphkiln.train.networks.fgnn.network import fgnn_cost
 from graphkiln.train.settings import TrainSettings
 from graphkiln.train.task import Experiment, Predict, Score, Task, seen_by
 from graphkiln.train.tasks.motion.body_parts import body_parts, bones, mirror_partners
 from graphkiln.train.tasks.motion.data import Recordings, read_recordings
-from graphkiln.train.tasks.motion.network import Forecaster
+from graphkiln.train.tasks.motion.network import Forecaster, Forecasters
 
 _MOST_WINDOWS = 256  # To check or to compare on. Each is large.
 _ANGLE_WEIGHT = 0.2  # Of a radian's error in the loss, against a position error of one deviation.
@@ -40,9 +41,9 @@ class MotionData:
     past: int = 10
     future: int = 25
     mirror: bool = True  # Train on mirror images too, if the skeleton is symmetric.
-    speeds: tuple[float, ...] = (0.8, 1.0, 1.25)  # Each take is played at these.
+    speeds: tuple[float, ...] = (0.8, 0.9, 1.0, 1.1, 1.25)  # Each take is played at these.
     validation: float = 0.1  # Without validation takes, this share at the end of each long take is held out.
-    # A few takes are soon memorised, so each window is varied in three ways.
+    # A few takes are soon memorised, so windows are varied in three ways. Each way takes half of them.
     blend: float = 0.5  # Each window is mixed with another, by a share of up to this.
     amplitude: float = 0.3  # Its motion about its own mean pose grows or shrinks by up to this share.
     posture: float = 0.3  # It leans towards or away from a random pose, by a normal share of this deviation.
@@ -70,6 +71,7 @@ class _Windows:
 
     poses: Tensor
     starts: np.ndarray
+    chances: np.ndarray  # Of each start.
     data: MotionData
     batch_size: int
 
@@ -81,7 +83,7 @@ class _Windows:
         data, past, size = self.data, self.data.past, (3, self.batch_size)
         mean = self.poses.mean(dim=0)
         for _ in range(self.steps):
-            frames = rng.choice(self.starts, size)[..., None] + np.arange(past + data.future)
+            frames = rng.choice(self.starts, size, p=self.chances)[..., None] + np.arange(past + data.future)
             (windows, others), postures = self.poses[frames[:2]], self.poses[frames[2, :, :1]]
             shares = np.stack(
                 [
@@ -90,8 +92,9 @@ class _Windows:
                     rng.normal(0, data.posture, size[1]),
                 ]
             )
-            blend, growth, lean = torch.from_numpy(shares).float()[..., None, None, None]
+            blend, growth, lean = torch.from_numpy(shares * rng.integers(2, size=size)).float()[..., None, None, None]
             windows = windows.lerp(others, blend)
+            growth = (1 + growth) / blend.hypot(1 - blend) - 1  # A mix moves less than its two parts do.
             windows += growth * (windows - windows.mean(dim=1, keepdim=True)) + lean * (postures - mean)
             yield [Batch({"poses": windows[:, :past]}, windows[:, past:] - windows[:, past - 1, None])]
 
@@ -102,6 +105,7 @@ class MotionTask(Task):
     ModelSettings: ClassVar[type[Any]] = MotionConfig
     DataSettings: ClassVar[type[Any]] = MotionData
     EvaluationSettings: ClassVar[type[Any]] = MotionEvaluation
+    selection: ClassVar[tuple[str, ...]] = ()  # The last epoch is kept. A few held-out windows choose worse ones.
 
     model: MotionConfig
     encoding: MotionCodec
@@ -117,10 +121,12 @@ class MotionTask(Task):
     def structure(self) -> dict[str, Tensor]:
         return structure_inputs(factor_tables(self.scopes, len(self.mean)))
 
-    def network(self) -> Forecaster:
+    def network(self) -> Network:
         _, factors, arity = self.structure["members"].shape
         scaling = torch.tensor(self.mean), torch.tensor(self.deviation)
-        return Forecaster(self.model, (factors, arity), *scaling, self.codec.past, self.codec.future)
+        sizes = self.codec.past, self.codec.future
+        members = [Forecaster(self.model, (factors, arity), *scaling, *sizes) for _ in range(self.model.members)]
+        return Forecasters(members) if len(members) > 1 else members[0]
 
     @classmethod
     def prepare(cls, model: MotionConfig, data: MotionData, train: TrainSettings, path: Path | None) -> Experiment:
@@ -128,18 +134,18 @@ class MotionTask(Task):
         codec = MotionCodec(found.skeleton, found.frame_seconds, data.past, data.future)
         length = data.past + data.future
         takes, held = _hold_out(found, data.validation, length * found.stride)
+        actions = [take.action for take in found.takes if take.part == "train"]
         played = [
-            codec.poses(take).astype(np.float32) for take in _augmented(takes, found, data) if len(take) >= length
+            (action, codec.poses(each).astype(np.float32))
+            for action, take in zip(actions, takes, strict=True)
+            for each in _augmented(take, found, data)
+            if len(each) >= length
         ]
         if not played or not held:
             raise InputError(
                 f"{path} has too little motion: it needs a take of {3 * length * found.stride} frames or more"
             )
-        ends = np.cumsum([len(poses) for poses in played])
-        starts = np.concatenate(
-            [np.arange(end - len(p), end - length + 1) for p, end in zip(played, ends, strict=True)]
-        )
-        poses = np.concatenate(played)
+        poses = np.concatenate([each for _, each in played])
         deviation = np.concatenate(
             [np.tile(np.sqrt(half.var(0).mean(1, keepdims=True)), 3) for half in np.split(poses, 2, 2)], 1
         )
@@ -159,15 +165,15 @@ class MotionTask(Task):
             for s in range(0, len(t) - length * found.stride + 1, 5)
         ]
         validation = collator.passes([collator.encode(record) for record in task._records(windows)])
-        batches = _Windows(torch.from_numpy(poses), starts, data, train.batch_size)
+        batches = _Windows(torch.from_numpy(poses), *_starts(played, length), data, train.batch_size)
         identity = fingerprint([Record(take) for take in takes])
         seen = seen_by(train.start_from).with_items([frame for take in (*takes, *held) for frame in _known_as(take)])
         return Experiment(task, batches, {"validation": validation}, identity, Splits(seen=seen))
 
-    def loss(self, network: Forecaster, batch: Batch) -> tuple[Tensor, Tensor]:
+    def loss(self, network: Network, batch: Batch) -> tuple[Tensor, Tensor]:
         """The mean distance of the joints, which is the measure, and a little of the same for their rotations."""
         output = network(self.with_structure(batch.inputs))
-        angle, position = (output - batch.targets).unflatten(-1, (2, 3)).norm(dim=-1).mean(dim=(0, 1, 2))
+        angle, position = (output - batch.targets).unflatten(-1, (2, 3)).norm(dim=-1).flatten(0, -2).mean(dim=0)
         turn, reach = np.mean(self.deviation, axis=0)[[0, 3]]
         return position / reach + _ANGLE_WEIGHT * angle / turn, output
 
@@ -223,7 +229,7 @@ class MotionTask(Task):
         return self._records(windows[:: -(-len(windows) // min(count, _MOST_WINDOWS))])
 
     def cost(self, form: str, dims: Dims) -> float:
-        return fgnn_cost(
+        return self.model.members * fgnn_cost(
             self.model, len(self.mean), [(len(self.scopes), self.structure["members"].numel(), EdgeKind())]
         )
 
@@ -275,14 +281,26 @@ def _hold_out(found: Recordings, share: float, window: int) -> tuple[list[np.nda
     return train, held
 
 
-def _augmented(takes: list[np.ndarray], found: Recordings, data: MotionData) -> Iterator[np.ndarray]:
-    """Each take at the model's rate: at each speed, from each phase, and mirrored."""
+def _augmented(take: np.ndarray, found: Recordings, data: MotionData) -> Iterator[np.ndarray]:
+    """The take at the model's rate: at each speed, from each phase, and mirrored."""
     partner = mirror_partners(found.skeleton) if data.mirror else None
-    for take in takes:
-        for speed in data.speeds:
-            for phase in range(found.stride):
-                before, share = np.divmod(np.arange(phase, len(take) - 1, speed * found.stride), 1)
-                played = take[before.astype(int)] + share[:, None, None] * np.diff(take, axis=0)[before.astype(int)]
-                yield played
-                if partner:
-                    yield played[:, partner] * [1, -1, -1]
+    for speed in data.speeds:
+        for phase in range(found.stride):
+            times = np.arange(phase, len(take) - 1, speed * found.stride)
+            before = times.astype(int).clip(max=len(take) - 2)  # Rounding may carry the last time to the very end.
+            played = take[before] + (times - before)[:, None, None] * np.diff(take, axis=0)[before]
+            yield played
+            if partner:
+                yield played[:, partner] * [1, -1, -1]
+
+
+def _starts(played: list[tuple[str, np.ndarray]], length: int) -> tuple[np.ndarray, np.ndarray]:
+    """Where a window can start, and how likely it is to be drawn.
+
+    Every action is drawn as often. Within one, a take counts by the root of its length, since its windows overlap.
+    """
+    sizes = np.array([len(poses) for _, poses in played])
+    windows, action = sizes - length + 1, np.unique([name for name, _ in played], return_inverse=True)[1]
+    starts = np.concatenate([first + np.arange(n) for first, n in zip(sizes.cumsum() - sizes, windows, strict=True)])
+    shares = np.sqrt(windows) / np.bincount(action, np.sqrt(windows))[action]
+    return starts, np.repeat(shares / shares.sum() / windows, windows)
