@@ -9,15 +9,15 @@ MAP = {"d1": (97.68, 6), "d2": (97.00, 9), "d3": (98.30, 6), "d4": (99.95, 0)}
 MAP_INSTANCES = 10_000
 # The position error in millimetres, at frames 10 and 25.
 MOTION = {
-    "basketball": (62.3, 127.9),
-    "jumping": (105.0, 181.0),
-    "running": (31.0, 56.1),
-    "soccer": (52.5, 103.6),
-    "walking": (18.7, 36.9),
-    "mean": (53.9, 101.1),
+    "basketball": (53.9, 103.3),
+    "jumping": (114.3, 195.9),
+    "running": (25.1, 40.4),
+    "soccer": (49.5, 111.6),
+    "walking": (18.2, 29.0),
+    "mean": (52.2, 96.1),
 }
-MOTION_ANGLES = 0.90, 1.24
-MOTION_ON_ALL_WINDOWS = 45.7, 83.5
+MOTION_ANGLES = 0.91, 1.18
+MOTION_ON_ALL_WINDOWS = 43.9, 79.7
 
 
 def test_these_are_the_manuals_figures():
