@@ -24,7 +24,7 @@ from support import HAMMING, ROOT, labelled_records
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "artifacts/README.md", *sorted(ROOT.glob("docs/*.md"))]
 SCRIPTS = [*ROOT.glob("tools/**/*.py"), *ROOT.glob("figures/*.py")]
 SHORTER = {
-    "graph-classification": "epochs=3 width=16 blocks=2 learning_rate=0.02",
+    "graph-classification": "epochs=3 width=16 blocks=2 batch_size=8 warmup_steps=0",
     "molecule-regression": "epochs=1 width=8 blocks=1 head_widths=[8]",
     "ldpc": "epochs=1 repeats=1 words_per_epoch=64 held_out_words=10",
     "motion": "epochs=1 layers=1 windows_per_epoch=64",
