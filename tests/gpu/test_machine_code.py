@@ -262,16 +262,20 @@ def test_a_wrong_pointer_is_caught(verdict, monkeypatch, pointer, change, found)
     assert found in verdict("ppgn")
 
 
-def test_too_little_shared_memory_is_caught(verdict):
+def with_shared_memory(factor):
     def spoil(folder):
         index = json.loads((folder / device.INDEX).read_text())
         for binary in index["binaries"].values():
-            binary["shared"] //= 2
+            binary["shared"] = int(binary["shared"] * factor)
         (folder / device.INDEX).write_text(json.dumps(index))
 
-    assert "out of bounds in shared memory" in verdict("ppgn", spoil)
+    return spoil
+
+
+def test_too_little_shared_memory_is_caught(verdict):
+    assert "out of bounds in shared memory" in verdict("ppgn", with_shared_memory(0.5))
 
 
 def test_a_missing_opt_in_to_shared_memory_is_caught(verdict, monkeypatch):
     monkeypatch.setattr("cuda.bindings.driver.cuFuncSetAttribute", lambda *arguments: (0,))
-    assert "has not opted in" in verdict("ppgn")
+    assert "has not opted in" in verdict("ppgn", with_shared_memory(2))  # Up to 48 KB needs none.
