@@ -221,3 +221,14 @@ def test_the_decoder_that_contains_sum_product_trains_both_networks_on_any_chann
     for k, own in enumerate(({}, {"llrs": str(tmp_path / "llr.npy"), "other_codes": 0, "other_channels": 0})):
         network = train("decoder", alist, out=tmp_path / str(k), settings=small | own).network
         assert network.channel.gain.weight.any() and network.correction[-1].weight.any()
+
+
+def test_three_recorded_words_are_one_for_each_part(alist, tmp_path):
+    def trained(count):
+        np.save(file := tmp_path / f"{count}.npy", np.random.default_rng(0).normal(-2, 2, (count, 7)))
+        settings = {"llrs": str(file), "epochs": 1, "words_per_epoch": 32, "rounds": 2}
+        return train("decoder", alist, out=tmp_path / str(count), settings=settings).training["scores"]
+
+    assert [part["items"] for part in trained(3).values()] == [1, 1]
+    with pytest.raises(InputError, match="recorded words is 2"):
+        trained(2)

@@ -163,10 +163,11 @@ class DecodingTask(Task):
         code = task.codec.code
         collator = Collator(task.codec, "word", task.cost, lambda record: record.target)
         held_out, recorded = {}, read_recorded(code, data.llrs, data.sent) if data.llrs else None
+        if recorded:
+            require(len(recorded[0]) >= 3, "the number of recorded words", len(recorded[0]), "at least 3")
         identity, seen = fingerprint([Record(code), Record(recorded)]), seen_by(train.start_from)
         for name, stream in (("validation", Stream.VALIDATION), ("test", Stream.TEST)):
             if recorded:
-                require(len(recorded[0]) >= 3, "the number of recorded words", len(recorded[0]), "larger")
                 (sent, llr), count = recorded, max(1, min(data.held_out_words, len(recorded[0]) // 10))
                 drawn, recorded = (sent[:count], llr[:count]), (sent[count:], llr[count:])
             else:
