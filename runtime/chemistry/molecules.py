@@ -77,14 +77,13 @@ class MoleculeStyle:
         molecule = _parse_smiles(found[0]) if found and found[1].isascii() else None
         if molecule is None or not molecule.GetNumAtoms():
             raise InputError(f"RDKit cannot read the SMILES {smiles[:80]!r}; correct it, or remove the row")
-        check_atoms(molecule.GetNumHeavyAtoms(), molecule.GetNumAtoms())
-        with quietly():
-            return self._convert(self._separated(molecule)[0])
+        return self.from_rdkit(molecule, ours=True)
 
-    def from_rdkit(self, molecule: Any) -> Graph:
+    def from_rdkit(self, molecule: Any, *, ours: bool = False) -> Graph:
+        """A molecule that is `ours` is already sanitised, and needs no copy."""
         check_atoms(molecule.GetNumHeavyAtoms(), molecule.GetNumAtoms())
         with quietly():
-            return self._convert(self.kept(molecule))
+            return self._convert(self._separated(molecule if ours else _sanitised(molecule))[0])
 
     def kept(self, molecule: Any) -> Any:
         """A sanitised copy of what the model sees of a sound SMILES or molecule."""
