@@ -19,7 +19,7 @@ from graphkiln.tools.formatting import to_json
 
 _SHORT_RUNS: dict[str, dict[str, Any]] = {
     "graph-classification": {"epochs": 10},
-    "decoder": {"epochs": 1, "words_per_epoch": 4800, "held_out_words": 200, "warmup_steps": 10},
+    "decoder": {"epochs": 1, "held_out_words": 200, "warmup_steps": 10},
 }
 _EVALUATIONS: dict[str, dict[str, Any]] = {"decoder": {"snr_db": 4, "burst": 5, "words": 2000}}
 

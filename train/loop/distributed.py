@@ -80,6 +80,6 @@ def _shares(passes: Sequence[Batch]) -> Iterator[Batch]:
     dealt = 0
     for batch in passes:
         own = slice((rank() - dealt) % processes(), None, processes())
-        if len(batch.targets[own]):
-            yield batch.part(own) if processes() > 1 else batch
+        if size := len(batch.targets[own]):
+            yield batch if size == len(batch.targets) else batch.part(own)
         dealt += len(batch.targets)

@@ -91,7 +91,8 @@ class GraphTask(Task):
         collators = [Collator(self.codec, f, self.cost, self.target, gpu) for f in forms if data.form in ("auto", f)]
         if collators[-1].form == "colour" and not gpu and library():
             collators = [Joining(self.codec, "colour", self.cost, self.target)]
-        experiment = finite_experiment(self, min(collators, key=cost_of_sample), records, splits, train)
+        cheapest = min(collators, key=cost_of_sample) if len(collators) > 1 else collators[0]
+        experiment = finite_experiment(self, cheapest, records, splits, train)
         if data.fold and not experiment.held_out["test"]:
             raise InputError(
                 f"every item of fold {data.fold} has been trained on; use other folds, or another start_from"

@@ -288,7 +288,7 @@ def _augmented(take: np.ndarray, found: Recordings, data: MotionData) -> Iterato
         for phase in range(found.stride):
             times = np.arange(phase, len(take) - 1, speed * found.stride)
             before = times.astype(int).clip(max=len(take) - 2)  # Rounding may carry the last time to the very end.
-            played = take[before] + (times - before)[:, None, None] * np.diff(take, axis=0)[before]
+            played = take[before] + (times - before)[:, None, None] * (take[before + 1] - take[before])
             yield played
             if partner:
                 yield played[:, partner] * [1, -1, -1]
