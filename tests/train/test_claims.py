@@ -48,6 +48,13 @@ def test_a_late_fold_that_is_in_the_way_is_refused_before_the_first(name, graph_
         folds(graph_file, tmp_path, never)
 
 
+def test_folds_that_were_stopped_are_offered_resume(graph_file, graph_checkpoint, copy, tmp_path):
+    for name in ("fold-1", "fold-2.partial"):
+        copy(graph_checkpoint).rename(tmp_path / name)
+    with pytest.raises(InputError, match="--resume"):
+        folds(graph_file, tmp_path, never)
+
+
 def test_the_file_that_a_killed_run_left_stops_no_other(graph_file, tmp_path):
     (tmp_path / ".out.lock").touch()
     single(graph_file, tmp_path / "out", lambda *progress: None)

@@ -77,7 +77,8 @@ def cross_validate(
         return training_run(own, data, folders[fold], resume=resume, force=force, report=tell)
 
     with claim(out):
-        for folder in folders.values():  # Whether `resume` may keep a fold is known only once its data is read.
+        # Whether `resume` may keep a fold is known only once its data is read.
+        for folder in reversed(folders.values()):  # An unfinished fold comes last, and its message offers `resume`.
             check_free(folder, resume=resume, force=force or resume)
         runs = finish(list(map(of_fold, folders)), loaded.train)
     return summarise([each.training for each in runs]) if task is ClassificationTask else _fold_scores(runs, data)
