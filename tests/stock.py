@@ -92,6 +92,7 @@ NETWORKS = {
     "shallow": partial(graph, width=70, blocks=2, depth=1),
     "nodes": partial(node, width=12, blocks=2, pooling="sum"),
     "nodes, max": partial(node, width=12, blocks=2, head="mlp", head_widths=(8,), radial_basis=3),
+    "lone nodes": partial(graph, width=8, blocks=2, normalise=True, epsilon=0.1, lone_nodes=True),
     "pairs": partial(pair, width=12, blocks=2, normalise=True, epsilon=0.1),
     "mp+lin": partial(graph, width=10, blocks=2, linear=True),
     "lin": partial(node, width=10, blocks=2, linear=True, product=False, pooling="mean"),

@@ -160,7 +160,7 @@ AWKWARD_PPGNS = [
     {"width": (5, 33, 16), "depth": 1},
     {"width": 47, "head": "mlp", "head_widths": (9, 3), "relu_after_m4": True, "style": "authors"},
     {"width": 18, "pooling": "sum", "sum_scale": 0.1, "depth": 3},
-    {"width": 12, "pooling": "mean", "normalise": True, "epsilon": 0.01},
+    {"width": 12, "pooling": "mean", "normalise": True, "epsilon": 0.01, "lone_nodes": True},
     {"width": 8, "radial_basis": 5, "sum_scale": 0.1},
 ]
 

@@ -28,6 +28,8 @@ def test_the_interpreter(name):
 
 
 def test_the_migration_of_an_older_bundle(name):
+    if name == "lone nodes":
+        pytest.skip("no older bundle has this setting")
     (checkpoint, items), expected = stock(name), raised(name)[-1]
     weights = {key: value.numpy() for key, value in checkpoint.network.state_dict().items()}
     task, codec = json.loads(json.dumps(dataclasses.asdict(checkpoint.task))), checkpoint.task.codec

@@ -1,6 +1,7 @@
 """Training's kernels, against PyTorch's autograd on the dense form in float64."""
 
 import copy
+import json
 
 import numpy as np
 import pytest
@@ -11,6 +12,8 @@ from graphkiln.runtime.readers.text.records import Record
 from graphkiln.train import train
 from graphkiln.train.data.batches import Collator, to_torch
 from graphkiln.train.networks.ppgn.joined import kernels
+from graphkiln.train.recipe import load_recipe
+from graphkiln.train.tasks.graphs.classification import ClassificationTask
 from graphkiln.train.tasks.graphs.joining import Joining
 from support import random_classifier, random_graph, ring
 
@@ -49,6 +52,29 @@ def test_joined_graphs_have_the_dense_answers_and_gradients(lanes, pooling, norm
     monkeypatch.setattr(kernels, "MOST_LANES", lanes)
     settings = {"pooling": pooling, "normalise": normalise, "sum_scale": 0.3, "epsilon": 1e-2}
     require_the_dense_forms([*graphs_of(1, 2, 4, 9, 14), ring(7, [0] * 7)], width=(21, 112, 48), **settings)
+
+
+def test_a_lone_node_has_the_dense_answers_and_gradients():
+    require_the_dense_forms(graphs_of(1, 2, 5), width=16, normalise=True, epsilon=1e-2, lone_nodes=True)
+
+
+@pytest.mark.parametrize("form", ["auto", "dense"])
+def test_the_default_recipe_tells_graphs_of_one_node_apart(form, tmp_path):
+    lines = [{"num_nodes": 1, "edges": [], "node_labels": [k % 2], "target": k % 2} for k in range(40)]
+    (file := tmp_path / "lone.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    run = train("graph-classification", file, out=tmp_path / "out", settings={"epochs": 15, "form": form})
+    assert run.training["scores"]["test"]["error_rate"] == 0
+
+
+@pytest.mark.parametrize(("room", "features", "form"), [(1e9, 3, "colour"), (1e5, 3, "dense"), (1e3, 0, "colour")])
+def test_colours_that_fill_the_memory_must_save_arithmetic(room, features, form, tmp_path, monkeypatch):
+    rng, line = np.random.default_rng(0), {"num_nodes": 60, "edges": np.asarray(ring(60).edges).tolist()}
+    own = [{"node_features": rng.normal(size=(60, features)).tolist()} if features else {} for _ in range(10)]
+    lines = [line | each | {"target": k % 2} for k, each in enumerate(own)]
+    (file := tmp_path / "rings.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    monkeypatch.setattr("graphkiln.train.tasks.graphs.task._FEW_COLOUR_BYTES", room)
+    recipe = load_recipe("graph-classification", {"device": "cpu"})
+    assert ClassificationTask.prepare(recipe.model, recipe.data, recipe.train, file).batches.collator.form == form
 
 
 def test_a_product_that_is_too_large_for_the_cache_is_made_in_bands():

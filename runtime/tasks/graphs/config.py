@@ -25,6 +25,9 @@ class PPGNConfig:
     order: Literal[2, 3] = 2  # Features on pairs, or on triples.
     sum_scale: float = 1.0  # A factor on every sum over nodes; about 1 / n keeps activations near 1.
     radial_basis: int = 0  # Gaussians of the distance, added to the input of a model with coordinates.
+    # `normalise` turns a graph of one node into zeros. With this, such a graph keeps its features.
+    # Training turns it on if the data has such a graph.
+    lone_nodes: bool = False
 
     def __post_init__(self) -> None:
         require(1 <= self.blocks <= 1000, "blocks", self.blocks, "from 1 to 1000")
@@ -52,6 +55,7 @@ class PPGNConfig:
             "blocks": len(self.widths) != self.blocks and f"width lists {len(self.widths)} blocks",
             "head_widths": self.head != "mlp" and "the head is not mlp",
             "epsilon": not self.normalise and "normalise is false",
+            "lone_nodes": not self.normalise and "normalise is false",
         }
         return {name: reason for name, reason in reasons.items() if reason}
 

@@ -45,7 +45,9 @@ class Block(nn.Module):
         w = pairs.standardise(w, self.config.epsilon) if self.config.normalise else w
         y = pairs.carry(pairs.each(self.m4_input, x)) + pairs.each(self.m4_product, w)
         y = y if self.equivariant is None else y + self.equivariant(x, pairs)
-        y = pairs.standardise(y, self.config.epsilon) if self.config.normalise else y
+        if self.config.normalise:
+            standard = pairs.standardise(y, self.config.epsilon)
+            y = standard + y * pairs.lone() if self.config.lone_nodes else standard
         return y.relu() if self.config.relu_after_m4 else y
 
     def _combine(self, factors: list[Tensor], pairs: Pairs) -> Tensor:

@@ -58,6 +58,10 @@ class Pairs(ABC):
         # Padding is far from the mean, and would grow without bound.
         return centred * scale * size.clamp(max=1)
 
+    def lone(self) -> Tensor:
+        """A factor for the output rows: 1 in a graph of one node, and 0 in any other."""
+        return 1 - self.pool(self.size[..., 1:], "max", 1)[:, None, 1:].clamp(max=1)
+
     def _largest(self, x: Tensor) -> Tensor:
         return torch.cat([masked_max(x, self.size[..., part] > 0) for part in (0, 1)], dim=-1)
 

@@ -35,6 +35,9 @@ from graphkiln.train.tasks.graphs.joining import Joining
 from graphkiln.train.tasks.graphs.warm_start import matched_by_name, scaled_alike
 
 _VECTOR = 16  # Floats.
+# Our kernels are the faster even where few pairs are alike, but every graph's colours stay in memory.
+# Beyond this, they are taken only if they also save arithmetic.
+_FEW_COLOUR_BYTES = 1e9
 
 
 @dataclass(frozen=True)
@@ -79,8 +82,9 @@ class GraphTask(Task):
         return matched_by_name(source.codec, source.model, weights, self.codec, self.model, fresh)
 
     def experiment(self, records: list[Record], splits: Splits, data: GraphData, train: TrainSettings) -> Experiment:
+        sample = records[:: max(1, len(records) // 50)]
+
         def cost_of_sample(collator: Collator) -> float:
-            sample = records[:: max(1, len(records) // 50)]
             return sum(self.cost(collator.form, collator.encode(record).dims) for record in sample)
 
         forms = list(self.codec.forms)
@@ -90,9 +94,14 @@ class GraphTask(Task):
             forms = forms[:1]
         collators = [Collator(self.codec, f, self.cost, self.target, gpu) for f in forms if data.form in ("auto", f)]
         if collators[-1].form == "colour" and not gpu and library():
-            collators = [Joining(self.codec, "colour", self.cost, self.target)]
+            collators[-1] = Joining(self.codec, "colour", self.cost, self.target)
+            kept = sum(x.nbytes for record in sample for x in collators[-1].encode(record).tensors.values())
+            if kept * len(records) / len(sample) < _FEW_COLOUR_BYTES:
+                collators = collators[-1:]
         cheapest = min(collators, key=cost_of_sample) if len(collators) > 1 else collators[0]
-        experiment = finite_experiment(self, cheapest, records, splits, train)
+        lone = self.model.normalise and any(record.item.num_nodes == 1 for record in records)
+        task = dataclasses.replace(self, model=dataclasses.replace(self.model, lone_nodes=True)) if lone else self
+        experiment = finite_experiment(task, cheapest, records, splits, train)
         if data.fold and not experiment.held_out["test"]:
             raise InputError(
                 f"every item of fold {data.fold} has been trained on; use other folds, or another start_from"

@@ -46,6 +46,9 @@ class JoinedPairs(Pairs):
     def standardise(self, x: Tensor, epsilon: float) -> Tensor:
         return _Standardise.apply(self.round, _plain(x), epsilon)
 
+    def lone(self) -> Tensor:
+        return (self.round.pairs.diff() == 1)[self.graph, None]
+
     def _counts(self) -> Tensor:
         return self._sums(self.size.new_ones(len(self.size), 1))
 
