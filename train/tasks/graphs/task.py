@@ -82,6 +82,17 @@ class GraphTask(Task):
         return matched_by_name(source.codec, source.model, weights, self.codec, self.model, fresh)
 
     def experiment(self, records: list[Record], splits: Splits, data: GraphData, train: TrainSettings) -> Experiment:
+        lone = self.model.normalise and any(record.item.num_nodes == 1 for record in records)
+        task = dataclasses.replace(self, model=dataclasses.replace(self.model, lone_nodes=True)) if lone else self
+        experiment = finite_experiment(task, self._collator(records, data, train), records, splits, train)
+        if data.fold and not experiment.held_out["test"]:
+            raise InputError(
+                f"every item of fold {data.fold} has been trained on; use other folds, or another start_from"
+            )
+        return dataclasses.replace(experiment, watch_test=bool(data.fold))
+
+    def _collator(self, records: list[Record], data: GraphData, train: TrainSettings) -> Collator:
+        """For the form that suits the device and the data."""
         sample = records[:: max(1, len(records) // 50)]
 
         def cost_of_sample(collator: Collator) -> float:
@@ -94,19 +105,11 @@ class GraphTask(Task):
             forms = forms[:1]
         collators = [Collator(self.codec, f, self.cost, self.target, gpu) for f in forms if data.form in ("auto", f)]
         if collators[-1].form == "colour" and not gpu and library():
-            collators[-1] = Joining(self.codec, "colour", self.cost, self.target)
-            kept = sum(x.nbytes for record in sample for x in collators[-1].encode(record).tensors.values())
+            collators[-1] = joining = Joining(self.codec, "colour", self.cost, self.target)
+            kept = sum(x.nbytes for record in sample for x in joining.encode(record).tensors.values())
             if kept * len(records) / len(sample) < _FEW_COLOUR_BYTES:
-                collators = collators[-1:]
-        cheapest = min(collators, key=cost_of_sample) if len(collators) > 1 else collators[0]
-        lone = self.model.normalise and any(record.item.num_nodes == 1 for record in records)
-        task = dataclasses.replace(self, model=dataclasses.replace(self.model, lone_nodes=True)) if lone else self
-        experiment = finite_experiment(task, cheapest, records, splits, train)
-        if data.fold and not experiment.held_out["test"]:
-            raise InputError(
-                f"every item of fold {data.fold} has been trained on; use other folds, or another start_from"
-            )
-        return dataclasses.replace(experiment, watch_test=bool(data.fold))
+                return joining
+        return min(collators, key=cost_of_sample) if len(collators) > 1 else collators[0]
 
     def examples(self, path: Path | None, options: ReadOptions, count: int) -> list[Record]:
         options = dataclasses.replace(options, keep_bad=self.source.skip_invalid)
