@@ -1,4 +1,4 @@
-"""Backends, one folder for each library, imported on demand."""
+"""The list of backends, and how one is chosen and opened. Each has a folder, which is imported on demand."""
 
 import logging
 import os
@@ -25,16 +25,16 @@ ALL = "all"
 
 @dataclass(frozen=True)
 class Entry:
-    where: str  # The class, as module:name. One that starts with a dot is in this package.
-    speed: float  # Against onnxruntime-cpu, as `auto` assumes it where `build` has measured none.
+    where: str  # The class, as module:name. A leading dot means this package.
+    speed: float  # As a multiple of onnxruntime-cpu's. `auto` assumes this until `build` has measured it.
     gpu: bool = False
-    builder: str = ""  # The class that makes its engines, if it needs any; with a dot, in export/engines.
-    onnx: bool = False  # Whether it runs the ONNX files, and so is refused where they are.
+    builder: str = ""  # The class that builds its engines, if any. A leading dot means export/engines.
+    onnx: bool = False  # Whether it runs the ONNX files. If `export` refused those, it is refused too.
 
 
 @dataclass(frozen=True)
 class NotRun:
-    """Stands in a report where a backend's result would, had it been able to run."""
+    """A report's entry for a backend that could not run."""
 
     backend: str
     precision: str
@@ -69,7 +69,7 @@ def backend_class(name: str) -> type[Backend]:
 
 
 def ready_class(name: str) -> type[Backend]:
-    """The backend, if it can run here."""
+    """The backend's class. Raises BackendUnavailable if it cannot run here."""
     if name in BACKENDS and BACKENDS[name].gpu:
         require_gpu()  # First, since it is the likeliest cause and needs no import.
     found = backend_class(name)
@@ -78,12 +78,12 @@ def ready_class(name: str) -> type[Backend]:
 
 
 def reads_onnx(name: str) -> bool:
-    """Or its engines were built from the ONNX files."""
+    """Whether the backend runs the ONNX files, or engines that were built from them."""
     return name == EMULATION or (name in BACKENDS and BACKENDS[name].onnx)
 
 
 def checker(name: str, precision: str) -> str:
-    """The backend whose verdict stands for this one's."""
+    """The backend whose verdict at export also counts for the named one."""
     return checker_of_files(precision) if reads_onnx(name) else name
 
 
@@ -100,7 +100,7 @@ def open_chosen(
     engine_dir: str | os.PathLike[str] | None,
     admit: Callable[[Backend], None] = lambda backend: None,
 ) -> Backend:
-    """`admit` may refuse a backend that has opened."""
+    """Open the named backend, or for "auto" the fastest. `admit` gets the open backend, and raises to refuse it."""
     require_threads(threads)
     root = engine_root(bundle, engine_dir)
     if engine_dir is not None and not root.is_dir():
@@ -139,7 +139,7 @@ def open_each(
 ) -> Iterator[Backend | NotRun]:
     """The named backend; or for "all", each backend in each precision, or the reason why it cannot run.
 
-    They are to be checked, so one that has failed on this kind of device gets another try.
+    The caller will check them, so a backend that has failed on this kind of device gets another try.
     """
     if name != ALL:
         yield open_chosen(bundle, name, precision, threads, engine_dir)
@@ -154,7 +154,7 @@ def open_each(
 
 
 def _require_some_engines(bundle: Bundle, name: str, precision: str, root: Path) -> None:
-    """Before the backend's library is imported, which may take seconds."""
+    """Fail early, since importing the backend's library may take seconds."""
     if BACKENDS[name].gpu:
         require_gpu()
     if BACKENDS[name].builder and all(b.key.backend != name for b in built_engines(root)):
@@ -185,7 +185,7 @@ def ranking(bundle: Bundle, precision: str, root: Path) -> list[str]:
 def _open_fastest(
     bundle: Bundle, precision: str | None, threads: int | None, root: Path, admit: Callable[[Backend], None]
 ) -> Backend:
-    """Of the backends that work here and have their engines; in the first precision that any can run."""
+    """The fastest backend that works here and has its engines, in the first precision that any backend can run."""
     causes = []
     for chosen in _precisions(bundle, precision):
         for name in ranking(bundle, chosen, root):

@@ -1,4 +1,8 @@
-"""The backend interface: items in, outputs out. The base class owns the life cycle."""
+"""The backend interface: items in, outputs out. The base class owns the life cycle.
+
+An item takes one of two paths. The host path is C++ that checks and encodes the item, and scales its outputs.
+Anything unusual falls back to the NumPy path, which also words the errors.
+"""
 
 import ctypes
 import os
@@ -28,11 +32,11 @@ _LIVING_LOCK = threading.Lock()
 
 class Backend(ABC):
     name: ClassVar[str]
-    survives_fork: ClassVar[bool] = True  # By opening everything again.
+    survives_fork: ClassVar[bool] = True  # If so, a forked child opens everything again.
     emulated = False  # Whether it, or its device, only stands in for the real one.
-    file: Path | None = None  # One ONNX file that it runs in place of the bundle's, and that file's `origins`.
-    origins = ""
-    complaints: list[str]  # What it has itself found wrong, for the parity check.
+    file: Path | None = None  # A single ONNX file that it runs in place of the bundle's files.
+    origins = ""  # That file's record of how its weights were made.
+    complaints: list[str]  # Faults that the backend has noticed itself. The parity check reports them.
     network_seconds = 0.0  # Spent in the network so far, for the benchmark.
 
     def __init__(self, bundle: Bundle, precision: str, threads: int | None, engines: Path | None = None) -> None:
@@ -52,7 +56,7 @@ class Backend(ABC):
     @classmethod
     @abstractmethod
     def identify(cls) -> tuple[str, str]:
-        """The library's version and the device: what engines are tied to. It need not be able to run."""
+        """The library's version and the device, to which engines are tied. The backend need not be able to run."""
 
     @classmethod
     def check(cls) -> None:
@@ -68,7 +72,7 @@ class Backend(ABC):
         return EngineKey(cls.name, *cls.identify(), precision, bundle.digest)
 
     def check_for_auto(self) -> None:
-        """Raises if `auto` must pass it over, though it has opened."""
+        """Raises if `auto` must skip this backend, even though it has opened."""
         return None
 
     # Answering.
@@ -87,7 +91,7 @@ class Backend(ABC):
         return merged(encoded, finished)
 
     def fitting(self, cases: Sequence[Case]) -> Sequence[Case]:
-        """Those of the bundle's that it takes."""
+        """The golden cases that this backend can take."""
         return cases
 
     def answer_compiled(self, items: list[Any]) -> np.ndarray | None:
@@ -110,20 +114,20 @@ class Backend(ABC):
 
     @abstractmethod
     def run_encoded(self, items: Sequence[Tensors]) -> Sequence[np.ndarray]:
-        """The network's output for each encoded item, perhaps padded. It is safe under threads."""
+        """The network's output for each encoded item, perhaps padded. Several threads may call this at once."""
 
     @abstractmethod
     def warmup(self) -> None:
         """Pay all first-call costs."""
 
     def route_by(self, seconds: Mapping[str, float]) -> None:
-        """Take the times that `build` has measured, if there is a choice that they could inform."""
+        """Choose buckets by the times that `build` has measured. A backend without buckets ignores them."""
         return None
 
     # The life cycle.
 
     def opened(self, key: Hashable, make: Callable[[], T]) -> T:
-        """What `make` gives, made when it is first needed. Opening holds up no other model."""
+        """The result of `make`, which is called on first use and kept under `key`. Other models do not wait for it."""
         if (found := self._opened.get(key)) is None:
             with self._opening:
                 self.require_open()
@@ -155,13 +159,13 @@ class Backend(ABC):
             )
 
     def after_fork(self) -> None:
-        """The parent's threads are gone, and freeing what they served would wait for them. So that is never freed."""
+        """Abandon what the parent opened. Freeing it would wait for threads that the child does not have."""
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(dict(vars(self))))
         self._opened, self._stranded = {}, not self.survives_fork
 
 
 def merged(earlier: Sequence[Any], results: Sequence[T]) -> list[T | InputError]:
-    """The results, each in the place of an entry that was no error."""
+    """`earlier`, with its errors kept and its other entries replaced by the results, in order."""
     found = iter(results)
     return [each if isinstance(each, InputError) else next(found) for each in earlier]
 

@@ -1,4 +1,4 @@
-"""What this machine's CPU is."""
+"""Facts about this machine's CPU: its usable cores, its name and its instruction sets."""
 
 import hashlib
 import math
@@ -18,14 +18,14 @@ def is_forked() -> bool:
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """The cores that this process may run on; fewer under a container's quota, which throttles any more threads."""
+    """The number of cores that this process may use. A container's CPU quota lowers it."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min([cores, *_quotas(root)])
 
 
 @cache
 def _quotas(root: Path) -> list[int]:
-    """In whole cores, of this process's control groups and all above them, where a container finds its own."""
+    """The CPU quotas, in whole cores, of this process's control groups and their ancestors."""
     listing, found = root / "proc/self/cgroup", []
     for line in listing.read_text().splitlines() if listing.exists() else ():
         _, controllers, path = line.split(":", 2)  # Version 2 names no controllers.
@@ -56,7 +56,7 @@ def has_bf16() -> bool:
 
 
 def cpu_kind() -> str:
-    """CPUs of one kind do their arithmetic alike."""
+    """The architecture and its vector instructions. CPUs that share these do their arithmetic alike."""
     return " ".join([platform.machine(), *sorted(cpu_flags() & _ARITHMETIC)])
 
 
@@ -65,6 +65,6 @@ def cpu_name() -> str:
 
 
 def instruction_set() -> str:
-    """What code compiled for this CPU is tied to."""
+    """The architecture and a hash of all CPU features. Code that is compiled for this CPU is tied to both."""
     features = " ".join(sorted(cpu_flags())) or platform.processor()
     return f"{platform.machine()} {hashlib.sha256(features.encode()).hexdigest()[:8]}"

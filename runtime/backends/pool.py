@@ -39,7 +39,7 @@ class Pool(Generic[W]):
             raise
 
     def give_back(self, *workers: W) -> None:
-        """What one `take` gave."""
+        """Return the worker that `take` gave. Call this once for each `take`."""
         try:
             for worker in workers:
                 worker.settle()
@@ -68,7 +68,7 @@ class Pool(Generic[W]):
 
 
 def one_behind(started: Iterator[T]) -> Iterator[T]:
-    """Each piece of work, once the next has been started too."""
+    """Yield each piece of work only after the next has been started, so that the two overlap."""
     waiting: list[T] = []
     for each in started:
         yield from waiting

@@ -1,4 +1,8 @@
-"""Which bucket each item goes to, and with which batch mates."""
+"""Chooses each item's bucket, and which items share a batch.
+
+An item goes to the quickest bucket that holds it. Items share a batch only if that is quicker than running them apart.
+The times are estimated from the buckets' costs, until `build` has measured them.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,7 +13,7 @@ from graphkiln.runtime.tasks.tensors import Dims, Tensors, dims_of
 
 
 class Forms(dict[str, tuple[Tensors, Dims]]):
-    """An encoded item in each form. Converting takes time, so it waits until a bucket could use the result."""
+    """An encoded item in each form, such as dense or colour. A form is made only when a bucket could use it."""
 
     def __init__(self, codec: Encoder, tensors: Tensors) -> None:
         self.codec, self.first = codec, next(iter(codec.forms))
@@ -24,7 +28,7 @@ class Forms(dict[str, tuple[Tensors, Dims]]):
 
 
 class Router:
-    """Chooses by the time of a run of each bucket. `singles` and `batched` are in the order of an item's share."""
+    """Chooses by each bucket's time for one run. `singles` and `batched` are sorted by the time for one item."""
 
     def __init__(self, seconds: Mapping[Bucket, float]) -> None:
         self.seconds = seconds
@@ -32,7 +36,7 @@ class Router:
         self.singles, self.batched = [b for b in ordered if b.batch == 1], [b for b in ordered if b.batch > 1]
 
     def choose(self, item: Forms, *, alone: bool) -> tuple[Bucket, Bucket | None]:
-        """The quickest bucket for the item by itself, and the quickest with mates."""
+        """The quickest bucket for the item alone, and the quickest batched bucket if any beats that."""
         single = next(bucket for bucket in self.singles if item.fits(bucket))
         quicker = (b for b in self.batched if not alone and self.seconds[b] / b.batch < self.seconds[single])
         return single, next((bucket for bucket in quicker if item.fits(bucket)), None)

@@ -9,7 +9,7 @@ from graphkiln.runtime.store.bundle import OUTPUT, Bucket
 from graphkiln.runtime.tasks.codec import Codec
 from graphkiln.runtime.tasks.tensors import Tensors
 
-ALIGNMENT = 256  # TensorRT's, for every tensor.
+ALIGNMENT = 256  # TensorRT requires this of every tensor.
 
 
 @dataclass(frozen=True)

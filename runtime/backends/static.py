@@ -1,4 +1,4 @@
-"""Backends with static shapes. Each item is padded into a bucket; a backend only opens one bucket."""
+"""Backends with static shapes. This module routes and pads each item into a bucket; a subclass runs the bucket."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -22,7 +22,7 @@ Runner: TypeAlias = Callable[[Tensors], np.ndarray]  # From padded inputs to a r
 
 
 class BucketWorker(Worker):
-    """A buffer that the host path writes a bucket's inputs into, and the means to run them. One thread at a time."""
+    """Runs a bucket on the inputs that the host path has written to its buffer. One thread uses it at a time."""
 
     def __init__(self, host: np.ndarray) -> None:
         self.host = host
@@ -36,13 +36,13 @@ class BucketWorker(Worker):
         self._output = backend.runner(bucket)(backend.crop(bucket, inputs, used))
 
     def wait(self) -> np.ndarray:
-        """The output, which holds until the next start."""
+        """The output. It is valid until the next `start`."""
         return self._output
 
 
 class StaticBackend(Backend):
-    call_seconds: ClassVar[float] = 1e-4  # The fixed time of one run,
-    operation_seconds: ClassVar[float] = 1e-11  # and that of one unit of a bucket's cost, until both are measured.
+    call_seconds: ClassVar[float] = 1e-4  # The estimated fixed time of one run.
+    operation_seconds: ClassVar[float] = 1e-11  # The estimated time for one unit of a bucket's cost.
 
     def __init__(self, bundle: Bundle, precision: str, threads: int | None, engines: Path | None = None) -> None:
         super().__init__(bundle, precision, threads, engines)
@@ -175,10 +175,10 @@ class GpuBackend(StaticBackend):
 
     @classmethod
     def served(cls, bundle: Bundle) -> tuple[Bucket, ...]:
-        """Only the first form: the others save arithmetic by work on the host, which takes a GPU longer."""
+        """Only the first form's buckets. Other forms need work on the host, which costs more than a GPU would save."""
         first = next(iter(bundle.codec.forms))
         return tuple(bucket for bucket in bundle.manifest.buckets if bucket.form == first)
 
     def check_for_auto(self) -> None:
-        """Only a run shows that it works."""
+        """Run one bucket, since only a run shows that the backend works."""
         self.run(self.buckets[0], [])

@@ -1,1 +1,1 @@
-"""What the backends on a GPU share. It needs no PyTorch."""
+"""Code that the GPU backends share. It needs no PyTorch."""

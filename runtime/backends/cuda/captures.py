@@ -20,7 +20,7 @@ _put_off: deque[Callable[[], object]] = deque()
 
 @contextmanager
 def capture_mode(mode: int = _RELAXED) -> Iterator[None]:
-    """This thread's, until the block ends."""
+    """Set this thread's capture mode until the block ends."""
     exchange, held = driver_library().cuThreadExchangeStreamCaptureMode, ctypes.byref(ctypes.c_int(mode))
     exchange(held)
     try:
@@ -39,13 +39,19 @@ def capturing() -> Iterator[None]:
 
 
 def between_captures(free: Callable[[], object]) -> None:
-    """Now, or when the capture under way has ended. It never waits, since the collector may call it in that capture."""
+    """Call `free` now, or when the current capture ends.
+
+    This never blocks, since the garbage collector may call it in the middle of that capture.
+    """
     _put_off.append(free)
     _catch_up()
 
 
 def hold_for(owner: object, *things: object) -> Callable[[], object]:
-    """Keep what frees GPU memory as it dies until the owner has died, or the result is called, and no capture is on."""
+    """Keep `things`, which free GPU memory when they die, from dying during a capture.
+
+    They are let go between captures, once the owner has died or the returned function has been called.
+    """
     return weakref.finalize(owner, between_captures, list(things).clear)
 
 

@@ -56,7 +56,7 @@ class Driver:
             self.call(self.api.cuCtxPopCurrent)
 
     def address_of(self, name: str) -> int:
-        """Of one of the driver's functions, as CUDA 12.0 has it."""
+        """The address of a driver function, in its version for CUDA 12.0."""
         return int(self.call(self.api.cuGetProcAddress, name.encode(), 12000, 0))
 
     def capability(self) -> tuple[int, int]:

@@ -13,7 +13,7 @@ from graphkiln.runtime.backends.pool import Worker
 
 
 class Lane:
-    """It owns what it makes, until it is closed. The driver's context must be current."""
+    """A stream with its memory and CUDA graphs, all freed by `close`. The driver's context must be current."""
 
     def __init__(self, driver: Driver) -> None:
         self.driver, self.owned = driver, ExitStack()
@@ -28,7 +28,7 @@ class Lane:
         return address
 
     def pin(self, size: int) -> np.ndarray:
-        """Bytes on the host, which the GPU reaches at the same address."""
+        """Allocate pinned host memory, which the GPU reaches at the same address."""
         api, call = self.driver.api, self.driver.call
         address = int(call(api.cuMemHostAlloc, size, 0))
         self.owned.callback(call, api.cuMemFreeHost, address)
@@ -73,7 +73,7 @@ class Lane:
 
 
 class LaneWorker(Worker):
-    """A lane, and for each shape that it has run, what launches that."""
+    """A worker with its own lane. It keeps a launch function for each shape that it has run."""
 
     @contextmanager
     def opening(self, driver: Driver) -> Iterator[Lane]:

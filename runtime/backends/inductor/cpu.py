@@ -1,4 +1,4 @@
-"""PyTorch's Inductor on the CPU, from packages compiled ahead of time. One package serves a whole form."""
+"""PyTorch's Inductor on the CPU, compiled ahead of time. One package serves all buckets of a form, such as dense."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -30,7 +30,7 @@ class Packages(dict[str, Any]):
 
 def refuse_int8(precision: str) -> None:
     if precision == "int8":
-        raise BackendUnavailable("Inductor does not read int8's Q/DQ form; use onnxruntime-cpu or TensorRT")
+        raise BackendUnavailable("Inductor cannot run int8 models; use onnxruntime-cpu or TensorRT")
 
 
 class InductorCpu(StaticBackend):
@@ -54,7 +54,7 @@ class InductorCpu(StaticBackend):
         return None
 
     def crop(self, bucket: Bucket, inputs: Tensors, used: Sequence[Dims]) -> Tensors:
-        """The package takes any size, so items are padded only to one another."""
+        """The package takes any size, so items are padded only to the largest in their batch."""
         dims, batch = cover(used or [bucket.dims]), len(used) or bucket.batch
         return {
             name: np.ascontiguousarray(inputs[name][corner((batch, *spec.shape(dims)))])
@@ -67,7 +67,7 @@ class InductorCpu(StaticBackend):
         threads = 1 if is_forked() else self.threads or usable_cores()
 
         def run(feeds: dict[str, Any]) -> Any:
-            before = torch.get_num_threads()  # The setting is PyTorch's, so the caller gets it back.
+            before = torch.get_num_threads()  # The setting is shared with the caller, so it is restored.
             torch.set_num_threads(threads)
             try:
                 return package.loader.run([torch.from_numpy(feeds[name]) for name in names])[0].numpy()

@@ -13,7 +13,7 @@ from graphkiln.runtime.extensions import why_missing
 from graphkiln.runtime.items.graph import HOST
 
 _ERRORS = {error.exit_status: error for error in (CheckFailed, InputError, BackendUnavailable, WorkFailed)}
-# Those that return a status, and raise in its place.
+# Functions that return a status. A failure raises an exception.
 _CHECKED: dict[str, list[Any]] = {
     "gk_open": [c_char_p, c_void_p, c_void_p],
     "gk_describe": [c_void_p, c_void_p],
@@ -55,7 +55,10 @@ def require_success(status: int) -> None:
 
 
 def close_with(owner: object, close: Any, handle: ctypes.c_void_p) -> None:
-    """Not at exit, when a daemon thread may still be inside it. And not in a forked child, which has none of its
-    threads, and would wait for them for ever."""
+    """Close the handle when its owner dies, with two exceptions.
+
+    At exit, a daemon thread may still be using the handle. In a forked child, closing would wait for ever for the
+    parent's threads.
+    """
     process = os.getpid()
     weakref.finalize(owner, lambda: os.getpid() == process and close(handle)).atexit = False

@@ -14,7 +14,7 @@ def from_bf16(bits: np.ndarray) -> np.ndarray:
 
 
 def split_tf32(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The nearest TF32 number, and the one that is nearest to what that leaves."""
+    """Split each value into the nearest TF32 number and the remainder, which is also rounded to TF32."""
 
     def nearest(x: np.ndarray) -> np.ndarray:
         return np.where(np.isfinite(x), ((x.view(np.int32) + 0x1000) & -0x2000).view(np.float32), x)

@@ -1,4 +1,8 @@
-"""ONNX Runtime on the CPU."""
+"""ONNX Runtime on the CPU.
+
+Each bucket has its own session, which opens on first use. All sessions read one copy of the weights (see memory.py).
+ONNX Runtime still repacks a product's right operand in each session, so PPGN's files put the weights on the left.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -15,7 +19,7 @@ from graphkiln.runtime.tasks.tensors import Tensors, pad
 
 # Below this cost a run's operators take microseconds each, and handing them to other threads loses time.
 _WORTH_SHARING = 1e7
-# The first two are slower than what they fuse, and the last makes each session its own copy of the weights.
+# Optimisers to turn off. The first two make runs slower, and the last copies the weights into each session.
 _UNWANTED = ["SkipLayerNormFusion", "MatMulAddFusion", "NchwcTransformer"]
 
 
@@ -30,7 +34,7 @@ class OnnxRuntimeCpu(StaticBackend):
     def check_precision(cls, precision: str) -> str | None:
         if precision == "bf16":
             raise BackendUnavailable(
-                "it has no CPU kernels for bf16; run `graphkiln build` with --backend inductor-cpu"
+                "it has no CPU kernels for bf16; use --backend native-cpu, or build for inductor-cpu"
             )
         if precision == "fp16":
             return "onnxruntime-cpu only emulates fp16: it is slower than fp32, and rounds less often than a GPU"
@@ -51,7 +55,7 @@ class OnnxRuntimeCpu(StaticBackend):
 
     def close(self) -> None:
         super().close()
-        with self._opening:  # A fork waits for that.
+        with self._opening:  # A fork waits for this lock.
             memory.shrink_arena()
 
     def model_bytes(self, bucket: Bucket) -> bytes:

@@ -32,7 +32,7 @@ class OnnxRuntimeCuda(GpuBackend):
 
     def __init__(self, bundle: Bundle, precision: str, threads: int | None, engines: Path | None = None) -> None:
         super().__init__(bundle, precision, threads, engines)
-        self.run(self.buckets[0], [])  # It loads a library only when an operator first needs it.
+        self.run(self.buckets[0], [])  # ONNX Runtime loads a CUDA library only when an operator first needs it.
 
     @classmethod
     def identify(cls) -> tuple[str, str]:
@@ -80,7 +80,7 @@ class _Bound:
             bind = self.binding.bind_ortvalue_output if name == OUTPUT else self.binding.bind_ortvalue_input
             bind(name, self.values[name])
         with capturing():
-            for _ in range(3):  # It captures after a plain run or two.
+            for _ in range(3):  # ONNX Runtime captures after a plain run or two.
                 self.run({})
 
     def run(self, feeds: Tensors) -> np.ndarray:
@@ -109,12 +109,12 @@ def package_problem() -> str | None:
 def _explained(failure: str, remedy: str) -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # Its exceptions share no base class.
+    except Exception as error:  # ONNX Runtime's exceptions share no base class.
         raise BackendUnavailable(f"{failure} ({error}); {remedy}") from None
 
 
 def _session(model: str | bytes, *, cuda_graph: bool) -> Any:
-    """Left to itself, ONNX Runtime answers a failure with a working CPU session. All three ways are closed."""
+    """After a failure, ONNX Runtime would fall back to the CPU in any of three ways. This blocks all three."""
     options = ort.SessionOptions()
     options.log_severity_level = 4
     options.intra_op_num_threads = 1

@@ -17,6 +17,6 @@ TRIAL = bytes.fromhex(
 
 
 def installed_packages() -> dict[str, str]:
-    """The version of each of the two packages that provide it."""
+    """The installed versions of onnxruntime and onnxruntime-gpu."""
     names = ("onnxruntime", "onnxruntime-gpu")
     return {name: found.version for name in names for found in metadata.distributions(name=name)}

@@ -13,7 +13,7 @@ from graphkiln.runtime.backends.onnxruntime.library import TRIAL, ort
 
 
 def read_aligned(file: Path) -> mmap.mmap | bytes:
-    """A copy. A mapping of the file itself, even a private one, would change when the file is overwritten."""
+    """A page-aligned copy of the file. A mapping, even a private one, would change when the file is overwritten."""
     if not (size := file.stat().st_size):
         return b""
     content = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
@@ -23,7 +23,7 @@ def read_aligned(file: Path) -> mmap.mmap | bytes:
 
 
 def read_in_place(options: Any, file: Path, content: mmap.mmap | bytes) -> None:
-    """The session takes `content` for that external file, so it must outlive the session."""
+    """Have the session read `content` in place of that external file. `content` must outlive the session."""
     if not hasattr(options, "add_external_initializers_from_files_in_memory"):  # 1.23, the last for Intel Macs.
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(file.parent))
     elif content:
@@ -32,7 +32,7 @@ def read_in_place(options: Any, file: Path, content: mmap.mmap | bytes) -> None:
 
 
 def share_arena(options: Any) -> None:
-    """A fork uses the plain heap, since a thread that is gone may have held the arena's lock."""
+    """Use the shared arena. A forked child uses the plain heap, since a lost thread may hold the arena's lock."""
     options.enable_cpu_mem_arena = options.enable_mem_pattern = False
     if not is_forked():
         _register_arena()
@@ -53,7 +53,7 @@ def shrink_arena() -> None:
 
 @cache
 def _register_arena() -> None:
-    """It serves only the sessions that ask for it."""
+    """Register the shared arena. Only sessions that ask for it use it."""
     kind = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
     with suppress(RuntimeError):  # The program has registered its own.
         ort.create_and_register_allocator(kind, ort.OrtArenaCfg(0, -1, -1, -1))

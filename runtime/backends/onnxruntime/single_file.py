@@ -18,7 +18,7 @@ from graphkiln.runtime.tasks.plain import Plain, PlainTensors, plain_form
 from graphkiln.runtime.tasks.tensors import Tensors, corner, dims_of, pad
 
 UNSCALED, SCALED = "unscaled", "plain.outputs"
-_ROUNDING = 8 * np.finfo(np.float32).eps  # Of the largest term: what the scaling's few float32 operations may lose.
+_ROUNDING = 8 * np.finfo(np.float32).eps  # What scaling in float32 may lose, as a share of the largest term.
 
 
 def described(bundle: Bundle, plain: Plain, precision: str) -> dict[str, Any]:
@@ -78,7 +78,7 @@ class SingleFileRunner(Backend):
             raise InputError(f"{file} takes other inputs than {bundle.path}; give the bundle that it was written from")
         wanted = {key: json.dumps(x, ensure_ascii=False) for key, x in described(bundle, self.plain, precision).items()}
         self.complaints = [
-            f"its metadata has the {key} {about.get(key, 'null')[:200]}, and the bundle {text[:200]}"
+            f"its metadata has the {key} {about.get(key, 'null')[:200]}, but the bundle has {text[:200]}"
             for key, text in wanted.items()
             if about.get(key) != text and key not in bundle.hashes
         ]
@@ -115,14 +115,14 @@ class SingleFileRunner(Backend):
         spread, error = np.array(self.bundle.manifest.spread), np.abs(output - exact)[np.isfinite(exact)]
         allowed = (_ROUNDING * np.maximum(np.abs(exact), np.abs(offset)) + FP32_TOLERANCE * spread)[np.isfinite(exact)]
         if not (error <= allowed).all():
-            self.complaints.append(f"the file scales an output {error.max():.3g} away from predict's")
+            self.complaints.append(f"the file's scaled output differs from predict's by {error.max():.3g}")
         self.rounding = max(self.rounding, float(np.nan_to_num(np.abs(output - exact) / spread).max()))
 
     def _check_results(self, results: np.ndarray, output: np.ndarray) -> None:
         exact = self.codec.results(output.astype(np.float64))
         allowed = _ROUNDING * max(np.abs(output).max(), np.abs(exact).max())
         if np.isfinite(allowed) and not (error := np.abs(results - exact).max()) <= allowed:
-            self.complaints.append(f"the file gives a result {error:.3g} away from predict's")
+            self.complaints.append(f"the file's result differs from predict's by {error:.3g}")
 
     def run_encoded(self, items: Sequence[Tensors]) -> Sequence[np.ndarray]:
         raise NotImplementedError("the file has its own encoder")

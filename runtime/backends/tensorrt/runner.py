@@ -21,7 +21,7 @@ from graphkiln.runtime.store.atomic import publish
 from graphkiln.runtime.store.bundle import OUTPUT, Bucket, Bundle, explain_bucket
 from graphkiln.runtime.tasks.tensors import Dims, Tensors
 
-_RTX_TARGETS = {(8, 0), (8, 6), (8, 9), (12, 0), (12, 1)}  # Of its support matrix, those that default engines run on.
+_RTX_TARGETS = {(8, 0), (8, 6), (8, 9), (12, 0), (12, 1)}  # The GPUs that TensorRT-RTX supports with default engines.
 
 
 class TensorRt(GpuBackend):
@@ -85,7 +85,7 @@ class TensorRtRtx(TensorRt):
 
 
 class _Device:
-    """The engines. TensorRT-RTX compiles their kernels at load, which its runtime cache saves the next time."""
+    """The loaded engines. TensorRT-RTX compiles their kernels as they load, and caches them for the next time."""
 
     def __init__(self, trt: Any, workers: Pool[Any], stagings: dict[Bucket, Staging], cache_file: Path | None) -> None:
         self.trt, self.logger, self.driver = trt, shared_logger(trt), Driver()
@@ -103,7 +103,7 @@ class _Device:
             for bucket in self.stagings:
                 file = folder / f"{bucket.name}.engine"
                 engine = self._runtime.deserialize_cuda_engine(file.read_bytes())
-                self.engines[bucket] = self.checked(engine, f"load {file}, perhaps since it does not support this GPU")
+                self.engines[bucket] = self.checked(engine, f"load {file}, which may not support this GPU")
                 if self._cache_file:
                     self._configs[bucket] = self._rtx_config(engine, self._cache_file)
 
@@ -112,7 +112,7 @@ class _Device:
         rtx_config.set_execution_context_allocation_strategy(self.trt.ExecutionContextAllocationStrategy.USER_MANAGED)
         if self._cache is None:
             self._cache = self.checked(rtx_config.create_runtime_cache(), "create a runtime cache")
-            if file.exists():  # One from another GPU or version is refused, and the cache starts empty.
+            if file.exists():  # A cache from another GPU or version is refused, and this one starts empty.
                 self._saved = file.read_bytes()
                 self._cache.deserialize(self._saved)
         self.checked(rtx_config.set_runtime_cache(self._cache), "attach the runtime cache")
@@ -163,7 +163,7 @@ class _Device:
 
 
 class _Worker(LaneWorker, BucketWorker):
-    """It runs one bucket at a time, so all share its buffers. Each has an execution context and a CUDA graph."""
+    """Runs one bucket at a time, so all buckets share its buffers. Each has an execution context and a CUDA graph."""
 
     def __init__(self, device: _Device) -> None:
         self.device, size = device, max(staging.size for staging in device.stagings.values())

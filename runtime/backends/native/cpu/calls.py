@@ -1,4 +1,7 @@
-"""A program as calls of the CPU kernels, operator by operator."""
+"""Translates a program into calls of the CPU kernels, operator by operator.
+
+A transpose, a broadcast or a gather moves no values. It becomes a list of rows, through which the next call reads.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -32,7 +35,7 @@ _JOIN_GRAPH = "variables", "states", "joint_states", "width", "arity", "joint_wi
 
 
 class Value(NamedTuple):
-    """The rows of a call's result, or those that another call lists."""
+    """A call's result. With `through`, only the rows that this second call lists, in its order."""
 
     call: "Call"
     through: "Call | None" = None
@@ -40,7 +43,7 @@ class Value(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Call:
-    """It stands for its result: rows of reals; or with a width of 0, a list of rows."""
+    """One call of a kernel, which also stands for its result: rows of reals, or at width 0 a list of rows."""
 
     kind: Kind
     width: int
@@ -50,7 +53,7 @@ class Call:
 
     @property
     def reads(self) -> tuple["Call | None", ...]:
-        """Three values, the list through which each is read, and its own list."""
+        """Seven operands: three values, the list through which each is read, and the call's own list."""
         absent = (None,) * (3 - len(self.values))
         return *(x.call for x in self.values), *absent, *(x.through for x in self.values), *absent, self.list
 
@@ -65,13 +68,14 @@ class Translation:
         self.spread, self.taken, self.groups = cache(self._spread), cache(self._taken), cache(self._groups)
         self.stored = cache(self._stored)
         self.inputs = [op for op in program.ops if type(op) is o.Input]
-        self.rounds: dict[str, tuple[int, Call]] = {}  # For the axis of each one's classes: a call that counts them.
+        # By the axis of a round's colours: its number, and a call that counts them.
+        self.rounds: dict[str, tuple[int, Call]] = {}
         for op in (*self.inputs, *(op for op in program.ops if type(op) not in (o.Input, o.Outputs))):
             found = self._translate(op)
             self.values[op] = found if isinstance(found, Value) else Value(found)
 
     def described(self, results: Sequence[o.Op]) -> dict[str, Any]:
-        """The calls that give those, for kernels/calls.h and kernels/weights.h."""
+        """The calls and layers that compute `results`, as kernels/calls.h and kernels/weights.h read them."""
         answers = [Call(Kind.OUTPUT, 0, (self.values[op],)) for op in results]
         calls = in_order(answers, lambda call: filter(None, call.reads))
         places = {None: -1} | {call: k for k, call in enumerate(calls)}
@@ -84,7 +88,7 @@ class Translation:
         }
 
     def whole(self, op: o.Op) -> Call:
-        """With a row of its own for each of the operator's."""
+        """A call that stores the operator's value row by row, so that no list is needed to read it."""
         return self.stored(self.values[op])
 
     def _translate(self, op: o.Op) -> Call | Value:
@@ -173,7 +177,7 @@ class Translation:
         return self.groups(self.spread(axes, keep), tuple(axes[k] for k in keep))
 
     def _fused(self, op: o.Pointwise) -> Call | None:
-        """A ReLU or an addend joins the call before it, if nothing else reads that one's result."""
+        """Fuse a ReLU or an addition into the call before it, if nothing else reads that call's result."""
         for x, other in zip(op.xs, op.xs[::-1], strict=True):
             before = self.values[x].call
             if self.uses[x] > 1 or x.type != op.type or isinstance(x, o.Spread | o.Gather | o.Join):
@@ -210,7 +214,7 @@ class Translation:
         return Call(Kind.SCORE, 1, (Value(state),))
 
     def _layer(self, weight: np.ndarray, bias: np.ndarray, *, bulk: bool) -> int:
-        """Its number. A layer that runs several times is still one."""
+        """The layer's number. A layer that runs several times is stored once."""
         own = {
             "weight": weight,
             "bias": bias.astype(np.float32),
@@ -221,7 +225,7 @@ class Translation:
         return self.layers.setdefault(key, (len(self.layers), own))[0]
 
     def _axes(self, axes: Axes) -> np.ndarray:
-        """The classes of each round follow the item's own sizes."""
+        """The axes as numbers. The item's sizes are numbered first, and then each round's count of colours."""
         rounds = {max(0, t): axis for axis, (t, _) in self.rounds.items()}
         return numbered_axes(axes, [*self.sizes, *(rounds.get(t, "") for t in range(1 + max(rounds, default=0)))])
 

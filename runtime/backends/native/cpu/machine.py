@@ -20,7 +20,7 @@ from graphkiln.runtime.tasks.tensors import Layout, Tensors, TensorSpec, places_
 
 
 def described_calls(program: Program, tensors: Sequence[str], sizes: Sequence[str], precision: str) -> dict[str, Any]:
-    """The kernels get an item's `tensors` and its `sizes` in that order."""
+    """The program as calls of the kernels. They get an item's `tensors` and `sizes` in the order given."""
     program = split_inputs(split_outputs(Program(program.output)))
     classed = "index0" in inputs_of(program) if "index0" in tensors else is_worth_colouring(program)
     program = on_colours(program) if classed else program
@@ -32,7 +32,7 @@ def inputs_of(program: Program) -> set[str]:
 
 
 class Machine(Runner):
-    """It heeds Ctrl-C."""
+    """Runs a program on encoded items. In the main thread it looks for Ctrl-C every 0.1 s."""
 
     def __init__(
         self, variant: Variant, program: Program, inputs: Layout, output: TensorSpec, precision: str, threads: int
@@ -48,7 +48,7 @@ class Machine(Runner):
         self.address = entry.value or 0, self.handle.value or 0, threading.main_thread().ident or 0
 
     def __call__(self, items: Sequence[Tensors]) -> list[np.ndarray]:
-        """Each item has the inputs that are `wanted`, at least. It becomes a `Job` of runtime/library/items.h."""
+        """Each item needs the inputs in `wanted`. It is passed as a `Job` of runtime/library/items.h."""
         tables, jobs = array("Q", bytes(16 * self._tables * len(items))), array("Q")
         outputs, held = list[np.ndarray](), list[Any]()
         for first, item in zip(range(0, len(tables), 2 * self._tables), items, strict=True):
@@ -65,7 +65,7 @@ class Machine(Runner):
 
     @property
     def operations(self) -> int:
-        """The multiplications and additions in all its matrix products so far, less those with 0 that it skipped."""
+        """The multiplications and additions in all matrix products so far, not counting skipped zeros."""
         return 2 * self.counts()[1]
 
     @property

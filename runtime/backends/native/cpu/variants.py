@@ -15,12 +15,12 @@ class Variant:
     compiled: bool
 
     def has_matrix_unit(self) -> bool:
-        """It asks the system for that, so only a lower precision should."""
+        """Whether AMX may be used. This asks the system for permission, so call it only for bf16 or int8."""
         return bool(library().gk_internal_has_matrix_unit(self.name.encode()))
 
 
 def variants() -> list[Variant]:
-    """Those that this CPU can run, fastest first."""
+    """The variants that this CPU can run, fastest first."""
     found, compiled = [], ctypes.c_bool()
     for k in count():
         if not (name := library().gk_internal_kernels(k, ctypes.byref(compiled))):
@@ -34,7 +34,7 @@ def best_variant() -> Variant:
 
 
 class Runner:
-    """It is safe under threads, and runs without the GIL."""
+    """A program that is open in the library. Threads may share it, and it runs without the GIL."""
 
     def __init__(self, variant: Variant, described: dict[str, Any], threads: int, *, matrix_unit: bool = False) -> None:
         self.handle, document = ctypes.c_void_p(), dump_document(described)
@@ -44,6 +44,6 @@ class Runner:
         self.batch = self.counts()[0]
 
     def counts(self) -> list[int]:
-        """The items that make a good run; and in all its runs so far, the work and the nanoseconds."""
+        """The best batch size, the work done so far, and the nanoseconds spent so far."""
         library().gk_internal_counts(self.handle, found := (ctypes.c_int64 * 3)())
         return list(found)

@@ -1,4 +1,8 @@
-"""graphkiln's own kernels on a GPU. Items are packed at their own sizes, and a run is one CUDA graph."""
+"""graphkiln's own kernels on a GPU. Items are packed at their own sizes, and a run is one CUDA graph.
+
+Each concurrent call borrows a worker, which has its own stream and buffers. `warmup` prepares two, enough for one
+thread: a batch is encoded in one while the GPU runs the other. A CUDA graph is captured for each power of two of rows.
+"""
 
 import hashlib
 import json
@@ -44,7 +48,7 @@ def open_program(bundle: Bundle, precision: str, tiling: Tiling) -> Lowered | De
 
 @cache
 def kernels_version() -> str:
-    """Machine code is tied to the source of the kernels and of their launches."""
+    """A hash of the source of the kernels, their launches and the passes. Any edit there makes engines stale."""
     folder = Path(__file__).parent
     files = [*folder.glob("*.py"), *folder.glob("kernels/*.py"), *folder.parents[2].glob("program/passes/*.py")]
     source = b"".join(file.read_bytes() for file in sorted(files))
@@ -52,7 +56,7 @@ def kernels_version() -> str:
 
 
 class PackingBackend(Backend, ABC):
-    """All that is the same on a GPU and in the interpreter."""
+    """What native-cuda on a GPU shares with its NumPy interpreter."""
 
     name = "native-cuda"
 
@@ -73,7 +77,7 @@ class PackingBackend(Backend, ABC):
 
     @abstractmethod
     def new_worker(self) -> Any:
-        """It has `packed`, a buffer of `words`; and `run(capacity)`, which gives the outputs."""
+        """A worker has an input buffer `packed` of `self.words` words, and `run(capacity)`, which gives the outputs."""
 
     def run_encoded(self, items: Sequence[Tensors]) -> list[np.ndarray]:
         self.require_open()
@@ -152,7 +156,7 @@ class NativeCuda(PackingBackend):
         with self.workers.borrowed(self.new_worker) as one, self.workers.borrowed(self.new_worker) as other:
             for worker in (one, other):
                 worker.packed[:] = 0  # No graphs.
-                for capacity in reversed(self.program.capacities):  # The first one's memory serves them all.
+                for capacity in reversed(self.program.capacities):  # The largest's memory then serves all.
                     worker.run(capacity)
 
     def after_fork(self) -> None:

@@ -1,7 +1,10 @@
 """The operator Decode as one launch: its weights, tables, tiles and input. It needs neither Triton nor a GPU.
 
-The input is a header, and each word's LLRs. The header has the number of words, and 1 if the only word is to have a
-single round, whose messages then follow its LLRs.
+A short code's messages stay in registers. That needs its checks, and its bits, each to fit a table of 4,096 entries:
+the nodes times the largest degree, both rounded up to a power of two. A longer code's messages lie in scratch memory.
+
+The input is a header, and then each word's LLRs. The header has the number of words, and a flag. If the flag is 1,
+there is one word and it gets a single round. The messages to start from then follow its LLRs.
 """
 
 from collections.abc import Sequence
@@ -44,9 +47,9 @@ class Shape:
     rounds: int
     at_checks: list[Table]  # Triton takes a tuple apart, and leaves a list as it is.
     at_bits: list[Table]
-    entries: int  # Of the checks' tables. Each holds a message.
+    entries: int  # The entries in the checks' tables. Each holds a message.
     columns: int  # The nodes of the bits' tables. Each holds a belief.
-    room: int  # A word's scratch.
+    room: int  # The floats of scratch memory for one word.
     on_the_chip: bool
     tile: int
     channel_width: int
@@ -113,7 +116,7 @@ class DecoderProgram:
         return list(output.reshape(-1, self.bits)[: len(items)].copy())
 
     def pack(self, items: Sequence[Tensors], buffer: np.ndarray) -> tuple[int, int, int]:
-        """As many words as a launch takes -> their number, no rows of pairs, and the buffer's words."""
+        """Pack as many words as a launch takes. Returns their number, 0 for the rows, and the buffer's used length."""
         fresh = [item["llr"] for item in takewhile(lambda item: not item["only"], items[: self.batch])]
         reals = np.concatenate(fresh or [items[0]["llr"], np.pad(items[0]["messages"], (0, 1))[self.slots]])
         buffer[:2] = len(fresh) or 1, not fresh
@@ -144,5 +147,5 @@ def _tiled(tables: Sequence[np.ndarray], tile: int) -> tuple[list[Table], np.nda
 
 
 def _places(values: np.ndarray, count: int) -> np.ndarray:
-    """Where each of 0 to `count` - 1 lies among the values, whose others are -1."""
+    """The position in `values` of each number from 0 to `count` - 1. All other values are -1."""
     return np.argsort(values)[-count:]

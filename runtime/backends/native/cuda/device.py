@@ -82,7 +82,7 @@ class Device:
             early.value.programmaticStreamSerializationAllowed = 1
             config.attrs, config.numAttrs = [early], 1
         values = [*(spaces[pointer.space] + pointer.offset for pointer in launch.arguments), *launch.numbers]
-        values += [0] * (binary.parameters - len(values))  # Triton's own, for scratch that these do not use.
+        values += [0] * (binary.parameters - len(values))  # Triton adds parameters for scratch, unused here.
         types = tuple(ctypes.c_float if isinstance(value, float) else ctypes.c_void_p for value in values)
         self.driver.call(api.cuLaunchKernelEx, config, self._functions[launch.binary], (tuple(values), types), 0)
 
@@ -100,7 +100,10 @@ class Device:
 
 
 class Worker(LaneWorker):
-    """A CUDA graph for each capacity that it has run: one copy in, and the kernels, which write to the host."""
+    """Keeps a CUDA graph for each capacity that it has run. The graph copies the input in, and runs the kernels.
+
+    The kernels write their output straight to the host.
+    """
 
     def __init__(self, device: Device, words: int, outputs: int) -> None:
         self.device, self._scratch, self._room = device, 0, 0
@@ -118,7 +121,7 @@ class Worker(LaneWorker):
         return self.output
 
     def capture(self, items: int, rows: int, words: int) -> None:
-        """The compiled call asks for a CUDA graph that it lacks."""
+        """call/module.cpp calls this when it needs a CUDA graph that has not been captured yet."""
         with self.driver.current():
             self.prepared(Capacity.holding(items, rows, words))
 

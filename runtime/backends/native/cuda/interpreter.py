@@ -83,7 +83,7 @@ def _interpret(launch: Launch, spaces: dict[str, np.ndarray]) -> None:
 
 @cache
 def _on_numpy(function: FunctionType) -> Callable[..., Any]:
-    """The same code, in which each global name that stands for something of Triton's stands for ours."""
+    """The same function, with each of Triton's global names replaced by its NumPy stand-in."""
 
     def ours(name: str, value: Any) -> Any:
         if value is tl:

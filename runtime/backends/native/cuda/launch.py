@@ -21,7 +21,7 @@ class Pointer:
     offset: int  # In bytes.
     dtype: str
     stride: int = 0  # From one row to the next, in elements.
-    matrix: int = 0  # In the scratch memory. The offset is within it, until all have their places.
+    matrix: int = 0  # Which scratch matrix it is in. The offset is within that matrix until Scratch has placed all.
 
     def column(self, k: int) -> "Pointer":
         return replace(self, offset=self.offset + k * BYTES[self.dtype])
@@ -37,7 +37,7 @@ class Weights(bytearray):
         self._known: dict[Hashable, Pointer] = {}
 
     def add(self, array: np.ndarray) -> Pointer:
-        """A layer that runs several times is still one."""
+        """Equal arrays are stored once."""
         if (key := content_key(array)) not in self._known:
             self._known[key] = pointer = Pointer("weights", len(self), _TYPES[array.dtype.name])
             self.shapes[pointer] = array.shape
@@ -59,7 +59,7 @@ class Launch:
     warps: int
     stages: int = 1
     registers: int | None = None  # The most for a thread. Left to itself, ptxas may spill to fit in more blocks.
-    numbers: tuple[float, ...] = ()  # The parameter of that name, which follows the pointers.
+    numbers: tuple[float, ...] = ()  # The kernel's parameter `numbers`, which follows the pointers.
 
     @property
     def arguments(self) -> list[Pointer]:
@@ -70,7 +70,7 @@ class Launch:
         return replace(self, pointers={k: tuple(map(move, x)) if isinstance(x, tuple) else move(x) for k, x in own})
 
     def with_sources(self) -> "Launch":
-        """What its constants read becomes its last pointers, if any of them is, or could be, a reads.Read."""
+        """Gather the pointers inside its reads.Read constants into a last parameter, `sources`."""
         if not {"X", "INPUT"} & self.constants.keys():
             return self
         sources = [PACKED]  # Triton takes no empty tuple.
@@ -79,7 +79,7 @@ class Launch:
 
     @property
     def binary(self) -> str:
-        """The name of its machine code, which launches that differ only in grids, addresses and numbers share."""
+        """The name of its machine code. Launches that differ only in grids, addresses and numbers share that code."""
         types = [pointer.dtype for pointer in self.arguments]
         compiled = types, len(self.numbers), self.constants, self.warps, self.stages, self.registers
         return f"{self.kernel}-{hashlib.sha256(repr(compiled).encode()).hexdigest()[:12]}"

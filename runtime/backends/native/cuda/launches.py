@@ -26,11 +26,11 @@ class Tile:
 
     rows: int
     columns: int
-    lengths: list[int]  # Of the axes that it runs over.
-    record: int  # The words of one.
-    slot: int  # The rest is of the result.
+    lengths: list[int]  # The lengths of the axes that the kernel runs over.
+    record: int  # The words in one item's record.
+    slot: int  # This field and those below describe the result.
     width: int
-    written: int  # With its padding.
+    written: int  # The width with its padding.
     stride: int
 
 
@@ -43,7 +43,7 @@ class Target(Protocol):
 
 
 class Launches:
-    """The launches so far, their memory, and the kernels that need no weights laid out."""
+    """The launches so far and their memory. It adds those that need no weights laid out; layers.py adds the rest."""
 
     def __init__(self, target: Target, capacity: Capacity) -> None:
         self.capacity, self.packing, self.weights = capacity, target.packing, target.weights

@@ -1,4 +1,9 @@
-"""The launches that have weights laid out for them: linear layers, and a graph's pool with its head."""
+"""The launches that have weights laid out for them: linear layers, and a graph's pool with its head.
+
+A PPGN block of depth 2 takes four launches: the first layers of m1 and m2, their second layers, the product, and m4.
+With few rows, two launches can be saved. The first two layers share one if the input is narrow. For a single graph,
+the last layer shares one with the pool and the head.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -15,15 +20,15 @@ from graphkiln.runtime.program import operators as o
 from graphkiln.runtime.program.program import Program
 
 _NARROW_INPUT = 32  # Up to this width, the first layer costs less to repeat than to launch.
-_WIDEST_PART = 64  # Of the pool. Each block's channels are padded to a multiple of it.
+_WIDEST_PART = 64  # The most channels in one part of the pool. Each block is padded to a multiple of this.
 
 # The kernels' constants.
 
 
 @dataclass(frozen=True)
 class Layer:
-    inputs: int  # Of one group, beside the network's input.
-    width: int  # Of one group.
+    inputs: int  # The inputs of one group, not counting the network's input.
+    width: int  # The outputs of one group.
     x_stride: int
     out_stride: int
     relu: bool
@@ -35,23 +40,23 @@ class Layer:
 @dataclass(frozen=True)
 class Head:
     how: str
-    record: int  # The words of one,
-    nodes: int  # and where it has those, and the first pair.
-    first: int
-    starts: list[int]  # Each block's first channel among all,
+    record: int  # The words in one graph's record.
+    nodes: int  # Where a record has the number of nodes.
+    first: int  # Where a record has the graph's first pair.
+    starts: list[int]  # Each block's first channel among all blocks' channels.
     widths: list[int]
     strides: list[int]
-    channels: int  # That are pooled, padding included.
-    parts: int  # A program pools one,
-    lanes: int  # which is so many channels,
-    rows: int  # and so many rows at a time.
+    channels: int  # All pooled channels, padding included.
+    parts: int  # The channels are cut into parts, and a program pools one part.
+    lanes: int  # The channels in one part.
+    rows: int  # The rows that are pooled at a time.
     depth: int  # The tile of the head's layers.
     columns: int
     room: int  # A graph's scratch: each part's share of the first layer, and each layer's outputs.
 
 
 def add(plan: Any, op: o.Linear) -> None:
-    """A layer on the network's input waits, since the next one may take it in."""
+    """Add a layer's launch. A layer on the network's input is put off, since the next launch may include it."""
     if _is_first(plan, op) and not op.addends and plan.program.uses[op] == 1:
         plan.pending[op] = partial(_launch, plan, op)
     else:
@@ -59,7 +64,7 @@ def add(plan: Any, op: o.Linear) -> None:
 
 
 def _is_first(plan: Any, op: o.Linear) -> bool:
-    """It stays in fp32, and the kernel makes its input."""
+    """Whether the layer reads only the network's input and stays in fp32. Its kernel then works out that input."""
     if op.bulk or op.groups > 1:
         return False
     parts = op.x.xs if isinstance(op.x, o.Join) else [op.x]
@@ -134,7 +139,7 @@ def _padded(array: np.ndarray, multiple: int = 16) -> np.ndarray:
 
 
 def head_of(program: Program) -> list[Any]:
-    """Its last operators, if they join the blocks, pool the diagonal and the rest, and run an MLP."""
+    """The program's last operators, if they join the blocks, pool on and off the diagonal, and run an MLP."""
     head, op = list[o.Op](), program.output
     while (
         isinstance(op, o.Linear) and not (op.axes or op.addends or op.by) and op.groups == 1 and op.relu == bool(head)
@@ -147,7 +152,7 @@ def head_of(program: Program) -> list[Any]:
 
 
 def read_out(plan: Any, head: list[Any]) -> None:
-    """For a single small graph, it joins the last layer's launch."""
+    """Add the launch of the pool and the head. For a single small graph, they join the last layer's launch."""
     pool, *mlp = head[isinstance(head[0], o.Join) :]
     pooled = head[0].xs if isinstance(head[0], o.Join) else [pool.x]
     blocks = [plan.stored(x) for x in pooled]

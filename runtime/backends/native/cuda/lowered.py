@@ -23,7 +23,7 @@ BATCH_ROWS = 32768
 
 
 class Lowered:
-    """`capacities` are all that it may run at, the largest last; and that has so many `outputs`."""
+    """`capacities` lists all sizes that it may run at, the largest last. `outputs` is the largest's output size."""
 
     def __init__(self, program: Program, codec: Encoder, largest: Dims, precision: str, tiling: Tiling) -> None:
         self.codec, self.precision, self.tiling = codec, precision, tiling
@@ -32,7 +32,7 @@ class Lowered:
         )
         self.wanted = {op.tensor for op in program.ops if isinstance(op, o.Input)}
         self.packing, self.weights = Packing([()], {}), Weights()
-        self.plan(Capacity.holding(2, BATCH_ROWS, 0))  # It finds the slots, whose number the later ones need.
+        self.plan(Capacity.holding(2, BATCH_ROWS, 0))  # This finds the slots, whose number later plans need.
 
         full = {
             name: np.full(spec.shape(largest), spec.dtype == "float32", spec.dtype)

@@ -22,7 +22,7 @@ running = threading.local()  # Its `program` and its `grid`.
 
 
 class tensor(np.ndarray):
-    """No operation changes one: `x += 1` makes another. A real one is always float32."""
+    """An immutable array: `x += 1` makes a new one. Real numbers are always float32."""
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
         return _tensor(array)

@@ -31,7 +31,7 @@ WORDS_A_ROW = 4
 
 
 class Capacity(NamedTuple):
-    """What one CUDA graph has grids and buffers for. It runs anything smaller, at nearly that one's own cost."""
+    """The size that one CUDA graph has grids and buffers for. Smaller work runs on it at little extra cost."""
 
     rows: int
     items: int
@@ -54,8 +54,8 @@ class Packing:
 
     slots: list[Axes]
     inputs: dict[str, Type]
-    pairs: Axes | None = None  # Of its products.
-    grouped: dict[Op, str] = field(default_factory=dict)  # The name of each such index.
+    pairs: Axes | None = None  # The axes of the program's products.
+    grouped: dict[Op, str] = field(default_factory=dict)  # The name of each scatter's index.
 
     def slot(self, axes: Axes) -> int:
         if axes not in self.slots:
@@ -63,7 +63,7 @@ class Packing:
         return self.slots.index(axes)
 
     def input(self, name: str, kind: Type) -> int:
-        """Its place among the inputs."""
+        """Add an input, and return its position among the inputs."""
         self.inputs[name] = kind
         for axes in (kind.axes, kind.indexes or ()):
             self.slot(axes)
@@ -80,7 +80,7 @@ class Packing:
         return HEADER + len(self.slots) + len(self.inputs)
 
     def pack(self, items: Sequence[tuple[Tensors, Dims]], most_rows: int, buffer: np.ndarray) -> tuple[int, int, int]:
-        """As many as fit, and at least one -> their number, the most rows in any slot, and the words."""
+        """Pack as many items as fit, and at least one. Returns their number, the fullest slot's rows, and the words."""
         firsts, words = [np.zeros(len(self.slots), int)], self.header
         for _, sizes in items[:MOST_ITEMS]:
             rows, own = self.needs(sizes)

@@ -1,4 +1,8 @@
-"""Translates a program for one capacity, operator by operator. It needs neither Triton nor a GPU."""
+"""Translates a program for one capacity, operator by operator. It needs neither Triton nor a GPU.
+
+A linear layer, a product, a norm or a long reduction becomes a launch. Any other operator becomes a reads.Read, which
+the kernel that needs it works out. MaxProduct is declined, and so is a scatter whose index a layer computes.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -26,7 +30,7 @@ class Plan(Launches):
         super().__init__(target, capacity)
         self.program, self.precision = target.program, target.precision
         self.reads: dict[o.Op, Read] = {}
-        self.pending: dict[o.Op, Any] = {}  # Launches that wait, since what reads them may take them in.
+        self.pending: dict[o.Op, Any] = {}  # Launches that are put off, since their reader may include them.
         self.low = _kept_in_bf16(self.program.ops) if self.precision == "bf16" else set()
         self.homes = self._homes()
         head = layers.head_of(self.program)
@@ -46,7 +50,7 @@ class Plan(Launches):
         return self.reads[op]
 
     def stored(self, op: o.Op, *, padded: bool = True) -> Pointer:
-        """Its matrix. If it is `padded`, that holds zeros from its width up to a multiple of 16."""
+        """The matrix that stores the value. If `padded`, it holds zeros from its width up to a multiple of 16."""
         read, start = self.read(op), 0
         if read.kind == "slice" and read.number % 16 == 0 and not (padded and op.width % 16):
             read, start = read.a, int(read.number)
@@ -56,7 +60,7 @@ class Plan(Launches):
         return Pointer.column(read.source, start)
 
     def result(self, op: o.Op) -> Pointer:
-        """Where it is to be written. It is read from there from now on."""
+        """Where the value is to be written. From now on it is read from there."""
         out = self.homes.get(op) or self.memory.matrix(op.axes, wide(op.width), "bf16" if op in self.low else "fp32")
         self.reads[op] = Read("stored", source=out, slot=self.packing.slot(op.axes), width=wide(op.width))
         return out
@@ -74,7 +78,7 @@ class Plan(Launches):
         return out, list(x.xs)
 
     def _homes(self) -> dict[Any, Pointer]:
-        """What is joined for one layer is written side by side in the first place."""
+        """Places for values that a layer reads joined. They are written side by side, so the join copies nothing."""
         homes: dict[Any, Pointer] = {}
         for op in self.program.ops:
             if isinstance(op, o.Linear) and isinstance(op.x, o.Join) and self.program.uses[op.x] == 1 == op.groups:
@@ -120,13 +124,13 @@ class Plan(Launches):
         return self._cheap(op.counts) if op.counts else _ONE
 
     def _cheap(self, op: o.Op) -> Read:
-        """For what reads a row many times."""
+        """A read with no loop in it, for a kernel that reads each row many times."""
         if self.read(op).has_a_loop:
             self.stored(op)
         return self.reads[op]
 
     def on_rows_of(self, op: o.Op, x: o.Op) -> Read:
-        """x, with its one row or its one channel serving all."""
+        """A read of x, broadcast to the rows and channels of `op`."""
         read = self.read(x) if x.axes == op.axes else self._moved(x, op.axes, ())
         return read if x.width == op.width or read.kind == "number" else Read("one channel", read)
 
@@ -228,7 +232,10 @@ def groups(index: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _kept_in_bf16(ops: Sequence[o.Op]) -> set[o.Op]:
-    """What bulk layers and products read and write, on pairs. An FGNN's sums run through all layers, so not those."""
+    """The values on pairs that bulk layers and products read and write.
+
+    An FGNN's values stay in fp32, since its sums run through all layers.
+    """
     pairs, low = {op.axes for op in ops if isinstance(op, o.Product)}, set[o.Op]()
     for op in reversed(ops):
         bulk = isinstance(op, o.Product) or (isinstance(op, o.Linear) and op.bulk)

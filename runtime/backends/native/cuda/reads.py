@@ -14,7 +14,10 @@ _ACROSS_ROWS = "moved", "reshape", "diagonal", "fold", "scatter", "stack", "rows
 
 @dataclass(frozen=True)
 class Term:
-    """A number // the product of `inner` % `own` * that of `stride`. A length of -1 - k is the rows in slot k."""
+    """One term of a row's new number: row // inner % own * stride.
+
+    Each list stands for the product of its lengths. A length of -1 - k stands for the item's rows in slot k.
+    """
 
     inner: list[int]  # Triton takes a tuple apart, and leaves a list as it is.
     own: list[int]
@@ -38,7 +41,7 @@ class Read:
 
     @cached_property
     def kinds(self) -> list[str]:
-        """Of all its nodes."""
+        """The kinds of all nodes in the tree."""
         return [self.kind, *(kind for each in (self.a, self.b, self.c) if each for kind in each.kinds)]
 
     @property
@@ -52,11 +55,11 @@ class Read:
 
     @property
     def is_of_the_input(self) -> bool:
-        """Then it is ready before any kernel has run."""
+        """Whether it depends only on the input, and so is ready before any kernel has run."""
         return self.is_flat and "stored" not in self.kinds
 
     def numbered(self, sources: list[Pointer]) -> "Read":
-        """With each pointer moved to the `sources`, so that launches on other memory share their machine code."""
+        """Replace each pointer by its place in `sources`, so that launches on other memory share machine code."""
         if self.source and self.source not in sources:
             sources.append(self.source)
         own = {"source": sources.index(self.source), "number": self.source.stride} if self.source else {}

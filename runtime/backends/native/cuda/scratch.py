@@ -26,7 +26,7 @@ class Scratch:
         return Pointer("scratch", 0, dtype, width, len(self.sizes) - 1)
 
     def laid_out(self, launches: Sequence[Launch]) -> tuple[list[Launch], int]:
-        """With each matrix in its place; and the bytes of all."""
+        """Give each matrix its place. Returns the updated launches, and the bytes of scratch that they need."""
         used = [[x.matrix for x in launch.arguments if x.space == "scratch"] for launch in launches]
         last = {matrix: k for k, own in enumerate(used) for matrix in own}
         starts, free, end = dict[int, int](), defaultdict[int, list[int]](list), 0

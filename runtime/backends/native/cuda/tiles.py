@@ -17,8 +17,8 @@ class LinearTile:
 
 @dataclass(frozen=True)
 class ProductTile:
-    side: int  # A thread has side x side pairs,
-    vector: int  # and so many channels of each.
+    side: int  # A thread works on side x side pairs.
+    vector: int  # The channels that a thread takes of each pair.
     unroll: int
     warps: int
 
@@ -59,7 +59,7 @@ _PRODUCT = {
 
 
 def candidates(precision: str, rows: str) -> dict[str, list[Any]]:
-    """For each field of Tiles, with its default first. `rows` is a field of Tiling."""
+    """The candidates for each field of Tiles, the default first. `rows` is "few" or "many"."""
     linear = [LinearTile(*tile) for tile in _LINEAR[precision, rows]]
     found: dict[str, list[Any]] = {
         "joined": linear,

@@ -1,4 +1,4 @@
-"""The library's model, as a backend. The library chooses the device, and decides what may serve."""
+"""A packed file as a backend. The C library chooses the device, and decides whether the file may serve."""
 
 import ctypes
 import math
@@ -55,7 +55,7 @@ class _Model:
 
 
 class Packed(Backend):
-    """One that is opened `to_verify` has passed nothing, and may have failed before."""
+    """With `to_verify`, the file opens without answering any golden case, even if it has failed before."""
 
     bundle: PackedFile
 

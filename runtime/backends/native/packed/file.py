@@ -37,7 +37,7 @@ class PackedFile(Bundle):
         return self.about.hashes
 
     def allow(self, **given: object) -> None:
-        """These are options that only a bundle takes."""
+        """Refuse any of these options that was given, since only a bundle takes them."""
         for name in (name for name, value in given.items() if value is not None and value is not False):
             raise InputError(
                 f"{self.path} is a packed file, which takes no --{name.replace('_', '-')}; give its bundle"

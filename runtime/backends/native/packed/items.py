@@ -1,4 +1,4 @@
-"""An accepted item with the fields that it has in graphkiln.h. runtime/library/stored_items.h reads it."""
+"""Converts an item to the fields that it has in graphkiln.h. runtime/library/stored_items.h reads the result."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from graphkiln.runtime.tasks.tensors import Dims
 
 
 def stored_item(codec: Any, item: Any) -> tuple[Any, Dims]:
-    """With the sizes of its answer."""
+    """The item's fields, and the sizes that shape its answer."""
     match item:
         case Graph():
             return _graph(codec.encoding, item), {"nodes": item.num_nodes}
@@ -25,7 +25,7 @@ def stored_item(codec: Any, item: Any) -> tuple[Any, Dims]:
 
 
 def _graph(encoding: GraphEncoding, graph: Graph) -> dict[str, Any]:
-    """Its labels are spelt as the model spells them."""
+    """Labels are replaced by the model's spelling of them, since the library takes no other."""
     parts: dict[str, Any] = parts_of(graph)
     for name in encoding.slots.keys() & parts.keys():
         known, slots = list(encoding.slots[name]), encoding.label_slots(name, parts[name], len(parts[name]))

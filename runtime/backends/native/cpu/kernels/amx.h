@@ -1,4 +1,4 @@
-// The same tiles in bf16 and int8 on Intel's matrix unit, which reads the same layouts.
+// The tiles of tiles.h in bf16 and int8, on Intel's matrix unit (AMX). It reads the same layouts.
 #pragma once
 #include "tiles.h"
 
@@ -16,7 +16,8 @@ inline bool permitted() {
   return granted;
 }
 
-// The registers, for as long as it lives. The instructions are written out, since GCC's own hide what memory they read.
+// Sets up the tile registers for as long as it lives.
+// The instructions are written in assembly, since GCC's intrinsics hide what memory they read.
 struct Unit {
   Unit() {
     struct alignas(64) Shapes {

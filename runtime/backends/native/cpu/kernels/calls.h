@@ -28,7 +28,7 @@ struct Call {
   std::vector<int32_t> wholes;  // The positions that a spread follows, the columns of a pick, or a constant list.
   Rows reals;                   // A constant, or a layer norm's columns.
 
-  // Until the registers are chosen, what it reads are the positions of earlier calls.
+  // Until `choose_registers` has run, `reads` holds the positions of earlier calls.
   Call(const Node& call, int64_t position)
       : kind(Kind(call["kind"].whole(0, KINDS - 1))),
         width(call["width"].whole()),
@@ -51,7 +51,7 @@ struct Call {
   }
 };
 
-// A register is used again once its value is not needed. Returns their number.
+// Gives each call a register, and reuses one once its value is no longer needed. Returns the number of registers.
 inline int64_t choose_registers(std::vector<Call>& calls) {
   std::vector<size_t> last_use(calls.size());
   for (size_t k = 0; k < calls.size(); k++) {

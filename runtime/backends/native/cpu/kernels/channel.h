@@ -123,13 +123,13 @@ class Channel {
   }
 
  private:
-  static constexpr float LOWEST = -1.5, HIGHEST = 8;  // Of x.
+  static constexpr float LOWEST = -1.5, HIGHEST = 8;  // The range of x.
   const int64_t width;
   Buffer<float> weights;
   std::vector<float> knots;
   Buffer<float> lines;  // For each piece, the slopes of the next layer's inputs, and their heights at 0.
 
-  // Of a vector of bits. Here the units lie along the vector.
+  // The gains of a vector of bits. Here the hidden units lie along the vector.
   Floats gains(const float* x, const float* word, const float* last) const {
     const Floats own = load(x);
     Ints piece{};

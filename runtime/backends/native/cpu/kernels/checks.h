@@ -1,6 +1,6 @@
 // Whether a call stays within its operands. The kernels check nothing, and a packed file may hold any calls.
 //
-// It compares only counts and widths. That covers the lists too, since each knows how far it reaches.
+// Only counts and widths are compared. That covers indices too, since each list of rows knows its largest entry.
 #pragma once
 #include "calls.h"
 
@@ -97,7 +97,7 @@ class Operands {
   }
 };
 
-// Once a call has made it.
+// Records a list's largest entry, once a call has made the list.
 inline void measure_reach(Rows& list) {
   uint32_t largest = 0;
   const auto* entries = reinterpret_cast<const uint32_t*>(list.data);

@@ -9,7 +9,7 @@ namespace decoding {
 
 class Correction {
  public:
-  static constexpr int TOGETHER = LANES == 16 ? 3 : 2;  // Vectors that go through it side by side.
+  static constexpr int TOGETHER = LANES == 16 ? 3 : 2;  // Vectors that go through the network side by side.
 
   Correction() = default;
 
@@ -26,7 +26,7 @@ class Correction {
           from_loopiness.push_back({w[5] * size, w[6] * size});
         }
     }
-    std::map<std::string_view, int64_t> known;  // A code has few different vectors of it.
+    std::map<std::string_view, int64_t> known;  // A code has few distinct vectors of loopiness.
     for (size_t at = 0; at < loopiness.size(); at += LANES) {
       const std::string_view bytes(reinterpret_cast<const char*>(&loopiness[at]), sizeof(Floats));
       base_of.push_back(known.emplace(bytes, known.size() * units.size() * LANES).first->second);
@@ -37,7 +37,7 @@ class Correction {
         store(bases.data() + at, weight * load(bytes.data()) + bias), at += LANES;
   }
 
-  // From the squashed messages. It leaves the scale in u, and the damping in v. With FIRST, v is known to be 0.
+  // Reads the squashed messages. Leaves the scale in u, and the damping in v. With FIRST, v is known to be 0.
   template <bool FIRST>
   void apply(float* u, float* v, const float* w) const {
     constexpr int FEATURES = FIRST ? 3 : 5;

@@ -12,11 +12,11 @@ namespace decoding {
 
 // The checks, or the bits, in bands of as many as a vector has lanes. Those of like degree share a band.
 struct Bands {
-  std::vector<int32_t> nodes;    // Each lane's, band by band; or -1.
+  std::vector<int32_t> nodes;    // Each lane's node, band by band; or -1.
   std::vector<int32_t> starts;   // Each band's first slot. It has a vector of slots for each edge of its heaviest node.
-  std::vector<int32_t> slot_of;  // Each edge's.
+  std::vector<int32_t> slot_of;  // Each edge's slot.
 
-  // From each edge's node.
+  // `owners` has each edge's node.
   Bands(const std::vector<int32_t>& owners, int64_t count) : nodes(count), starts{0}, slot_of(owners.size()) {
     std::vector<int32_t> degree(count), next(count);
     for (const int32_t node : owners) degree[node]++;
@@ -104,7 +104,7 @@ class Decoder : public Runner {
   Pool<Memory> states;
   Team team;
 
-  // Returns the word's rounds.
+  // Returns the number of rounds that the word took.
   int64_t decode(const Received& words, int64_t word, const State& s) const {
     const float* given = words.messages ? words.messages + word * edges : nullptr;
     channel.priors(words.llr + word * bits, bits, s.beliefs, s.room);

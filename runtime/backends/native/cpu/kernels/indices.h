@@ -5,7 +5,8 @@
 
 using Axes = std::vector<int32_t>;
 
-// For each row of some axes, its row among those of them that it follows, which are given by their positions.
+// The list of a broadcast or a transpose: for each row of `axes`, the operand's row that it reads.
+// `follows` has the position in `axes` of each of the operand's axes.
 inline void spread(const Axes& axes, const Axes& follows, Sizes sizes, Rows& out) {
   const int64_t count = sizes.rows(axes);
   int32_t* list = out.list(count);
@@ -21,7 +22,7 @@ inline void spread(const Axes& axes, const Axes& follows, Sizes sizes, Rows& out
   }
 }
 
-// Group k is the rows that the result lists from its entry [k] up to its entry [k + 1]: those whose index is k.
+// Sorts the rows into groups by their index. In the result, the rows of group k lie from position out[k] to out[k + 1].
 inline void group(Table index, int64_t groups, Rows& out) {
   int32_t* list = out.list(groups + 1 + index.rows);
   std::fill_n(list, groups + 1, 0);
@@ -41,7 +42,7 @@ inline void positions(Source x, Table before, int64_t length, Rows& out) {
   }
 }
 
-// Numbers the rows, so that two have one number if `same` says that they are. `hash` may not tell such rows apart.
+// Numbers the rows, so that two get one number if `same` says so. Such rows must have equal hashes.
 template <class Hash, class Same>
 void number(int64_t rows, const Hash& hash, const Same& same, Rows& out) {
   int bits = 1;
@@ -55,7 +56,7 @@ void number(int64_t rows, const Hash& hash, const Same& same, Rows& out) {
   }
 }
 
-// Rows are alike if their bits are, and their numbers `before`.
+// Numbers the distinct rows. Two rows are alike if their bits are equal, and so are their numbers in `before`.
 inline void distinct(Source x, Table before, Rows& out) {
   const auto hash = [&](int64_t row) {
     Words mixed = {};
@@ -70,7 +71,7 @@ inline void distinct(Source x, Table before, Rows& out) {
   }, out);
 }
 
-// Round 0 of the colours, from a number for each pair: its own, that of its transpose, and whether the two are one.
+// Round 0 of the colours. A pair's colour depends on its number, its transpose's, and whether it is on the diagonal.
 inline void first_colours(Table own, int64_t n, Rows& out) {
   const auto key = [&](uint32_t pair) {
     const uint32_t i = pair / uint32_t(n), j = pair - i * n;
@@ -87,7 +88,7 @@ class ColourTables {
 
   void forget() { made = 0, started = false; }
 
-  // Returns the round's classes.
+  // Writes one table of round t. Returns the round's number of classes.
   int64_t write(Which which, int64_t t, Table first, int64_t n, Rows& out, Workers workers) {
     sound(!(made || started) || (n == nodes && (t < 0) == of_unordered), "colours");
     nodes = n, of_unordered = t < 0;

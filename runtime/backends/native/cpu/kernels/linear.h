@@ -1,4 +1,7 @@
 // A linear layer, cut into tasks. Results are always fp32.
+//
+// Two kinds of zeros are skipped, which changes no answer: inputs that are 0 in all rows of a tile (operand.h), and
+// weights outside the blocks of a block-diagonal matrix (weights.h).
 #pragma once
 #include "team.h"
 #include "weights.h"
@@ -21,7 +24,7 @@ struct Linear {
     return count;
   }
 
-  // Into blocks of whole tiles, which are HEIGHT rows high. Returns the rows of the tallest.
+  // Cuts the rows into blocks of whole tiles, which are HEIGHT rows high. Returns the rows of the tallest block.
   template <int64_t HEIGHT>
   int64_t cut(int threads, std::vector<Block>& blocks) const {
     int64_t tallest = 0;

@@ -1,4 +1,4 @@
-// Makes a program's calls for each item.
+// Runs a program's calls on each item, at the item's own size.
 #pragma once
 #include "attention.h"
 #include "checks.h"
@@ -12,12 +12,12 @@ class Workspace {
   Workspace(int64_t registers, const std::vector<Weights>& layers, bool matrix_unit)
       : registers(registers), layers(layers), matrix_unit(matrix_unit) {}
 
-  // Returns its multiply-adds.
+  // Answers one item, and returns the multiply-adds that it took.
   int64_t answer(const std::vector<Call>& calls, const Job& job, Workers workers) {
     const auto* sizes = static_cast<const int32_t*>(job.inputs[0].data);
     colours.forget(), lengths.assign(sizes, sizes + job.inputs[0].rows), written = multiply_adds = 0;
     for (size_t k = 0; k < calls.size(); k++) {
-      if (k % 32 == 31) workers.watch->check();  // A long call does so itself.
+      if (k % 32 == 31) workers.watch->check();  // A long call also checks as it goes.
       Rows& out = registers[calls[k].out];
       out.borrow(nullptr, 0, 0);
       perform(calls[k], job, out, workers);
@@ -192,7 +192,7 @@ class Machine : public Runner {
     registers = choose_registers(calls), batch = ITEMS_A_THREAD * team.size(), has_a_path_for_one = team.size() > 1;
   }
 
-  // With items enough, each thread takes whole ones; otherwise they share each step. The bits are the same either way.
+  // With enough items, each thread takes whole items. Otherwise they share each step. Both give the same bits.
   void run(Span<Job> jobs, Watch& watch) override {
     const Lease lease(team);
     const bool whole = jobs.size >= team.size();
@@ -209,7 +209,7 @@ class Machine : public Runner {
  private:
   static constexpr int ITEMS_A_THREAD = 32;  // In one run. More would save nothing, and take memory.
 
-  Buffer<uint32_t> words;  // Of all layers.
+  Buffer<uint32_t> words;  // The weights of all layers.
   std::vector<Weights> layers;
   std::vector<Call> calls;
   int64_t registers;

@@ -1,4 +1,4 @@
-// The operator MaxProduct, around its network. train/tasks/factors/neural_max_product.py is its original,
+// The operator MaxProduct, apart from its network. train/tasks/factors/neural_max_product.py is its original,
 // and runtime/tasks/factors/join_graph.py describes the tables.
 #pragma once
 #include "indices.h"

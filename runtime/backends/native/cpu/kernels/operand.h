@@ -19,7 +19,7 @@ inline void round_to_bf16(const float* from, int64_t count, uint32_t* to) {
   }
 }
 
-// An int8 row has a range of its own: a value is low + step * byte.
+// Each int8 row has its own range: a value is low + step * byte.
 struct Range {
   float low, step;
 };

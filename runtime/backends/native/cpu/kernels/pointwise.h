@@ -15,7 +15,7 @@ inline Floats polynomial(Floats x, std::initializer_list<float> highest_first) {
   return y;
 }
 
-// For any x. Below float32's normal range it gives 0.
+// exp(x), for any x. Below float32's normal range it gives 0.
 inline Floats any_exp(Floats x) {
   const Floats inner = at_least(at_most(x, 87), -87), y = exp(inner) * exp(at_least(at_most(x - inner, 87), -87));
   return x != x ? x : y;
@@ -30,7 +30,7 @@ inline Floats any_log(Floats x) {
   return x == 0 ? all(-INFINITY) : x < 0 ? all(NAN) : x < INFINITY ? y : x;
 }
 
-// Of the normal distribution, beyond |x|. It is Abramowitz and Stegun's 7.1.26.
+// The normal distribution's tail beyond |x|, by Abramowitz and Stegun's 7.1.26.
 inline Floats normal_tail(Floats x) {
   const Floats t = 1 / (1 + 0.231641888f * magnitude(x)), height = exp(at_least(-0.5f * x * x, -87));
   return height * polynomial(t, {0.530702714f, -0.726576013f, 0.710706871f, -0.142248368f, 0.127414796f, 0});

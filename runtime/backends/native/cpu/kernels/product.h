@@ -6,10 +6,10 @@
 #include "team.h"
 #include "vectors.h"
 
-// It keeps its lists from call to call, for their room.
+// Its lists are kept from call to call, to reuse their memory.
 class Product {
  public:
-  // `pairs` are those that are wanted, as i n + j. Without it, all are.
+  // `pairs` lists the wanted pairs, each as i * n + j. If it is absent, all pairs are wanted.
   void plan(Source left, Source right, Table pairs, int64_t nodes, float factor, const Rows& result) {
     a = left, b = right, n = nodes, scale = factor, out = &result;
     list_places(a, false, in_a), list_places(b, true, in_b);

@@ -3,7 +3,7 @@
 #include "team.h"
 #include "vectors.h"
 
-// Short groups, in float32, with two addends. It makes the rows from `first` up to `end`, V vectors at a time.
+// Reduces short groups in float32, and adds up to two addends. Makes rows `first` to `end`, V vectors at a time.
 template <bool MAXIMUM, int V = 2>
 void scatter(const Rows& x, Table groups, float empty, Source one, Source other, const Rows& out, int64_t first,
              int64_t end) {
@@ -75,7 +75,7 @@ inline void reduce(Source x, Table groups, Source counts, Reduction how, const R
   });
 }
 
-// With the statistics in float64.
+// The statistics are taken in float64.
 inline void standardise(const Rows& x, Source counts, float epsilon, bool activate, const Rows& out, Workers workers) {
   workers.for_each(x.stride / LINE, 32. * x.count * x.stride, [&](int64_t task) {
     const int64_t at = task * LINE;

@@ -2,12 +2,12 @@
 #pragma once
 #include "vectors.h"
 
-// Channel c is x's `columns[c]`; or without those, its channel start + c.
+// Output channel c is x's channel columns[c], or without `columns` its channel start + c.
 inline void pick(Source x, const int32_t* columns, int64_t start, const Rows& out, int64_t first, int64_t end) {
   for (int64_t r = first; r < end; r++) {
     const float* __restrict row = x[r];
     float* __restrict result = out[r];
-    if (!columns && out.width == 1) {  // As a mask is. A call of memmove would take longer.
+    if (!columns && out.width == 1) {  // Masks have one channel. A call of memmove would take longer.
       store(result, std::array<float, LINE>{row[start]});
       continue;
     }

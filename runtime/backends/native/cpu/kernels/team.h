@@ -1,14 +1,14 @@
 // Threads that share the tasks of one step. The caller works too, so it never waits for a thread to wake.
 //
 // Each thread starts on a stretch of its own, so that step after step it meets the same rows and weights in its cache.
-// One that is done takes tasks from the ends of the others'.
+// A thread that is done takes tasks from the ends of the other stretches.
 #pragma once
 
 class Team;
 
 // The tasks that fall to one thread: `for (int64_t k; turn.next(k);)`.
 struct Turn {
-  Team* team;  // Without one, all tasks below `end`.
+  Team* team;  // With no team, this thread takes all tasks below `end`.
   Watch* watch;
   int64_t first, end;
   int seat = 0;
@@ -54,7 +54,7 @@ class Team {
     if (failed.exchange(false)) std::rethrow_exception(std::exchange(failure, nullptr));
   }
 
-  // -1 if none is left.
+  // The next task for this thread, or -1 if none is left.
   int64_t take(int seat) {
     for (size_t k = 0, at = seat; k < stretches.size(); k++, at = at + 1 < stretches.size() ? at + 1 : 0)
       for (uint64_t seen = stretches[at].tasks; has_any(seen);)
@@ -64,7 +64,7 @@ class Team {
   }
 
  private:
-  // Longer than the encoding between two calls, and short enough to cost an idle server nothing.
+  // How long an idle thread spins before it sleeps. That outlasts the encoding between two calls, and costs little.
   static constexpr std::chrono::microseconds PATIENCE{1000};
 
   struct alignas(128) Stretch {
@@ -122,7 +122,7 @@ class Team {
   alignas(64) std::atomic<int64_t> done{0};
   std::mutex mutex;
   std::condition_variable awake;
-  uint64_t calls = 0;  // To wake. One who comes too late for a step then waits for the next without sleeping.
+  uint64_t calls = 0;  // Counts the wake-ups. A thread that wakes too late for a step spins until the next.
   std::vector<std::thread> helpers;
 };
 

@@ -2,7 +2,7 @@
 #pragma once
 #include "operand.h"
 
-// The registers hold the sums of so many rows, by so many vectors.
+// A tile's sums fill the registers. It has TILE_ROWS rows by TILE_VECTORS vectors.
 template <Precision P>
 constexpr int TILE_ROWS = P == FP32 || LANES == 16 ? 6 : 4;
 constexpr int TILE_VECTORS = LANES == 16 ? 4 : 2;
@@ -18,7 +18,7 @@ struct Result {
   Source first, second;
   bool activate;
 
-  // Of R rows from `row` on, whose inputs had these ranges. It is called on a copy, since a store might change the
+  // Stores R rows from `row` on. `ranges` are their int8 inputs'. Call it on a copy, since a store might change the
   // original for all that the compiler knows.
   template <Precision P, int R, int V>
   __attribute__((always_inline)) void finish(int64_t row, const Sums<P> (&sums)[R][V], const Range* ranges) const {

@@ -51,7 +51,7 @@ inline Floats gather(const float* values, const int32_t* indices) {
 
 inline Floats magnitude(Floats x) { return Floats(Words(x) & 0x7fffffff); }
 
-// All keep a NaN in x, so that one anywhere in the network reaches the output, where it is refused.
+// These all keep a NaN in x. So a NaN anywhere in the network reaches the output, where it is refused.
 #if LANES == 16  // GCC would compare and blend.
 inline Floats at_least(Floats x, Floats low) { return (Floats)_mm512_maskz_max_ps(0xffff, (__m512)low, (__m512)x); }
 inline Floats at_most(Floats x, float high) {
@@ -68,13 +68,13 @@ inline Floats at_least(Floats x, float low) { return at_least(x, all(low)); }
 inline Floats relu(Floats x) { return at_least(x, 0); }
 inline Floats larger(Floats x, Floats y) { return (x > y) | (x != x) ? x : y; }
 
-// The others are 0, as the padding of a row must be.
+// Keeps the first `count` lanes. The others become 0, as the padding of a row must be.
 inline Floats first_lanes(Floats x, int64_t count) {
   static constexpr int32_t NUMBERS[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   return load<Ints>(NUMBERS) < int32_t(count) ? x : Floats{};
 }
 
-// For x from -87 to 87: 2^n times Taylor's series of the rest.
+// exp(x), for x from -87 to 87: 2^n times Taylor's series of the rest.
 inline Floats exp(Floats x) {
   constexpr float ROUNDS_TO_WHOLE = 12582912;
   const Floats shifted = x * 1.44269504f + ROUNDS_TO_WHOLE, n = shifted - ROUNDS_TO_WHOLE;
@@ -100,7 +100,7 @@ inline Floats sum_of(Floats x) {
   return across(x, [](Floats a, Floats b) { return a + b; });
 }
 
-// Each half of a lane's run in a and in b, added: the runs of a and then those of b, at half their length.
+// Adds the two halves of each run of RUN lanes. The result has a's runs and then b's, each half as long.
 template <int RUN, int... K>
 inline Floats halved(Floats a, Floats b, std::integer_sequence<int, K...>) {
   const auto of_both = [&](int k) { return k < LANES ? a[k] : b[k - LANES]; };
@@ -108,7 +108,7 @@ inline Floats halved(Floats a, Floats b, std::integer_sequence<int, K...>) {
   return Floats{of_both(K / HALF * RUN + K % HALF)...} + Floats{of_both(K / HALF * RUN + K % HALF + HALF)...};
 }
 
-// The sum of each run of so many lanes, in those vectors in turn.
+// The sum of each run of RUN lanes, for the vectors of x in turn.
 template <int RUN>
 inline Floats sums_of_runs(Floats (&x)[RUN]) {
   if constexpr (RUN == 1) {
@@ -171,8 +171,8 @@ struct Rows {
   Buffer<float> buffer;
   float* data = nullptr;  // In the buffer, unless it is borrowed.
   int64_t count = 0, width = 0, stride = 0;
-  int64_t reach = 0;    // Of a list: its largest entry, plus 1.
-  int64_t groups = -1;  // If the list is what `group` makes, their number. The reach is then that of their rows.
+  int64_t reach = 0;    // For a list: its largest entry, plus 1.
+  int64_t groups = -1;  // For a list that `group` made, the number of groups. `reach` then counts their rows.
 
   void borrow(const void* values, int64_t rows, int64_t columns) {
     data = static_cast<float*>(const_cast<void*>(values));
@@ -206,6 +206,6 @@ struct Source {
   }
   const float* operator[](int64_t row) const { return data + (index ? index[row] : row) * stride; }
 
-  // Of one of its rows. A single channel serves all channels.
+  // One vector of a row. A single channel is broadcast to all channels.
   Floats vector(const float* row, int64_t column) const { return width == 1 ? all(*row) : load(row + column); }
 };

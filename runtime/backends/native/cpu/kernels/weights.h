@@ -9,15 +9,15 @@ constexpr int widest_panel(int64_t precision) {
 // Some outputs, and the words of input outside which their weights are all 0.
 struct Panel {
   int64_t column, outputs;
-  int64_t first, end;  // The first is the start of a line.
-  int64_t start;       // Of its weights, which end at the next panel's.
+  int64_t first, end;  // `first` is the start of a line.
+  int64_t start;       // Where its weights start. They end where the next panel's start.
 };
 
 // A layer, or a stack of them.
 class Weights {
  public:
   int64_t inputs, outputs, layers, precision;
-  std::vector<Panel> panels;  // And one more, for the size of a layer.
+  std::vector<Panel> panels;  // An extra last panel marks the size of a layer.
   uint32_t* words = nullptr;
   Buffer<float> columns;  // For each layer: see `Result`.
 
@@ -31,7 +31,7 @@ class Weights {
     cut(weight.data);
   }
 
-  // Into zeros, of which there are `layers * size()`.
+  // Writes the weights to `room`, which must hold `layers * size()` zeros.
   void lay_out(const Node& layer, uint32_t* room) {
     const Span<float> weight = layer["weight"].array<float>(), bias = layer["bias"].array<float>();
     words = room, columns.zeros(3 * layers * in_lines(outputs));

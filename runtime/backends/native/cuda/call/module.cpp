@@ -1,4 +1,4 @@
-// A whole call on the GPU: encode, launch the CUDA graph, wait, and scale. ../device.py hands over what it needs.
+// A whole call on the GPU, in C++: encode, launch the CUDA graph, wait, and scale. ../device.py supplies the handles.
 #include "tasks/graphs/host/python.h"  // First, as Python's header must be.
 
 #include <chrono>
@@ -93,7 +93,7 @@ class Lane {
     expect(graph());
   }
 
-  // Returns the number of its items.
+  // Returns the number of items in the batch.
   int64_t launch() {
     running = true;
     clocked([&] { check("cuGraphLaunch", handles().launch(graph(), handles().stream)); });

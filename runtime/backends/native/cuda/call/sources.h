@@ -1,4 +1,4 @@
-// Python's items into the kernels' input, as ../packing.py and ../decoder.py write it; and its outputs into answers.
+// Packs Python's items into the kernels' input, as ../packing.py and ../decoder.py do, and turns outputs into answers.
 //
 // A source looks at the next batch's items with the GIL. It can then pack them, and finish answers, without it.
 #pragma once
@@ -24,7 +24,7 @@ class Graphs {
     }
   }
 
-  // As many of them as there is room for.
+  // Packs as many of those graphs as there is room for.
   Packed pack(int32_t* buffer, int64_t words, double* answers) {
     graphs.resize(std::max(graphs.size(), views.size())), jobs.clear();
     for (size_t k = 0; k < views.size(); k++)

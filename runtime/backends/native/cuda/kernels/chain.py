@@ -20,13 +20,13 @@ def take_turn(ARCH: tl.constexpr) -> None:
 
 @triton.jit
 def first_row(record: tl.tensor, SLOT: tl.constexpr) -> tl.tensor:
-    """Without a record, rows count through all items."""
+    """The item's first row in that slot. With no record it is 0, since rows then count through all items."""
     return 0 if record is None else tl.load(record + 2 + 2 * SLOT)
 
 
 @triton.jit
 def length(record: tl.tensor, LENGTHS: tl.constexpr) -> tl.tensor:
-    """Their product. One of -1 - k is the item's rows in slot k."""
+    """The product of the lengths. A length of -1 - k stands for the item's rows in slot k."""
     product = 1
     for k in tl.static_range(len(LENGTHS)):
         if LENGTHS[k] > 0:

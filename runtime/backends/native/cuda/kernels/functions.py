@@ -11,7 +11,7 @@ def larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _normal_tail(x: tl.tensor) -> tl.tensor:
-    """Of the normal distribution, beyond |x|. It is Abramowitz and Stegun's 7.1.26."""
+    """The normal distribution's tail beyond |x|, by Abramowitz and Stegun's 7.1.26."""
     t = 1 / (1 + 0.231641888 * tl.abs(x))
     tail = t * (0.127414796 + t * (t * (0.710706871 + t * (t * 0.530702714 - 0.726576013)) - 0.142248368))
     return tail * tl.exp(-0.5 * x * x)
@@ -19,7 +19,7 @@ def _normal_tail(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _sine(x: tl.tensor, AHEAD: tl.constexpr) -> tl.tensor:
-    """Of x plus so many times pi. That is in three parts, whose multiples are exact for x up to 10,000."""
+    """sin(x + AHEAD * pi). Pi is split into three parts, whose multiples are exact for x up to 10,000."""
     halves = tl.floor(x * 0.318309886 + (AHEAD + 0.5))
     k = halves - AHEAD
     r = x - k * 3.140625 - k * 9.67502593994140625e-4 - k * 1.509957990978376432e-7

@@ -26,7 +26,7 @@ def fill(
     packed: tl.tensor, out: tl.tensor, sources: tl.tuple,
     X: tl.constexpr, NORM: tl.constexpr, TILE: tl.constexpr, ARCH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Stores X; or with NORM, whose `a` and `b` are the gain and the bias, its layer norm."""
+    """Stores X, or with NORM its layer norm. NORM's `a` is the gain, and its `b` is the bias."""
     ACROSS: tl.constexpr = (TILE.written + TILE.columns - 1) // TILE.columns
     item, items, at = tl.program_id(1), tl.load(packed + ITEMS), (packed, sources)
     take_turn(ARCH)
@@ -52,7 +52,7 @@ def _over_rows(
     at: tl.tuple, record: tl.tensor, c: tl.tensor, part: tl.tensor, centre: tl.tensor,
     X: tl.constexpr, COUNTS: tl.constexpr, HOW: tl.constexpr, SQUARED: tl.constexpr, TILE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """(1, columns): of X less the centre, with that `part` of the counts."""
+    """Reduces X - centre over an item's rows, to (1, columns). Channel `part` of COUNTS weights the rows."""
     rows, start, first = length(record, TILE.lengths), 0, tl.arange(0, TILE.rows)[:, None]
     total = tl.full((TILE.rows, TILE.columns), float("-inf") if HOW == "max" else 0.0, tl.float32)
     counts = filled(first, part, first < rows, 0.0)
@@ -74,7 +74,7 @@ def reduce(
     X: tl.constexpr, COUNTS: tl.constexpr, HOW: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Over all of an item's rows, which are WIDTH wide."""
+    """Reduces all of an item's rows, which are WIDTH wide."""
     item, items, zero = tl.program_id(1), tl.load(packed + ITEMS), tl.zeros((1, 1), tl.int32)
     c = tl.program_id(0) * TILE.columns + tl.arange(0, TILE.columns)[None, :]
     take_turn(ARCH)

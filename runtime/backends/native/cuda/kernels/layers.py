@@ -14,7 +14,7 @@ MEAN_CUT = tl.constexpr(4.3e-8)  # Half a unit in the last place, as a share of 
 def _tile_of(
     at: tl.tuple, row: tl.tensor, c: tl.tensor, X: tl.constexpr, WIDTH: tl.constexpr, LAYER: tl.constexpr
 ) -> tl.tensor:
-    """With zeros past its width."""
+    """A tile of X, with zeros past its width."""
     row, c = row[:, None], c[None, :]
     real = row < tl.load(at[0] + HEADER + LAYER.slot)
     return tl.where(c < WIDTH, value(at, None, row, c, real, X) + filled(row, c, real, -0.0), 0.0)

@@ -38,7 +38,7 @@ def _head_layer(
     x: tl.tensor, weights: tl.tensor, bias: tl.tensor, out: tl.tensor,
     INPUTS: tl.constexpr, WIDTH: tl.constexpr, RELU: tl.constexpr, HEAD: tl.constexpr,
 ) -> None:  # fmt: skip
-    """On one row, which other programs or threads have written. With no x, it sums the rows of `weights`."""
+    """One layer of the head, on a row that other programs or threads wrote. With no x, it sums `weights`' rows."""
     for offset in range(0, WIDTH, HEAD.columns):
         c = offset + tl.arange(0, HEAD.columns)
         total = tl.full((HEAD.depth, HEAD.columns), 0.0, tl.float32)
@@ -54,7 +54,7 @@ def _head_layer(
 
 @triton.jit
 def _is_last(counter: tl.tensor, programs: tl.tensor) -> tl.tensor:
-    """Whether this program is the last of so many to get here. If it is, it sees what they have all stored."""
+    """Whether this is the last of the `programs` to get here. If so, it sees all that the others have stored."""
     tl.debug_barrier()
     return tl.atomic_add(counter, 1, sem="acq_rel") == programs - 1
 

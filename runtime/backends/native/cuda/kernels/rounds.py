@@ -74,13 +74,13 @@ def _renewed(
 
 @triton.jit
 def _entries(TABLE: tl.constexpr, start: tl.tensor) -> tl.tensor:
-    """Of one tile of a decoder.Table: (nodes, degree)."""
+    """The positions of one tile's entries in a decoder.Table, as (nodes, degree)."""
     return TABLE.first + (start + tl.arange(0, TABLE.tall))[:, None] * TABLE.wide + tl.arange(0, TABLE.wide)[None, :]
 
 
 @triton.jit
 def _looked_up(values: tl.tensor, index: tl.tensor, otherwise: tl.constexpr) -> tl.tensor:
-    """From a tile in registers, through shared memory."""
+    """Gathers from a tile in registers, through shared memory."""
     found = tl.gather(tl.ravel(values), tl.ravel(tl.maximum(index, 0)), 0)
     return tl.where(index >= 0, tl.reshape(found, index.shape), otherwise)
 
@@ -166,7 +166,7 @@ def decode(
     order: tl.tensor, scratch: tl.tensor, out: tl.tensor, numbers: tl.tuple,
     CODE: tl.constexpr, ARCH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The step Decode. It is a graph's only launch, so it has no other to wait for."""
+    """The operator Decode. It is the CUDA graph's only launch, so it waits for no other."""
     word, resumed = tl.program_id(0), tl.load(packed + 1) != 0
     if word < tl.load(packed):
         llr = packed.to(tl.pointer_type(tl.float32)) + HEADER + word * CODE.bits

@@ -118,7 +118,7 @@ def _fold(at: tl.tuple, record: tl.tensor, row: tl.tensor, c: tl.tensor, real: t
 
 @triton.jit
 def _dot(at: tl.tuple, record: tl.tensor, row: tl.tensor, c: tl.tensor, real: tl.tensor, E: tl.constexpr) -> tl.tensor:
-    """It has `width` groups of `number` channels."""
+    """The operator Dot, on `width` groups of `number` channels."""
     total, own = filled(row, c, real, 0.0), real & (c < E.width)
     for k in range(E.number):
         total += value(at, record, row, c * E.number + k, own, E.a) * value(at, record, row, c * E.number + k, own, E.b)
@@ -129,7 +129,7 @@ def _dot(at: tl.tuple, record: tl.tensor, row: tl.tensor, c: tl.tensor, real: tl
 def _scatter(
     at: tl.tuple, record: tl.tensor, row: tl.tensor, c: tl.tensor, real: tl.tensor, E: tl.constexpr
 ) -> tl.tensor:
-    """`b` has where each group starts among the rows that `c` lists, and how many it has."""
+    """The operator Scatter. `E.c` lists the rows by group, and `E.b` has each group's start and length there."""
     one = tl.full((1, 1), 1, tl.int32)
     start = _first(at, record, row, real, E.b)
     count = value(at, record, row + tl.zeros(real.shape, tl.int32), one, real, E.b)
@@ -145,7 +145,7 @@ def _scatter(
 def _stack(
     at: tl.tuple, record: tl.tensor, row: tl.tensor, c: tl.tensor, real: tl.tensor, E: tl.constexpr
 ) -> tl.tensor:
-    """A layer of which `b` says each row's. `c` has each layer's weights for each of `width` inputs, and its bias."""
+    """A stack of layers. `E.b` picks each row's layer. `E.c` has `width` rows of weights and a bias for each."""
     first = tl.where(real, _first(at, record, row, real, E.b), 0) * (E.width + 1)
     total = value(at, record, first + E.width, c, real, E.c) + filled(row, c, real, 0.0)
     for k in range(E.width):
