@@ -16,7 +16,7 @@ Network& serving(gk_model* model, gk_kind kind) {
 
 template <class T>
 Span<T> given(const T* items, size_t count) {
-  REQUIRE((items || !count) && count <= INT32_MAX, "there are to be %zu items, and they are NULL or too many", count);
+  REQUIRE((items || !count) && count <= INT32_MAX, "count is %zu, but that is too many or the items are NULL", count);
   return {items, int64_t(count)};
 }
 
@@ -39,7 +39,7 @@ void require_finite(const gk_model* model, int64_t item, const T* values, int64_
          (long long)item, model->description.precision);
 }
 
-// The codec's `results`: the members' mean for each target, and then their standard deviation for each.
+// Python's `Codec.results`. An ensemble gives its mean for each target, and then its standard deviation for each.
 double* write_results(const gk_model* model, double* outputs, int64_t count, double* to) {
   for (int64_t k = 0; model->probabilities && k < count; k++) outputs[k] = 1 / (1 + std::exp(-outputs[k]));
   const int64_t members = model->members, targets = count / members;
@@ -60,7 +60,7 @@ const char* gk_error(void) { return last_error; }
 int gk_open(const char* path, const gk_options* options, gk_model** model) {
   if (model) *model = nullptr;
   return status_of(path, [&] {
-    REQUIRE(model, "the place for the model is NULL");
+    REQUIRE(model, "the pointer that receives the model is NULL");
     const gk_options chosen = options ? *options : gk_options{};
     *model = new gk_model(path, chosen, chosen.verify ? Admission::ALL_CASES : Admission::FEW_CASES);
   });
@@ -80,7 +80,7 @@ void gk_close(gk_model* model) {
 
 int gk_describe(const gk_model* model, gk_description* description) {
   return status_of([&] {
-    REQUIRE(model && description, "the model or the place for its description is NULL");
+    REQUIRE(model && description, "the model or the pointer that receives its description is NULL");
     *description = model->description;
   });
 }

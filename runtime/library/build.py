@@ -20,8 +20,8 @@ FLAGS = ["-std=c++17", "-O3", "-g0", "-fno-math-errno", "-fvisibility=hidden", "
 _AVX2 = ["-mavx2", "-mfma"]
 _AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 _BF16 = [*_AVX512, "-mavx512vnni", "-mavx512bf16"]
-# Each set includes those before it, and they are linked in this order. Of a template that several have instantiated,
-# the linker keeps the first. So no code ever calls a copy that needs more of the CPU than it does itself.
+# Each set includes those before it, and they are linked in this order. The linker keeps the first copy of a template,
+# so no code ever calls a copy that needs newer instructions than its own.
 _X86 = {
     "avx2": _AVX2,
     "avx512": _AVX512,
@@ -38,7 +38,7 @@ class NotCompiled(Exception):
 
 
 def build(out: Path, more: Sequence[str] = (), only: Collection[str] = ()) -> dict[str, str]:
-    """An old compiler lacks the newer sets. It leaves those out, and returns the error of each."""
+    """Write the library to `out`. Sets that the compiler cannot build are left out; returns the error of each."""
     with tempfile.TemporaryDirectory() as folder:
         sources = {source.stem: [source, "-ffp-contract=off"] for source in sorted(HERE.glob("*.cpp"))}
         sets = (name for name in SETS if not only or name in (*only, "portable"))
@@ -51,7 +51,7 @@ def build(out: Path, more: Sequence[str] = (), only: Collection[str] = ()) -> di
             errors = {name: text for name, text in zip(sources, pool.map(compile_one, sources), strict=True) if text}
         if needed := [text for name, text in errors.items() if name not in _X86]:
             raise NotCompiled(needed[0])
-        # Or the standard library's templates would be exported, and a program might take an AVX-512 copy for its own.
+        # Export only gk_*. Otherwise a program might pick up our AVX-512 copy of a standard template.
         (exports := Path(folder, "exports")).write_text("{ global: gk_*; local: *; };")
         linux = ["-Wl,-soname,libgraphkiln.so.1", f"-Wl,--version-script={exports}", "-ldl"]
         system = linux if sys.platform == "linux" else ["-Wl,-install_name,@rpath/libgraphkiln.so.1"]
@@ -75,9 +75,9 @@ def _run(*arguments: object) -> str:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("out", type=Path)
-    parser.add_argument("flags", nargs="*")
-    parser.add_argument("--only", action="append", default=[], choices=SETS)
+    parser.add_argument("out", type=Path, help="the library file to write")
+    parser.add_argument("flags", nargs="*", help="more flags for the compiler, after --")
+    parser.add_argument("--only", action="append", default=[], choices=SETS, help="skip the other x86 sets")
     given = parser.parse_intermixed_args()
     try:
         sys.exit("\n".join(build(given.out, given.flags, given.only).values()) or None)

@@ -5,7 +5,7 @@ extern const Kernels portable_kernels;
 #if defined(__x86_64__) && defined(__linux__)
 #include <cpuid.h>
 
-// An old compiler lacks the newer ones.
+// These are weak, since an old compiler cannot build the newer sets.
 [[gnu::weak]] extern const Kernels avx2_kernels, avx512_kernels, avx512bf16_kernels, amx_kernels;
 
 std::vector<Kernels> kernels_of_this_cpu() {

@@ -73,10 +73,10 @@ class Node {
 
  private:
   enum Kind { NIL, WHOLE, REAL, TEXT, ARRAY, LIST, MAP } kind = NIL;
-  int64_t integer = 0;  // Of an array, its type's code.
+  int64_t integer = 0;  // For an array, its type's code.
   double number = 0;
   std::string_view bytes;
-  std::vector<Node> parts;  // Of a map, each key and then its value.
+  std::vector<Node> parts;  // For a map, each key and then its value.
   char name[24] = "entries";  // Its key, for a message.
 
   // As in Python's module struct.

@@ -1,4 +1,4 @@
-// What goes wrong is thrown, and becomes a status and a message at the library's edge.
+// An error is thrown as a Failure. edge.h turns it into a status and a message before it can leave the library.
 #pragma once
 #include <cstdarg>
 #include <cstdio>
@@ -23,15 +23,15 @@ struct Failure : std::exception {
   throw failure;
 }
 
-// Of what a caller gives. The message's values are worked out only if it fails.
+// Checks a caller's input. The message's values are worked out only if the check fails.
 #define REQUIRE(fine, ...) ((fine) ? void() : fail(GK_BAD_INPUT, __VA_ARGS__))
 
-// Of what a file holds. Only one that `graphkiln pack` did not write can fail.
+// Checks a file's contents. This fails only for a file that `graphkiln pack` did not write.
 inline void sound(bool fine, const char* part) {
   REQUIRE(fine, "the model is damaged, in its %s; pack it again", part);
 }
 
-// Puts the place before the message of whatever fails in the work.
+// Runs the work. If it fails, the message gains a prefix such as "item 3: ".
 template <class Work>
 void located(const char* kind, long long number, const Work& work) try {
   work();

@@ -1,4 +1,19 @@
-// A packed file: a header, and a document. export/packed/packing.py writes it, and docs/formats.md describes it.
+// A packed file, as export/packed/packing.py writes it. Numbers in the header are little-endian.
+//
+//   16 bytes   "graphkiln packed"
+//   4 bytes    the format version
+//   4 bytes    the CRC-32 of the document
+//   8 bytes    the length of the document
+//   the rest   the document, in the layout of runtime/program/document.py
+//
+// The document's tree has these keys:
+//
+//   task, input_names, output_names, members, probabilities   the encoding, and how outputs become answers
+//   cpu                     the calls of the CPU kernels, and the weights in float32
+//   gpus, gpu_first         each architecture's machine code, weights and launches; whether the GPU is the default
+//   golden, few             all golden cases, and the few that gk_open tries, each with the rules that they must meet
+//   name, precision, json   what gk_describe gives
+//   about                   the bundle's manifest, for Python
 #pragma once
 #include <sys/stat.h>
 
@@ -10,7 +25,7 @@
 #include "document.h"
 #include "pages.h"
 
-// zlib's, sixteen bytes a step.
+// zlib's CRC-32, sixteen bytes a step.
 inline uint32_t crc32_of(Span<char> bytes) {
   static const auto tables = [] {
     struct {
@@ -34,13 +49,13 @@ inline uint32_t crc32_of(Span<char> bytes) {
   return ~crc;
 }
 
-// It is read, and not mapped: a mapped file that someone replaces in place would end the process.
+// The file is read into memory. If it were mapped, overwriting it in place would crash the process.
 class PackedFile {
  public:
   static constexpr uint32_t VERSION = 1;
   struct Header {
     char magic[16];
-    uint32_t version, crc;  // That and the length are of all that follows.
+    uint32_t version, crc;  // The CRC and the length cover all that follows the header.
     uint64_t length;
   } header{};
   Node root;

@@ -4,7 +4,7 @@
 
 #define INTERNAL extern "C" GK_API
 
-// The k-th of the kernels that this CPU can run, or null.
+// The name of the k-th set of kernels that this CPU can run, or null.
 INTERNAL const char* gk_internal_kernels(size_t k, bool* compiled) {
   const std::vector<Kernels> all = kernels_of_this_cpu();
   return k < all.size() ? (*compiled = all[k].open, all[k].name) : nullptr;
@@ -60,7 +60,7 @@ INTERNAL int gk_internal_answer(gk_model* model, const char* document, int64_t s
   });
 }
 
-// As gk_verify. It also gives the largest and the mean error of each of so many cases.
+// As gk_verify. It also writes each case's largest and mean error to `errors`.
 INTERNAL int gk_internal_verify(gk_model* model, double* errors, size_t cases) {
   return status_of([&] {
     const Parity found = model->verify();

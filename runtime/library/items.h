@@ -12,12 +12,12 @@
 // An input of an item, or a list of rows: 32-bit values, with no padding.
 struct Table {
   const void* data = nullptr;
-  int64_t rows = 0;  // Of one value each.
+  int64_t rows = 0;  // The number of values.
 
   int32_t operator[](int64_t k) const { return static_cast<const int32_t*>(data)[k]; }
 };
 
-// The lengths of an item's named axes. In a list of axes, one is a length, or -1 - k for the k-th of these.
+// The lengths of an item's named axes. In a list of axes, an entry is a fixed length, or -1 - k for the k-th of these.
 struct Sizes {
   Table named;
 
@@ -32,7 +32,7 @@ struct Sizes {
   }
 };
 
-// One item's inputs, of which the first is its sizes; and the room for all its results in turn.
+// One item's inputs, and the room for all its results in turn. The first input holds the item's sizes.
 // runtime/backends/native/cpu/machine.py declares it too.
 struct Job {
   const Table* inputs;
@@ -43,7 +43,7 @@ struct Job {
   Sizes sizes() const { return {inputs[0]}; }
 };
 
-// The memory of a job. It keeps its room from item to item.
+// The memory behind a job. It is reused from item to item.
 struct Encoded {
   struct Tensor {
     std::vector<float> reals;
@@ -62,7 +62,7 @@ struct Encoded {
     return {tables.data(), int64_t(tables.size()), out.data(), outputs};
   }
 
-  // So that it can hold whatever the other can. Returns its bytes.
+  // Reserves as much memory as `other` has. Returns its bytes.
   size_t grow_to(const Encoded& other) {
     const auto grow = [](auto& own, const auto& theirs) {
       return own.reserve(theirs.capacity()), own.capacity() * sizeof own[0];
@@ -98,7 +98,7 @@ class Watch {
   }
 
  private:
-  static constexpr std::chrono::milliseconds INTERVAL{100};  // Taking Python's lock from a busy thread costs 5.
+  static constexpr std::chrono::milliseconds INTERVAL{100};  // Taking the GIL from a busy thread costs 5 ms.
   const Ask ask;
   void* const context;
   const std::thread::id caller = std::this_thread::get_id();
@@ -109,10 +109,10 @@ class Watch {
 // Words for the decoder that contains sum-product.
 struct Received {
   const float* llr;
-  const float* messages;  // If not null, each word has one round, from these. There is one for each edge.
+  const float* messages;  // If not null, each word gets one round, which starts from these messages, one an edge.
   float* out;
   int64_t count;
-  uint8_t* holds = nullptr;  // For each word, whether its checks do. A runner that does not know leaves it as it is.
+  uint8_t* holds = nullptr;  // Gets whether each word's checks hold. A runner that cannot tell leaves it alone.
 };
 
 // A network on a device. It takes either jobs or words, from any number of threads at once.
@@ -122,20 +122,20 @@ class Runner {
   virtual void run(Span<Job>, Watch&) { sound(false, "task"); }
   virtual void decode(const Received&) { sound(false, "task"); }
 
-  int64_t batch = 1;               // So many items in a run keep the device busy.
-  bool has_a_path_for_one = true;  // Whether a single item runs otherwise than one among several.
-  int64_t bits = 0, edges = 0;     // Of a decoder's code.
-  // In all its runs so far, for the benchmark. A decoder's work is its rounds, and any other's its multiply-adds.
+  int64_t batch = 1;               // The items in a run that keep the device busy.
+  bool has_a_path_for_one = true;  // Whether a single item takes a different path from a batch.
+  int64_t bits = 0, edges = 0;     // The size of a decoder's code.
+  // Totals for the benchmark. Work is counted in rounds for a decoder, and otherwise in multiply-adds.
   std::atomic<int64_t> work{0}, nanoseconds{0};
 };
 
-constexpr size_t LARGEST_KEPT = 64 << 20;  // Of working memory. One huge item must not hold its own for good.
+constexpr size_t LARGEST_KEPT = 64 << 20;  // Larger working memory is freed after its call.
 
-// Working memory, of which each call under way has its own.
+// Lends working memory, so that each concurrent call has its own.
 template <class T>
 class Pool {
  public:
-  // What fails in the work is dropped, since it may be in any state. So is what the work does not return true for.
+  // The memory is kept only if `work` returns true. If `work` throws, the memory may be in any state, and is dropped.
   template <class Make, class Work>
   void lend(const Make& make, const Work& work) {
     std::unique_ptr<T> own;

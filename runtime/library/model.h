@@ -13,7 +13,7 @@ enum class Admission { FEW_CASES, ALL_CASES, NONE };
 struct gk_model {
   Network network;
   gk_description description{};
-  const int64_t members;  // Of an ensemble, whose outputs are each member's in turn.
+  const int64_t members;  // An ensemble's size. The outputs are each member's in turn.
   const bool probabilities;
   const pid_t owner = getpid();
   std::atomic<bool> failed{false};
@@ -57,7 +57,7 @@ struct gk_model {
     network.runner = kernels.open(file->root["cpu"], {std::max(1, options.threads)});
     description.backend = "native-cpu", description.device = kernels.name;
     verdict.emplace(path, file->header, kernels.name);
-    file.reset();  // Its weights would be in memory beside the cases' working memory.
+    file.reset();  // Free the file's copy of the weights before the cases take working memory.
     admit(few.root, admission);
   }
 

@@ -9,7 +9,7 @@
 
 class Network {
  public:
-  // Only the task's own is there.
+  // Exactly one of these encoders is set.
   std::optional<GraphEncoder> graphs;
   std::optional<FactorEncoder> factors;
   std::optional<WordEncoder> words;
@@ -25,7 +25,7 @@ class Network {
 
   gk_kind takes() const { return graphs ? GK_GRAPHS : factors ? GK_FACTOR_GRAPHS : words ? GK_WORDS : GK_TENSORS; }
 
-  // These call `take(outputs, count)` for each item in turn. They need not be finite, and `take` may change them.
+  // These call `take(outputs, count)` for each item in turn. The outputs may not be finite, and `take` may change them.
 
   template <class Take>
   void answer(Span<gk_graph> items, const Take& take) {
@@ -70,7 +70,7 @@ class Network {
     });
   }
 
-  // Of one item. `check(sizes)` comes before the work, and `take` gets the sizes too.
+  // Answers one item of tensors. `check(sizes)` is called before the run, and `take` gets the sizes too.
   template <class Check, class Take>
   void answer(const gk_tensor* inputs, size_t count, const Check& check, const Take& take) {
     with_a_call([&](Call& call) {

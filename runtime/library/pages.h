@@ -5,7 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 
-// For a large block that is about to be filled. A fault for each page would take a third of the time to open a model.
+// Maps all pages of a block that is about to be filled. Page faults would take a third of the time to open a model.
 // Huge pages are no cure: in a virtual machine, fresh ones can take far longer.
 inline void map_at_once([[maybe_unused]] void* block, [[maybe_unused]] size_t bytes) {
 #ifdef MADV_POPULATE_WRITE

@@ -1,4 +1,4 @@
-// Holds a network to its golden cases. export/packed/golden.py turns the criteria into the rules that are read here.
+// Checks a network on its golden cases. export/packed/golden.py turns the criteria into the rules that are read here.
 #pragma once
 #include <array>
 
@@ -10,7 +10,7 @@ class Parity {
   enum Measure { LARGEST_ERROR, MEAN_ERROR, FLIPPED, WRONG_BITS, WRONG_WORDS, MEASURES };
   using Measured = std::array<double, MEASURES>;
 
-  std::vector<Measured> measured;  // Of each case. Errors are in units of each output's spread.
+  std::vector<Measured> measured;  // One for each case. Errors are in units of each output's spread.
   std::string complaint;           // The first rule that is broken, if any.
 
   Parity(Network& network, const Node& golden) : cases(golden["cases"].list()) {
@@ -50,7 +50,7 @@ class Parity {
     const auto complain = [&](const char* what, double value, double limit, int64_t worst) {
       const std::string name(cases[worst]["name"].text());
       char text[400];
-      std::snprintf(text, sizeof text, "%s is %.3g, and may be %.3g; the worst case is %.200s", what, value, limit,
+      std::snprintf(text, sizeof text, "%s is %.3g, over the limit %.3g; the worst case is %.200s", what, value, limit,
                     name.c_str());
       if (complaint.empty()) complaint = text;
     };

@@ -35,7 +35,7 @@ class Verdict {
          reason);
   }
 
-  // With no complaint it has passed. That needs a note only if it has failed before.
+  // An empty complaint means a pass. A pass is noted only if there is an earlier note to override.
   void note(const std::string& complaint) const {
     const Note before = latest();
     if (complaint.empty() && !before.time) return;

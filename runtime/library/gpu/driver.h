@@ -143,7 +143,7 @@ class Lane {
     return;  // The driver has shut down, and has taken all with it.
   }
 
-  // The rest need the context to be current.
+  // The methods below need the context to be current.
 
   Address allocate(size_t bytes) { return own<Address>(driver.allocate, driver.free, std::max<size_t>(1, bytes)); }
 

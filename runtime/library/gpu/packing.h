@@ -1,4 +1,4 @@
-// Items into the GPU kernels' input, as runtime/backends/native/cuda/packing.py describes it and writes it.
+// Packs items into the GPU kernels' input. runtime/backends/native/cuda/packing.py describes the layout.
 #pragma once
 #include <utility>
 
@@ -7,7 +7,7 @@
 struct Packed {
   int64_t items = 0, rows = 0, words = 0;
 
-  // Of the rows of the capacity that holds it.
+  // log2 of the rows of the smallest capacity that holds this batch.
   int log_rows() const {
     int found = 7;
     while (int64_t{1} << found < std::max(rows, (words + 3) / 4)) found++;
@@ -29,7 +29,7 @@ class Packing {
     sound(pairs < 0 || slots[pairs].size() == 2, "slots");
   }
 
-  // As many of the jobs as there is room for, and at least one.
+  // Packs as many jobs as there is room for, and at least one.
   Packed pack(Span<Job> jobs, int32_t* buffer, int64_t room, std::vector<int64_t>& sums) const {
     const int64_t count = slots.size(), all = count + inputs.size(), header = HEADER + all;
     const auto need = [&](const Job& job, int64_t k) {

@@ -39,7 +39,7 @@ struct Launch {
 // What runs at one capacity.
 struct Plan {
   int64_t scratch;
-  std::vector<int64_t> starts;  // Of each result among the outputs.
+  std::vector<int64_t> starts;  // Where each result starts among the outputs.
   std::vector<Launch> launches;
 };
 
@@ -59,7 +59,7 @@ struct Plans {
   std::vector<Shape> results;
   std::vector<Grouped> grouped;
   std::optional<Packing> packing;  // A decoder has none.
-  const std::vector<int32_t> entry_of;  // A decoder's place for each edge's message, among so many entries.
+  const std::vector<int32_t> entry_of;  // For a decoder, each edge's place among the `entries`.
   const int64_t entries, bits, batch;
 
   explicit Plans(const Node& own)

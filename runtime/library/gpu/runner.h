@@ -122,7 +122,7 @@ class Gpu : public Runner {
     });
   }
 
-  // The sums are where each result's next rows lie.
+  // Copies out one job's results. `worker.sums` says where each result's next rows lie.
   void unpack(Worker& worker, const Job& job) const {
     int64_t done = 0;
     for (size_t k = 0; k < plans.results.size(); k++) {

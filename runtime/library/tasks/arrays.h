@@ -6,7 +6,8 @@
 
 #include "library/items.h"
 
-// One dimension is one column. Its type is a letter of Python's module struct; 'w' is NumPy's text, and 's' is C's.
+// A view of an array. A 1-D array is one column. `type` is a letter of Python's struct module, or 'w' for NumPy's
+// strings, or 's' for C strings.
 struct Matrix {
   const char* data = nullptr;
   int64_t rows = 0, columns = 0, item_size = 0, strides[2] = {};
@@ -90,7 +91,7 @@ std::vector<T> each_of(const Node& list) {
   return {list.list().begin(), list.list().end()};
 }
 
-// For a message.
+// Joins names for a message, and cuts a long list short.
 inline std::string listed(const std::vector<std::string>& names) {
   std::string text;
   for (const std::string& name : names) text += (text.empty() ? "" : ", ") + name;

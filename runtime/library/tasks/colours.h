@@ -14,7 +14,10 @@ struct ColourRound {
   std::vector<Class> classes;
 };
 
-// It is the latest round.
+// Refines the colours round by round. Its base class holds the latest round.
+//
+// A round is one product of two matrices of odd 64-bit keys, which are looked up by colour, plus a key for the pair's
+// own colour. So colours are hashes, and two classes could merge by chance.
 class Colours : public ColourRound {
  public:
   void start(const int32_t* colours, int64_t nodes) {

@@ -68,7 +68,7 @@ class FactorEncoder {
     for (int64_t k = 0; k < rows; k++) scaling.apply(name, values, k, &out[k * width]);
   }
 
-  // Where each factor's variables start. Returns the largest arity.
+  // Checks each factor's variables, and notes in `room` where they start. Returns the largest arity.
   static int32_t check_scopes(const Type& type, const gk_factors& own, int32_t n, Room& room) {
     REQUIRE((own.arities && own.variables) || !own.count, "their arities or their variables are NULL");
     room.starts.assign(1, 0), room.degree.assign(n, 0), room.last.assign(n, -1);

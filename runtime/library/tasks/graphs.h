@@ -7,13 +7,13 @@
 
 #include "arrays.h"
 
-// Its edges may be listed in any order, and more than once.
+// A caller's graph. Its edges may be listed in any order, and more than once.
 struct GraphView {
   int64_t n;
   Matrix edges, node_labels, node_features, edge_labels, edge_features, positions;
 };
 
-// Labels by their text. With none, it holds only the label 0, which says nothing.
+// Looks labels up by their text. An empty vocabulary accepts only the label 0, which stands for no label.
 class Vocabulary {
  public:
   Vocabulary(const Node& labels, const char* owner) : owner(owner), names(texts_of(labels)) {
@@ -72,12 +72,12 @@ class GraphEncoder {
   };
 
   const Limit nodes;
-  const int64_t axes;  // Of the output, before its last.
+  const int64_t axes;  // The output's node axes: 0 for a graph, 1 for nodes, 2 for pairs.
   const bool authors, distances;
   const Vocabulary node_labels, edge_labels;
   const Scaling node_features, edge_features;
   const int64_t features_at, edge_labels_at, edge_features_at, degrees_at, width;
-  const std::vector<double> scale, mean, per_label;  // Of the outputs; `per_label` is (outputs, labels).
+  const std::vector<double> scale, mean, per_label;  // The outputs' scaling. `per_label` is (outputs, labels).
 
   explicit GraphEncoder(const Node& own)
       : nodes(own["nodes"]), axes(own["axes"].whole(0, 2)),
@@ -155,7 +155,7 @@ class GraphEncoder {
     out.sizes.assign({int32_t(room.distinct.size()), int32_t(n)});
   }
 
-  // Says whether all are finite.
+  // Scales the raw outputs into answers. Returns whether all are finite.
   bool finish(const float* raw, int64_t count, const double* offsets, double* answers) const {
     bool finite = true;
     for (int64_t k = 0; k < count; k += outputs())

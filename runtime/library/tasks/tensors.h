@@ -21,7 +21,7 @@ class Leaf {
     sound(bounds.size() == 0 || bounds.size() == 2 || int64_t(bounds.size()) == 2 * channels, "tensors");
   }
 
-  // It adds its own to the sizes, of which an unknown one is -1.
+  // Checks x's shape, and fills in any of `sizes` that are still unknown, which are -1.
   void check_shape(const gk_tensor& x, const std::vector<Limit>& limits, std::vector<int32_t>& sizes) const {
     REQUIRE(x.dimensions == axes.size() && x.dimensions <= GK_MOST_DIMENSIONS,
             "%s has %zu dimensions, and must have %zu", name.c_str(), x.dimensions, axes.size());
@@ -82,8 +82,9 @@ class Leaf {
 
  private:
   static constexpr int MOST_AXES = 16;
-  const std::vector<int32_t> ranks;   // Each dimension is the product of so many axes.
-  const std::vector<int32_t> bounds;  // An axis and an offset, whose sum an index is under: for all channels, or each.
+  const std::vector<int32_t> ranks;   // For each dimension, the number of axes whose product it is.
+  // An index must be under an axis's length plus an offset. There is one such pair, or one for each channel.
+  const std::vector<int32_t> bounds;
   const double least, most;
   const bool whole;
   int64_t channels = 1;
@@ -134,7 +135,7 @@ class TensorEncoder {
         inputs(each_of<Leaf>(own["inputs"])),
         outputs(each_of<Leaf>(own["outputs"])) {}
 
-  // Returns the number of its outputs' values.
+  // Returns the number of values in all outputs.
   int64_t encode(const gk_tensor* given, size_t count, Encoded& out) const {
     REQUIRE(count == inputs.size(), "the module takes %zu tensors, not %zu", inputs.size(), count);
     out.sizes.assign(limits.size(), -1), out.tensors.resize(count);

@@ -15,7 +15,7 @@ class WordEncoder {
     for (const int32_t bit : members) sound(0 <= bit && bit < bits, "code");
   }
 
-  // As the network takes it.
+  // Checks a word's LLRs, and scales them as the network takes them.
   void read(const float* llr, float* to) const {
     double sums[8] = {}, squares = 0;
     for (int64_t i = 0; i < bits; i++) to[i] = llr[i] > FLT_MAX ? FLT_MAX : llr[i] < -FLT_MAX ? -FLT_MAX : llr[i];
