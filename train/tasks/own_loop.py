@@ -37,10 +37,11 @@ class _Origin(NamedTuple):
 
 
 def collate(graphs: Any, encoding: GraphEncoding | FactorEncoding, *, dense: bool = False) -> Any:
-    """A list of graphs, or a PyG `Batch`, as one padded batch, by the encoder that will serve them.
+    """Turn a list of graphs, or a PyG `Batch`, into one padded batch. The bundle will encode graphs the same way.
 
-    It is a dictionary of tensors, which `PPGN` takes; for factor graphs, the padded tables. With `dense` it is
-    x (B, n, n, channels), with zeros in the padding, and the node mask (B, n).
+    The result is a dictionary of tensors, which `PPGN` takes. For factor graphs it holds the tables of
+    `FactorEncoding`. With `dense`, the result is x (B, n, n, channels), with zeros in the padding, and the node mask
+    (B, n).
     """
     encoder = encoding if isinstance(encoding, GraphEncoding) else encoding.codec()
     if isinstance(encoder, GraphEncoding):
@@ -99,12 +100,12 @@ def save_checkpoint(
 
 
 def origin_of(module: nn.Module) -> _Origin | None:
-    """What `load_checkpoint` read this module from, or a part of it."""
+    """The checkpoint from which `load_checkpoint` read this module, or one of its submodules."""
     return next((vars(each)[_ORIGIN] for each in module.modules() if _ORIGIN in vars(each)), None)
 
 
 def with_its_past(checkpoint: Checkpoint, module: nn.Module) -> Checkpoint:
-    """The items that the weights have learnt from stay known, and so does the RDKit that read them."""
+    """Carry over the loaded checkpoint's record of its training items, and of how RDKit read molecules."""
     if not (origin := origin_of(module)):
         return checkpoint
     alike = getattr(origin.task, "source", None) == getattr(checkpoint.task, "source", None)
@@ -139,7 +140,7 @@ def named(classes: Sequence[int | str]) -> tuple[int | str, ...]:
 class Trained:
     """What `load_checkpoint` gives: the PyTorch `network`, and the arguments that `collate` and `export` take with it.
 
-    Those that the task does not have are None.
+    A field that does not apply to the task is None.
     """
 
     network: nn.Module

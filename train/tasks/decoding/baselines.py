@@ -1,4 +1,4 @@
-"""Classical decoders. LLRs are log p(1)/p(0)."""
+"""Classical decoders, as baselines. An LLR is a bit's log-likelihood ratio, log p(1)/p(0)."""
 
 from collections.abc import Callable
 
@@ -10,7 +10,8 @@ _ALMOST_ONE = 1 - 1e-15
 _MIN_SUM_SCALE = 0.75
 _CHUNK = 200_000  # Messages at a time, so that they stay in the cache.
 
-# A check's rule: from the messages (words, edges) that reach it, the first edge of each check, and each edge's check.
+# A rule makes the checks' messages. It takes the arriving ones (words, edges), each check's first edge, and each
+# edge's check.
 Rule = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
 
 
@@ -20,7 +21,7 @@ def sum_product(code: Code, llr: np.ndarray, iterations: int = 50) -> np.ndarray
 
 
 def min_sum(code: Code, llr: np.ndarray, iterations: int = 50) -> np.ndarray:
-    """The same with the usual normalised minimum in place of the tanh rule."""
+    """Like `sum_product`, with the usual scaled minimum in place of the tanh rule."""
     return _in_chunks(code, llr, iterations, _minimum_rule)
 
 

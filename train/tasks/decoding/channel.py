@@ -14,7 +14,7 @@ from graphkiln.runtime.readers.text.records import ReadOptions
 from graphkiln.runtime.tasks.decoding.codec import DecoderCodec
 
 BURST_PROBABILITY = 0.05
-_LARGEST_ENCODED = 20_000_000  # Bits times checks: the encoder's matrix is dense.
+_LARGEST_ENCODED = 20_000_000  # The most bits times checks to encode, since the encoder's matrix is dense.
 
 
 def capacity_db(code: Code) -> float:

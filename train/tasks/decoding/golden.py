@@ -1,4 +1,8 @@
-"""The parity of an iteration: what a word that is not steady can still be held to, and cases of a single round."""
+"""Parity cases for the iterative decoder.
+
+A word is unsteady if float32 rounding grows on it from round to round. Such a word gets a looser criterion. Cases of a
+single round then check the arithmetic to the full tolerance.
+"""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -18,7 +22,7 @@ from graphkiln.train.tasks.decoding.sum_product import Graph, State, SumProductD
 
 _SPARE = 0.2  # The share of the rounds that a word must leave unused, for its bits to be certain.
 _SINGLE_ROUNDS = 8
-_MESSAGES = 100_000  # At a time.
+_MESSAGES = 100_000  # The most in one batch.
 
 
 def invented_rounds(code: Code, rounds: int, count: int, rng: np.random.Generator) -> Iterator[OneRound]:
@@ -40,7 +44,7 @@ class GoldenWords:
 
     @torch.inference_mode()
     def golden(self, cases: Sequence[Case], steady: Sequence[bool], *, extend: bool) -> list[Case]:
-        """The cases with what they are held to; and if `extend`, single rounds of the slowest words after them."""
+        """Give each case its criterion. With `extend`, add single rounds of the slowest words."""
         loose = {id(case) for case, kept in zip(cases, steady, strict=True) if not kept}
         words = [case for case in cases if not isinstance(case.item, OneRound)]
         taken = dict(zip(map(id, words), self._rounds(words), strict=True))
@@ -63,7 +67,7 @@ class GoldenWords:
             yield from torch.stack([state.broken.ravel() for state in states]).sum(0).tolist()
 
     def _single_rounds(self, cases: Sequence[Case]) -> Iterator[Case]:
-        """At rounds that are spread from the second to the last, each for one of the words that are still running."""
+        """Cases at rounds spread from the second to the last. Each takes a word that is still being decoded."""
         prior, last = self._priors(cases), self.network.rounds
         numbers = np.geomspace(min(2, last), last, min(_SINGLE_ROUNDS, 1 + self.batch)).round()
         for number, state in enumerate(islice(self.network.states(self.graph, prior), last), start=1):

@@ -1,4 +1,4 @@
-"""What the decoder that contains sum-product trains on, and its two losses. Every word sent is all zeros."""
+"""The training data and the two losses of the decoder that contains sum-product. Every word sent is all zeros."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,10 +18,11 @@ from graphkiln.train.tasks.decoding.receivers import bursty, delivered, varied
 from graphkiln.train.tasks.decoding.sum_product import Graph, State, SumProductDecoder, tanner_inputs
 from graphkiln.train.tasks.decoding.task import ChannelData
 
-_CHANNEL_STEPS = 19  # For each step that decodes. They cost far less, and their network has more to learn.
-_PARTS = 8  # Of a step's words. Each has a channel of its own.
-_CODES = 16  # Drawn for each epoch.
-_BITS_A_WORD = 100  # By which the batch's size is counted, so that steps on all codes cost alike.
+# The steps that train the channel's network, for each step that decodes. They cost far less, and have more to learn.
+_CHANNEL_STEPS = 19
+_PARTS = 8  # A step's words are split into this many parts, each with its own channel.
+_CODES = 16  # Random codes drawn for each epoch.
+_BITS_A_WORD = 100  # The batch size counts words of this length, so that steps on all codes cost alike.
 _ROUNDS_WITH_GRADIENT = 14
 # Beliefs on a graph with loops are too sure. Scored as they are, they would buy caution with slower convergence.
 _TEMPER = 0.7
@@ -43,7 +44,7 @@ class FreshWords:
     code: Code
     data: MixedData
     batch_size: int
-    recorded: tuple[np.ndarray, np.ndarray] | None = None  # If so, they stand in for the paper's channel.
+    recorded: tuple[np.ndarray, np.ndarray] | None = None  # Recorded words, in place of the paper's channel.
 
     @property
     def steps(self) -> int:
@@ -59,7 +60,7 @@ class FreshWords:
             elif own:
                 bits, tables = self.code.bits, tanner_inputs(self.code)
                 parts = self._received(_BITS_A_WORD * self.batch_size // bits, bits, rng, own=True)
-            else:  # In the code's waterfall, which is the narrower the longer the code is.
+            else:  # Draw the SNR where the error rate falls steeply. A longer code has a narrower such range.
                 code = others[rng.integers(_CODES)]
                 shape, tables = (max(1, _BITS_A_WORD * self.batch_size // code.bits), 1), tanner_inputs(code)
                 snr_db = capacity_db(code) + rng.uniform(1, 1.5 + 30 / code.bits**0.5, shape)
@@ -70,7 +71,7 @@ class FreshWords:
     def _received(
         self, words: int, bits: int, rng: np.random.Generator, *, own: bool
     ) -> list[tuple[np.ndarray, np.ndarray]]:
-        """The LLRs of each part, and the truest that the simulation knows, which are a target with little noise."""
+        """For each part: the received LLRs, and the best that the simulation knows, as a target with little noise."""
         data, shape, parts = self.data, (max(1, words // _PARTS), 1), []
         for _ in range(_PARTS):
             snr_db, burst = (rng.uniform(min(ends), max(ends), shape) for ends in (data.snr_db, data.burst))

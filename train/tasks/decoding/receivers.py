@@ -1,6 +1,6 @@
-"""Other channels than the paper's, and what receivers do to LLRs, for a decoder that must meet them all.
+"""Simulates more channels than the paper's, and what receivers do to LLRs, so that the decoder learns them all.
 
-Each gives LLRs (words, bits) for the all-zero word, which stands for any other, since the decoder is symmetric.
+The channels give LLRs (words, bits) for the all-zero word. That stands for any word, since the decoder is symmetric.
 """
 
 import numpy as np
@@ -53,7 +53,10 @@ def in_levels(llr: np.ndarray, true: np.ndarray, levels: int, rng: np.random.Gen
 
 
 def delivered(llr: np.ndarray, true: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """Some words are read in a few levels, scaled wrongly, in fixed point, hard decisions, shortened or punctured."""
+    """Distort some words as receivers do: a few levels, a wrong scale, fixed point, or hard decisions.
+
+    Some words are also shortened or punctured.
+    """
 
     def some(share: float) -> np.ndarray:
         return rng.random((len(llr), 1)) < share

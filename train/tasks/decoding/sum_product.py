@@ -1,8 +1,13 @@
-"""A decoder that contains sum-product, and learns only what that lacks.
+"""A decoder that contains sum-product, and learns only what sum-product lacks.
 
-After Satorras and Welling, "Neural Enhanced Belief Propagation on Factor Graphs", 2021. Both networks' last layers
-start at zero, where the decoder is plain flooding sum-product. They read nothing that changes with the codeword, and
-no weight belongs to a bit or a check. LLRs are log p(1)/p(0).
+It follows Satorras and Welling, "Neural Enhanced Belief Propagation on Factor Graphs", 2021. It has two small networks:
+`Channel` makes the priors, and `Correction` adjusts each message. Their last layers start at zero, so the untrained
+decoder is plain flooding sum-product. Neither reads anything that changes with the codeword, and no weight belongs to a
+bit or a check. LLRs are log p(1)/p(0).
+
+Each edge holds one number, in a slot of a padded table. Nodes of like degree share a table, so time and memory are
+linear in the edges. The whole decoder exports as one operator, `Decode`, since a word's rounds are known only as they
+run.
 """
 
 from collections.abc import Iterator, Mapping
@@ -57,7 +62,8 @@ class Graph:
     def tanh_rule(self, q: Tensor) -> Tensor:
         """What each check tells each bit, from what the others told it: tanh(|r|/2) = the product of tanh(|q|/2).
 
-        The product is a sum of logarithms, and each one's own is left out, not subtracted, so float32 loses nothing.
+        The product is a sum of logarithms. An edge's own term is left out of that sum rather than subtracted
+        from it, so float32 loses nothing.
         """
         halves = _atanh((-q.abs().clamp(1e-6, 60)).exp())  # -log(tanh(|q|/2)) / 2
         others, signs = [], []
@@ -69,7 +75,7 @@ class Graph:
 
 
 def _atanh(x: Tensor) -> Tensor:
-    """By its series near 0, where Inductor's own is a thousandth off at 1e-5, and a fifth at 1e-7."""
+    """atanh, by its series near 0. There Inductor's atanh is a thousandth off at 1e-5, and a fifth at 1e-7."""
     return torch.where(x < 1e-3, x + x * x * x / 3, x.atanh())
 
 
@@ -111,7 +117,7 @@ class Channel(nn.Module):
 
 
 class Correction(MLP):
-    """Scales and damps each message, the more the sooner it comes round again."""
+    """Scales and damps each message. The correction is larger where short cycles bring a message back sooner."""
 
     def __init__(self, width: int) -> None:
         super().__init__([6, width, 2], activate=False)

@@ -25,9 +25,9 @@ from graphkiln.train.tasks.decoding.objective import FreshWords, MixedData, step
 from graphkiln.train.tasks.decoding.sum_product import Graph, SumProductDecoder, tanner_inputs
 from graphkiln.train.tasks.decoding.task import DecodingTask, word_records
 
-_GOLDEN_MESSAGES = 400_000  # Of all real cases together. One long word says as much as many short ones.
+_GOLDEN_MESSAGES = 400_000  # The most in all real parity cases. One long word says as much as many short ones.
 _INVENTED_ROUNDS = 16
-_MESSAGE_COST = 6000.0  # In each round, on ONNX Runtime.
+_MESSAGE_COST = 6000.0  # The cost of one message in one round, on ONNX Runtime.
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class SumProductTask(DecodingTask):
         return SumProductDecoder(self.model)
 
     def loss(self, network: Any, batch: Batch) -> tuple[Tensor, Tensor]:
-        """On held-out words it is the priors': that of the answers is far noisier."""
+        """On held-out words, the loss is measured on the priors. On the decoded answers it would be far noisier."""
         if network.training:
             return step_loss(network, batch)
         output, [prior] = network.trace(self.with_structure(batch.inputs))
@@ -69,7 +69,7 @@ class SumProductTask(DecodingTask):
         return word_records(*self.channel.draw(code, count, rng, capacity_db(code)))
 
     def edge_cases(self, items: Sequence[Word], shapes: Sequence[Dims]) -> Iterator[tuple[str, Word]]:
-        """They are made from a word with little noise, which takes few rounds and so is held to the tolerance."""
+        """The cases start from a word with little noise. It takes few rounds, so the full tolerance applies."""
         code = self.codec.code
         [sent], [llr] = transmit(code, 1, capacity_db(code) + 5.5, 0, np.random.default_rng(0))
         yield from super().edge_cases([Word(llr)], shapes)

@@ -54,7 +54,7 @@ class ChannelData:
     words_per_epoch: int = 3200
     held_out_words: int = 1000  # For validation, and as many for the test.
     llrs: str = ""  # A file of LLRs from a channel of your own, in place of the simulated one.
-    sent: str = ""  # Its codewords, unless they were all zeros.
+    sent: str = ""  # A file of the codewords behind `llrs`, unless they were all zeros.
 
     def __post_init__(self) -> None:
         _require_channel(self)
@@ -80,7 +80,7 @@ class Sweep:
     words: int = 1000  # At each pair of levels.
     info_bits: bool = False  # Count errors on the message alone.
     baselines: bool = True
-    iterations: int = 50  # The baselines' most.
+    iterations: int = 50  # The most rounds of a baseline.
     llrs: str = ""  # As in training: a channel of your own, in place of the sweep.
     sent: str = ""
     seed: int = 0
@@ -100,7 +100,7 @@ class _Transmissions:
     code: Code
     data: ChannelData
     batch_size: int
-    recorded: tuple[np.ndarray, np.ndarray] | None = None  # If so, words are drawn from these.
+    recorded: tuple[np.ndarray, np.ndarray] | None = None  # Recorded words, in place of the simulated channel.
 
     @property
     def steps(self) -> int:
@@ -226,7 +226,7 @@ class DecodingTask(Task):
 
     def examples(self, path: Path | None, options: ReadOptions, count: int) -> list[Record]:
         if self.code is None:
-            note = "no code was given, so this is for a seeded (3, 6) one; for your own, pass its alist file as --data"
+            note = "no code was given, so a built-in (3, 6) code is used; for your own, pass its alist file as --data"
             warnings.warn(note, GraphkilnWarning, stacklevel=2)
         self._own_code(path, options)
         return self.draw(count, np.random.default_rng([0, 0, Stream.EXAMPLES]))

@@ -93,10 +93,10 @@ class AnyModelTask(Task):
         return Experiment(task, _Pool([Batch(b.inputs, b.targets) for b in pool]), {"validation": validation}, "")
 
     def loss(self, network: NeuralMaxProduct, batch: Batch) -> tuple[Tensor, Tensor]:
-        """For each variable: the cross-entropy to the optimum, and the log value that the scores fall short by.
+        """The cross-entropy to the optimum, less the weighted expected log value, averaged over the variables.
 
-        The first alone would hedge between good assignments, and mix them into a bad one. In training, every fourth
-        round of the later half is asked for the answer. The targets are one above the states.
+        The cross-entropy alone would hedge between good assignments, and mix them into a bad one. In training, every
+        fourth round of the later half is asked for the answer. A target is the state plus 1, so that 0 is padding.
         """
         rounds = list(network.run(batch.inputs))
         asked = [

@@ -17,7 +17,7 @@ def _answers(records: list[Record], predict: Predict, settings: Sample) -> dict[
     answers = {"model": [scores.argmax(axis=1).tolist() for scores in predict(records)]}
     if settings.baselines:
         answers["max-product"] = [max_product.propagate(record.item, {}).assignment for record in records]
-        answers["max-product, polished"] = [  # As the host polishes the network's answers.
+        answers["max-product, polished"] = [  # As the runtime polishes the network's answers.
             polish(record.item, each) if record.item.log_value(each) > -np.inf else each
             for record, each in zip(records, answers["max-product"], strict=True)
         ]

@@ -5,6 +5,8 @@ their own slot, and 0 elsewhere, merges those slots (Proposition 4). With K stat
 
     a variable holds  [its potential (K) | the message from each of its factors (D K)]
     a factor holds    [its table (K^A)   | the message from each of its variables (A K)]
+
+`graphkiln solve --fgnn` writes this network. It runs only in fp32, since it subtracts large numbers.
 """
 
 import itertools

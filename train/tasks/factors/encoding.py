@@ -18,7 +18,23 @@ from graphkiln.train.tasks.factors.task import fit_codec
 
 @dataclass(frozen=True)
 class FactorEncoding:
-    """How factor graphs become the padded tables of docs/formats.md. The types are numbered in the order of `types`."""
+    """How factor graphs become padded tables, which `collate` gives as a dictionary.
+
+    Each factor type has its own tables. Their names end in the type's position in `types`, here 0. B is the batch.
+
+    | name | shape | holds |
+    | --- | --- | --- |
+    | `variable_features` | (B, variables, width + 1) | standardised features, and a last column that is the mask |
+    | `features0` | (B, factors, width + 1) | the same for the factors |
+    | `members0` | (B, factors, arity) | each factor's variables |
+    | `member_mask0` | (B, factors, arity) | the mask of `members0` |
+    | `incidence0` | (B, variables, degree, 2) | each variable's factors, and its position in each |
+    | `incidence_mask0` | (B, variables, degree) | the mask of `incidence0` |
+    | `edge_features0` | (B, factors, arity, width) | standardised features of the edges, if the type has them |
+
+    The arity is the most variables in a factor, and the degree is the most factors at a variable.
+    `members0` and `incidence0` are int32, and the rest are float32. A mask is 1 for what is real. All padding is 0.
+    """
 
     variable_features: Scaling
     types: tuple[FactorType, ...]

@@ -1,4 +1,4 @@
-"""Learning MAP inference from exact solutions, on instances drawn afresh for every step."""
+"""Learning MAP inference from exact solutions, on instances drawn afresh for every step (FGNN paper, section 4.1)."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -66,7 +66,7 @@ class MapEvaluation(Sample):
 
 @dataclass(frozen=True)
 class MapTask(FactorTask):
-    """It serves as any FactorTask does. Without --data it exports for, and is scored on, instances of its own."""
+    """A FactorTask for the paper's MAP problems. Without --data, export and evaluation draw their own instances."""
 
     name: ClassVar[str] = "map"
     DataSettings: ClassVar[type[Any]] = MapData

@@ -1,4 +1,4 @@
-"""The constructed max-product FGNN as a task, so that it is exported and verified like a trained one."""
+"""The constructed max-product FGNN of `solve --fgnn` as a task, so that it exports and verifies like a trained one."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence

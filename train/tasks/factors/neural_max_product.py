@@ -2,6 +2,9 @@
 
 It follows Satorras and Welling, "Neural Enhanced Belief Propagation on Factor Graphs", 2021. The last layer starts at
 zero, so training starts from damped max-product. Messages off the cycles are left alone, which keeps trees exact.
+
+A join graph merges factors that cover one another, and lets factors that share several variables pass one joint
+message. The runtime builds it. Besides each message, the network passes a few learned numbers, called notes.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -17,7 +20,7 @@ from graphkiln.runtime.tasks.factors.normal_form import FORBIDDEN
 from graphkiln.train.networks.base import Network
 from graphkiln.train.networks.mlp import MLP
 
-SHARPNESS = 4  # From beliefs to scores.
+SHARPNESS = 4  # The factor that turns beliefs into scores.
 _ABSENT = -1e9  # Padding, which loses every maximum.
 
 

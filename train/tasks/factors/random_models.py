@@ -12,7 +12,7 @@ from graphkiln.runtime.solvers.elimination import optimum
 
 LoopySet = Literal["mix", "grids"]
 Scopes = list[tuple[int, ...]]
-# The most states and the arity of a model's factors. Models of one class are padded together in training.
+# Each class of model is (most states, arity). Models of one class are padded together in training.
 CLASSES = (2, 2), (2, 2), (2, 2), (2, 3), (2, 3), (2, 5), (3, 2), (3, 3), (4, 2), (4, 3), (7, 2)
 MOST_DEGREE = 12
 _LARGEST_TABLE = 2**15
@@ -85,7 +85,7 @@ _SHAPES: list[Callable[[int, int, np.random.Generator], Scopes]] = [_grid, _scat
 
 
 def _with_tables(scopes: Scopes, most: int, rng: np.random.Generator) -> GraphicalModel:
-    """One or two kinds of table, at strengths that vary. Zeros spare one hidden assignment."""
+    """Fill the scopes with one or two kinds of table, at varying strengths. One hidden assignment stays possible."""
     n = 1 + max(map(max, scopes))
     states = rng.integers(2 if rng.random() < 0.3 else most, most + 1, n)
     hidden, kinds = rng.integers(states), rng.choice(7, 2 if rng.random() < 0.4 else 1)

@@ -78,7 +78,7 @@ class FactorTask(Task):
         return finite_experiment(task, task.collator(), records, Splits(fingerprint(records), *parts), train)
 
     def inherit(self, source: Task, weights: dict[str, Tensor], fresh: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Weights go by position, so other names would get one another's."""
+        """Require the same factor types and classes. Weights are matched by position, so other names would mix them."""
         if isinstance(source, FactorTask):
             theirs, ours = (([kind.name for kind in t.codec.types], list(t.codec.classes)) for t in (source, self))
             require(theirs == ours, "the pair of its factor types and classes", theirs, f"this data's, {ours}")

@@ -63,10 +63,10 @@ def import_checkpoint(
     data: str | os.PathLike[str] | None = None,
     force: bool = False,
 ) -> Checkpoint:
-    """Convert a checkpoint of the authors' code, and write it to `out`.
+    """Convert a checkpoint of the PPGN authors' code, and write it to `out`.
 
-    One for QM9 needs the `mean` and `std` by which its targets were standardised. `expect` is a file of
-    their code's outputs on `data`, a row an item; if the import does not give them, nothing is written.
+    A QM9 checkpoint needs the `mean` and `std` by which its targets were standardised. `expect` is a file of their
+    code's outputs on `data`, with a row for each item. If the import does not give those outputs, nothing is written.
     """
     file, out = Path(file), Path(out)
     check_target(out, force=force, folder=True, inputs=[file, expect, data])
@@ -105,7 +105,7 @@ def _targets(outputs: int, mean: Sequence[float], std: Sequence[float], names: S
     if len(mean) != outputs or len(std) != outputs or len(names) not in (0, outputs):
         raise InputError(
             f"it is a QM9 network, and does not hold the scaling of its targets. Pass --mean and --std, each with "
-            f"{outputs} values from your training set (0 and 1 keep the raw outputs), and if you like as many --target"
+            f"{outputs} values from your training set (0 and 1 keep the raw outputs). You may name each with --target"
         )
     units = load_recipe("qm9", {}).data.units
     names = list(names) or (list(units) if outputs == len(units) else [f"target_{k}" for k in range(outputs)])
@@ -150,7 +150,7 @@ def _load(file: Path) -> dict[str, Tensor]:
 
 
 def _unwrapped(weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    """By the network's own names: less what DataParallel and torch.compile add, and its name in a Lightning module."""
+    """Strip the prefixes that DataParallel, torch.compile and a Lightning module add to the weights' names."""
     bare = {name: ".".join(part for part in str(name).split(".") if part not in _WRAPPERS) for name in weights}
     firsts = [name for name in weights if bare[name].endswith(_FIRST_WEIGHT)]
     if len(firsts) > 1:

@@ -1,4 +1,4 @@
-"""Graphs for the parity check: corner cases, made from others so that their labels are known; and invented ones."""
+"""Graphs for the parity check. Corner cases are made from given graphs, so their labels are ones the model knows."""
 
 from bisect import bisect
 from collections.abc import Iterator, Sequence
@@ -70,7 +70,10 @@ def invented_graph(encoding: GraphEncoding, n: int, rng: np.random.Generator) ->
 
 
 def graph_of_colours(codec: GraphCodec, dims: Dims, rng: np.random.Generator) -> Graph | None:
-    """With all the nodes of a colour bucket, and nearly all its colours: copies of a graph that is as large as fits."""
+    """A graph with all the nodes of a colour bucket, and nearly all its colours.
+
+    It consists of copies of the largest invented graph that fits.
+    """
     n = dims["nodes"]
     whole = invented_graph(codec.encoding, n, rng)
 

@@ -45,7 +45,7 @@ class ClassificationTask(GraphTask):
         with located(path):
             column = find_field(records[0].fields, data.targets[0]) if data.targets else "target"
         signs = any(str(r.fields.get(field_name(r.fields, column) or "")).strip() == "+" for r in records)
-        known = ("-",) if signs else ()  # Beside +, it is a result, and no missing one.
+        known = ("-",) if signs else ()  # In a column that has "+", a "-" is a class and not a missing value.
         records = labelled(with_targets(records, lambda record: class_of(record, column, known)), path)
         with located(path):
             classes = fit_classes({record.target for record in records})

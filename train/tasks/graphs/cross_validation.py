@@ -1,4 +1,8 @@
-"""Ten-fold cross-validation; for classes, by the paper's measure and by an honest one."""
+"""Ten-fold cross-validation, as in section 7 of the PPGN paper.
+
+Graph classification gets two figures from the same runs. The paper's measure chooses the epoch on the test folds, and
+the honest one chooses it on validation items.
+"""
 
 import math
 from collections import defaultdict
@@ -30,7 +34,7 @@ from graphkiln.train.tasks.graphs.task import GraphTask
 class Measure:
     accuracy: float
     deviation: float  # Over the folds.
-    epochs: tuple[int, ...]  # The one that counts, in each fold.
+    epochs: tuple[int, ...]  # The epoch that is scored, in each fold.
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,7 @@ class FoldScores:
     mean: dict[str, float]
     deviation: dict[str, float]
     folds: tuple[dict[str, float], ...]
-    targets: dict[str, dict[str, dict[str, float]]]  # Each one's mean and deviation, if molecules have several.
+    targets: dict[str, dict[str, dict[str, float]]]  # Each target's mean and deviation, for several molecule targets.
     seconds: float
     histories: tuple[list[dict[str, float]], ...]
 
@@ -96,7 +100,7 @@ def _fold_scores(runs: list[Checkpoint], data: Path | None) -> FoldScores:
 
 
 def _over_folds(folds: Sequence[dict[str, float]]) -> dict[str, dict[str, float]]:
-    """A fold that lacks a score, as one without positives lacks a ROC-AUC, does not count for it."""
+    """Each score's mean and deviation. A fold that lacks a score is skipped, as for ROC-AUC without positives."""
     columns = defaultdict(list)
     for name, value in (pair for fold in folds for pair in fold.items() if math.isfinite(pair[1])):
         columns[name].append(value)
@@ -105,7 +109,7 @@ def _over_folds(folds: Sequence[dict[str, float]]) -> dict[str, dict[str, float]
 
 
 def _by_target(runs: list[Checkpoint], data: Path | None) -> dict[str, list[dict[str, float]]]:
-    """Training reports the mean over the targets, which may each have a unit of their own."""
+    """Each target's test scores in each fold. Training reports only their mean, which may mix units."""
     first = runs[0].task
     if not isinstance(first, PropertyTask) or len(first.targets) == 1:
         return {}

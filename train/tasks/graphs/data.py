@@ -33,7 +33,7 @@ class GraphData:
     encoding: Style = "paper"
     degrees: int = 0  # The most one-hot channels for the node degree, which a narrow network is slow to learn.
     ignore: tuple[str, ...] = ()  # Parts of the file to leave out, as for --ignore.
-    form: Literal["auto", "dense", "colour"] = "auto"  # To train in. All give the same gradients.
+    form: Literal["auto", "dense", "colour"] = "auto"  # The form to train in. All give the same gradients.
     # Columns.
     targets: tuple[str, ...] = ()
     smiles_column: str = ""
@@ -100,9 +100,12 @@ def without_bad(records: list[Record]) -> list[Record]:
 def make_splits(
     records: list[Record], strata: Sequence[Any], data: GraphData, path: Path, compounds: Sequence[str] = ()
 ) -> Splits:
-    """Whatever way is chosen, a missing validation part is taken from the training items.
+    """Split the records as `data` says. If that gives no validation part, one is taken from the training items.
 
-    What is drawn at random keeps the items of each of the `compounds` together, or else each molecule's.
+    Random splits and folds keep the rows of one molecule together. `compounds` names each record's parent molecule, so
+    that its salts stay together too. If another split puts a molecule on both sides, it leaves the test set.
+
+    Only `data.split_seed` seeds the draw, so `train.seed` never changes a split.
     """
     seed, keys = data.split_seed, compounds or range(len(records))
     if not compounds and isinstance(records[0], MoleculeRecord):

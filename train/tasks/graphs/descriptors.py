@@ -1,4 +1,7 @@
-"""RDKit's descriptors as further targets. They cost no experiment, and teach what a small table cannot."""
+"""RDKit's descriptors as extra training targets. They cost no experiment, and teach what a small table cannot.
+
+The outputs that learn them are dropped after training.
+"""
 
 from collections.abc import Sequence
 
@@ -7,7 +10,7 @@ import numpy as np
 from graphkiln.runtime.chemistry.molecules import MoleculeStyle
 from graphkiln.runtime.chemistry.toolkit import quietly, rdkit
 
-# Those that are not nearly a sum over a molecule's parts, are slow on a large one, or repeat another.
+# A descriptor is left out if it is far from a sum over a molecule's parts, is slow, or repeats another.
 _LEFT_OUT = (
     *("AvgIpc", "BalabanJ", "BCUT", "BertzCT", "Chi", "FpDensity", "Ipc", "Kappa", "Phi", "qed", "SPS"),
     *("EState_VSA", "VSA_EState", "MaxEState", "MinEState", "MaxAbsEState", "MinAbsEState"),

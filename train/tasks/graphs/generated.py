@@ -10,7 +10,7 @@ from graphkiln.runtime.readers.text.records import Record
 
 
 def regular_graphs(count: int, nodes: int = 20) -> list[Record]:
-    """Every second one has a triangle, and so the class 1. Each node has three edges, so 1-WL sees only one graph."""
+    """3-regular graphs, which all look the same to 1-WL. Every second graph has a triangle, and so the class 1."""
     rng, records = np.random.default_rng(0), list[Record]()
     while len(records) < count:
         u, v = rng.permutation(np.arange(3 * nodes) // 3).reshape(2, -1)

@@ -10,7 +10,7 @@ import torch
 from graphkiln.runtime.tasks.tensors import Tensors
 from graphkiln.train.data.batches import Batch, Collator, Example, stacked_targets
 
-_ROWS_A_THREAD = 8000  # In a pass. With fewer, PyTorch's overhead counts; with more, the values leave the cache.
+_ROWS_A_THREAD = 8000  # In one pass. With fewer, PyTorch's overhead shows; with more, the values leave the cache.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,11 +21,11 @@ class _Joined(Batch):
 
 class Joining(Collator):
     def tensors(self, item: Any) -> Tensors:
-        """In the types of the layout, since no padding converts them."""
+        """The item's tensors in the layout's dtypes. Padding would convert them, but nothing is padded here."""
         return {name: x.astype(self.layout[name].dtype) for name, x in super().tensors(item).items()}
 
     def passes(self, examples: Sequence[Example]) -> list[Batch]:
-        """The largest come first, so that no thread is left with one at the end."""
+        """The largest graphs come first, so that no thread is still busy with a large one at the end."""
         groups, room = list[list[Example]](), 0
         for example in sorted(examples, key=lambda each: -each.dims["nodes"]):
             if (room := room - max(example.dims.values())) < 0:

@@ -30,7 +30,7 @@ def roc_counts(truth: np.ndarray, answers: np.ndarray) -> tuple[np.ndarray, np.n
 
 
 def rank_correlation(a: np.ndarray, b: np.ndarray) -> float:
-    """Spearman's."""
+    """Spearman's correlation. NaN if either input is constant."""
     from scipy.stats import spearmanr
 
     return float(spearmanr(a, b).statistic) if np.ptp(a) and np.ptp(b) else math.nan

@@ -104,5 +104,5 @@ def _read(path: Path | None, data: GraphData, label: Any, axes: int) -> tuple[li
 
 
 def _mean_over_items(each: Tensor, known: Tensor) -> Tensor:
-    """Whatever their sizes, so that it does not depend on how they are grouped into passes."""
+    """Average within each item first, so that the loss does not depend on how items are grouped into passes."""
     return ((each * known).flatten(1).sum(1) / known.flatten(1).sum(1).clamp(min=1)).mean()

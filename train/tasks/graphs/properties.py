@@ -1,4 +1,11 @@
-"""The molecule recipes: measured values or assays, with blanks, from one network or an ensemble."""
+"""The molecule recipes: measured values or assays, with blanks, from one network or an ensemble.
+
+A regression learns standardised targets with the Huber loss, and keeps the epoch with the least validation loss. Assays
+learn with the cross-entropy, and keep the epoch with the best mean ROC-AUC.
+
+For an ensemble, `spread_correlation` is Spearman's correlation between the members' spread and the absolute error. It
+flatters an assay, since a probability near 0 or 1 tends to have both a small spread and a small error.
+"""
 
 import dataclasses
 import math
@@ -69,7 +76,7 @@ class PropertyData(AssayData, RegressionData):
 
 @dataclass(frozen=True)
 class PropertyTask(RegressionTask):
-    """`model` is that of all members together. Training sees them apart, as a `Ensemble`."""
+    """`model` describes all members joined into one network. Training keeps them apart, in an `Ensemble`."""
 
     Codec: ClassVar[Any] = PropertyCodec
     name: ClassVar[str] = Codec.name
@@ -128,13 +135,13 @@ class PropertyTask(RegressionTask):
         return [0] * len(records)
 
     def first_outputs(self, records: Sequence[Record]) -> Tensor:
-        """The untrained network's."""
+        """The outputs that the untrained network should give."""
         return torch.zeros(len(self.targets))
 
     def inherit(self, source: Task, weights: dict[str, Tensor], fresh: dict[str, Tensor]) -> dict[str, Tensor]:
         """Every member starts from the one network of `source`."""
         if not isinstance(source, PropertyTask) or source.members > 1:
-            raise InputError("it must be a single network from one of the molecule recipes; choose another")
+            raise InputError("it must be a single network (members=1) from a molecule recipe; choose another")
         one, found = dataclasses.replace(self, model=resized(self.model, 1 / self.members), members=1), dict(fresh)
         for prefix in (f"members.{k}." for k in range(self.members)):
             own = {key.removeprefix(prefix): x for key, x in fresh.items() if key.startswith(prefix)}
@@ -168,7 +175,7 @@ class PropertyTask(RegressionTask):
     measures_of = staticmethod(regression_measures)
 
     def measures(self, outputs: Sequence[np.ndarray], targets: Sequence[Any]) -> dict[str, float]:
-        """Each one's mean over the targets that have it."""
+        """Each measure's mean, over the targets for which it is defined."""
         return _finite(_mean([score.metrics for score in self.each_target("model", outputs, targets)]))
 
     def scores(self, outputs: list[np.ndarray], records: list[Record]) -> Iterator[Score]:
@@ -212,7 +219,7 @@ class AssayTask(PropertyTask):
 
     @staticmethod
     def strata(records: Sequence[Record]) -> list[Any]:
-        """The rarest assay in which each is positive, so that every part has some of each."""
+        """For each molecule, the rarest assay in which it is positive. So each part gets positives of every assay."""
         positive = np.array([record.target for record in records]) == 1
         ranked = positive[:, np.argsort(positive.sum(axis=0), kind="stable")]
         return list(np.where(ranked.any(axis=1), ranked.argmax(axis=1), -1))
@@ -232,7 +239,10 @@ class AssayTask(PropertyTask):
 
 
 def _open_to_others(encoding: GraphEncoding) -> GraphEncoding:
-    """Every kind of pair has a channel, and so have all other elements together. Features are near 1 as they are."""
+    """Prepare the encoding for new molecules: a channel for every kind of pair, and one for all unseen elements.
+
+    The features are already near 1, so they are not scaled.
+    """
     return dataclasses.replace(
         encoding,
         node_labels=(*encoding.node_labels, _OTHER),

@@ -30,7 +30,7 @@ from graphkiln.train.tasks.graphs.task import GraphTask, fit_encoding
 class RegressionData(GraphData):
     units: dict[str, str] = field(default_factory=dict)  # By target.
     # Targets that are nearly a sum over the nodes' labels, such as a total energy. That sum is fitted by
-    # least squares and added on the host in float64, and the network learns only the rest.
+    # least squares and added by the runtime in float64, and the network learns only the rest.
     additive: tuple[str, ...] = ()
     where: dict[str, Any] = field(default_factory=dict)  # By column, the value or values of the rows to learn from.
 
@@ -44,7 +44,7 @@ class RegressionData(GraphData):
 
 @dataclass(frozen=True)
 class RowChoice(SplitChoice):
-    where: dict[str, Any] = field(default_factory=dict)  # For each column that it names, in place of the model's own.
+    where: dict[str, Any] = field(default_factory=dict)  # Replaces the model's `where`, for the columns named here.
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ class RegressionTask(GraphTask):
         return ((record.target - self.codec.offset(record.item)) / self.codec.scale).astype(np.float32)
 
     def loss(self, network: Network, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The paper's: the absolute error on standardised targets. A missing one adds nothing."""
+        """The paper's loss: the absolute error on standardised targets. A missing target adds nothing."""
         outputs = network(batch.inputs)
         return ((outputs - batch.targets.nan_to_num()).abs() * ~batch.targets.isnan()).mean(), outputs
 

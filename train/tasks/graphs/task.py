@@ -34,7 +34,7 @@ from graphkiln.train.tasks.graphs.data import GraphData, data_path, without_bad
 from graphkiln.train.tasks.graphs.joining import Joining
 from graphkiln.train.tasks.graphs.warm_start import matched_by_name, scaled_alike
 
-_VECTOR = 16  # Floats.
+_VECTOR = 16  # Floats in a SIMD vector.
 # Our kernels are the faster even where few pairs are alike, but every graph's colours stay in memory.
 # Beyond this, they are taken only if they also save arithmetic.
 _FEW_COLOUR_BYTES = 1e9
@@ -42,7 +42,7 @@ _FEW_COLOUR_BYTES = 1e9
 
 @dataclass(frozen=True)
 class GraphTask(Task):
-    module_settings: ClassVar[dict[str, Any]] = {"product": False}  # It has no colour form.
+    module_settings: ClassVar[dict[str, Any]] = {"product": False}  # A user's module has no colour form.
     ModelSettings: ClassVar[type[Any]] = PPGNConfig
     DataSettings: ClassVar[type[Any]] = GraphData
     EvaluationSettings: ClassVar[type[Any]] = SplitChoice
@@ -54,7 +54,10 @@ class GraphTask(Task):
 
     @property
     def rounds(self) -> int:
-        """With distances hardly any two pairs are alike, so colour classes would save nothing."""
+        """The rounds of colouring, or 0 if the network has no colour form.
+
+        With distances hardly any two pairs are alike, so colour classes would save nothing.
+        """
         on_colours = self.model.on_colours and not self.encoding.distances and not self.Codec.axes
         return len(self.model.widths) if on_colours else 0
 
@@ -147,9 +150,10 @@ class GraphTask(Task):
         return self.rounded("dense", {"nodes": nodes})
 
     def rounded(self, form: str, dims: Dims) -> Dims:
-        """A dense bucket holds any graph up to its size. That is even, since an odd one doubles TensorRT's layers.
+        """Round a shape up to that of a bucket.
 
-        Colours come in whole vectors, since a product over a part of one takes longer.
+        A dense bucket holds any graph of up to its number of nodes. That number is even, since an odd one doubles
+        TensorRT's layers. Colours are rounded up to whole vectors, since a product over part of a vector takes longer.
         """
         if form != "dense":
             return {axis: size + -size % _VECTOR * (axis != "nodes") for axis, size in dims.items()}

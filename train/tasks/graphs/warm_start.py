@@ -1,4 +1,9 @@
-"""`train.start_from` for PPGN: new data has another vocabulary, so weights are matched by name and not by position."""
+"""`train.start_from` for PPGN. New data may have other labels, so weights are matched by name and not by position.
+
+New labels, classes and targets start fresh, and those that the new data lacks are dropped. Features keep the
+checkpoint's scaling. The head is rescaled to the new targets' mean and deviation, so the first answers are the
+checkpoint's.
+"""
 
 import dataclasses
 import warnings
@@ -21,7 +26,7 @@ _ANOTHER_QUANTITY = 10
 def scaled_alike(new: GraphEncoding, old: GraphEncoding) -> GraphEncoding:
     """The new data's vocabulary, with features scaled as the old weights expect them."""
     if new.style != old.style:
-        raise InputError(f"it has the encoding {old.style!r}; set data.encoding to that")
+        raise InputError(f"it has the encoding {old.style!r}; set data.encoding to the same")
     kept = {}
     for name in ("node_features", "edge_features"):
         ours, theirs = getattr(new, name), getattr(old, name)
@@ -80,7 +85,7 @@ def _matched(old: Tensor, old_names: Sequence[str], fresh: Tensor, names: Sequen
 
 
 def _rescaling(old: GraphCodec, new: GraphCodec) -> tuple[Tensor, Tensor]:
-    """For each old output, the gain and shift under which the new scaling gives the answers that it gave."""
+    """For each old output, the gain and shift that keep its answers unchanged under the new target scaling."""
     gain, shift = np.ones(len(old.output_names)), np.zeros(len(old.output_names))
     for k, name in enumerate(old.output_names):
         if name in new.output_names:
@@ -91,6 +96,6 @@ def _rescaling(old: GraphCodec, new: GraphCodec) -> tuple[Tensor, Tensor]:
 
 
 def _scaling(codec: GraphCodec, output: int) -> tuple[float, float]:
-    """The deviation and the mean. What an additive target's sum over labels leaves has the mean 0."""
+    """An output's deviation and mean. For an additive target, the part that the network learns has the mean 0."""
     mean, per_label = codec.offsets
     return np.broadcast_to(codec.scale, mean.shape)[output], 0.0 if per_label[output].any() else mean[output]

@@ -10,7 +10,7 @@ _LIMB = 3  # A branch with fewer joints, such as a thumb, stays with its parent.
 def body_parts(skeleton: Skeleton) -> list[list[int]]:
     """A factor for each limb, the spine and the head, with the joint that it hangs from; and one for the whole body.
 
-    The FGNN paper's own factors are in a supplement that was not at hand, so these are graphkiln's choice.
+    These factors are graphkiln's choice, not the FGNN paper's.
     """
     parents, size = skeleton.parents, np.ones(len(skeleton.parents), int)
     for joint in range(len(parents) - 1, 0, -1):

@@ -48,7 +48,7 @@ class Recordings:
     protocol: str  # cmu, h36m or bvh.
     skeleton: Skeleton
     frame_seconds: float
-    stride: int  # The files' frames in one of the model's.
+    stride: int  # The model takes every stride-th frame of a file.
     takes: list[Take]
 
     def test_windows(self, past: int, future: int, *, every: bool = False) -> Iterator[tuple[str, np.ndarray]]:

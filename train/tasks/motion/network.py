@@ -55,7 +55,7 @@ class Forecaster(Network):
 
 
 class Forecasters(Network):
-    """The mean of several. In training it gives each one's output, (members, B, ...), so that each learns by itself."""
+    """The mean of several forecasters. In training it gives all outputs, (members, B, ...), so each learns alone."""
 
     def __init__(self, members: Sequence[Forecaster]) -> None:
         super().__init__()

@@ -32,8 +32,8 @@ from graphkiln.train.tasks.motion.body_parts import body_parts, bones, mirror_pa
 from graphkiln.train.tasks.motion.data import Recordings, read_recordings
 from graphkiln.train.tasks.motion.network import Forecaster, Forecasters
 
-_MOST_WINDOWS = 256  # To check or to compare on. Each is large.
-_ANGLE_WEIGHT = 0.2  # Of a radian's error in the loss, against a position error of one deviation.
+_MOST_WINDOWS = 256  # For a parity check or a comparison. Each window is large.
+_ANGLE_WEIGHT = 0.2  # The weight of the rotations' error in the loss. The positions' error has the weight 1.
 
 
 @dataclass(frozen=True)
@@ -43,10 +43,10 @@ class MotionData:
     mirror: bool = True  # Train on mirror images too, if the skeleton is symmetric.
     speeds: tuple[float, ...] = (0.8, 0.9, 1.0, 1.1, 1.25)  # Each take is played at these.
     validation: float = 0.1  # Without validation takes, this share at the end of each long take is held out.
-    # A few takes are soon memorised, so windows are varied in three ways. Each way takes half of them.
+    # A few takes are soon memorised, so windows are varied in three ways. Each applies to a random half of them.
     blend: float = 0.5  # Each window is mixed with another, by a share of up to this.
-    amplitude: float = 0.3  # Its motion about its own mean pose grows or shrinks by up to this share.
-    posture: float = 0.3  # It leans towards or away from a random pose, by a normal share of this deviation.
+    amplitude: float = 0.3  # A window's motion about its mean pose grows or shrinks by up to this share.
+    posture: float = 0.3  # A window leans towards or away from a random pose, by a share with this deviation.
     windows_per_epoch: int = 6400
 
     def __post_init__(self) -> None:
@@ -71,7 +71,7 @@ class _Windows:
 
     poses: Tensor
     starts: np.ndarray
-    chances: np.ndarray  # Of each start.
+    chances: np.ndarray  # The probability of drawing each start.
     data: MotionData
     batch_size: int
 
@@ -171,7 +171,7 @@ class MotionTask(Task):
         return Experiment(task, batches, {"validation": validation}, identity, Splits(seen=seen))
 
     def loss(self, network: Network, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The mean distance of the joints, which is the measure, and a little of the same for their rotations."""
+        """The joints' mean position error, which evaluation reports, plus a small share of their rotation error."""
         output = network(self.with_structure(batch.inputs))
         angle, position = (output - batch.targets).unflatten(-1, (2, 3)).norm(dim=-1).flatten(0, -2).mean(dim=0)
         turn, reach = np.mean(self.deviation, axis=0)[[0, 3]]
@@ -256,7 +256,9 @@ class MotionTask(Task):
             self.codec.skeleton.require_alike(found.skeleton)
         stride = found.stride * self.codec.frame_seconds / found.frame_seconds
         if abs(stride - round(stride)) > RATE_TOLERANCE * stride:
-            raise InputError(f"{path} has another frame rate than the model's {1 / self.codec.frame_seconds:.4g}")
+            raise InputError(
+                f"{path} has a frame rate that is no multiple of the model's {1 / self.codec.frame_seconds:.4g}"
+            )
         return dataclasses.replace(found, stride=round(stride))
 
 

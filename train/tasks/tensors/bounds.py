@@ -1,4 +1,4 @@
-"""Finds which inputs are indices, and into what, by asking the module: PyTorch refuses an index that is too large."""
+"""Finds which inputs are indices, and their bounds. It tries the module, since PyTorch refuses too large an index."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from graphkiln.runtime.tasks.modules.codec import Arguments, TensorCodec
 from graphkiln.runtime.tasks.modules.leaves import LARGEST_WHOLE, Bound, Leaf
 from graphkiln.train.tasks.tensors.network import TensorModule, tensors_of
 
-_MOST_CHANNELS = 16  # That have a bound each.
+_MOST_CHANNELS = 16  # Up to this many channels get a bound each. A wider input gets one for all.
 _MOST_ITEMS = 3
 _NONE = Bound("", LARGEST_WHOLE + 1)
 
@@ -24,7 +24,7 @@ def _bounded(network: TensorModule, items: Sequence[Arguments], k: int, leaf: Le
     arrays = [item.arrays[k] for item in items if item.arrays[k].size]
     if leaf.dtype == "bool" or leaf.infinite or any((x % 1 != 0).any() for x in arrays):
         return leaf
-    # Items in which the sizes differ from each other tell them apart.
+    # Prefer items whose sizes all differ, since those show which size a bound follows.
     shapes = {tuple(item.sizes.values()): item for item in items if item.arrays[k].size}
     tried = [shapes[sizes] for sizes in sorted(shapes, key=lambda sizes: (-len(set(sizes)), sizes))[:_MOST_ITEMS]]
     if _first_refused(network, tried[0], k, slice(None)) is None:
@@ -35,14 +35,14 @@ def _bounded(network: TensorModule, items: Sequence[Arguments], k: int, leaf: Le
         fitting = (Bound(axis, ends[0] - Bound(axis, 0).at(tried[0].sizes)) for axis in [*network.codec.axes, ""])
         found = [bound for bound in fitting if [bound.at(item.sizes) for item in tried] == ends]
         bounds.append(min(found, key=lambda bound: abs(bound.offset), default=_NONE))
-    # A bound that goes with a size is that of x[-n]. Then only x[-1] is valid for every item.
+    # A lower bound that varies with a size comes from x[-n]. Then -1 is the only negative index that is always valid.
     low, *others = {_first_refused(network, item, k, slice(None), -1) for item in tried}
     least = min(-1 if others else -LARGEST_WHOLE if low is None else 1 - low, *(int(x.min()) for x in arrays))
     return replace(leaf, bounds=tuple(bounds if len(set(bounds)) > 1 else bounds[:1]), least=least)
 
 
 def _first_refused(network: TensorModule, item: Arguments, k: int, channel: int | slice, sign: int = 1) -> int | None:
-    """The least number past the item's own on which the module fails, with sign times it all along that channel."""
+    """The least number above the item's values at which the module fails, if `sign` times it fills that channel."""
     leaf = network.codec.inputs[k]
     rows = leaf.as_rows(tensors_of(item)[k], item.sizes).clone()
     limits = None if rows.is_floating_point() else torch.iinfo(rows.dtype)

@@ -11,21 +11,21 @@ from graphkiln.runtime.tasks.modules.leaves import LARGEST_WHOLE, Leaf
 from graphkiln.runtime.tasks.tensors import Dims
 from graphkiln.train.tasks.tensors.network import TensorModule, tensors_of
 
-_ENOUGH_ROWS = 32  # For each channel to have statistics of its own.
+_ENOUGH_ROWS = 32  # With fewer rows, all channels share their statistics.
 _DRAWS = 20
-_RARE = 0.05  # The least chance of each value of a flag, so that every channel is woken.
+_RARE = 0.05  # The least chance of each value of a flag, so that both values occur.
 
 
 @dataclass(frozen=True, eq=False)
 class _Numbers:
-    """Rows of them. The mean and the deviation are of each channel."""
+    """Statistics of rows of numbers. Each channel has a mean and a deviation."""
 
     mean: np.ndarray
     deviation: np.ndarray
     low: float
     high: float
     whole: bool
-    infinite: float  # The one that is there, or 0.
+    infinite: float  # The infinity that occurs among the numbers, or 0 if none does.
 
     @classmethod
     def like(cls, rows: np.ndarray, everywhere: np.ndarray) -> "_Numbers":
@@ -37,7 +37,7 @@ class _Numbers:
         pooled = None if len(rows) < _ENOUGH_ROWS else 0
         mean, deviation = (_rounded(x) for x in (own.mean(pooled), own.std(pooled)))
         low, high, whole = values.min(), values.max(), not (values % 1).any()
-        if not whole:  # Only the signs are kept, and whether they are shares.
+        if not whole:  # Keep only the numbers' sign, and whether they all lie between 0 and 1.
             low, high = 0 if low >= 0 else -np.inf, 0 if high <= 0 else 1 if high <= 1 and low >= 0 else np.inf
             deviation = np.where(deviation > 0, deviation, 0.1 * np.abs(values).mean())
         return cls(mean, deviation, low, high, whole, 0 if finite.all() else rows[~finite][0])
@@ -55,7 +55,7 @@ class _Numbers:
 
 
 class Inventor:
-    """Of one input. A matrix on pairs keeps its symmetry, and its diagonal is drawn apart."""
+    """Invents values for one input. A matrix on pairs keeps its symmetry, and its diagonal is drawn separately."""
 
     def __init__(self, leaf: Leaf, arrays: Sequence[np.ndarray], sizes: Sequence[Dims]) -> None:
         values = [leaf.as_rows(x, own).astype(float) for x, own in zip(arrays, sizes, strict=True)]
@@ -85,7 +85,7 @@ class Inventor:
 
 
 def drawing(network: TensorModule, items: Sequence[Arguments]) -> Callable[[Dims, np.random.Generator], Arguments]:
-    """It draws again if the module's answer is not finite, as after a division by a node's degree."""
+    """A function that invents an item. It tries again if the module's answer is not finite, as after dividing by 0."""
     known = [item.sizes for item in items]
     inventors = [
         Inventor(leaf, [item.arrays[k] for item in items], known) for k, leaf in enumerate(network.codec.inputs)

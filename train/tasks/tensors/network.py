@@ -21,7 +21,7 @@ class TensorModule(OwnModule):
         self.codec = codec
         sizes = [item.sizes for item in items]
         self.smallest = {axis: min(own[axis] for own in sizes) for axis in codec.axes}
-        # For each input that holds whole numbers: the least of them, and the most that each channel has had.
+        # For each input of whole numbers: the least of them, and the largest value that every channel has reached.
         self.whole: dict[str, tuple[int, int]] = {}
         for k, leaf in enumerate(codec.inputs):
             rows = np.vstack([leaf.as_rows(x.arrays[k], x.sizes).reshape(-1, leaf.spec.type.width) for x in items[:64]])
@@ -30,7 +30,7 @@ class TensorModule(OwnModule):
                 self.whole[f"input{k}"] = least, int(rows.max(0, initial=least).min())
 
     def trace(self, inputs: Mapping[str, Tensor]) -> tuple[Tensor, list[Tensor]]:
-        """It takes one item, unpadded."""
+        """Run the module on one unpadded item."""
         codec, sizes, tensors = self.codec, self.sizes(inputs), []
         for name, leaf in zip(codec.program_inputs, codec.inputs, strict=True):
             dtype = self.dtype if (leaf.dtype, self.dtype) == ("float32", torch.float64) else getattr(torch, leaf.dtype)
@@ -50,7 +50,7 @@ class TensorModule(OwnModule):
 
 
 def arguments(codec: TensorCodec, tensors: Sequence[Tensor], sizes: Dims) -> tuple[list[Any], dict[str, Any]]:
-    """Only while it is traced does a tensor stand for a Python number."""
+    """The arguments of `forward`. A Python number is passed as a tensor only while the module is traced."""
     traced = RECORDER.get() or torch.compiler.is_exporting()
     leaves = [x.item() if leaf.number and not traced else x for leaf, x in zip(codec.inputs, tensors, strict=True)]
     named = list(built(codec.takes, leaves, sizes).items())

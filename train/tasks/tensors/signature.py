@@ -21,7 +21,11 @@ _CONSTANTS = type(None), bool, int, float, str
 
 
 def read_signature(module: nn.Module, examples: Sequence[Any]) -> tuple[TensorCodec, list[Arguments]]:
-    """The outputs have the first example's shapes. Raising finds which of their axes are sizes."""
+    """The module's codec, and the examples as items.
+
+    The outputs get the first example's shapes. Which of their axes vary is found later, when export captures the
+    module.
+    """
     bound = []
     for k, example in enumerate(examples):
         with located(f"example {k}"):
@@ -36,7 +40,7 @@ def read_signature(module: nn.Module, examples: Sequence[Any]) -> tuple[TensorCo
     for k, (named, _) in enumerate(bound):
         with located(f"example {k}"):
             items.append(codec.accept(named))
-    for k, item in reversed(list(enumerate(items))):  # With its own checks, which only the examples have to pass.
+    for k, item in reversed(list(enumerate(items))):  # Only the examples must pass the module's own checks.
         with located(f"example {k}"), explained("the module"):
             args, kwargs = arguments(codec, tensors_of(item), item.sizes)
             returned = module(*args, **kwargs)
@@ -60,7 +64,11 @@ def _bound(module: nn.Module, example: Any) -> tuple[dict[str, Any], int]:
 
 
 def _leaves(seen: list[tuple[Tree, list[Any]]]) -> tuple[Leaf, ...]:
-    """Each end of the tree comes with its name and its value in each example. It is left saying what it is."""
+    """Describe the tensors among the arguments.
+
+    `seen` has each end of the arguments' tree, with its value in each example. Each end is marked in place as a size, a
+    constant or a tensor.
+    """
     found = [(end, end.pop("name"), values) for end, values in seen]
     arrays = {name: _arrays(name, values) for _, name, values in found if type(values[0]) not in _CONSTANTS}
     sizes = _named([list(zip(*(x.shape for x in own), strict=True)) for own in arrays.values()])
@@ -132,7 +140,10 @@ def _giving(codec: TensorCodec, returned: Any) -> TensorCodec:
 
 
 def guessed_sizes(codec: TensorCodec) -> Iterator[TensorCodec]:
-    """Examples of one shape show no size, but the kernels are quickest along one. The likeliest comes first."""
+    """Guess which axis is the nodes, likeliest first.
+
+    Examples that all have one shape do not show it, but the kernels are quickest along such an axis.
+    """
     counts = {n: max(leaf.axes.count(n) for leaf in codec.inputs) for leaf in codec.inputs for n in leaf.axes}
     for length in sorted(counts.keys() - {1}, key=lambda n: (-counts[n], -int(n)))[:3]:
         dims = [tuple(("nodes",) if dim == (length,) else dim for dim in leaf.dims) for leaf in codec.inputs]

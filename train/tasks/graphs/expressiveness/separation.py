@@ -1,4 +1,8 @@
-"""Which pairs of graphs a test or a network tells apart."""
+"""`graphkiln distinguish`: which pairs of graphs a Weisfeiler-Lehman (WL) test or a network tells apart.
+
+A network runs in float64. Renumbering a graph's nodes changes its outputs only by rounding, which measures the noise.
+Two graphs count as different only if their outputs differ by far more than that noise.
+"""
 
 import math
 from collections.abc import Sequence
@@ -61,7 +65,7 @@ def distinguish(file: Path, test: str, options: ReadOptions, *, all_pairs: bool,
 
 
 def _by_test(test: str, records: Sequence[Record]) -> list[tuple[int, list[int]]]:
-    """Each graph with the later ones that are not told from it."""
+    """For each graph, the later graphs that the test cannot tell from it."""
     with located(records[0].place):
         classes = equivalence_classes([record.item for record in records], test)
     return [(first, members[k + 1 :]) for members in classes for k, first in enumerate(members)]
