@@ -37,7 +37,7 @@ class Checkpoint:
     network: Network
     training: dict[str, Any] = dataclasses.field(default_factory=dict)
     splits: Splits | None = None
-    readings: Readings | None = None  # By the RDKit that it was first stored with.
+    readings: Readings | None = None  # How RDKit read some test molecules, when this was first stored.
 
 
 def write_tensors(file: Path, tensors: dict[str, Tensor]) -> None:
@@ -91,7 +91,7 @@ def read_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
 
 
 def read_task(path: Path) -> Task:
-    """It needs no network, and so serves the bundle of a user's module too."""
+    """Read the task without building its network, so that this works for the bundle of a user's module too."""
     return _open(path)[0]
 
 

@@ -42,9 +42,10 @@ def evaluate(
     source: Path | None = None,
     gating: bool = False,
 ) -> Evaluation:
-    """`source` is the checkpoint of a bundle, which knows the items that it was trained on.
+    """Score the checkpoint or bundle at `path`.
 
-    With `gating` the scores decide a release, so data that may well be the training data is refused.
+    `source` is the checkpoint that a bundle was exported from, which knows the training items. With `gating` the scores
+    decide a release, so data that may well be the training data is refused.
     """
     task, splits = read_task(path), read_splits(source or path)
     if source and weights_hash(source) != weights_hash(path):
@@ -80,7 +81,7 @@ def evaluate(
 
 
 def doubt_all(path: Path, data: Path | None, splits: Splits, items: int, *, gating: bool) -> None:
-    """No training item was found in the data. That proves something only where their digests are at hand."""
+    """Warn or refuse if no training item was found in the data, but the record is too weak to rule them out."""
     if not (seen := splits.seen):
         doubt = f"{path} is from a release that kept no record of its training items, so {data} may hold them"
         trained_on = read_manifest(_folder(path), "checkpoint", CheckpointManifest, check=False)[0].training.get("data")
@@ -98,7 +99,7 @@ def doubt_all(path: Path, data: Path | None, splits: Splits, items: int, *, gati
 
 
 def _chosen_by(splits: Splits | None, split: str | None) -> object:
-    """Two splits of one data set may have the same size, and other items."""
+    """What identifies a split's items. Its size is not enough, since two splits of one size may differ."""
     return getattr(splits, "seen" if split == "unseen" else split or "all", None)
 
 
@@ -107,5 +108,5 @@ def weights_hash(path: Path) -> str:
 
 
 def _folder(path: Path) -> Path:
-    """Of the checkpoint."""
+    """The checkpoint's folder, which may be inside a bundle."""
     return path / CHECKPOINT if kind_of(path) == "bundle" else path

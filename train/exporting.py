@@ -26,13 +26,13 @@ class Shapes(ABC):
         return dims
 
     def grown(self, form: str, dims: Dims) -> Dims | None:
-        """The shape for like items of the next size, if items come in all sizes."""
+        """The shape for similar items of the next larger size. None if items do not come in all sizes."""
         return None
 
 
 class Cases(ABC):
-    invented_numbers: ClassVar[float] = np.inf  # In all the invented cases that are stored, if each may be large.
-    fewest_for_a_spread: ClassVar[int] = 1  # Of real items.
+    invented_numbers: ClassVar[float] = np.inf  # The most numbers that all stored invented cases may hold.
+    fewest_for_a_spread: ClassVar[int] = 1  # The real items needed to measure the outputs' spread.
     data_holds_items: ClassVar[bool] = True  # A decoder's `--data` is its code, and it draws its own words.
 
     @abstractmethod
@@ -48,5 +48,8 @@ class Cases(ABC):
         """Named items that probe the encoder's corners and the limits of `shapes`."""
 
     def golden(self, network: Any, cases: list[Case], steady: list[bool], *, extend: bool) -> list[Case]:
-        """The cases to check. A decoder holds those that are not `steady` to less, and may `extend` them by rounds."""
+        """Choose the cases to check: by default, the `steady` ones.
+
+        A decoder keeps the others too, under a looser criterion. With `extend`, it adds cases of a single round.
+        """
         return [case for case, kept in zip(cases, steady, strict=True) if kept]

@@ -16,7 +16,7 @@ from graphkiln.train.evaluation import doubt_all, weights_hash
 from graphkiln.train.tasks.graphs.task import GraphTask
 
 _FEWEST = 10
-_DRAWN = 2000  # By a task that makes its own items, as a decoder does.
+_DRAWN = 2000  # The items to draw, for a task that makes its own, as a decoder does.
 
 
 def read_for_both(

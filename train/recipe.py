@@ -73,7 +73,7 @@ def load_recipe(name: str | Path, changes: Mapping[str, Any]) -> Recipe:
 
 
 def _read(name: str | Path) -> list[_RecipeFile]:
-    """The recipe, after those that it is based on."""
+    """The chain of recipes, from the first base to the named recipe itself."""
     file = built_in_recipes().get(str(name), Path(name))
     if not file.is_file():
         raise InputError(f"{unknown('recipe', str(name), built_in_recipes())}, or give a TOML file")

@@ -27,7 +27,7 @@ Predict: TypeAlias = Callable[[Sequence[Record]], list[np.ndarray]]
 
 
 class Stream(IntEnum):
-    """Training draws from the seeds (seed, epoch). This third entry keeps every other draw apart from those."""
+    """Training seeds its draws with (seed, epoch). Other draws add one of these as a third entry, to stay apart."""
 
     VALIDATION, TEST, EXAMPLES, EVALUATION = 1, 2, 3, 4
 
@@ -42,7 +42,7 @@ class Experiment:
     fingerprint: str  # Of the data, so that a resumed run can tell that it is the same.
     splits: Splits | None = None
     watch_test: bool = False  # Score the test items after every epoch too, for cross-validation.
-    learner: Callable[[], Network] | None = None  # What is trained, if that is not `task.network()` until `finished`.
+    learner: Callable[[], Network] | None = None  # Makes the network to train, if not `task.network()`.
 
 
 @dataclass(frozen=True)
@@ -56,14 +56,15 @@ class Score:
 
 @dataclass(frozen=True)
 class Task(Shapes, Cases):
-    """A frozen dataclass, stored as JSON in the checkpoint."""
+    """One kind of problem: its network, data, loss and scores. The checkpoint stores its fields as JSON."""
 
     name: ClassVar[str]
     ModelSettings: ClassVar[type[Any]]  # A recipe's [model].
     DataSettings: ClassVar[type[Any]]  # A recipe's [data].
     EvaluationSettings: ClassVar[type[Any]]  # What `evaluate --set` takes.
-    module_settings: ClassVar[dict[str, Any]] = {}  # Those that stand in for the [model] of a user's module.
-    # The validation scores whose lowest chooses the epoch, or with "-" whose highest; if none, the last is kept.
+    module_settings: ClassVar[dict[str, Any]] = {}  # These stand in for [model] when the network is a user's module.
+    # The validation scores that choose the epoch to keep. The lowest wins, or the highest if the name starts with "-".
+    # Later scores break ties. With no scores, the last epoch is kept.
     selection: ClassVar[tuple[str, ...]] = ("loss",)
 
     @property
@@ -111,7 +112,7 @@ class Task(Shapes, Cases):
 
     @classmethod
     def best_epoch(cls, history: Sequence[dict[str, float]]) -> int:
-        """Counted from 1. A score that the validation items leave undefined has no say."""
+        """The epoch to keep, counted from 1. A score that is undefined on the validation items is ignored."""
         signs = {f"validation_{name.lstrip('-')}": -1 if name.startswith("-") else 1 for name in cls.selection}
         ranks = [[sign * epoch.get(name, 0) for name, sign in signs.items()] for epoch in history]
         return ranks.index(min(ranks)) + 1 if signs else len(history)
@@ -127,7 +128,7 @@ class Task(Shapes, Cases):
         return self.examples(path, options, count)
 
     def unseen(self, records: list[Record], splits: Splits) -> list[Record]:
-        """Those of them that training has not learnt from."""
+        """The records that training has not learnt from."""
         return choose_split(records, splits, "auto")[1]
 
     # A structure that is no part of the checkpoint.
@@ -141,7 +142,7 @@ class Task(Shapes, Cases):
         return self
 
     def storable(self) -> Self:
-        """The task as a checkpoint holds it: without that structure."""
+        """The task as a checkpoint holds it, without the structure that `bind` or `adopt` added."""
         return self
 
 
@@ -151,7 +152,7 @@ def task_class(name: object) -> type[Task]:
 
 
 def seen_by(start_from: str) -> Seen:
-    """What the weights that a run starts from have learnt."""
+    """The items that the checkpoint `start_from` has already learnt from."""
     splits = read_splits(Path(start_from)) if start_from else None
     return (splits and splits.seen) or Seen()
 

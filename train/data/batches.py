@@ -17,7 +17,8 @@ from graphkiln.runtime.tasks.codec import Codec
 from graphkiln.runtime.tasks.tensors import Dims, Layout, Tensors, corner, cover, dims_of, pad
 from graphkiln.train.data.memo import once
 
-# In the unit of Task.cost: the padding that costs as much as one more pass, and the most that a pass may hold.
+# A pass is one forward and backward run, on some of a step's items. Each pair below is in the unit of Task.cost:
+# the amount of padding that costs as much as another pass, and the most that a pass may hold.
 _CPU_PASS = 2e8, 2e10
 _GPU_PASS = 1e10, 5e10  # Launching a pass's kernels takes as long as it does on a CPU, and padding is far cheaper.
 
@@ -42,7 +43,7 @@ class Batch:
         return dataclasses.replace(self, inputs=inputs, targets=self.targets.to(device, non_blocking=queued))
 
     def part(self, own: slice) -> "Batch":
-        """Some of the items. A tensor of one row among several items is a structure that they share."""
+        """Select some of the items. A tensor with a batch size of 1 is shared by all items, and is kept whole."""
         size = len(self.targets)
         return Batch({name: x[own] if len(x) == size else x for name, x in self.inputs.items()}, self.targets[own])
 
@@ -86,7 +87,7 @@ class Collator:
         return self.codec.convert(self.codec.encode(self.codec.accept(item)), self.form)
 
     def passes(self, examples: Sequence[Example]) -> list[Batch]:
-        """From the largest down, an item joins the open pass unless its padding costs more than a new one."""
+        """Group items, largest first. An item starts a new pass if padding it would cost more than that pass."""
         costs = [self.cost(self.form, example.dims) for example in examples]
         groups: list[list[Example]] = []
         most_waste, largest = _GPU_PASS if self.for_gpu else _CPU_PASS
@@ -125,7 +126,7 @@ class Shuffled:
         return math.ceil(len(self.examples) / self.batch_size)
 
     def positions(self, rng: np.random.Generator) -> list[np.ndarray]:
-        """Of each step's examples."""
+        """For each step of an epoch, the positions of its examples."""
         return np.array_split(rng.permutation(len(self.examples)), self.steps)
 
     def epoch(self, rng: np.random.Generator) -> Iterator[list[Batch]]:
@@ -134,7 +135,7 @@ class Shuffled:
 
 
 def structure_inputs(tables: Tensors) -> dict[str, Tensor]:
-    """One structure for all items: a batch dimension of 1, and no mask that hides nothing."""
+    """Tables that all items share, as tensors with a batch size of 1. Masks that hide nothing are left out."""
     return {
         name: torch.from_numpy(table if table.dtype.kind == "i" else table.astype(np.float32))[None]
         for name, table in tables.items()

@@ -1,4 +1,4 @@
-"""Hashes by which items are known again."""
+"""Hashes that recognise an item when it turns up again, even in another file."""
 
 import dataclasses
 import hashlib
@@ -17,7 +17,7 @@ _ROUNDS = 3
 
 
 def content_hash(values: Iterable[Any]) -> bytes:
-    """Of the numbers and texts in items, arrays and tuples, in their order."""
+    """Hash the numbers and texts in items, arrays and tuples, in order."""
     digest = hashlib.sha256()
 
     def add(value: Any) -> None:

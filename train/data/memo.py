@@ -1,4 +1,4 @@
-"""What is worked out from a data set once, and serves each fold of a cross-validation."""
+"""A cache for work on a data set, so that the folds of a cross-validation do that work only once."""
 
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
@@ -19,7 +19,7 @@ def remembering() -> Iterator[None]:
 
 
 def once(owner: Any, name: str, make: Callable[[], T], given: Hashable = None) -> T:
-    """`make()`. While `remembering`, the last result for that very `owner` and `name` serves, if `given` is equal."""
+    """Call `make()`. Inside `remembering`, reuse the last result for this `owner` and `name` if `given` is equal."""
     if (kept := _KEPT.get()) is None:
         return make()
     entry = kept.get(key := (id(owner), name))

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from graphkiln.train.data.batches import Batch, Shuffled
 
-_MULTIPLE = 8  # Of every padded size, for the tensor cores.
-# A smaller shape is worth having if it costs at most this share of the last, and saves a step so much of Task.cost.
+_MULTIPLE = 8  # Every padded size is a multiple of this, which suits the tensor cores.
+# A smaller shape is added if it costs at most _SHARE of the next larger one, and saves _SAVING of Task.cost a step.
 _SHARE, _SAVING = 0.6, 3e9
 
 
@@ -19,11 +19,11 @@ _SHARE, _SAVING = 0.6, 3e9
 class Shape:
     inputs: dict[str, tuple[int, ...]]
     target: tuple[int, ...]
-    slots: int  # For its share of a batch.
+    slots: int  # The items in a pass. It is about as many as a batch has of this shape.
 
 
 class _Ragged:
-    """Arrays of one rank, end to end after a zero."""
+    """Arrays of one rank, stored end to end. A zero comes first, and all padding reads that zero."""
 
     def __init__(self, arrays: Sequence[np.ndarray], device: torch.device) -> None:
         dtype = np.float32 if arrays[0].dtype.kind == "f" else arrays[0].dtype
@@ -70,7 +70,7 @@ class Resident:
             self.shapes.append(Shape(inputs, tuple(target[: self._targets.sizes.shape[1]]), slots))
 
     def passes(self, items: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-        """Each one's shape and items. The largest item left chooses the shape, and the next largest fill it."""
+        """Yield each pass's shape and items. The largest item left chooses the shape, and the next largest fill it."""
         items = items[np.argsort(self._shape_of[items], kind="stable")]
         while len(items):
             slots = self.shapes[shape := self._shape_of[items[0]]].slots

@@ -1,8 +1,10 @@
 """Which items a model has learnt from, so that no score counts them.
 
-A checkpoint holds their digests. A bundle holds only a sketch, which shows that many items overlap with them, and
-next to nothing of any one: it has four bits an item, each item sets one, and then each bit is flipped with a
-probability of a quarter. That is randomised response, so one item changes the odds of any sketch by 3 at most.
+A checkpoint holds a hash of each item, called its digest. A bundle holds only a sketch. The sketch reveals whether a
+data set has many of the training items, but says next to nothing about any single one.
+
+A sketch has four bits for each item, and each item sets one bit. Then each bit is flipped with a probability of a
+quarter. This is randomised response: one item changes the odds of any sketch by a factor of 3 at most.
 """
 
 import hashlib
@@ -18,15 +20,15 @@ from graphkiln.runtime.readers.text.records import Record
 from graphkiln.train.data.digests import DIGEST, digests
 
 _BITS_AN_ITEM, _FLIPPED, _FALSE_ALARMS = 4, 0.25, 1e-3
-FEWEST_TO_NOTICE = 30  # Training items, which a sketch then shows nine times in ten.
+FEWEST_TO_NOTICE = 30  # A sketch notices this many training items in a data set nine times in ten.
 
 
 @dataclass(frozen=True)
 class Seen:
-    """Each text is an array in Base64."""
+    """The record of the items that a model has learnt from. Each string is an array in Base64."""
 
     learnt: str = ""  # The digests of the training and validation items.
-    tested: str = ""  # Those of test items that have a twin among them, each with its label.
+    tested: str = ""  # A hash of digest and label, for each test item whose digest is in `learnt` too.
     sketches: tuple[str, ...] = ()
 
     def with_items(self, learnt: Sequence[Any], tested: Sequence[Record] = ()) -> "Seen":
@@ -40,13 +42,14 @@ class Seen:
             return Seen(sketches=self.sketches)
         bits = np.zeros(8 * (8 + _BITS_AN_ITEM * len(known) // 8), bool)
         bits[known % np.uint64(len(bits))] = True
-        # Only one who has all the items can draw the same flips; and another export draws no new ones to average.
+        # The flips are seeded by all the items, so only someone who has them all can undo the flips.
+        # A second export repeats the same flips, so averaging several bundles reveals nothing more.
         secret = hashlib.shake_256(b"flips" + known.tobytes()).digest(len(bits))
         bits ^= np.frombuffer(secret, np.uint8) < 256 * _FLIPPED
         return Seen(sketches=(*self.sketches, _text(np.packbits(bits))))
 
     def unseen(self, records: Sequence[Record]) -> list[int]:
-        """The positions of those whose digest is not here. A test item stays one, though it has a twin."""
+        """The positions of the records that were not learnt. A test item is kept even if a training item equals it."""
         if not self.learnt:
             return list(range(len(records)))
         own = digests(record.item for record in records)
@@ -58,7 +61,7 @@ class Seen:
         return np.flatnonzero(kept).tolist()
 
     def may_overlap(self, records: Sequence[Record]) -> bool:
-        """Whether more of them meet a set bit of a sketch than chance allows."""
+        """Whether more of the records land on set bits of a sketch than chance would explain."""
         if not self.sketches:
             return False
         from scipy.special import bdtrc

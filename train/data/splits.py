@@ -23,7 +23,10 @@ SPLITS = "splits.json"
 
 @dataclass(frozen=True)
 class Splits:
-    """Positions in the data set that has this fingerprint; and the items themselves, to be known in any other."""
+    """The positions of each part's items, in the data set with this fingerprint.
+
+    In any other data set, `seen` recognises the training items.
+    """
 
     fingerprint: str = ""
     train: tuple[int, ...] = ()
@@ -36,13 +39,13 @@ class Splits:
 
 
 def read_splits(folder: Path) -> Splits | None:
-    """Of a checkpoint, or of the one inside a bundle."""
+    """Read the splits of a checkpoint, or of the checkpoint inside a bundle."""
     folder = folder / CHECKPOINT if kind_of(folder) == "bundle" else folder
     return listed_splits(folder, read_manifest(folder, "checkpoint", CheckpointManifest)[1])
 
 
 def listed_splits(folder: Path, files: Container[str]) -> Splits | None:
-    """Of a checkpoint whose manifest has been read, and has these `files`."""
+    """Read the splits of a checkpoint whose manifest lists these `files`."""
     return parse(Splits, json.loads((folder / SPLITS).read_bytes())) if SPLITS in files else None
 
 
@@ -70,7 +73,11 @@ def random_split(strata: Sequence[Any], validation: float, test: float, seed: in
 
 
 def choose_split(records: list[Record], splits: Splits | None, name: str) -> tuple[dict[str, Any], list[Record]]:
-    """The items to score, and a score's condition. For "auto": the held-out ones, or those that training never met."""
+    """The condition that labels a score, and the items to score.
+
+    "auto" takes the held-out items of the training data. From any other data it takes the items that training never
+    saw.
+    """
     known = splits is not None and splits.fingerprint == fingerprint(records)
     if name == "auto" and not (splits and known):
         condition, kept = leave_out_seen(records, splits)
@@ -85,7 +92,7 @@ def choose_split(records: list[Record], splits: Splits | None, name: str) -> tup
 
 
 def leave_out_seen(records: Sequence[Record], splits: Splits | None) -> tuple[dict[str, int], list[int]]:
-    """How many training has met, if any; and the positions of the others."""
+    """The number of records that training has seen, as a score's condition; and the positions of the other records."""
     if not (seen := splits and splits.seen):
         return {}, list(range(len(records)))
     remedy = "to score them anyway, pass --set split=all"
@@ -113,7 +120,7 @@ def with_targets(records: Iterable[Record], label: Callable[[Record], Any]) -> l
 
 
 def labelled(records: list[Record], path: Path | None) -> list[Record]:
-    """Those that have a target. It is an error if none has, and worth a warning if only some do."""
+    """The records that have a target. Raises an error if none has, and warns if only some do."""
     kept = [record for record in records if record.target is not None]
     if not kept:
         columns = f"; its columns are {', '.join(records[0].fields)}: choose with --target" if records[0].fields else ""

@@ -14,12 +14,16 @@ from graphkiln.train.loop.distributed import join, processes
 from graphkiln.train.settings import TrainSettings
 
 T = TypeVar("T")
-# It pauses when it has queued an epoch's work, and is then sent the seconds that it has spent waiting for other runs.
+# A run is a generator, which pauses once it has queued an epoch's work.
+# On resuming, it is sent the seconds that it spent waiting for other runs.
 Run: TypeAlias = Generator[None, float, T]
 
 
 def finish(runs: Sequence[Run[T]], settings: TrainSettings) -> list[T]:
-    """On a GPU each run has a stream, and another starts while there is memory for two more."""
+    """Take all runs to their end, and return their results.
+
+    On a GPU each run has its own CUDA stream. Another run starts whenever there is free memory for two more.
+    """
     join(device := choose_device(settings.device))
     together = device.type == "cuda" and processes() == 1
     waiting, going, results, size = list(range(len(runs))), dict[int, tuple[Any, float]](), {}, 0
@@ -61,7 +65,7 @@ def choose_device(name: str) -> torch.device:
 
 @contextmanager
 def _reproducible(settings: TrainSettings, device: torch.device) -> Iterator[None]:
-    """Give the caller's own generators and settings back afterwards."""
+    """Set the threads and deterministic kernels. Afterwards, restore these and the caller's random generators."""
     threads, deterministic = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
     warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
     memory: Any = torch.utils.deterministic

@@ -1,4 +1,9 @@
-"""Training under torchrun. Every process draws the same batches, and takes its share of each."""
+"""Training under torchrun. Every process draws the same batches, and takes its share of each.
+
+This is DistributedDataParallel, over Gloo on CPUs and NCCL on GPUs. The weights equal those of a single process up to
+rounding, unless the network has dropout. Only the first process writes. To resume on several machines, all of them must
+see the output's folder.
+"""
 
 import atexit
 import os
@@ -60,7 +65,7 @@ class Gradients:
             self.loss = DistributedDataParallel(self.loss, broadcast_buffers=False, find_unused_parameters=True)
 
     def accumulate(self, passes: Sequence[Batch]) -> Tensor:
-        """Returns the loss. A process that gets no item still takes part, with one that counts for nothing."""
+        """Return the loss. A process that gets no item must still take part, so it runs a pass with a weight of 0."""
         count, total = sum(len(batch.targets) for batch in passes), passes[0].targets.new_zeros((), dtype=torch.float)
         shares = [(share, len(share.targets) / count) for share in _shares(passes)] or [(passes[-1], 0.0)]
         for k, (batch, weight) in enumerate(shares, start=1):
@@ -76,7 +81,7 @@ class Gradients:
 
 
 def _shares(passes: Sequence[Batch]) -> Iterator[Batch]:
-    """Items are dealt in turn."""
+    """This process's share of each pass. Items are dealt to the processes in turn."""
     dealt = 0
     for batch in passes:
         own = slice((rank() - dealt) % processes(), None, processes())

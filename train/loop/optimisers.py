@@ -17,7 +17,7 @@ _QUINTIC, _ITERATIONS = (3.4445, -4.775, 2.0315), 5
 class Muon(torch.optim.Optimizer):
     """Jordan et al., 2024, with Nesterov momentum, in fp32 and with equal shapes batched.
 
-    PyTorch's own iterates in bf16. On a CPU without bf16 instructions, that took two thirds of a training step.
+    PyTorch's Muon iterates in bf16. On a CPU without bf16 instructions, that takes most of a training step.
     """
 
     def __init__(self, matrices: list[nn.Parameter], weight_decay: float) -> None:

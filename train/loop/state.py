@@ -61,5 +61,5 @@ class State:
 
 
 def with_split_seed(identity: dict[str, Any]) -> dict[str, Any]:
-    """A run that was started without a seed for its split used the training's."""
+    """Fill in `data.split_seed`. A run that recorded none drew its split with `train.seed`."""
     return {"data.split_seed": identity.get("train.seed")} | identity

@@ -31,9 +31,10 @@ def train(
     force: bool = False,
     report: Report = silent,
 ) -> Checkpoint:
-    """Train a built-in recipe or a TOML one, with `settings` changed, and keep the best epoch at `out`.
+    """Train a recipe, and write its best epoch to the checkpoint `out`.
 
-    Until then the run's state is in `OUT.partial`, from which `resume` goes on.
+    `recipe` is a built-in name or a TOML file, and `settings` changes its values. While the run lasts, its state is in
+    `OUT.partial`. `resume` goes on from there.
     """
     loaded, path = load_recipe(os.fspath(recipe), settings or {}), None if data is None else Path(data)
     check_target(Path(out), force=force or resume, folder=True, inputs=[recipe, data])
@@ -105,7 +106,7 @@ def _partial(out: Path) -> Path:
 
 
 def _identity(recipe: Recipe, experiment: Experiment) -> dict[str, Any]:
-    """All that decides the weights, as JSON values by dotted name. Where the run takes place does not count."""
+    """Everything that decides the weights, as JSON values by dotted name. The device and threads are left out."""
     sections = json.loads(json.dumps(dataclasses.asdict(recipe)))
     identity = {"task": sections.pop("task"), "data.fingerprint": experiment.fingerprint}
     identity |= {f"{name}.{key}": value for name, values in sections.items() for key, value in values.items()}

@@ -53,8 +53,11 @@ class Eager(Updates):
 
 
 class Replayed(Updates):
-    """The same steps, from data that stays on the device. Launching a small network's kernels takes far longer than
-    running them, so all that a pass reads or writes has a fixed address, and the pass is replayed."""
+    """The same steps as `Eager`, replayed as CUDA graphs on data that stays on the device.
+
+    Launching a small network's kernels takes far longer than running them, and a replay avoids that cost. It requires a
+    fixed address for everything that a pass reads or writes.
+    """
 
     batches: Shuffled
 
@@ -66,7 +69,7 @@ class Replayed(Updates):
             weight.grad = torch.zeros_like(weight)
         for optimiser in state.optimisers:
             optimiser.param_groups[0] |= {"lr": self.rate, "capturable": on_gpu}
-        # Each shape's order: the step's items, how many of them this pass has, and which.
+        # One tensor for each shape: the number of items in the step, the number in this pass, and their positions.
         self.orders = [torch.zeros(2 + shape.slots, dtype=torch.long, device=self.device) for shape in self.data.shapes]
         replay: Any = partial(_Replay, pool=torch.cuda.graph_pool_handle()) if on_gpu else lambda work: work
         self.passes = [replay(partial(self._pass, *each)) for each in zip(self.orders, self.data.shapes, strict=True)]
@@ -110,7 +113,10 @@ class Replayed(Updates):
 
 @dataclass
 class _Replay:
-    """The first call runs the work, so that the libraries and the optimisers set themselves up, and captures it."""
+    """Work that is captured as a CUDA graph on the first call, and replayed on later ones.
+
+    The first call runs the work before capturing it, so that the libraries and optimisers can set themselves up.
+    """
 
     work: Callable[[], None]
     pool: Any

@@ -1,1 +1,1 @@
-"""The PyTorch originals."""
+"""The networks in PyTorch. These are the originals that a bundle is checked against."""

@@ -13,11 +13,11 @@ from graphkiln.runtime.program.iterations import Iteration
 
 
 class Network(nn.Module, ABC):
-    iteration: ClassVar[type[Iteration] | None] = None  # The operator that is all of its program, if there is one.
+    iteration: ClassVar[type[Iteration] | None] = None  # Set if the whole network exports as this one operator.
 
     @property
     def amplifies_rounding(self) -> bool:
-        """Whether its own rounding may grow past the tolerance on some items. If not, export saves the time to look."""
+        """Whether float32 rounding may grow past the tolerance on some items. If not, export skips that search."""
         return True
 
     @abstractmethod
@@ -30,15 +30,15 @@ class Network(nn.Module, ABC):
 
     @property
     def own(self) -> nn.Module:
-        """The module by whose names its weights and its submodules are known."""
+        """The module that weights and submodules are named after. For a wrapper, this is the user's module."""
         return self
 
     def borrowed(self) -> AbstractContextManager[object]:
-        """While this lasts it may be run in any way, and afterwards it is as it was."""
+        """A context in which the network may be run in any way. Its state is restored afterwards."""
         return nullcontext()
 
     def finished(self) -> "Network":
-        """What a checkpoint holds of it, once it is trained."""
+        """The network to store in the checkpoint, once training has ended."""
         return self
 
     def frozen(self, dtype: torch.dtype = torch.float32) -> Self:
@@ -46,7 +46,7 @@ class Network(nn.Module, ABC):
         return copy.deepcopy(self).to(dtype).requires_grad_(False).eval()
 
     def lowered(self, dtype: torch.dtype) -> Self:
-        """The same, with its bulk layers in fp16 or bf16. Whatever works on their results follows them."""
+        """A copy for inference with its bulk layers in fp16 or bf16. Operations on their results use that type too."""
         network, bulk = self.frozen(), self.bulk_layers()
         for name in self.linear_layers(""):
             network.set_submodule(

@@ -1,4 +1,4 @@
-"""What a live network has that one rebuilt from its config and its weights would lack."""
+"""Finds what a network would lose if it were rebuilt from its config and weights, such as a hook."""
 
 import inspect
 from collections.abc import Iterator
@@ -47,7 +47,7 @@ def _overridden(module: nn.Module, stock: nn.Module) -> Iterator[str]:
 
 
 def _patched(name: str, method: object) -> bool:
-    """Replaced on the class itself, where the rebuilt network has it too, and another process will not."""
+    """Whether a method was replaced on its class. The rebuilt network has that patch; a new process would not."""
     runs = name in ("forward", "trace") or (name[0] == "_" and name[1] != "_" and not hasattr(nn.Module, name))
     home = method.__globals__.get("__name__", "") if inspect.isfunction(method) else "torch."
     return runs and not home.startswith(("graphkiln.", "torch."))

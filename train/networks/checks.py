@@ -1,6 +1,6 @@
-"""A module's checks on values, such as `assert torch.allclose(x, x.mT)`.
+"""Handles the checks that a user's module makes on values, such as `assert torch.allclose(x, x.mT)`.
 
-A bundle does not hold them. So on random and invented items, which they would refuse, each is made to pass.
+A bundle does not hold these checks. They would refuse random and invented items, so on those each is forced to pass.
 """
 
 import os
@@ -14,14 +14,15 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 Site: TypeAlias = tuple[tuple[str, int, int], ...]  # The user's frames, innermost first: file, line and instruction.
-Checks: TypeAlias = dict[Site, bool | None]  # The truth that passes each; or None for an `.item()` before one.
+# For each check, the truth value that passes it. None marks an `.item()` that feeds a check.
+Checks: TypeAlias = dict[Site, bool | None]
 TRUTHS = "__bool__", "is_nonzero", "allclose", "equal"
 _FOLDERS = Path(torch.__file__).parent, *(Path(__file__).parents[2] / name for name in ("runtime", "train", "export"))
 _LIBRARIES = tuple(f"{folder}{os.sep}" for folder in _FOLDERS)
 
 
 def run_from_here(function: Any, args: Any, kwargs: Any) -> Any:
-    """No frame above this one is the module's."""
+    """Call the module. This frame marks where the module's part of the stack begins."""
     return function(*args, **kwargs)
 
 
@@ -34,7 +35,7 @@ def is_users(frame: FrameType) -> bool:
 
 
 def line_of(frames: Site) -> str:
-    """The innermost that is in no installed package; or else the innermost."""
+    """Name the innermost line outside the installed packages, or else the innermost of all."""
     for file, line, _ in sorted(frames, key=lambda frame: "-packages" in frame[0]):
         return f"line {line} of {Path(file).name}"
     return ""

@@ -9,11 +9,11 @@ import torch
 
 P = ParamSpec("P")
 T = TypeVar("T")
-RECORDER = ContextVar[Any]("recorder", default=None)  # Set while a network is being raised.
+RECORDER = ContextVar[Any]("recorder", default=None)  # Set while export captures a network as a program.
 
 
 def operator(function: Callable[P, T]) -> Callable[P, T]:
-    """export/capture/parts.py has a rule of the same name."""
+    """Mark a function as one operator. export/capture/parts.py must have a rule of the same name."""
 
     @wraps(function)
     def marked(*args: P.args, **kwargs: P.kwargs) -> T:

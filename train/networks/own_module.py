@@ -30,15 +30,15 @@ class OwnModule(Network):
         super().__init__()
         self.module, self.layout, self.dtype = module, layout, torch.float32
         self.checks: Checks = {}
-        self.smallest: Dims = {}  # The sizes below which it is not served.
+        self.smallest: Dims = {}  # The bundle refuses an item below these sizes.
 
     def forward(self, inputs: Mapping[str, Tensor]) -> Tensor:
-        """The checks call it at other sizes and in float64, as its author may never have."""
+        """Parity calls the module at sizes, and in float64, that its author may never have tried. Explain failures."""
         sizes = self.sizes(inputs)
         if any(sizes[axis] < least for axis, least in self.smallest.items()):
             raise TooSmall("it is smaller than any item that the bundle serves")
         with explained(f"in {str(self.dtype).removeprefix('torch.')}, the module"):
-            if self.checks:  # They are made to pass only if they must be.
+            if self.checks:  # Try with the module's own checks first, and force them only if that fails.
                 (plain := copy.copy(self)).checks = {}
                 with suppress(Exception):
                     return plain.trace(inputs)[0]
@@ -57,7 +57,7 @@ class OwnModule(Network):
             return run_from_here(self.module, args, kwargs)
 
     def bulk_layers(self) -> list[str]:
-        return []  # In a program, any product with its weights is one.
+        return []  # None is named: in a program, any product with the module's weights is a bulk layer.
 
     @property
     def own(self) -> nn.Module:
@@ -76,7 +76,7 @@ class OwnModule(Network):
 
 
 class EncodedModule(OwnModule):
-    """One that takes what an encoding of ours makes, and gives one tensor."""
+    """A user's module that takes the tensors of one of graphkiln's encodings, and returns one tensor."""
 
     def __init__(self, module: nn.Module, layout: Layout, arguments: Arguments, output: TensorSpec) -> None:
         super().__init__(module, layout)
@@ -115,7 +115,7 @@ def explained(who: str) -> Iterator[None]:
 
 @contextmanager
 def borrowed(module: nn.Module) -> Iterator[None]:
-    """In evaluation mode. Afterwards each submodule has its own mode and buffers back, and loses what it has cached.
+    """Put the module in evaluation mode. Afterwards restore each submodule's mode and buffers, and drop new caches.
 
     A cache may hold tensors of a float64 run or of a trace, which would spoil the next call.
     """

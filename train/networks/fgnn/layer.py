@@ -2,6 +2,9 @@
 
 g_c = max over i in c of Q(t_ci) M([g_c, f_i])      variable to factor
 f_i = max over c of i of Q(t_ci) M([g_c, f_i])      factor to variable
+
+f_i are the features of variable i, and g_c those of factor c. M is an MLP. Q(t_ci) is a matrix that depends on the
+edge's features t_ci. This is section 3.1 of the paper.
 """
 
 from collections.abc import Sequence
@@ -75,7 +78,7 @@ class Message(nn.Module):
 
 
 class VariableToFactor(nn.ModuleList):
-    """Line 2, with one Message for each factor type."""
+    """Line 2 of Algorithm 1, with one Message for each factor type."""
 
     def forward(self, g: Sequence[Tensor], f: Tensor, structures: Sequence[Structure]) -> list[Tensor]:
         return [
@@ -85,7 +88,7 @@ class VariableToFactor(nn.ModuleList):
 
 
 class FactorToVariable(nn.ModuleList):
-    """Line 4, over the factors of all types. A variable in no factor gets 0."""
+    """Line 4 of Algorithm 1, over the factors of all types. A variable in no factor gets 0."""
 
     def __init__(self, messages: Sequence[Message], aggregate: Aggregate = "max") -> None:
         super().__init__(messages)

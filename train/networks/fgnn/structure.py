@@ -2,6 +2,11 @@
 
 A batch dimension of 1 means one structure for all items. `features` are each edge's t of Q(t); an edge type is a
 one-hot row.
+
+The padded tables need no scatter, which suits ONNX. There a message step is a gather, a product, a mask and a maximum.
+
+In shapes, B is the batch, F the factors, V the variables, E the edges and C the channels. A is the arity, which is the
+most variables in a factor. D is the degree, which is the most factors at a variable.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -41,11 +46,11 @@ class Structure:
         return take(g, self.factors) + f.unsqueeze(1)
 
     def regrouped(self, x: Tensor) -> Tensor:
-        """From by factor to by variable."""
+        """Reorder values on edges from the layout by factor to the layout by variable."""
         return take(x.flatten(1, 2), self.edges)
 
     def by_position(self, x: Tensor, matrices: Tensor) -> Tensor:
-        """As one product for each position. Broadcasting would copy the matrices for every item."""
+        """Multiply each edge by its position's matrix, in one product a position. Broadcasting would copy them."""
         products = x.transpose(0, 1).flatten(1, 2) @ matrices[: x.shape[1]]
         return products.unflatten(1, (x.shape[0], x.shape[2])).transpose(0, 1)
 
@@ -64,7 +69,7 @@ class Structure:
 
     @staticmethod
     def max_at_variables(messages: Sequence[Tensor], structures: Sequence[Any]) -> Tensor:
-        """Over all types. A variable in no factor gets 0."""
+        """Each variable's largest message, over all factor types. A variable in no factor gets 0."""
         if len(messages) == 1:
             return masked_max(messages[0], structures[0].factor_real)
         real = [torch.ones_like(s.factors) > 0 if s.factor_real is None else s.factor_real for s in structures]
@@ -79,7 +84,7 @@ def _short_first(index: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | N
 
 
 class EdgeList(Structure):
-    """One item's `edge_lists`, which is how a program has them. A value on edges is (1, E, C), with no padding."""
+    """One item's `edge_lists`, as an exported program has them. A value on edges is (1, E, C), with no padding."""
 
     def __init__(self, tables: Mapping[str, Tensor]) -> None:
         self.lists, self.factor, self.variable = tables, tables["edge_factor"], tables["edge_variable"]

@@ -2,6 +2,9 @@
 
 Channels never mix outside a linear layer. So networks laid side by side are one wider PPGN whose weights are
 block-diagonal, and every backend runs that as it would any other.
+
+The stored network outputs each member's answer. Parity is checked on those, and the runtime then takes their mean and
+spread.
 """
 
 import dataclasses
@@ -18,7 +21,7 @@ _QUIET_START = 0.1  # A factor on the first weights of the output layers.
 
 
 def resized(config: PPGNConfig, factor: float) -> PPGNConfig:
-    """That of `factor` such networks side by side."""
+    """The config of `factor` such networks side by side."""
     values = {field.name: getattr(config, field.name) for field in dataclasses.fields(PPGNConfig)}
     widths, hidden = (tuple(round(factor * w) for w in each) for each in (config.widths, config.head_widths))
     width = widths[0] if isinstance(config.width, int) else widths
@@ -40,7 +43,10 @@ class _WithExtras(nn.Linear):
 
 
 class Ensemble(Network):
-    """It gives (B, members, outputs + extras). A channel that is not `used` starts, and so stays, at weight 0."""
+    """The members as separate modules, for training. The output is (B, members, outputs + extras).
+
+    An input channel that is not `used` starts at weight 0. It gets no gradient, and so stays there.
+    """
 
     def __init__(self, config: PPGNConfig, members: int, used: Tensor, bias: Tensor, extras: int) -> None:
         super().__init__()
@@ -68,7 +74,7 @@ class Ensemble(Network):
         return []
 
     def finished(self) -> PPGN:
-        """Its outputs are each member's in turn, without the extras."""
+        """Join the members into one PPGN. Its outputs are each member's in turn, without the extras."""
         count = len(self.members)
         with torch.random.fork_rng(devices=[]):
             whole = PPGN(resized(self.config, count), self.channels, count * self.outputs)

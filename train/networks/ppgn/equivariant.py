@@ -1,4 +1,7 @@
-"""The general linear equivariant layer on pairs: Maron et al., "Invariant and Equivariant Graph Networks"."""
+"""The general linear equivariant layer on pairs: Maron et al., "Invariant and Equivariant Graph Networks".
+
+This is section 3.1 of the PPGN paper.
+"""
 
 import torch
 from torch import Tensor, nn

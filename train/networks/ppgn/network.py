@@ -20,7 +20,7 @@ from graphkiln.train.networks.ppgn.joined.pairs import JoinedPairs
 from graphkiln.train.networks.ppgn.pairs import ColourPairs, DensePairs, Pairs
 from graphkiln.train.networks.ppgn.triples import Triples
 
-# Above this many values in a block's output, training recomputes the block rather than keep its insides.
+# Above this many values in a block's output, training recomputes the block in the backward pass, to save memory.
 _TOO_MANY_TO_KEEP = 2e7
 PER = "graph", "node", "pair"
 INPUT_LAYERS = tuple(f"blocks.0.{name}" for name in ("m1.0", "m2.0", "m3.0", "m4_input", "equivariant"))
@@ -61,10 +61,11 @@ class Block(nn.Module):
 
 
 class PPGN(Network):
-    """Equation 6: blocks, the invariant layer h, and a head. With coordinates, the last channel is the distance.
+    """The network of the PPGN paper's equation 6: blocks, a pooling, and a head.
 
-    It answers `per` "graph", "node" or "pair". A node's head reads its diagonal entry and a pool of its row, and
-    that of the pair (i, j) reads the entries (i, j) and (j, i).
+    It answers `per` "graph", "node" or "pair". For a node, the head reads the node's diagonal entry and a pool of its
+    row. For the pair (i, j), it reads the entries (i, j) and (j, i). With coordinates, the last input channel is the
+    distance.
     """
 
     def __init__(self, config: PPGNConfig, channels: int, outputs: int, per: str = "graph") -> None:

@@ -1,6 +1,9 @@
 """How a PPGN block sees the node pairs of a batch: each one by itself, or by colour class.
 
 Either way features are rows, (B, rows, C), so the same block runs on both.
+
+A colour class is a set of pairs that have the same 2-FWL colour after t rounds. Such pairs have the same features after
+t blocks, whatever the weights, so one row serves them all.
 """
 
 from abc import ABC, abstractmethod
@@ -33,7 +36,7 @@ class Pairs(ABC):
 
     @abstractmethod
     def carry(self, x: Tensor) -> Tensor:
-        """Input rows as output rows."""
+        """Copy values from the block's input rows to its output rows."""
 
     @operator
     def pool(self, x: Tensor, how: Pooling, sum_scale: float) -> Tensor:
@@ -134,14 +137,14 @@ class ColourPairs(Pairs):
 def _channel_product(left: Tensor, right: Tensor) -> Tensor:
     """(B, n, n, C) twice -> (B, n n, C)"""
     if not left.requires_grad:
-        left, right = (x.permute(0, 3, 1, 2).contiguous() for x in (left, right))  # Or each matrix is copied apart.
+        left, right = (x.permute(0, 3, 1, 2).contiguous() for x in (left, right))  # Saves a copy of each matrix.
         return (left @ right).flatten(2).transpose(1, 2)
     left, right = (_Transpose.apply(x.flatten(1, 2)).unflatten(2, x.shape[1:3]) for x in (left, right))
     return _Transpose.apply((left @ right).flatten(2))
 
 
 class _Transpose(torch.autograd.Function):
-    """Copies both ways. A mere view would hand strided gradients to the products and ReLUs, which are slow on them."""
+    """Transposes by copying, in both directions. A view would give strided gradients, which slow the next kernels."""
 
     @staticmethod
     def forward(context: object, x: Tensor) -> Tensor:

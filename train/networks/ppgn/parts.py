@@ -1,6 +1,6 @@
 """PPGN's parts for a network of one's own. Each takes x (B, n, n, channels) and the node mask (B, n).
 
-None lets the padding change an answer, whatever the padding holds.
+The padding never changes an answer, whatever it holds.
 """
 
 import torch

@@ -18,7 +18,7 @@ MOST_LANES = 16  # Floats in a vector, if the CPU has so many.
 
 
 class Operation(IntEnum):
-    """Each is followed by the values that it reads, and then by those that it writes."""
+    """The comment on each operation lists the values that it reads, then a semicolon, then those that it writes."""
 
     LINEAR = 0  # x, the weights; y
     LINEAR_GRADIENT = 1  # x, the weights, y, dy; dx, each part's gradient of the weights
@@ -34,8 +34,8 @@ class Round(NamedTuple):
     """One round's tensors from `runtime.tasks.graphs.colours`, joined. Each graph counts its own rows from 0."""
 
     pairs: Tensor  # Where each graph starts in `index`, and where the last ends.
-    inputs: Tensor  # The same for the rows that the block reads,
-    outputs: Tensor  # and for those that it writes.
+    inputs: Tensor  # Where each graph starts among the rows that the block reads.
+    outputs: Tensor  # Where each graph starts among the rows that the block writes.
     colours: Tensor
     pick: Tensor
     size: Tensor
@@ -66,7 +66,7 @@ def library() -> ctypes.CDLL | None:
 
 @cache
 def _openmp() -> ctypes.CDLL | None:
-    """The one that PyTorch has loaded. Its threads spin between operations, so threads of our own would fight them."""
+    """The OpenMP that PyTorch has loaded. Its threads spin between operations, so threads of ours would fight them."""
     return process if hasattr(process := ctypes.CDLL(None), "GOMP_parallel") else None
 
 

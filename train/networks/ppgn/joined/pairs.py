@@ -11,7 +11,7 @@ from graphkiln.train.networks.mlp import MLP
 from graphkiln.train.networks.ppgn.joined.kernels import Operation, Round, run
 from graphkiln.train.networks.ppgn.pairs import Pairs
 
-_VECTOR = 16  # Floats.
+_VECTOR = 16  # Floats in a SIMD vector.
 _ROWS_A_PART = 1024
 
 
@@ -62,7 +62,7 @@ class JoinedPairs(Pairs):
 
     @cached_property
     def part(self) -> Tensor:
-        """Of each output row: twice its graph, plus 1 if it is off the diagonal."""
+        """For each output row: twice its graph's index, plus 1 if the row is off the diagonal."""
         return 2 * self.graph + (self.size[:, 0] == 0)
 
 
