@@ -17,44 +17,97 @@ from graphkiln.runtime.errors import InputError
 from graphkiln.runtime.readers.settings import reading
 from graphkiln.runtime.readers.text.records import ReadOptions
 
-BundlePath = Annotated[Path, Argument(metavar="BUNDLE", help="A folder that `export` wrote.")]
-StoredPath = Annotated[Path, Argument(metavar="PATH", help="A checkpoint or a bundle.")]
-CheckpointOut = Annotated[Path, Option(metavar="CKPT", help="The checkpoint folder to write.")]
+BundlePath = Annotated[Path, Argument(metavar="BUNDLE", help="A bundle: the folder that `export` wrote.")]
+StoredPath = Annotated[
+    Path, Argument(metavar="PATH", help="A checkpoint folder from `train`, or a bundle folder from `export`.")
+]
+CheckpointOut = Annotated[
+    Path, Option(metavar="CKPT", help="The folder to write. It becomes a checkpoint: the weights and their settings.")
+]
 Data = Annotated[
-    Path | None, Option(help="A data set (zip, folder or file); for a decoder, the code's .alist or .qc file.")
+    Path | None,
+    Option(
+        help="The data set: a file, a folder, a zip, or tu:NAME or qm9 to download. For a decoder, give the code's "
+        ".alist or .qc file."
+    ),
 ]
-Backend = Annotated[str, Option(help="Where to run. A named backend never falls back to another.")]
-Backends = Annotated[str, Option(help="One backend; or all that can run here, in each precision.")]
+Backend = Annotated[
+    str,
+    Option(
+        help="What runs the model, such as native-cpu. `graphkiln doctor` lists the backends, and auto chooses "
+        "one. A backend that you name is never replaced by another."
+    ),
+]
+Backends = Annotated[
+    str,
+    Option(
+        help="The backend to run, such as native-cpu. `graphkiln doctor` lists them. The value all runs every "
+        "backend that works here, in each precision."
+    ),
+]
 Precision = Annotated[
-    str | None, Option(help="One that the bundle holds; by default its first, or with --backend all, each.")
+    str | None,
+    Option(
+        help="The precision to use, such as fp32. The bundle must hold it. The default is the bundle's first, or "
+        "every one where a command runs all backends."
+    ),
 ]
-EngineDir = Annotated[Path | None, Option(help="Keep engines here, not in the bundle, which may then be read-only.")]
-Threads = Annotated[int | None, Option(min=1, max=limits.THREADS, help="CPU threads; by default all cores.")]
+EngineDir = Annotated[
+    Path | None,
+    Option(
+        help="The folder for engines, which are what `build` compiles. By default they are kept inside the bundle. "
+        "Use this if the bundle is read-only."
+    ),
+]
+Threads = Annotated[
+    int | None, Option(min=1, max=limits.THREADS, help="The number of CPU threads. The default is one for each core.")
+]
 Module = Annotated[
-    str, Option(metavar="PACKAGE:FACTORY", help="For a bundle of your own module: a function that returns it, trained.")
+    str,
+    Option(
+        metavar="PACKAGE:FACTORY",
+        help="A function that returns your trained module, such as models.gin:load_trained. Use it for a bundle of "
+        "your own module, since a bundle holds none of your code.",
+    ),
 ]
 Force = Annotated[bool, Option("--force", help="Replace the output if it exists.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
-Settings = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a setting. Repeatable.")]
+Settings = Annotated[
+    list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change one setting. Repeat the flag for more.")
+]
 LabelMap = Annotated[
     list[str] | None,
-    Option(metavar="FILE=MODEL,...", help="Translate the file's node labels to the model's."),
+    Option(
+        metavar="FILE=MODEL,...",
+        help="Translate the file's node labels to the model's. For example, 1=0 reads the label 1 as 0.",
+    ),
 ]
 Ignore = Annotated[
     list[str] | None,
-    Option(metavar="PART,...", help="Leave out node-labels, node-features, edge-labels, edge-features or positions."),
+    Option(
+        metavar="PART,...",
+        help="Ignore these parts of each graph: node-labels, node-features, edge-labels, edge-features or positions.",
+    ),
 ]
 SmilesColumn = Annotated[str, Option(help="The column of a table that holds the SMILES.", show_default=False)]
-IdColumn = Annotated[str, Option(help="The column, SDF property or JSON key that names each item.", show_default=False)]
-Plot = Annotated[Path | None, Option(metavar="PICTURE", help="Draw the result: a .png, .svg or .pdf file.")]
-Encoding = Annotated[str, Option(help="That of the data's text files, such as cp1252 or utf-16.")]
+IdColumn = Annotated[
+    str, Option(help="The column, SDF property or JSON key that holds each item's id.", show_default=False)
+]
+Plot = Annotated[Path | None, Option(metavar="PICTURE", help="Draw the result into this .png, .svg or .pdf file.")]
+Encoding = Annotated[str, Option(help="The text encoding of the data files, such as cp1252 or utf-16.")]
 AlistOrder = Annotated[
-    str, Option(metavar="columns|rows", help="Which an alist file lists first, if it is in doubt.", show_default=False)
+    str,
+    Option(
+        metavar="columns|rows",
+        help="Whether the code's .alist file lists the matrix's columns or its rows first. Give this if the file "
+        "leaves it in doubt.",
+        show_default=False,
+    ),
 ]
 
 
 def with_reading_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """A command that takes a data file gains --encoding, and one that takes --data gains --alist-order too."""
+    """Add --encoding to a command that reads a data file, and --alist-order to one that takes --data."""
     own = inspect.signature(command)
     added = {"encoding": (Encoding, "utf-8")} if {"data", "file", "evidence"} & set(own.parameters) else {}
     added |= {"alist_order": (AlistOrder, "")} if "data" in own.parameters else {}
@@ -71,7 +124,7 @@ def with_reading_flags(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def parse_settings(pairs: list[str] | None) -> dict[str, Any]:
-    """A value is read as in TOML; a list needs no brackets, and text no quotes."""
+    """Parse --set. Values are read as TOML, except that a list needs no brackets and text needs no quotes."""
     return {key: _value(text) for key, text in text_pairs("--set", pairs or ())}
 
 
@@ -87,7 +140,7 @@ def read_options(
 
 
 def own_module(name: str) -> object:
-    """What `--module` names, if it is given. The working folder is searched too, as `python -m` does."""
+    """The module that `--module` names, or None. As with `python -m`, the working folder is searched too."""
     if not name:
         return None
     from torch import nn
@@ -109,7 +162,7 @@ def own_module(name: str) -> object:
 
 
 def given(**flags: Any) -> dict[str, Any]:
-    """Those that are set. A number is, even if it is 0."""
+    """The flags that the user has set. A float counts as set even if it is 0."""
     return {name: value for name, value in flags.items() if value or isinstance(value, float)}
 
 

@@ -22,7 +22,7 @@ from graphkiln.runtime.errors import BackendUnavailable, GraphkilnError, Graphki
 from graphkiln.tools.console import complain
 from graphkiln.tools.options import with_reading_flags
 
-# Each has a file here, and imports PyTorch only when it runs, so that the others start fast and work without it.
+# Each command has a file here. It imports PyTorch only when it runs, so the others start fast and work without it.
 _COMMANDS = (
     "demo train import_ export build verify compare predict evaluate bench inspect doctor distinguish solve "
     "triton onnx pack"
@@ -38,16 +38,19 @@ _EXTRAS = {
     "pybvh": "motion",
     "rdkit": "chem",
 }
-# PyTorch, CUDA and ONNX Runtime each have an error of their own for it.
+# PyTorch, CUDA and ONNX Runtime each report a lack of memory in different words.
 _NO_MEMORY = re.compile(
     r"out of memory|(can't|cannot|failed to) allocate|not enough memory|bad[_ ]alloc|size calculation overflow"
     r"|failed to map segment|can't start new thread",
     re.IGNORECASE,
 )
-_BUG, _CLOSED_PIPE = 4, 141  # The second is a shell's status for a program that SIGPIPE ends.
+_BUG, _CLOSED_PIPE = 4, 141  # 141 is a shell's status for a program that SIGPIPE ends.
 
 app = typer.Typer(
     help="Train higher-order graph networks, export them to static ONNX and TensorRT, and check parity.",
+    epilog="A checkpoint is the folder that `train` writes, with a network's weights and settings. `export` turns it "
+    "into a bundle, a folder with all that a server needs. A backend is what runs a bundle, such as native-cpu. "
+    "An item is one input, such as a graph. Parity means that a bundle answers as its PyTorch network does.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

@@ -17,19 +17,33 @@ def bench(
     data: flags.Data = None,
     module: flags.Module = "",
     backend: flags.Backends = ALL,
-    peers: Annotated[str, Option(help="Of compile, onnx and openvino; eager always runs.")] = "eager,compile,onnx",
-    quick: Annotated[bool, Option("--quick", help="Only latency: no throughput, memory or start-up.")] = False,
+    peers: Annotated[
+        str,
+        Option(
+            help="The rivals to time, with commas between them: compile (torch.compile), onnx (a plain ONNX export) or "
+            "openvino. Eager PyTorch always runs."
+        ),
+    ] = "eager,compile,onnx",
+    quick: Annotated[
+        bool, Option("--quick", help="Measure only latency, and skip throughput, memory and start-up.")
+    ] = False,
     precision: flags.Precision = None,
     engine_dir: flags.EngineDir = None,
     threads: flags.Threads = None,
-    items: Annotated[int, Option(min=1, help="The size of the seeded random sample.")] = 200,
-    repeats: Annotated[int, Option(min=1, help="Passes over the sample.")] = 3,
+    items: Annotated[
+        int, Option(min=1, help="How many items to time. They are a random sample, with a fixed seed.")
+    ] = 200,
+    repeats: Annotated[int, Option(min=1, help="How many times to run the sample.")] = 3,
     label_map: flags.LabelMap = None,
     ignore: flags.Ignore = None,
     smiles_column: flags.SmilesColumn = "",
     json: flags.Json = False,
 ) -> None:
-    """Latency, throughput and memory beside eager PyTorch, torch.compile and a plain ONNX export."""
+    """Measure a bundle's latency, throughput and memory.
+
+    Its backends are timed beside eager PyTorch, torch.compile and a plain ONNX export, with the same weights, items and
+    threads.
+    """
     from graphkiln.tools.bench.run import benchmark
 
     options = flags.read_options(label_map, ignore, smiles_column=smiles_column)

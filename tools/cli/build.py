@@ -12,18 +12,27 @@ from graphkiln.tools.formatting import counted, shown, to_json
 
 def build(
     bundle: flags.BundlePath,
-    backend: Annotated[str, Option(help="The backend to build engines for.")],
+    backend: Annotated[str, Option(help="The backend to build engines for, such as native-cuda or tensorrt.")],
     precision: flags.Precision = None,
     engine_dir: flags.EngineDir = None,
     arch: Annotated[
-        str | None, Option(metavar="sm_90", help="For native-cuda: compile for this GPU, which need not be here.")
+        str | None,
+        Option(
+            metavar="sm_90",
+            help="Compile native-cuda for this GPU architecture. This machine need not have such a GPU.",
+        ),
     ] = None,
     tune: Annotated[
-        bool, Option("--tune", help="For native-cuda: time a list of tiles on this GPU, and keep the fastest.")
+        bool,
+        Option("--tune", help="Time several tile sizes for native-cuda's kernels on this GPU, and keep the fastest."),
     ] = False,
     json: flags.Json = False,
 ) -> None:
-    """Build engines for this machine, and verify them if it can run them."""
+    """Compile a bundle for a backend that needs it.
+
+    The compiled files are called engines. If this machine can run them, their answers are checked, and engines that
+    fail are not kept.
+    """
     from graphkiln.export.engines.building import build as run
 
     with progress() as report:

@@ -37,33 +37,53 @@ def compare(
     new: Annotated[Path, Argument(metavar="NEW", help="The bundle that is to replace it.")],
     data: flags.Data = None,
     max_flips: Annotated[
-        float | None, Option(metavar="SHARE", help="Fail if more of the items get another decision.")
+        float | None,
+        Option(
+            metavar="SHARE",
+            help="Fail if more than this share of the items get a different decision, such as another class.",
+        ),
     ] = None,
     max_worse: Annotated[
-        float, Option(metavar="SHARE", help="Fail if an error has grown by more than this share, beyond chance.")
+        float,
+        Option(
+            metavar="SHARE", help="Fail if one of the task's errors has grown by more than this share, beyond chance."
+        ),
     ] = DEFAULT_BUDGET,
     max_move: Annotated[
-        float | None, Option(metavar="SIZE", help="Fail if an output moves by more standard deviations on any item.")
+        float | None,
+        Option(metavar="SIZE", help="Fail if any output changes by more than this many standard deviations."),
     ] = None,
     max_slowdown: Annotated[
-        float | None, Option(metavar="RATIO", help="Fail if a call takes more than so many times as long.")
+        float | None,
+        Option(metavar="RATIO", help="Fail if the new bundle takes more than this many times as long as the old one."),
     ] = None,
     checkpoints: Annotated[
         list[Path] | None,
         Option(
-            "--checkpoint", metavar="CKPT", help="A bundle's checkpoint, which knows its training items. Repeatable."
+            "--checkpoint",
+            metavar="CKPT",
+            help="The checkpoint that a bundle came from. It tells which items were trained on, so that they are not "
+            "scored. Give the flag once for each bundle.",
         ),
     ] = None,
     settings: Annotated[
-        list[str] | None, Option("--set", metavar="split=all", help="Count the errors on training items too.")
+        list[str] | None,
+        Option("--set", metavar="split=all", help="Score the items that the models were trained on too."),
     ] = None,
     reports: Annotated[
         list[Path] | None,
-        Option("--report", metavar="FILE", help="Write .json, .xml (JUnit), .html or .md. Repeatable."),
+        Option(
+            "--report",
+            metavar="FILE",
+            help="Write a report to this .json, .xml (JUnit), .html or .md file. Repeat the flag for more.",
+        ),
     ] = None,
     force: flags.Force = False,
     backend: flags.Backend = "auto",
-    precision: Annotated[str | None, Option(help="One that the old bundle holds; by default each one's first.")] = None,
+    precision: Annotated[
+        str | None,
+        Option(help="The precision to compare in. The old bundle must hold it. By default each bundle uses its first."),
+    ] = None,
     engine_dir: flags.EngineDir = None,
     threads: flags.Threads = None,
     label_map: flags.LabelMap = None,
@@ -72,7 +92,11 @@ def compare(
     id_column: flags.IdColumn = "",
     json: flags.Json = False,
 ) -> None:
-    """Check that a new bundle may replace an old one: what it takes, its decisions, its errors and its latency."""
+    """Check that a new bundle may replace an old one.
+
+    This compares the inputs that they accept, their decisions, their errors and their latency. Without --data it uses
+    the test inputs stored in the old bundle, and compares no errors. It exits 1 if a check fails.
+    """
     options = flags.read_options(label_map, ignore, smiles_column=smiles_column, id_column=id_column)
     for key in (chosen := flags.parse_settings(settings)).keys() - {"split"}:
         raise unknown("setting", key, ["split"])

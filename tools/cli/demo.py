@@ -26,11 +26,19 @@ _EVALUATIONS: dict[str, dict[str, Any]] = {"decoder": {"snr_db": 4, "burst": 5, 
 
 def demo(
     data: Annotated[
-        Path | None, Option(help="Graphs for PPGN, or an alist file for FGNN; the rest is generated.")
+        Path | None,
+        Option(
+            help="Your graphs for the PPGN, or a code's .alist file for the FGNN. Data that you do not give is "
+            "generated."
+        ),
     ] = None,
     json: flags.Json = False,
 ) -> None:
-    """Train, export, verify, evaluate and time both networks."""
+    """Try the whole pipeline on two small networks.
+
+    This trains, exports, verifies, evaluates and times a PPGN that classifies graphs, and an FGNN that decodes. It
+    works in a temporary folder, and keeps nothing.
+    """
     from graphkiln.train.tasks.graphs.generated import regular_graphs, write_graph_text
 
     code, graphs = (data, None) if data and data.suffix.lower() == ".alist" else (None, data)

@@ -14,12 +14,20 @@ from graphkiln.tools.gpu_check.plan import Options
 
 def doctor(
     check_gpu: Annotated[
-        bool, Option("--check-gpu", help="Check and time the GPU, in under 8 minutes, and write gpu-report.json.")
+        bool,
+        Option(
+            "--check-gpu",
+            help="Check the answers and the speed on this GPU, and write gpu-report.json. It takes under 8 minutes.",
+        ),
     ] = False,
     force: flags.Force = False,
     json: flags.Json = False,
 ) -> None:
-    """List each backend as ready or not, with its versions, or the cause and the remedy."""
+    """Show which backends can run on this machine.
+
+    A backend is what runs a bundle. One that is ready is listed with its versions, and any other with the cause and the
+    remedy.
+    """
     if check_gpu:
         check_target(Options.out, force=force, folder=False)
         status, report = run.check_gpu(Options())

@@ -19,16 +19,27 @@ def evaluate(
     data: flags.Data = None,
     settings: flags.Settings = None,
     least: Annotated[
-        list[str] | None, Option("--min", metavar="METRIC=VALUE", help="Exit 1 if it is lower. Repeatable.")
+        list[str] | None,
+        Option(
+            "--min", metavar="METRIC=VALUE", help="Exit 1 if the metric is below this value. Repeat the flag for more."
+        ),
     ] = None,
     most: Annotated[
-        list[str] | None, Option("--max", metavar="METRIC=VALUE", help="Exit 1 if it is higher. Repeatable.")
+        list[str] | None,
+        Option(
+            "--max", metavar="METRIC=VALUE", help="Exit 1 if the metric is above this value. Repeat the flag for more."
+        ),
     ] = None,
     beside: Annotated[
-        list[Path] | None, Option(metavar="CKPT", help="Score this model too, on the same items.")
+        list[Path] | None, Option(metavar="CKPT", help="Score this other checkpoint too, on the same items.")
     ] = None,
     checkpoint: Annotated[
-        Path | None, Option(metavar="CKPT", help="A bundle's checkpoint, which knows the items that it was trained on.")
+        Path | None,
+        Option(
+            metavar="CKPT",
+            help="The checkpoint that the bundle came from. It tells which items were trained on, so that they are not "
+            "scored.",
+        ),
     ] = None,
     plot: flags.Plot = None,
     force: flags.Force = False,
@@ -40,10 +51,13 @@ def evaluate(
     smiles_column: flags.SmilesColumn = "",
     json: flags.Json = False,
 ) -> None:
-    """The task's own metrics, beside its baselines.
+    """Score a model on a data set, beside simple baselines.
 
-    Items that the model was trained on are left out, in any file; --set split=all changes that.
-    Decoders: --set snr_db=0,2,4 --set burst=0,5 --set words=2000. MAP: --set sets=d3 --set instances=10000.
+    Items that the model was trained on are left out, whichever file they are in. To score them too, pass --set
+    split=all.
+
+    A decoder takes settings such as --set snr_db=0,2,4 --set burst=0,5 --set words=2000. A MAP solver takes settings
+    such as --set sets=d3 --set instances=10000.
     """
     from graphkiln.train.evaluation import evaluate as run
 

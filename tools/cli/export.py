@@ -15,27 +15,52 @@ from graphkiln.tools.unfamiliar_data import check_data_sample
 
 
 def export(
-    checkpoint: Annotated[Path, Argument(metavar="CKPT")],
+    checkpoint: Annotated[
+        Path, Argument(metavar="CKPT", help="A checkpoint: the folder that `train` or `import` wrote.")
+    ],
     out: Annotated[Path, Option(metavar="BUNDLE", help="The bundle folder to write.")],
     data: Annotated[
-        Path | None, Option(help="Items like those to be served; for a decoder, the code's alist file.")
+        Path | None,
+        Option(
+            help="Items like those that you will serve. They set the sizes to prepare for. For a decoder, give the "
+            "code's .alist or .qc file."
+        ),
     ] = None,
     precision: Annotated[
-        list[str] | None, Option(help="fp32 (the default), fp16, bf16 or int8. Of several, the first is served.")
+        list[str] | None,
+        Option(
+            help="The precisions to store, with commas between them: fp32 (the default), fp16, bf16 or int8. The first "
+            "is served by default."
+        ),
     ] = None,
     budget: Annotated[
-        float, Option(help="The share by which a lower precision may raise the task's error.")
+        float, Option(help="The share by which fp16, bf16 or int8 may raise the task's error. 0.02 means 2%.")
     ] = DEFAULT_BUDGET,
     max_nodes: Annotated[
         int | None,
-        Option(min=1, help="The largest graph to hold; by default a quarter above the largest in --data."),
+        Option(
+            min=1,
+            help="The most nodes that a graph may have. A larger graph is refused. The default is a quarter more than "
+            "the largest in --data.",
+        ),
     ] = None,
     buckets: Annotated[
-        int, Option(min=1, help="How many sizes to fit to the data. Above 1, more bridge the gaps.")
+        int,
+        Option(
+            min=1,
+            help="How many buckets to fit to the data. Fewer build faster, and pad more. Unless this is 1, more are "
+            "added to reach --max-nodes.",
+        ),
     ] = 16,
-    batch: Annotated[int, Option(min=1, help="The larger batch size; 1 for none.")] = 16,
+    batch: Annotated[
+        int, Option(min=1, help="The number of items in a bucket for batches. 1 leaves those buckets out.")
+    ] = 16,
     golden: Annotated[
-        str, Option(help="The cases to store: generated, so that none of --data leaves; or real, a sample of it.")
+        str,
+        Option(
+            help="Which golden cases to store. These are the test inputs that `verify` runs. With generated they are "
+            "invented, so the bundle holds no item of --data. With real they are a sample of it."
+        ),
     ] = "generated",
     label_map: flags.LabelMap = None,
     ignore: flags.Ignore = None,
@@ -43,7 +68,11 @@ def export(
     force: flags.Force = False,
     json: flags.Json = False,
 ) -> None:
-    """Plan buckets from the data, write static-shape ONNX, and verify it. If that fails, nothing is written."""
+    """Turn a checkpoint into a bundle that is ready to serve.
+
+    A bundle is a folder with all that a server needs. Its ONNX files have fixed shapes, called buckets, and each item
+    is padded to one of them. If the bundle does not answer as the PyTorch network does, nothing is written.
+    """
     from graphkiln.export.exporter import export as run
 
     options = flags.read_options(label_map, ignore, smiles_column=smiles_column)

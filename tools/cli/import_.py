@@ -13,17 +13,26 @@ from graphkiln.tools.console import print_fields, print_json, say
 def import_(
     file: Annotated[Path, Argument(help="A checkpoint saved by the PPGN authors' PyTorch code.")],
     out: flags.CheckpointOut,
-    mean: Annotated[str, Option(metavar="A,B,...", help="QM9: each target's mean in the training set.")] = "",
-    std: Annotated[str, Option(metavar="A,B,...", help="QM9: each target's standard deviation there.")] = "",
-    target: Annotated[list[str] | None, Option(help="QM9: the targets' names, if not the usual twelve.")] = None,
+    mean: Annotated[
+        str, Option(metavar="A,B,...", help="For a QM9 model, each target's mean in the training set.")
+    ] = "",
+    std: Annotated[
+        str, Option(metavar="A,B,...", help="For a QM9 model, each target's standard deviation in the training set.")
+    ] = "",
+    target: Annotated[
+        list[str] | None, Option(help="For a QM9 model, the targets' names, if they are not the usual twelve.")
+    ] = None,
     expect: Annotated[
-        Path | None, Option(help="Your code's outputs on --data (.npy or CSV), to check against.")
+        Path | None, Option(help="A .npy or CSV file with your code's outputs on --data. The import must match them.")
     ] = None,
     data: flags.Data = None,
     force: flags.Force = False,
     json: flags.Json = False,
 ) -> None:
-    """Read a checkpoint of the PPGN authors' code; the architecture is worked out from the weights."""
+    """Convert weights from the PPGN authors' code.
+
+    The result is a graphkiln checkpoint. The architecture is worked out from the weights.
+    """
     from graphkiln.train.tasks.graphs.authors import import_checkpoint
 
     means, stds = flags.numbers("--mean", mean), flags.numbers("--std", std)

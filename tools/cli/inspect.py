@@ -17,7 +17,7 @@ from graphkiln.tools.formatting import to_json
 
 
 def describe(path: Path) -> dict[str, Any]:
-    """Every file's hash is checked on the way."""
+    """What a checkpoint or a bundle holds, as JSON values. Reading it checks every file's hash."""
     kind, version = format_of(path)
     if kind != "bundle":
         manifest, files = read_manifest(path, "checkpoint", CheckpointManifest)
@@ -41,10 +41,15 @@ def describe(path: Path) -> dict[str, Any]:
 
 def inspect(
     path: flags.StoredPath,
-    program: Annotated[bool, Option("--program", help="Print a bundle's network, an operator a line.")] = False,
+    program: Annotated[
+        bool, Option("--program", help="Print the bundle's network instead, with one operator on each line.")
+    ] = False,
     json: flags.Json = False,
 ) -> None:
-    """Show what a checkpoint or a bundle holds, and check its files' hashes."""
+    """Show what a checkpoint or a bundle holds.
+
+    This also checks the hash of each of its files.
+    """
     if program:
         return _print_program(path, json=json)
     found = describe(path)
@@ -80,7 +85,7 @@ def _print_program(path: Path, *, json: bool) -> None:
 
 
 def _flatten(values: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    """The entries that say something. A table of tables is opened."""
+    """The entries that are not empty. A dict that holds dicts is replaced by its entries."""
     for key, value in values.items():
         if isinstance(value, dict) and any(isinstance(entry, dict) for entry in value.values()):
             yield from _flatten(value)

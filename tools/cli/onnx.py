@@ -14,14 +14,21 @@ def onnx(
     bundle: flags.BundlePath,
     out: Annotated[Path, Option(metavar="FILE", help="The .onnx file to write.")],
     nodes: Annotated[
-        int | None, Option(min=1, help="The nodes or variables that it holds; by default the bundle's most.")
+        int | None,
+        Option(min=1, help="The most nodes or variables that an item may have. The default is the bundle's limit."),
     ] = None,
-    batch: Annotated[int, Option(min=1, max=65536, help="The items in a run.")] = 1,
-    precision: Annotated[str | None, Option(help="One that the bundle holds; by default its first.")] = None,
+    batch: Annotated[int, Option(min=1, max=65536, help="The number of items in each run of the file.")] = 1,
+    precision: Annotated[
+        str | None, Option(help="The file's precision. The bundle must hold it. The default is the bundle's first.")
+    ] = None,
     force: flags.Force = False,
     json: flags.Json = False,
 ) -> None:
-    """Write one verified ONNX file with plain inputs, for C++, Java, trtexec or a browser."""
+    """Write a bundle as one ONNX file for other programs.
+
+    The file holds the weights and the encoding of the inputs, so C++, Java, trtexec or a browser can run it without
+    graphkiln. It is kept only if its answers match the PyTorch network's.
+    """
     from graphkiln.export.single_file import write_single_file
 
     with progress() as report:

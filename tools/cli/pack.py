@@ -13,12 +13,20 @@ from graphkiln.tools.console import print_json, say
 def pack(
     bundle: flags.BundlePath,
     out: Annotated[Path, Option(metavar="FILE", help="The .gk file to write.")],
-    precision: Annotated[str | None, Option(help="One that the bundle holds; by default its first.")] = None,
-    engine_dir: Annotated[Path | None, Option(help="Where `build` was told to put native-cuda's kernels.")] = None,
+    precision: Annotated[
+        str | None, Option(help="The file's precision. The bundle must hold it. The default is the bundle's first.")
+    ] = None,
+    engine_dir: Annotated[
+        Path | None, Option(help="The --engine-dir that you gave to `build`. Its GPU kernels go into the file.")
+    ] = None,
     force: flags.Force = False,
     json: flags.Json = False,
 ) -> None:
-    """Write a bundle as one verified file, which libgraphkiln serves with no Python."""
+    """Write a bundle as one file for C and C++ programs.
+
+    The library libgraphkiln serves the file, with no Python. It is kept only if its answers match the PyTorch
+    network's.
+    """
     from graphkiln.export import pack
 
     written = pack(bundle, out=out, precision=precision, engine_dir=engine_dir, force=force)

@@ -36,13 +36,24 @@ class OnError(StrEnum):
 
 
 def predict(
-    bundle: Annotated[Path, Argument(metavar="BUNDLE", help="A bundle, or a file that `pack` wrote.")],
-    file: Annotated[Path, Argument(metavar="INPUT", help="Graphs, molecules, factor graphs, words, clips or tensors.")],
+    bundle: Annotated[Path, Argument(metavar="BUNDLE", help="A bundle folder from `export`, or a file from `pack`.")],
+    file: Annotated[
+        Path,
+        Argument(
+            metavar="INPUT",
+            help="The items to answer: graphs, molecules, factor graphs, a decoder's received words, motion clips or "
+            "tensors.",
+        ),
+    ],
     out: Annotated[
-        Path | None, Option(help="CSV, or .jsonl, .npy, .npz or .bvh by suffix; by default CSV on stdout.")
+        Path | None, Option(help="The file to write: .csv, .jsonl, .npy, .npz or .bvh. By default CSV goes to stdout.")
     ] = None,
     on_error: Annotated[
-        OnError, Option(case_sensitive=False, help="skip: a bad item gets a row with its error, and the rest answers.")
+        OnError,
+        Option(
+            case_sensitive=False,
+            help="What to do with a bad item. With skip, its row holds the error, and the other items are answered.",
+        ),
     ] = OnError.STOP,
     keep_columns: Annotated[
         bool, Option("--keep-columns", help="Write the input's columns, or its SDF properties, before the answers.")
@@ -51,22 +62,46 @@ def predict(
     precision: flags.Precision = None,
     engine_dir: flags.EngineDir = None,
     threads: flags.Threads = None,
-    snr_db: Annotated[float | None, Option(help="Decoder: the rows are channel values at this SNR.")] = None,
-    llr: Annotated[bool, Option("--llr", help="Decoder: the rows are log p(1)/p(0), so no SNR is needed.")] = False,
-    soft: Annotated[bool, Option("--soft", help="Decoder: write posterior LLRs, not bits.")] = False,
-    info_bits: Annotated[bool, Option("--info-bits", help="Decoder: write only the message's positions.")] = False,
+    snr_db: Annotated[
+        float | None,
+        Option(help="For a decoder, read the rows as channel values at this signal-to-noise ratio, in dB."),
+    ] = None,
+    llr: Annotated[
+        bool,
+        Option(
+            "--llr", help="For a decoder, read the rows as log-likelihood ratios, log p(1)/p(0). They need no --snr-db."
+        ),
+    ] = False,
+    soft: Annotated[
+        bool,
+        Option("--soft", help="For a decoder, write each bit's posterior log-likelihood ratio instead of the bit."),
+    ] = False,
+    info_bits: Annotated[
+        bool, Option("--info-bits", help="For a decoder, write only the bits that carry the message.")
+    ] = False,
     plot: Annotated[
-        Path | None, Option(metavar="PICTURE", help="Motion: draw the first clip and its continuation.")
+        Path | None,
+        Option(
+            metavar="PICTURE",
+            help="For a motion model, draw the first clip and its predicted continuation into this file.",
+        ),
     ] = None,
     label_map: flags.LabelMap = None,
     ignore: flags.Ignore = None,
     smiles_column: flags.SmilesColumn = "",
     id_column: flags.IdColumn = "",
-    evidence: Annotated[Path | None, Option(help="A UAI model's observed variables and their states.")] = None,
+    evidence: Annotated[
+        Path | None, Option(help="For a UAI model, the file that lists the observed variables and their states.")
+    ] = None,
     force: flags.Force = False,
-    json: Annotated[bool, Option("--json", help="Print JSON Lines; with --out, a summary.")] = False,
+    json: Annotated[
+        bool, Option("--json", help="Print the answers as JSON Lines. With --out, print a JSON summary instead.")
+    ] = False,
 ) -> None:
-    """Answer every item of INPUT, in order. After an error nothing is written."""
+    """Write a bundle's answer for each item in a file.
+
+    The answers keep the order of INPUT. If an error stops the command, nothing is written.
+    """
     if out:
         check_target(out, force=force, folder=False, inputs=[file, bundle, evidence])
     opened = open_to_serve(bundle)
@@ -114,7 +149,7 @@ def _presenting(codec: Codec, given: dict[str, Any]) -> Codec:
 
 
 def _checked(answers: Answers, codec: Codec, lost: Counter[bool]) -> Answers:
-    """Counts the words that a decoder has failed on, for which a .npy file has no room."""
+    """Pass the answers on, and count the words that a decoder failed on. A .npy file has no column for that."""
     for record, outputs in answers:
         if isinstance(codec, SumProductCodec) and not isinstance(outputs, str):
             lost[not codec.is_codeword(outputs)] += 1

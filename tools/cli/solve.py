@@ -15,16 +15,33 @@ from graphkiln.tools.console import print_json, say
 
 def solve(
     model: Annotated[Path, Argument(metavar="MODEL.uai", help="A graphical model in UAI format.")],
-    evidence: Annotated[Path | None, Option(help="Observed variables and their states.")] = None,
-    exact: Annotated[bool, Option("--exact", help="Prove the optimum with toulbar2, time permitting.")] = False,
-    time_limit: Annotated[float, Option(metavar="SECONDS", help="Then give the best assignment so far.")] = 60,
-    iterations: Annotated[int | None, Option(min=1, help="At most; by default 200, and 10 in the FGNN.")] = None,
-    damping: Annotated[float, Option(help="The share of each old message that is kept.")] = 0.5,
-    fgnn: Annotated[Path | None, Option(metavar="CKPT", help="Also write an FGNN that performs max-product.")] = None,
+    evidence: Annotated[
+        Path | None, Option(help="A UAI evidence file, which lists the observed variables and their states.")
+    ] = None,
+    exact: Annotated[
+        bool, Option("--exact", help="Use the solver toulbar2 to prove the optimum, if time allows.")
+    ] = False,
+    time_limit: Annotated[
+        float, Option(metavar="SECONDS", help="Stop after this long, and give the best assignment so far.")
+    ] = 60,
+    iterations: Annotated[
+        int | None, Option(min=1, help="The most rounds of message passing. The default is 200, and 10 for --fgnn.")
+    ] = None,
+    damping: Annotated[float, Option(help="The share of each old message that is kept in the next round.")] = 0.5,
+    fgnn: Annotated[
+        Path | None,
+        Option(
+            metavar="CKPT",
+            help="Also write a checkpoint of a factor graph network (FGNN) that performs max-product on this model.",
+        ),
+    ] = None,
     force: flags.Force = False,
     json: flags.Json = False,
 ) -> None:
-    """A MAP assignment that keeps the hard constraints. It says so if the assignment is proved optimal."""
+    """Find a graphical model's most probable assignment (MAP).
+
+    The assignment keeps the model's hard constraints. The output says whether it is proved to be optimal.
+    """
     tables = read_uai(model)
     observed = read_evidence(evidence, tables) if evidence else {}
     if fgnn and observed:

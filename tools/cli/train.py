@@ -11,28 +11,39 @@ from graphkiln.tools.formatting import to_json
 
 
 def train(
-    recipe: Annotated[str, Argument(help="A built-in recipe, such as graph-classification or ldpc, or a TOML file.")],
+    recipe: Annotated[
+        str, Argument(help="A named set of settings, such as graph-classification or ldpc, or a TOML file of settings.")
+    ],
     out: flags.CheckpointOut,
     data: flags.Data = None,
     settings: flags.Settings = None,
     target: Annotated[
-        list[str] | None, Option(help="The column to learn. Repeatable, for a regression or assays.")
+        list[str] | None,
+        Option(help="The column to predict. For a regression or for assays, repeat the flag for more."),
     ] = None,
     smiles_column: flags.SmilesColumn = "",
     id_column: flags.IdColumn = "",
-    split_column: Annotated[str, Option(help="The column that says train, validation or test.")] = "",
+    split_column: Annotated[str, Option(help="The column that marks each item as train, validation or test.")] = "",
     cross_validate: Annotated[
-        bool, Option("--cross-validate", help="Graphs and molecules: train ten folds, into folders under --out.")
+        bool,
+        Option(
+            "--cross-validate",
+            help="Train on each of ten folds, into folders under --out. This is for graphs and molecules.",
+        ),
     ] = False,
     plot: flags.Plot = None,
-    resume: Annotated[bool, Option("--resume", help="Go on from the last finished epoch, if there is one.")] = False,
+    resume: Annotated[
+        bool, Option("--resume", help="Continue the run in --out from its last finished epoch, if there is one.")
+    ] = False,
     force: flags.Force = False,
     json: flags.Json = False,
 ) -> None:
-    """Train a network, and keep the epoch that is best on the validation data.
+    """Train a network, and write it as a checkpoint.
 
-    --data may be graphs, SMILES in CSV, SDF, JSON Lines, or tu:NAME or qm9 to download. For a scaffold split,
-    pass --set split=scaffold. docs/training.md lists all settings.
+    The checkpoint keeps the epoch that is best on the validation data.
+
+    --data may be graphs, SMILES in CSV, SDF, JSON Lines, or tu:NAME or qm9 to download. For a scaffold split, pass
+    --set split=scaffold. docs/training.md explains the settings.
     """
     from graphkiln.tools.plots import check_picture, plot_curves
     from graphkiln.train.loop.distributed import rank

@@ -1,4 +1,4 @@
-"""`graphkiln verify`: hold a bundle's answers to the original's."""
+"""`graphkiln verify`: check a bundle's answers against those of the original PyTorch network."""
 
 from pathlib import Path
 from typing import Annotated
@@ -48,32 +48,51 @@ def show_verification(result: Verification) -> None:
 
 
 def verify(
-    bundle: Annotated[Path, Argument(metavar="BUNDLE", help="A bundle, or a file that `onnx` or `pack` wrote.")],
+    bundle: Annotated[
+        Path, Argument(metavar="BUNDLE", help="A bundle folder from `export`, or a file from `onnx` or `pack`.")
+    ],
     backend: flags.Backends = ALL,
     require: Annotated[
-        list[str] | None, Option(metavar="BACKEND", help="Fail if this backend did not run. Repeatable.")
+        list[str] | None,
+        Option(metavar="BACKEND", help="Fail if this backend could not run. Repeat the flag for more."),
     ] = None,
     against: Annotated[
         Path | None,
         Option(
             metavar="OTHER",
-            help="A bundle or a checkpoint to compare with. For an ONNX file, its bundle.",
+            help="Take the right answers from this other bundle or checkpoint. To verify an ONNX file, give the bundle "
+            "that it was made from.",
         ),
     ] = None,
     data: flags.Data = None,
     module: flags.Module = "",
     reports: Annotated[
-        list[Path] | None, Option("--report", metavar="FILE", help="Write .json, .xml (JUnit) or .html. Repeatable.")
+        list[Path] | None,
+        Option(
+            "--report",
+            metavar="FILE",
+            help="Write a report to this .json, .xml (JUnit) or .html file. Repeat the flag for more.",
+        ),
     ] = None,
     save_inputs: Annotated[
-        Path | None, Option(metavar="FOLDER", help="Keep the failed cases' inputs here. By default none is kept.")
+        Path | None,
+        Option(metavar="FOLDER", help="Save each failed case's input in this folder, as a file that `predict` reads."),
     ] = None,
     emulate: Annotated[
-        bool, Option("--emulate", help="With --backend native-cuda: run its kernels in an interpreter, with no GPU.")
+        bool,
+        Option(
+            "--emulate", help="Run the GPU kernels in an interpreter, with no GPU. Use it with --backend native-cuda."
+        ),
     ] = False,
     force: flags.Force = False,
     precision: flags.Precision = None,
-    budget: Annotated[float | None, Option(help="For a lower precision: replaces the bundle's own budget.")] = None,
+    budget: Annotated[
+        float | None,
+        Option(
+            help="The share by which fp16, bf16 or int8 may raise the task's error, such as 0.02. The default is the "
+            "budget that `export` was given."
+        ),
+    ] = None,
     engine_dir: flags.EngineDir = None,
     threads: flags.Threads = None,
     label_map: flags.LabelMap = None,
@@ -81,7 +100,11 @@ def verify(
     smiles_column: flags.SmilesColumn = "",
     json: flags.Json = False,
 ) -> None:
-    """Check that a bundle answers as the PyTorch original does: on its golden cases, or (with PyTorch) on --data."""
+    """Check that a bundle answers as its PyTorch network does.
+
+    By default this runs the golden cases: test inputs that `export` stored in the bundle, with the network's answers.
+    With --data it runs your items instead, which needs PyTorch. It exits 1 if a check fails.
+    """
     options = flags.read_options(label_map, ignore, smiles_column=smiles_column)
     report_files.check_reports(reports := reports or [], Verification, force=force, inputs=[bundle, against, data])
 
