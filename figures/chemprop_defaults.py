@@ -90,8 +90,8 @@ def run(data: Path, name: str, split: str, folder: Path) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path, help="the folder of the three tables")
-    parser.add_argument("--sets", nargs="+", choices=SETS, default=list(SETS))
-    parser.add_argument("--results", type=Path, default=Path(__file__).with_suffix(".json"))
+    parser.add_argument("--sets", nargs="+", choices=SETS, default=list(SETS), help="the data sets to run")
+    parser.add_argument("--results", type=Path, default=Path(__file__).with_suffix(".json"), help="the file of results")
     options = parser.parse_args()
     results = json.loads(options.results.read_text()) if options.results.exists() else {}
     for name in options.sets:

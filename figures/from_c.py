@@ -1,4 +1,4 @@
-"""The tables of docs/c.md. Run `make sdk` and `make bench ARGS="--prepare MUTAG"` first."""
+"""Makes the tables "From C" in docs/speed.md. Run `make sdk` and `make bench ARGS="--prepare MUTAG"` first."""
 
 import os
 import subprocess

@@ -1,4 +1,17 @@
-"""`make bench`: the tables and the chart of docs/speed.md. What it trains, exports and times is kept, row by row."""
+"""`make bench`: makes the tables and the chart of docs/speed.md.
+
+The folder in GRAPHKILN_DATA, or --data, must hold these files:
+
+- graphs/benchmark/MUTAG.zip, NCI1.zip and IMDBBINARY.zip: each is data/NAME/ of the GitHub repository
+  muhanzhang/pytorch_DGCNN, zipped.
+- graphs/qm9/qm9_12k.zip: 12,000 molecules of QM9's gdb9.sdf, with their rows of gdb9.sdf.csv.
+- ldpc/96.3.963.alist: from David MacKay's Encyclopedia of Sparse Graph Codes.
+- motion/cmu_mocap: the motion checkpoint's data, which artifacts/README.md describes.
+
+Each row is exported with the default settings. NCI1 and IMDB-B stop at the sample's largest graph, and have no buckets
+for batches. The sample is timed twice, on two threads. A lower precision is timed on the first backend that passes
+parity in it. Each row's checkpoint, bundle and figures are kept in --cache.
+"""
 
 import argparse
 import json
@@ -40,12 +53,12 @@ _BUNDLE, _FIGURES = "model.kiln", "figures.json"
 class Work:
     data: str  # Empty if the task draws its own items.
     source: str  # A recipe, or a shipped checkpoint.
-    settings: dict[str, Any] | None = None  # Of the recipe.
+    settings: dict[str, Any] | None = None  # Changes to the recipe's settings.
     items: int = 100
     lower: tuple[str, ...] = _LOWER
     peers: tuple[str, ...] = tuple(PEERS)
     batch_unit: str = ""  # What its items are called, if their rate in batches is to be timed too.
-    max_nodes: int | None = None  # The sample's largest, where the few larger graphs would take most of the export.
+    max_nodes: int | None = None  # Set if a few graphs above the sample's largest would dominate the export.
     scaled: bool = False  # Whether to run ten times the items as well.
 
 
@@ -66,7 +79,7 @@ WORK = {
 
 
 def prepare(work: Work, data: Path | None, folder: Path, *, inductor: bool) -> None:
-    """An export in fp32 and in the lower precisions that pass; and the peers' ONNX files."""
+    """Train and export a row, in fp32 and each lower precision that passes. Write the peers' ONNX files too."""
     checkpoint, bundle = Path(work.source) if work.settings is None else folder / "checkpoint", folder / _BUNDLE
     folder.mkdir(parents=True, exist_ok=True)
     with progress() as report:
@@ -109,7 +122,7 @@ def measure(work: Work, data: Path | None, folder: Path) -> dict[str, Any]:
 
 
 def _fastest_that_passes(bundle: Bundle, precision: str) -> Backend | NotRun:
-    """On the golden cases, and now: the bundle may have been prepared on another CPU, or by older kernels."""
+    """Parity is checked again, since the bundle may have been prepared on another CPU or by older kernels."""
     for backend in open_each(bundle, ALL, precision, _THREADS, None):
         if isinstance(backend, Backend):
             if golden_check(bundle, None)(backend).passed:
@@ -131,20 +144,22 @@ def _scaled(bundle: Bundle, data: Path | None, backends: list[str], items: int) 
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("work", nargs="*", help=f"some of {', '.join(WORK)}; the others' last figures are kept")
-    parser.add_argument("--data", type=Path, default=os.environ.get("GRAPHKILN_DATA"))
-    parser.add_argument("--cache", type=Path, default=Path("build/bench"))
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument(
+        "work", nargs="*", help=f"the rows to time, from {', '.join(WORK)}; the others keep their last figures"
+    )
+    parser.add_argument("--data", type=Path, default=os.environ.get("GRAPHKILN_DATA"), help="the folder of data files")
+    parser.add_argument("--cache", type=Path, default=Path("build/bench"), help="the folder in which results are kept")
     parser.add_argument("--prepare", action="store_true", help="train, export and build, and time nothing")
     parser.add_argument("--resume", action="store_true", help="time only the rows that have no figures yet")
-    parser.add_argument("--no-inductor", action="store_true", help="leave out that backend's slow build")
+    parser.add_argument("--no-inductor", action="store_true", help="skip the slow build of inductor-cpu")
     arguments = parser.parse_args()
     for name in arguments.work or WORK:
         if name not in WORK:
             parser.error(f"{name} is none of {', '.join(WORK)}")
         work, folder, data = WORK[name], arguments.cache / name, None
         if work.data and not (arguments.data and (data := arguments.data / work.data).exists()):
-            parser.error(f"set GRAPHKILN_DATA to a folder that holds {work.data}; docs/speed.md names the sources")
+            parser.error(f"set GRAPHKILN_DATA to a folder that holds {work.data}; --help names the sources")
         prepare(work, data, folder, inductor=not arguments.no_inductor)
         if not arguments.prepare and not (arguments.resume and (folder / _FIGURES).exists()):
             started = time.perf_counter()

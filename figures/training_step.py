@@ -36,8 +36,8 @@ def seconds_per_step(data: Path, steps: int) -> dict[str, float]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("data", type=Path, help="a data set of graphs to classify")
+    parser.add_argument("--steps", type=int, default=20, help="how many steps to time")
     arguments = parser.parse_args()
     dense, colour = seconds_per_step(arguments.data, arguments.steps).values()
     print(f"dense {1000 * dense:.0f} ms, colour classes {1000 * colour:.0f} ms a step: {dense / colour:.2f} times")

@@ -23,12 +23,12 @@ from graphkiln.runtime.tasks.modules.codec import TensorCodec
 from graphkiln.runtime.tasks.motion.codec import MotionCodec
 from graphkiln.tools.formatting import shown, to_json
 
-Answers: TypeAlias = Iterator[tuple[Record, np.ndarray | str]]  # Or, for an item that was skipped, the reason.
+Answers: TypeAlias = Iterator[tuple[Record, np.ndarray | str]]  # A skipped item has the reason in place of outputs.
 Writer: TypeAlias = Callable[[IO[bytes], Codec, Answers], None]
 
-# What a spreadsheet would run as a formula. A signed number is harmless, and stays as it is.
+# Text that a spreadsheet would run as a formula. A signed number is harmless, and stays as it is.
 _FORMULA = re.compile(r"(?! *[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)? *\Z)\s*[=+\-@]|[\t\r]")
-# What would end a row, command a terminal, or cannot be UTF-8.
+# Characters that would end a row or control a terminal, or that UTF-8 cannot encode.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -87,7 +87,7 @@ def write_csv(stream: IO[bytes], codec: Codec, answers: Answers, *, error_column
 
 
 def _beside_the_input(names: list[str], rows: Iterator[tuple[Record, list[Any]]]) -> Iterator[list[Any]]:
-    """The header and the rows. They wait in a file, since an SDF's last record may bring a column of its own."""
+    """Yield the header and the rows. The rows wait in a file, since an SDF's last record may add a column."""
     given: dict[str, None] = {}
     with tempfile.TemporaryFile("w+") as spool:
         for record, row in rows:
@@ -133,7 +133,7 @@ def write_npy(stream: IO[bytes], codec: Codec, answers: Answers) -> None:
 
 
 def write_npz(stream: IO[bytes], codec: Any, answers: Answers) -> None:
-    """The array "ID/NAME" is that output of that item. One that was skipped has "ID/error"."""
+    """The array "ID/NAME" is the output NAME of the item ID. A skipped item has "ID/error"."""
     seen = set[str]()
     with zipfile.ZipFile(stream, "w") as file:
         for record, outputs in answers:
@@ -160,7 +160,7 @@ def _row(codec: Codec, record: Record, outputs: np.ndarray | str) -> dict[str, A
 
 
 def _first_answer(answers: Answers) -> tuple[Record, np.ndarray, Answers]:
-    """The first record that has outputs, and those, which give the columns; and all the answers again."""
+    """Peek at the first answered record and its outputs, which set the columns. All answers are returned too."""
     passed = []
     for record, outputs in answers:
         passed.append((record, outputs))

@@ -77,7 +77,7 @@ def _state(name: str) -> BackendState:
 
 
 def _other_problem(name: str) -> list[str]:
-    """What would be missing even with a GPU."""
+    """What the backend would still lack if this machine had a GPU."""
     try:
         backend_class(name).identify()
     except BackendUnavailable as error:

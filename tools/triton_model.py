@@ -1,4 +1,4 @@
-"""The name by which the model repositories that releases have written import `Served`."""
+"""Model repositories that `graphkiln triton` has written import `Served` from here, so this name must stay."""
 
 from graphkiln.tools.triton.served import Served
 

@@ -16,7 +16,7 @@ def warn_if_unfamiliar(codec: Codec, data: Path, records: list[Record]) -> None:
 
 
 def check_data_sample(stored: Path, data: Path | None, options: ReadOptions) -> None:
-    """For the `--data` of a checkpoint or a bundle. Whether a bad item is an error is for the task to say."""
+    """Warn if a sample of `data` looks unfamiliar to the stored model. Bad items are left for the task to report."""
     from graphkiln.train.checkpoint import read_task
 
     if data and (task := read_task(stored)).data_holds_items and Watch(task.codec).open:

@@ -27,7 +27,7 @@ class Contender(ABC):
     name: str
     precision = "fp32"
     device = "cpu"
-    batches: tuple[int, ...] = (1, 4, 16, 64, 256)  # Those tried for its throughput.
+    batches: tuple[int, ...] = (1, 4, 16, 64, 256)  # The batch sizes that are tried for throughput.
     _seconds = 0.0
 
     @abstractmethod
@@ -64,7 +64,7 @@ class Ours(Contender):
 
 
 class Peer(Contender):
-    """The network in its first form. One item runs unpadded and without masks; batches are sorted by size."""
+    """Runs the network on the codec's first input layout. One item needs no padding; batches are sorted by size."""
 
     def __init__(self, codec: Codec) -> None:
         self.codec, self.layout = codec, next(iter(codec.forms.values()))
@@ -123,7 +123,7 @@ class OpenVino(PlainOnnx):
     name = OPENVINO
 
     def open(self, file: Path) -> tuple[Callable[[Tensors], Any], list[str]]:
-        sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]  # It then reports to no one.
+        sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]  # Turns its telemetry off.
         import openvino
 
         settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY", "ENABLE_CPU_PINNING": False}

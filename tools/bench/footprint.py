@@ -35,7 +35,7 @@ class Job:
 @dataclass(frozen=True)
 class Footprint:
     first_answer_s: float  # From starting Python.
-    answering_s: float  # In all its calls.
+    answering_s: float  # The total time of all calls.
     peak_mb: float | None  # Of host memory, on Linux.
 
 

@@ -76,7 +76,7 @@ class _Flat(nn.Module):
 
 
 def export_module_plainly(network: TensorModule, item: Arguments, folder: Path) -> None:
-    """With its checks on values left out, which PyTorch's exporter would refuse. One that is there is kept."""
+    """Export without the module's checks on values, which PyTorch would refuse. An existing file is kept."""
     if (file := PlainOnnx.file(folder, padded=False)).exists():
         return
     free, inputs = torch.export.Dim.AUTO, network.codec.inputs

@@ -42,7 +42,7 @@ class PyTorch(Peer):
 
 
 def export_plainly(checkpoint: Checkpoint, folder: Path, *, batches: bool) -> None:
-    """One file for single items, and one for `batches`. Those that are there are kept."""
+    """Export one ONNX file for single items, and with `batches` one for batches. Existing files are kept."""
     for padded in (False, True)[: 1 + batches]:
         if (file := PlainOnnx.file(folder, padded)).exists():
             continue

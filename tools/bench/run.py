@@ -1,4 +1,13 @@
-"""Latency and throughput beside the peers: the same weights, items and threads, interleaved in one run."""
+"""Latency and throughput beside the peers: the same weights, items and threads, interleaved in one run.
+
+A peer is a rival way to run the network, such as eager PyTorch. A contender is a peer or one of our backends.
+
+- Each contender first answers every item, which warms it up. It is timed only if its answers are right.
+- A call goes from the raw item to its output, so encoding counts.
+- Contenders take turns, so that a drift in the machine's speed affects all alike.
+- For throughput the whole sample goes in one call, and each peer gets its best batch size.
+- The first answer and the peak memory are measured in a fresh Python. torch.compile finds its cache warm there.
+"""
 
 import dataclasses
 import tempfile
@@ -39,14 +48,14 @@ from graphkiln.tools.diagnosis import versions
 from graphkiln.train.checkpoint import Checkpoint
 from graphkiln.train.tasks.tensors.network import TensorModule
 
-# Contenders take turns of this many items. Between turns the last one's threads are left to fall asleep.
+# Contenders take turns of this many items. A pause between turns lets the previous one's threads fall asleep.
 _TURN = 25
 _PAUSE_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
 class Timing:
-    """One item a call, except for `items_per_second`."""
+    """One contender's figures. All are for one item a call, except `items_per_second`."""
 
     name: str
     precision: str
@@ -60,7 +69,7 @@ class Timing:
     max_error: float  # Against the float64 original, in units of the spread.
     # A quick run leaves out the rest.
     items_per_second: float | None = None
-    batch: int | None = None  # The best one for that.
+    batch: int | None = None  # The batch size that gave `items_per_second`.
     gflop_an_item: float | None = None
     share_of_peak: float | None = None
     first_answer_s: float | None = None
@@ -94,7 +103,7 @@ def benchmark(
     module: object = None,
     report: Report,
 ) -> Benchmark:
-    """Backends of one bundle beside eager PyTorch and `peers`. With one on a GPU, PyTorch runs there too.
+    """Time one bundle's backends beside eager PyTorch and `peers`. If a backend uses a GPU, so does PyTorch.
 
     `plain` is a folder in which the peers' ONNX files are kept.
     """
@@ -150,7 +159,7 @@ def benchmark(
             file = stack.enter_context(footprint.scratch(codec, [case.item for case in cases]))
             results = _add_throughput(results, contenders, judge, repeats) if throughput else results
             results, peaks = _add_arithmetic(results, contenders, checkpoint, work, threads)
-            for k, each in enumerate(contenders[: len(backends)] if own else contenders):  # Its code stays here.
+            for k, each in enumerate(contenders[: len(backends)] if own else contenders):  # No peer of a user's module.
                 report(f"starting {each.name} afresh", k, len(contenders))
                 path = (each.backend.bundle if isinstance(each, Ours) else bundle).path
                 places = str(path), str(engine_dir) if engine_dir else None, file, str(plain)
@@ -210,7 +219,7 @@ class _Judge:
 
 
 def _interleave(contenders: Sequence[Contender], items: Sequence[Any], report: Report) -> list[np.ndarray]:
-    """For each contender, (calls, 2) milliseconds: in all, and in the network."""
+    """For each contender, an array (calls, 2) of milliseconds: the whole call, and the network's part of it."""
     times: list[list[tuple[float, float]]] = [[] for _ in contenders]
     for start in range(0, len(items), _TURN):
         report("timing", start, len(items))

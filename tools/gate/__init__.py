@@ -1,1 +1,1 @@
-"""The release gate: what `verify` compares with, its reports, thresholds, and the pytest plugin."""
+"""Release checks: the reports of `verify` and `compare`, the thresholds of `evaluate`, and the pytest plugin."""

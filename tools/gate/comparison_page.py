@@ -51,7 +51,7 @@ def as_markdown(result: Comparison) -> str:
 
 
 def _plain(value: object) -> str:
-    """Users' text makes no markup, no link and no mention."""
+    """Escape a user's text, so that Markdown makes no markup, link or mention of it."""
     escaped = re.sub(r"[\\`*\[\]<>|~&!$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", shown(value).replace("\n", " "))
     return re.sub(r"[@#]|:(?=\S)|(?<=www)\.", "\\g<0>&#8203;", escaped)
 

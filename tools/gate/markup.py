@@ -36,7 +36,7 @@ def figure(caption: str, marks: Iterable[str], height: int = 200) -> str:
 
 
 def dots(caption: str, points: Sequence[tuple[str, float, bool]], powers: range, limit: float | None = None) -> str:
-    """Each point has a title, a value and whether it stands out. One beyond the `powers` of ten is on the border."""
+    """A dot plot. A point is (title, value, highlighted). Values beyond the `powers` of ten lie on the border."""
     lowest, highest = powers.start, powers.stop
 
     def height(value: float) -> float:

@@ -68,7 +68,7 @@ def _check_parity(bundle: Bundle, backend: str, precision: str, engine_dir: str 
 
 
 def _check_any_runs(bundle: Bundle, precision: str, engine_dir: str | None) -> None:
-    """Or a run in which every backend skipped would be green."""
+    """Fail if no backend runs this precision. Otherwise a run that skipped every backend would pass."""
     for backend in backends_to_verify(bundle, ALL, precision, None, engine_dir):
         if not isinstance(backend, NotRun):
             return backend.close()

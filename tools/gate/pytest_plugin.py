@@ -1,6 +1,6 @@
-"""Makes each bundle, backend and precision a test.
+"""Makes a test of each bundle, backend and precision.
 
-pytest loads it in every run, whatever its version. So until it is asked, it imports nothing and does nothing.
+Every version of pytest loads this plugin in every run. So it imports and does nothing until a bundle is named.
 """
 
 from __future__ import annotations
@@ -13,7 +13,13 @@ import pytest
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("graphkiln")
     group.addoption("--graphkiln-bundle", action="append", default=[], metavar="PATH", help="verify this bundle")
-    group.addoption("--graphkiln-require", action="append", default=[], metavar="BACKEND", help="it may not skip")
+    group.addoption(
+        "--graphkiln-require",
+        action="append",
+        default=[],
+        metavar="BACKEND",
+        help="fail, rather than skip, if this backend cannot run",
+    )
     group.addoption("--graphkiln-engine-dir", metavar="PATH", help="where `graphkiln build` put the engines")
     parser.addini("graphkiln_bundles", "bundles to verify: paths or patterns, from the root folder", type="linelist")
     parser.addini("graphkiln_require", "backends that fail, rather than skip, if they cannot run", type="args")

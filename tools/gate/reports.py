@@ -1,4 +1,16 @@
-"""A verification or a comparison as files: JSON, JUnit XML, HTML or Markdown; and the inputs that failed."""
+"""Writes the result of `verify` or `compare` as JSON, JUnit XML, HTML or Markdown, and saves failed inputs.
+
+For `verify`, the HTML page and the JSON's `audit` say what was checked:
+
+- `date` is the time, in UTC.
+- `bundle_sha256` is the hash of the bundle's manifest.json, which holds the hashes of the other files.
+- `source_sha256` is the hash of the checkpoint's weights.
+- `reference` says whose answers counted as right, and on which items.
+- `versions` and `hardware` describe the packages, the machine and each backend's device.
+- `exact` lists what was checked without inputs, and so holds for all inputs.
+- `tested` lists what was tried on cases.
+- `not_checked` lists the backends and precisions that did not run, and what parity cannot show.
+"""
 
 import dataclasses
 import json
@@ -96,7 +108,7 @@ def write_reports(result: Verification | Comparison, files: Sequence[Path]) -> N
 
 @contextmanager
 def reporting_errors(files: Sequence[Path], failed: Callable[[str], Verification | Comparison]) -> Iterator[None]:
-    """A check that cannot even run still writes its reports, or an earlier green one would stay in their place."""
+    """Write the reports even if the check cannot run. Otherwise an earlier, passing report would stay in place."""
     try:
         yield
     except Exception as error:
@@ -109,7 +121,7 @@ def in_full(failure: Failure) -> str:
 
 
 def save_inputs(result: Verification, codec: Codec, parent: Path) -> Verification:
-    """Write each failed case's item as JSON Lines, which `predict` reads, into a new folder, for the user alone."""
+    """Write each failed case's item as JSON Lines for `predict`, into a new folder that only the user can read."""
     if all(failure.item is None for failure in result.failures):
         return result
     parent.mkdir(parents=True, exist_ok=True)

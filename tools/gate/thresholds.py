@@ -38,7 +38,7 @@ def parse_thresholds(least: Sequence[str], most: Sequence[str]) -> list[Threshol
 
 
 def apply_thresholds(thresholds: Sequence[Threshold], scores: Sequence[Any]) -> list[Outcome]:
-    """Every row of the model's own must meet each threshold. NaN meets none."""
+    """Each of the model's rows must meet each threshold. Baselines need not. NaN meets no threshold."""
     outcomes = []
     for threshold in thresholds:
         for score in (score for score in scores if score.method == "model"):

@@ -24,7 +24,7 @@ from graphkiln.tools.gpu_check.timing import latency, throughput, timed_cases
 
 
 def build(setting: Setting, check: Check) -> dict[str, Any]:
-    """By the builder alone, since `graphkiln build` throws away engines that fail."""
+    """Call the builder directly, since `graphkiln build` would discard engines that fail."""
     if not BACKENDS[check.backend].builder:
         return {}
     (folder := setting.engines(check)).mkdir(parents=True)
@@ -32,7 +32,7 @@ def build(setting: Setting, check: Check) -> dict[str, Any]:
 
 
 def measure(setting: Setting, check: Check) -> dict[str, Any]:
-    """Parity, repeated and interleaved calls, and speed."""
+    """Check parity, and repeated and interleaved calls. Then time the backend, even if it has failed."""
     bundle = open_bundle(setting.bundle(check.network))
     items = [case.item for case in bundle.cases() if not case.edge]
     many = pickle.loads(file.read_bytes()) if (file := setting.many_items(check.network)).exists() else items

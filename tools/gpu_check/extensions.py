@@ -10,7 +10,7 @@ _LINKS = "build/typecheck"  # From `make links`. Through them, each extension la
 
 
 def compile_all(workers: int) -> dict[str, str]:
-    """The errors of those that failed."""
+    """Return the error of each extension that failed, by its name."""
 
     def compile_one(name: str) -> str:
         done = subprocess.run([sys.executable, "-m", __name__, name], capture_output=True, text=True)
@@ -22,7 +22,7 @@ def compile_all(workers: int) -> dict[str, str]:
 
 
 def _setup() -> Any:
-    """It stops before pyproject.toml is read, which an old setuptools would refuse."""
+    """Run setup.py, but stop before pyproject.toml is read, since an old setuptools would refuse that file."""
     import setuptools  # noqa: F401  # It provides distutils.
 
     # isort: split

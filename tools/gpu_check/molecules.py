@@ -1,4 +1,4 @@
-"""Molecules like QM9's. On graphs that are unlike its data, a trained network's error in bf16 is near the limit."""
+"""Invents molecules like QM9's. On graphs unlike its data, a trained network would nearly fail parity in bf16."""
 
 import numpy as np
 

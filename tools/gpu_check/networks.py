@@ -30,7 +30,7 @@ from graphkiln.train.tasks.decoding.sum_product_task import SumProductTask
 from graphkiln.train.tasks.decoding.task import ChannelData, DecodingTask
 from graphkiln.train.tasks.graphs.regression import RegressionTask
 
-_Made = tuple[Checkpoint, list[Any], str]  # With its items, and what the report calls it.
+_Made = tuple[Checkpoint, list[Any], str]  # A network, its items, and its description in the report.
 
 
 def export_network(setting: Setting, network: str) -> dict[str, Any]:
@@ -51,7 +51,7 @@ def _ppgn(setting: Setting, **changes: Any) -> _Made:
 
 
 def _qm9(setting: Setting) -> _Made:
-    """Parity is always checked on the same molecules. Real ones are only timed."""
+    """Parity is always checked on generated molecules. If GRAPHKILN_DATA has QM9, throughput is timed on that."""
     many, origin = molecules(_count(setting) if setting.rehearsal else 2000), "generated"
     graphs, real = many[: _count(setting)], Path(os.environ.get("GRAPHKILN_DATA", ""), "graphs/qm9/qm9_full.npz")
     if not (path := setting.artifacts / "qm9").exists():

@@ -1,4 +1,4 @@
-"""What is checked, in which order, and which of it is promised."""
+"""What is checked, and in which order. A run that leaves out a "promised" check is incomplete."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +17,7 @@ _FOR_ANY_BACKEND = "ppgn", "fgnn"
 class Options:
     out: Path = Path("gpu-report.json")
     artifacts: Path = Path("artifacts")  # Seeded networks stand in for checkpoints that are not there.
-    backends: tuple[str, ...] = ()  # Only these, and each is promised.
+    backends: tuple[str, ...] = ()  # If any are named, only they run, and their checks are promised.
     networks: tuple[str, ...] = NETWORKS
     tune: bool = False
     sanitize: bool = False
@@ -26,7 +26,7 @@ class Options:
 
 @dataclass(frozen=True)
 class Setting:
-    """What every stage is told."""
+    """The folders and the mode that all stages share."""
 
     folder: Path
     artifacts: Path
@@ -40,11 +40,11 @@ class Setting:
         return self.folder / f"{network}.kiln"
 
     def many_items(self, network: str) -> Path:
-        """A pickled list, if its throughput is not to be timed on the golden cases."""
+        """The file of a pickled list of items for timing throughput. Without it, the golden cases are used."""
         return self.folder / f"{network}.pickle"
 
     def engines(self, check: "Check") -> Path:
-        """The builder's caches go in its parent."""
+        """The folder for a check's engines. The builder's caches go in its parent."""
         step = "check" if check.step in SANITIZERS else check.step
         return self.folder / f"{check.network}-{check.backend}-{check.precision}-{step}" / "engines"
 
@@ -55,14 +55,14 @@ class Check:
     backend: str
     precision: str
     step: str = "check"  # Or "serve", "tune", or one of SANITIZERS.
-    promised: bool = True  # If so, leaving it out is no success.
+    promised: bool = True  # Whether the run is incomplete without this check.
 
     def __str__(self) -> str:
         return ", ".join([self.network, self.backend, self.precision, self.step]).removesuffix(", check")
 
 
 def rounds(options: Options, rehearsal: bool) -> list[list[Check]]:
-    """The most valuable first. The checks of a round are prepared side by side, before any of them is timed."""
+    """The checks in groups, the most valuable first. A group is built in parallel before any of it is timed."""
     inductor = "inductor-cpu" if rehearsal else "inductor-cuda"
     named = [inductor if name == "inductor-cuda" else name for name in options.backends]
 

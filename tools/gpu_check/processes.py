@@ -29,7 +29,7 @@ def outcome(status: str, reason: str | None = None) -> Result:
 def run_apart(
     calls: Sequence[Call], workers: int, seconds: float, deadline: float, environment: Mapping[str, str]
 ) -> Iterator[tuple[int, Result]]:
-    """Each call's number and result, as it ends. One that takes over `seconds` has failed."""
+    """Yield each call's index and result when it ends. A call fails if it takes more than `seconds`."""
     waiting, running = deque(enumerate(calls)), dict[Any, tuple[int, Any, float]]()
     try:
         while waiting or running:
@@ -82,7 +82,7 @@ def _received(pipe: Any, process: Any) -> Result:
 
 
 def _end(process: Any) -> None:
-    """With the compilers that it has started, which would disturb the next timing."""
+    """Kill the process and any compilers that it started, which would disturb the next timing."""
     with suppress(AttributeError, OSError):
         os.killpg(process.pid, signal.SIGKILL)
     process.kill()

@@ -1,4 +1,14 @@
-"""The report. It lists every planned check from the start, and is written again after each result."""
+"""The report. It lists every planned check from the start, and is written again after each result.
+
+Each check has these figures under `timing`:
+
+- `p50_us` is the median time from a graph of 18 nodes, or a word, to its answer.
+- `times_torch_compile` is how many times as long torch.compile takes.
+- `times_torch_compile_without_encoding` is the same ratio if torch.compile's inputs were already encoded.
+- `items_per_second` is the rate with up to 10,000 items in one call.
+
+`targets` sets some of them beside our aims for an H100. A missed target does not change the status.
+"""
 
 import json
 import sys
@@ -30,7 +40,7 @@ class Report:
         self.out, self.started = out, time.monotonic()
         self.status, self.rehearsal = "unfinished", False
         self.machine: dict[str, Any] = {}
-        self.failures: dict[str, str] = {}  # Of what comes before the checks.
+        self.failures: dict[str, str] = {}  # Errors from compiling the extensions.
         self.networks: dict[str, Result] = {}
         self.checks: dict[Check, Result] = {}
 
@@ -78,7 +88,7 @@ class Report:
         }
 
     def _compared(self, check: Check) -> dict[str, Any]:
-        """Its timing with how many times as fast as the rival it is: in all, and were the rival's encoding free."""
+        """The check's timing, with its speed-up over torch.compile added: with and without that rival's encoding."""
         ours = self.checks[check].get("timing")
         rival = self.checks.get(Check(check.network, RIVAL, check.precision), outcome("not run"))
         if not ours or check.backend == RIVAL or rival["status"] not in SOUND:

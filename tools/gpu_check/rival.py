@@ -16,7 +16,7 @@ from graphkiln.train.checkpoint import read_checkpoint
 
 
 def build(setting: Setting, check: Check) -> dict[str, Any]:
-    """It fills Inductor's cache, from which `measure` then compiles."""
+    """Fill Inductor's cache, so that `measure` compiles quickly."""
     if not _only_traced(setting, check):
         _Rival(setting, check).predict([timed_cases(open_bundle(setting.bundle(check.network)))[0].item])
     return {}
@@ -56,5 +56,5 @@ class _Rival(PyTorch):
 
 
 def _only_traced(setting: Setting, check: Check) -> bool:
-    """Compiling for the CPU takes long, so a rehearsal does it for one network."""
+    """Compiling for the CPU is slow, so a rehearsal compiles one network and only traces the others."""
     return setting.rehearsal and (check.network, check.precision) != ("ppgn", "fp32")

@@ -16,17 +16,18 @@ from graphkiln.tools.gpu_check.plan import OURS, RIVAL, SANITIZERS, Check, Optio
 from graphkiln.tools.gpu_check.processes import Result, outcome, run_apart
 from graphkiln.tools.gpu_check.report import EXIT_STATUS, Report
 
-_MINUTES = 7.5  # For the plain check; and as much again to tune, and to sanitize.
+_MINUTES = 7.5  # The default time limit. --tune and --sanitize each add as much again.
 _REHEARSAL_MINUTES = 40
-# The shares of that after which a stage counts as hung.
+# A stage counts as hung after this share of the time limit. By default a check has 68 s, and an export or build 270 s.
 _SHORT, _LONG = 0.15, 0.6
 _MOST_WORKERS = 16  # Each may hold a CUDA context.
 
 
 def check_gpu(options: Options, failures: Mapping[str, str] | None = None) -> tuple[int, dict[str, Any]]:
-    """The exit status, and the report. `failures` are those of the preparations.
+    """Return the exit status and the report. `failures` are the errors from compiling the extensions.
 
-    It is 1 if anything failed; otherwise 3 if a promised check was left out, or nothing ran on a GPU; otherwise 0.
+    The status is 1 if anything failed. Otherwise it is 3 if a promised check was left out or nothing ran on a GPU, and
+    0 if all is well.
     """
     report = Report(options.out)
     report.machine, report.failures = to_json(diagnose(())), dict(failures or {})
@@ -94,7 +95,7 @@ class _Visit:
         self.built |= {checks[k]: result for k, result in self._apart(calls, _LONG, together=True)}
 
     def _measure(self, checks: list[Check]) -> None:
-        if checks[0].step in SANITIZERS:  # They time nothing.
+        if checks[0].step in SANITIZERS:  # Sanitizers time nothing, so they may run in parallel.
             checks = [check for check in checks if self._can_run(check)]
             for k, result in self._apart([self._call("measure", check) for check in checks], _LONG, together=True):
                 self.report.record(checks[k], result)
@@ -110,13 +111,13 @@ class _Visit:
                 self.report.record(check, built | {"build_seconds": built.get("seconds")} | result)
 
     def _can_run(self, check: Check) -> bool:
-        """If not, the report is told why."""
+        """Whether nothing stands in the check's way. If something does, it is recorded in the report."""
         if obstacle := self._obstacle(check):
             self.report.record(check, obstacle)
         return not obstacle
 
     def _obstacle(self, check: Check) -> Result | None:
-        """What has gone wrong so far, of all that the check needs."""
+        """The first failure among the things that the check needs: its backend, its export and its build."""
         backend = self.backends[check.backend]
         if (note := backend.get("precisions", {}).get(check.precision) or "").startswith("cannot run"):
             return outcome("not run", note)
@@ -129,7 +130,7 @@ class _Visit:
         return f"{module}:{function}", self.setting, check
 
     def _allow(self, usual: float) -> None:
-        """A short limit leaves checks out. It does not make a sound one count as hung."""
+        """Set the deadline. A short --minutes leaves checks out, but does not make a sound one count as hung."""
         minutes = self.options.minutes or usual * (1 + self.options.tune + self.options.sanitize)
         self.seconds = 60 * max(usual, self.options.minutes or 0)
         self.deadline = self.report.started + 60 * minutes

@@ -17,7 +17,7 @@ _BATCH = 16
 
 
 def measure(setting: Setting, check: Check) -> dict[str, Any]:
-    """A rehearsal runs the same program without the tool. The stand-in makes such checks itself."""
+    """A rehearsal runs the same program without compute-sanitizer, since the stand-in makes such checks itself."""
     places = setting.bundle(check.network), setting.engines(check)
     command = [sys.executable, "-m", __name__, check.precision, *map(str, places)]
     if not setting.rehearsal:

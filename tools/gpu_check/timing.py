@@ -17,7 +17,7 @@ _WORDS = 32
 
 
 def timed_cases(bundle: Bundle) -> list[Case]:
-    """All of one shape: the graph of 18 nodes; or several words, since a decoder stops early on some."""
+    """The cases whose latency is timed: one graph of 18 nodes, or several words, since a decoder may stop early."""
     real = [case for case in bundle.cases() if not case.edge]
     return real[: 1 if isinstance(real[0].item, Graph) else _WORDS]
 

@@ -19,7 +19,7 @@ _GLIBC = range(17, 29)  # PyTorch itself needs 2.28.
 
 
 def gather(names: list[str], python: str, machine: str) -> int:
-    """Only the named packages; or with no names, all of NEEDED and whatever they need."""
+    """Download the named packages alone. With no names, download all of NEEDED and their dependencies."""
     project = tomllib.loads(Path("pyproject.toml").read_text())["project"]
     listed = [
         *project["dependencies"],
@@ -43,7 +43,7 @@ def gather(names: list[str], python: str, machine: str) -> int:
 
 
 def unpack_missing(site: Path) -> list[str]:
-    """The wheels of packages that this Python lacks, so `site` hides none that it has. This needs no pip."""
+    """Unpack into `site` the packages that this Python lacks, without pip. Installed packages are not hidden."""
     shutil.rmtree(site, ignore_errors=True)
     wheels = [each for each in sorted(_FOLDER.glob(f"{_HERE}-{platform.machine()}/*.whl")) if _lacks(_package(each))]
     for wheel in wheels:
@@ -73,9 +73,15 @@ def _lacks(name: str) -> bool:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help="only these, without what they need; by default all")
-    parser.add_argument("--python", default=_HERE, help="the version on the GPU machine, such as 3.12")
-    parser.add_argument("--machine", default="x86_64", choices=["x86_64", "aarch64"])
+    parser.add_argument(
+        "names",
+        nargs="*",
+        help="download only these packages, without their dependencies; by default all that the check needs",
+    )
+    parser.add_argument("--python", default=_HERE, help="the version of Python on the GPU machine, such as 3.12")
+    parser.add_argument(
+        "--machine", default="x86_64", choices=["x86_64", "aarch64"], help="the GPU machine's kind of CPU"
+    )
     arguments = parser.parse_args()
     if not re.fullmatch(r"3\.(1[1-9]|[2-9]\d)", arguments.python):
         parser.error(f"--python is {arguments.python}, but must be like 3.12, and at least 3.11")

@@ -1,4 +1,4 @@
-"""What runs inside Triton's Python backend. Repositories that releases have written import `Served` by name."""
+"""What runs inside Triton's Python backend. Existing model repositories import `Served`, so keep its name."""
 
 import json
 from itertools import islice
