@@ -25,10 +25,12 @@ from graphkiln.runtime.store.verdicts import EMULATION, Verdict, checker_of_file
 def check_new_bundle(
     bundle: Bundle, private: Sequence[Case], trials: Sequence[Case], report: Report
 ) -> tuple[tuple[ParityReport, ...], tuple[Verdict, ...]]:
-    """fp32 must pass on all, and a lower precision on one at least.
+    """Check parity. fp32 must pass on every backend, and a lower precision on at least one.
 
-    `private` cases are checked, but not stored. They then decide a lower precision, whose rounding is recorded.
-    The `trials` of a user's module are checked in fp32 too. They have every size, and so test the masks.
+    `private` cases are checked but not stored. They decide whether a lower precision passes. Its rounding error on each
+    stored case is then recorded, for `verify` to compare with.
+
+    `trials` are items of every size for a user's module. They test the masks, and are checked in fp32.
     """
     require_same_readings(bundle)
     cases, fingerprints = bundle.cases(), Fingerprints(bundle.path, recording=True)
@@ -59,7 +61,7 @@ def check_new_bundle(
 
 
 def _with_rounding(cases: Sequence[Case], backends: Sequence[Backend]) -> list[Case]:
-    """An output that is not finite is no rounding, and is left to fail."""
+    """Record each case's mean error in this precision. NaN or infinity is not recorded, so that case will fail."""
     bundle, precision = backends[0].bundle, backends[0].precision
     errors = [[d.errors.mean() for d in deviations(each, cases, np.array(bundle.manifest.spread))] for each in backends]
     worst = np.nan_to_num(errors, posinf=0).max(axis=0)
@@ -70,7 +72,7 @@ def _with_rounding(cases: Sequence[Case], backends: Sequence[Backend]) -> list[C
 
 
 def _merged(on_data: ParityReport | None, stored: ParityReport | None) -> ParityReport:
-    """The criterion and the means are those of the data."""
+    """Join the reports on the user's data and on the stored cases. The criterion and means come from the data."""
     if not on_data or not stored:
         return next(filter(None, (on_data, stored)))
     return replace(
@@ -87,7 +89,7 @@ def _merged(on_data: ParityReport | None, stored: ParityReport | None) -> Parity
 
 
 def new_backends(bundle: Bundle, precision: str) -> Iterator[Backend]:
-    """The one that checks the ONNX files; and our own kernels, if there are any for this bundle."""
+    """The backend that checks the ONNX files, and then native-cpu if it can run this bundle."""
     yield (Emulation if checker_of_files(precision) == EMULATION else OnnxRuntimeCpu)(bundle, precision, None)
     with suppress(BackendUnavailable):
         NativeCpu.check()

@@ -1,4 +1,4 @@
-"""From a checkpoint or a module, and sample data to a verified bundle."""
+"""Turns a checkpoint or a module, with sample data, into a verified bundle."""
 
 import dataclasses
 import math
@@ -91,17 +91,20 @@ def export(
     classes: Sequence[int | str] | None = None,
     targets: Sequence[Target] | None = None,
 ) -> tuple[ParityReport, ...]:
-    """Plan buckets from `data` (a path, or a list of items), write the bundle and verify it.
+    """Export a checkpoint or any `nn.Module` as a bundle, and verify it.
 
-    The bundle holds each `precision`, and the result has a report for each backend that checked one. A lower
-    one may raise the task's error by the share `budget`, and is kept for the backends that pass in it. If fp32 fails
-    anywhere, or a lower one everywhere, this raises CheckFailed and writes nothing.
-    It checks on `data`, but the cases that it stores are invented. `golden="real"` stores a sample of `data`.
-    `options` and `report` are the command line's own: its flags for reading `data`, and its progress bar.
+    `data` is a path, or a list of items like those to be served. The bundle is checked on them, but stores only
+    invented cases. With `golden="real"` it stores a sample of `data` instead.
 
-    `checkpoint` may be any `nn.Module`, and the original is then that very object. `data` is a list of examples, each
-    the arguments of `forward` for one unpadded item: a tuple, or a dict of keywords. Or with an `encoding`, and
-    `classes` or `targets`, it is a list of graphs. See docs/own-model.md.
+    The bundle holds each `precision`. A lower one may raise the task's error by the share `budget`, and is kept for the
+    backends that pass in it. If fp32 fails on any backend, or a lower precision on all, this raises CheckFailed and
+    writes nothing. Otherwise it returns a report for each backend and precision.
+
+    For a module, `data` is a list of examples. Each holds the arguments of `forward` for one unpadded item, as a tuple
+    or a dict of keywords. With an `encoding`, and `classes` or `targets`, `data` is a list of graphs instead. See
+    docs/own-model.md.
+
+    `options` and `report` are for the command line: its flags for reading `data`, and its progress bar.
     """
     out = Path(out)
     check_target(out, force=force, folder=True, inputs=[checkpoint, data])
@@ -134,7 +137,7 @@ def export(
             loaded, records, sizes, planned, count, report, private=theirs and golden == "generated"
         )
         spread, trials, submodules = spread_on(task, private or cases, cases), list[Case](), tuple[str, ...]()
-        if own:  # Ours are tested for these.
+        if own:  # Only a user's module needs these checks. The stock networks have tests for them.
             require_one_scale(task.codec, private or cases)
             trials = cases_of_every_size(loaded, largest, spread, report)
             program = tried(loaded, program, [*private, *cases, *trials], spread, planned, report)
@@ -142,7 +145,7 @@ def export(
                 program, submodules = with_blocks(program, own.module)
             elif "int8" in precisions:
                 raise InputError(f"int8 needs a program, and there is none because of {program.cause}; leave int8 out")
-            elif isinstance(task, TensorTask):  # It is traced as it is, and takes one item.
+            elif isinstance(task, TensorTask):  # The module is traced unchanged, so it takes one item at a time.
                 planned = [bucket for bucket in planned if bucket.batch == 1]
 
         folder = stack.enter_context(publish(out, force=force, folder=True))
@@ -151,7 +154,7 @@ def export(
             blocks, declined, files = write_network(
                 folder, loaded, program, planned, precisions, private or cases, report
             )
-        except WorkFailed as error:  # Of PyTorch's exporter, which knows less of the cause.
+        except WorkFailed as error:  # From PyTorch's exporter. Our own refusal names the cause better.
             raise (refusal(program) if own and isinstance(program, Declined) else error) from error.__cause__
         stack.enter_context(explained_in_onnx_runtime())
         if declined:
@@ -164,7 +167,7 @@ def export(
         write_manifest(folder, "bundle", manifest)
         write_origins(folder, notes, files)
         steps.close()
-        write_manifest(folder, "bundle", manifest)  # With the hash of those too.
+        write_manifest(folder, "bundle", manifest)  # Again, to add the hash of the origins.
         reports, verdicts = check_new_bundle(open_bundle(folder), private, trials, report)
         report("checking the structure with redrawn weights", 0, 1)
         untested = check_structure(loaded, isinstance(program, Program), manifest, sizes)
@@ -211,7 +214,7 @@ def _open(
 def _measure(
     task: Task, records: list[Record], max_nodes: int | None, report: Report
 ) -> tuple[Dims, list[Record], dict[str, list[Dims]]]:
-    """The shape that holds any item; a sample of the items that it holds; and their sizes in each form."""
+    """Return the largest shape to serve, a sample of the items that fit it, and their sizes in each form."""
     codec, seen = task.codec, []
     layout = next(iter(codec.forms.values()))
     for k, record in enumerate(records):

@@ -1,4 +1,8 @@
-"""A user's live module, with what they say of its inputs and outputs, as the checkpoint that `export` works on."""
+"""Wraps a user's module and its encoding as the checkpoint that `export` works on.
+
+Such a module takes the tensors that `collate` makes of graphs or factor graphs. tensors.py handles a module that has no
+encoding.
+"""
 
 import dataclasses
 import inspect
@@ -114,7 +118,7 @@ def encoded_module(module: nn.Module, task: Task) -> EncodedModule:
 
 
 def serve_small_graphs(checkpoint: Checkpoint) -> None:
-    """Lowers the module's smallest size for as long as it answers. On one node or two it may divide by 0."""
+    """Find the smallest graph that the module can answer. On one or two nodes it may divide by 0."""
     network, rng = checkpoint.network, np.random.default_rng(0)
     if not isinstance(network, EncodedModule) or not network.smallest:
         return
@@ -129,7 +133,7 @@ def serve_small_graphs(checkpoint: Checkpoint) -> None:
 
 
 def require_one_scale(codec: Codec, cases: Sequence[Case]) -> None:
-    """Errors are measured against the outputs' spread. A mask of -1e9 in them would let any error pass."""
+    """Refuse outputs of which some are huge, as from a mask of -1e9. They inflate the spread, and hide errors."""
     real = [case for case in cases if not case.edge]
     raw = [[np.ravel((case.expected - codec.offset(case.item)) / codec.scale)] for case in real]
     if isinstance(codec, TensorCodec):  # Each of its outputs has spreads of its own.
@@ -155,7 +159,7 @@ def accepted(task: Task, items: Any) -> list[Record]:
 
 
 def _labelled(task: Task, records: list[Record]) -> list[Record]:
-    """With the file's labels, if they are those of the outputs. Without, a lower precision is judged by agreement."""
+    """Attach the file's labels, if they match the outputs. Without labels, lower precisions go by agreement."""
     try:
         found = with_targets(records, task.codec.label if isinstance(task, GraphTask) else variable_labels)
         if known := [record for record in found if record.target is not None]:
@@ -166,7 +170,7 @@ def _labelled(task: Task, records: list[Record]) -> list[Record]:
 
 
 def _first_output(module: nn.Module, task: Task, records: list[Record]) -> tuple[tuple[int, ...], Dims]:
-    """Its shape on a large one of the first items, as the user's own loop would call it."""
+    """Call the module on a large item, as the user's loop would. Return the output's shape and the item's sizes."""
     layout, network = next(iter(task.codec.forms.values())), encoded_module(module, task)
     record = max(records[:16], key=lambda record: task.codec.sizes(record.item).get("nodes", 0))
     with located(record.place):

@@ -1,4 +1,4 @@
-"""Finds the first block at which an ONNX file departs from the original, on items of which the bundle has no record."""
+"""Finds the first block in which an ONNX file differs from the original, on items that the bundle does not store."""
 
 import math
 from collections.abc import Sequence
@@ -58,7 +58,7 @@ class OriginalBlocks(Fingerprints):
 
     @cached_property
     def program(self) -> Program | None:
-        """Of the user's module as it is now."""
+        """The program of the user's module, captured afresh."""
         with suppress(Declined):
             if self.original:
                 network = self.original.network

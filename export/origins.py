@@ -1,4 +1,7 @@
-"""Says where each array in a bundle's files comes from, by the steps that were noted while it was made."""
+"""Records the origin of each array in a bundle: the steps that made it from the checkpoint's weights.
+
+`verify` takes those steps again, and compares the result bit for bit.
+"""
 
 import dataclasses
 import json
@@ -24,7 +27,7 @@ _FEW_NUMBERS = 4096  # A factor or a shift that is no weight is written out, up 
 
 
 def write_origins(bundle: Path, notes: Notes, files: Mapping[str, Program | None]) -> None:
-    """Of the ONNX `files`, each with the program that it was written from, if any."""
+    """`files` maps each ONNX file to the program that it was written from, if any."""
     ledger = Ledger(bundle, notes)
     for program in filter(None, dict.fromkeys(files.values())):
         ledger.require_explained(program)
@@ -75,13 +78,13 @@ class Ledger:
                 self._require_no_near_miss(name, file)
 
     def require_explained(self, program: Program) -> None:
-        """Or a weight that was spoilt on its way into the program would pass for one that PyTorch has computed."""
+        """The program's arrays must come from the checkpoint, or a damaged weight could pass as a computed one."""
         for name, array in self._arrays_of(program, every_constant=True):
             if not self.notes.explains(array):
                 raise CheckFailed(f"the program has {name} that the checkpoint does not give, so nothing was written")
 
     def _require_in(self, file: Path, program: Program) -> None:
-        """Or a weight that was spoilt on its way into the file would pass for a constant."""
+        """The program's weights must be in the file. Otherwise a damaged weight could pass as a constant."""
         waiting = list(reached := set(map(self._digest, self.read(file).arrays.values())))
         while waiting:
             reached |= (new := self.notes.read[waiting.pop()] - reached)
@@ -116,7 +119,7 @@ class Ledger:
                 yield f"the weight {name}" if name else f"a {part} of {explain_place(op.place)}", x
 
     def _is_a_table(self, array: np.ndarray) -> bool:
-        """Of learnt numbers. The writer may make an attribute of a single one, and leave out a mask."""
+        """Whether it holds several learnt numbers. The writer may inline a single number, and leave out a mask."""
         return array.dtype.kind == "f" and bool((array != array.flat[0]).any()) and self._digest(array) in self._learnt
 
     def _origin(self, array: np.ndarray) -> int | None:
@@ -149,7 +152,7 @@ class Ledger:
         return self._numbers[key]
 
     def _digest(self, array: np.ndarray) -> str:
-        """The array is kept, so that no other gets its id."""
+        """The array's hash, cached by its id. The array is kept alive, so that the id is not reused."""
         if id(array) not in self._digests:
             self._digests[id(array)] = digest(array), array
         return str(self._digests[id(array)][0])

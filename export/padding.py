@@ -1,9 +1,10 @@
-"""Decides how a user's module is padded: by the masks of its program, or failing that by its own.
+"""Decides what keeps padding out of a user's module: the masks that its program inserts, or else the module's own.
 
-For those, it shows that the answer depends on neither padding, batch mates nor chance; or finds where it does.
+A module that relies on its own masks is tested here. Its answer must not depend on the padding, on the rest of the
+batch, or on chance. If it does, the error names the first submodule that leaks.
 
-Everything runs in float64, where a sound module's answers agree to about 1e-15, so a leak far below the tolerance of
-parity still shows.
+The test runs in float64, where a sound module's answers agree to about 1e-15. So even a leak far below the tolerance of
+parity shows.
 """
 
 from collections.abc import Iterator, Sequence
@@ -33,8 +34,8 @@ from graphkiln.train.task import Task
 from graphkiln.train.tasks.tensors.task import TensorTask
 
 _LEAK = FP32_TOLERANCE / 100
-_SAME_VALUE = 1e-9  # Of a tensor's largest.
-_ONE_IN = 8  # Of the cases also run twice, and with mates.
+_SAME_VALUE = 1e-9  # Values this close are equal, as a share of the tensor's largest.
+_ONE_IN = 8  # One case in this many also runs a second time, and in a batch with another item.
 _REMEDIES = {
     "chance": "Dropout and other noise must be off in evaluation mode (pass training=self.training to F.dropout), "
     "and a call must leave no state behind.",
@@ -61,7 +62,10 @@ def tried(
     buckets: Sequence[Bucket],
     report: Report,
 ) -> Program | Declined:
-    """The program, if it answers as the module does. Otherwise why not, if the module can do without one."""
+    """Return the program if it answers as the module does.
+
+    Otherwise return the reason, if the module can be exported without a program. If it cannot, raise.
+    """
     task, largest = checkpoint.task, cover([bucket.dims for bucket in buckets])
     try:
         if isinstance(program, Declined):
@@ -162,7 +166,7 @@ def _first_to_move(alone: list[_Call], changed: list[_Call]) -> str:
 
 
 def _moved(before: list[np.ndarray], after: list[np.ndarray]) -> bool:
-    """Whether some value is nowhere to be found any more. That needs no knowledge of where a tensor has its padding."""
+    """Whether some value of `before` is missing from `after`. This works wherever a tensor has its padding."""
     there = np.concatenate([[-np.inf, np.inf], *after])
     there = np.sort(there[~np.isnan(there)])
     for values in (x[np.isfinite(x)] for x in before):

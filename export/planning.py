@@ -1,4 +1,9 @@
-"""Buckets that minimise the expected cost of the user's items."""
+"""Plans the buckets: the fixed shapes to which items are padded. They minimise the expected cost on the user's data.
+
+A form is one layout of the network's inputs, such as PPGN's dense pairs or its colour classes. Each form has its own
+buckets. After the shapes that are fitted to the data, more bridge the gaps up to the largest size, so that one more
+node never costs much more.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
@@ -19,10 +24,11 @@ _STEP, _CALL_COST = 2.0, 1e7
 
 
 def plan_buckets(sizes: dict[str, list[Dims]], largest: Dims, task: Shapes, shapes: int, batch: int) -> list[Bucket]:
-    """From the items' sizes in each form: up to `shapes` buckets a form at batch 1, and a few larger batches.
+    """Plan up to `shapes` buckets for single items in each form, and a few for batches.
 
-    The first form ends in `largest`, which holds any item. Each other form is planned for the items that it makes
-    cheaper, and is left out if there are none. Unless one shape is asked for, more buckets bridge the gaps.
+    `sizes` has the items' sizes in each form. The first form's last bucket is `largest`, which holds any item. Each
+    other form is planned for the items that it makes cheaper, and is left out if there are none. Unless `shapes` is 1,
+    more buckets bridge the gaps.
     """
     base = next(iter(sizes))
     buckets: list[Bucket] = []
@@ -47,7 +53,7 @@ def plan_buckets(sizes: dict[str, list[Dims]], largest: Dims, task: Shapes, shap
 
 
 def _bridged(task: Shapes, form: str, shapes: list[Dims], largest: Dims, others: Sequence[Bucket]) -> list[Dims]:
-    """With shapes in geometric steps, wherever an item just above one would cost far more than one that fills it."""
+    """Add shapes in geometric steps, wherever an item just above a shape would cost far more than one within it."""
 
     def within(dims: Dims, limits: Dims) -> bool:
         return all(dims[axis] <= limits[axis] for axis in limits)
@@ -59,7 +65,7 @@ def _bridged(task: Shapes, form: str, shapes: list[Dims], largest: Dims, others:
         return {axis: min(size, largest.get(axis, size)) for axis, size in above.items()}
 
     shapes = list(shapes)
-    for dims in shapes:  # It visits those that it adds, too.
+    for dims in shapes:  # The loop also visits the shapes that it adds.
         most = _STEP * (task.cost(form, dims) + _CALL_COST) - _CALL_COST
         held = [*((shape, task.cost(form, shape)) for shape in shapes), *((b.dims, b.cost) for b in others)]
         if (above := next_size(dims)) and not any(within(above, shape) and cost <= most for shape, cost in held):

@@ -1,6 +1,7 @@
-"""The check of structure: the network is exported once more, with weights under which every unit is live.
+"""Checks the operators by exporting the network again, with random weights under which every unit fires.
 
-A trained network has units that hardly any input wakes, so its answers would not show an operator that is wrong there.
+A trained network has units that hardly ever fire, so its answers would not show a wrong operator there. The copy is
+checked in fp32, on one bucket of each kind, with eight invented items and the edge cases.
 """
 
 import copy
@@ -40,7 +41,7 @@ from graphkiln.train.checkpoint import Checkpoint
 from graphkiln.train.networks.own_module import OwnModule, explained
 from graphkiln.train.original import Original
 
-_ITEMS = 8  # Beside the corner cases.
+_ITEMS = 8  # Invented items, in addition to the edge cases.
 # How much of each unit's mean is taken away. That wakes the units, but in a deep network it makes rounding grow too.
 _CENTRINGS = 1.0, 0.5, 0.0
 
@@ -48,7 +49,7 @@ _CENTRINGS = 1.0, 0.5, 0.0
 def check_structure(
     checkpoint: Checkpoint, has_program: bool, manifest: BundleManifest, sizes: dict[str, list[Dims]]
 ) -> str:
-    """It raises CheckFailed. Otherwise it gives "", or the reason why the check could not be made."""
+    """Raise CheckFailed if the copy fails. Return "" if it passes, or the reason why it could not be checked."""
     task, buckets, reason = checkpoint.task, _one_of_each_kind(checkpoint, manifest.buckets, sizes), ""
     typical, edges = records_for(task, sizes, buckets, _ITEMS)
     for seed, centring in enumerate(_CENTRINGS):
@@ -79,7 +80,7 @@ def _one_of_each_kind(
 
 
 def _require_parity(twin: Checkpoint, program: Program | Declined, manifest: BundleManifest, cases: list[Case]) -> None:
-    """Where PyTorch's own float32 is far from its float64, a case proves nothing. That is looked into on a failure."""
+    """Check the copy. After a failure, check again without the cases on which PyTorch's float32 is itself wrong."""
     spread = measure_spread(twin.task.codec, cases)
     if not (complaint := _complaint(twin, program, manifest, cases, spread)):
         return
@@ -118,7 +119,7 @@ def _complaint(
 
 
 def redrawn(checkpoint: Checkpoint, item: Any, centring: float, seed: int) -> Checkpoint:
-    """A copy with random weights, which are fitted on the item."""
+    """A copy with random weights, scaled and centred so that its units fire on `item`."""
     held = (x for each in checkpoint.network.modules() for x in vars(each).values() if isinstance(x, Tensor))
     with explained("a copy of the module"):  # PyTorch copies no tensor that has been computed with gradients.
         network = copy.deepcopy(checkpoint.network, {id(x): x.detach().clone() for x in held if not x.is_leaf})

@@ -33,7 +33,7 @@ def check_against(
     report: Report,
     module: object = None,
 ) -> Callable[[Backend], ParityReport]:
-    """On the items of `data` or the golden ones, against the answers of `other` or of the bundle's own original."""
+    """A check on the items of `data`, or else the golden cases. `other` answers them, or else the original."""
     cases, original = bundle.cases(), None
     if other and module is not None:
         raise InputError("give either --against or --module, since each is an original to compare with")
@@ -85,7 +85,7 @@ def _records(bundle: Bundle, data: Path | Sequence[Any], options: ReadOptions) -
 
 
 def _bundles_answers(path: Path, bundle: Bundle, cases: list[Case]) -> tuple[Codec, list[np.ndarray]]:
-    """As it would serve them, in fp32 if it has that."""
+    """The other bundle's answers as it would serve them, in fp32 if it holds that."""
     other = open_bundle(path)
     _require_alike(other.codec, path, bundle)
     with load(path, precision="fp32" if "fp32" in other.manifest.precisions else None) as model:

@@ -1,4 +1,17 @@
-"""From a bundle to one verified ONNX file that needs none of our code."""
+"""Turns a bundle into one verified ONNX file that needs none of our code. The file can hold up to 2 GB.
+
+Each value in the file's metadata is JSON. A key that does not apply to the model is left out.
+
+- `task` and `precision` name the model's task and precision.
+- `classes` or `targets` lists those in order. A target has a `name` and a `unit`.
+- `outputs` names the output's columns, with an ensemble's spreads. `members` counts the ensemble's networks.
+- `node_labels` and `edge_labels` are the vocabularies. `unknown_label` stands for any other node label.
+- `molecules` says how a molecule becomes a graph, which the caller must do.
+- `factor_types` has each type's `name`, and its `degree`: the most factors of that type at one variable.
+- `sizes` says what each of a module's sizes counts.
+- `parents` and `frame_seconds` are a motion model's skeleton, and the time between its frames.
+- `dims`, `origins`, `bundle_sha256` and `source_sha256` let `verify` check the file against its bundle.
+"""
 
 import json
 import warnings
@@ -39,7 +52,7 @@ from graphkiln.runtime.tasks.plain import Plain, plain_form
 from graphkiln.runtime.tasks.tensors import Dims
 from graphkiln.train.checkpoint import Checkpoint, read_checkpoint
 
-_GRAPH_BYTES = 1 << 24  # Kept free for all but the weights.
+_GRAPH_BYTES = 1 << 24  # Room in the file for everything but the weights.
 
 
 @dataclass(frozen=True)
@@ -121,7 +134,7 @@ def _dims(bundle: Bundle, nodes: int | None, module: bool) -> Dims:
 
 
 def _cases(bundle: Bundle, checkpoint: Checkpoint | None, bucket: Bucket, plain: Plain, report: Report) -> list[Case]:
-    """The golden cases that fit; and if the original is at hand, the corner cases of a size that they lack."""
+    """The golden cases that fit the file. If the original is at hand, edge cases of the file's size are added."""
     golden = bundle.cases()
     fits = partial(holds, plain)
     cases = [case for case in golden if fits(case.item)]
@@ -141,7 +154,7 @@ def _cases(bundle: Bundle, checkpoint: Checkpoint | None, bucket: Bucket, plain:
 
 
 def _like_its_kind(case: Case, golden: Sequence[Case]) -> Case:
-    """Export has not met this case, so it may round as the worst golden one of its kind did."""
+    """Export recorded no rounding error for this new case, so allow it the worst of the golden cases of its kind."""
     kin = [each.rounding for each in golden if each.edge == case.edge]
     rounding = {precision: max(each[precision] for each in kin) for precision in golden[0].rounding}
     return replace(case, rounding=rounding, invented=case.invented or golden[0].invented)
@@ -150,7 +163,7 @@ def _like_its_kind(case: Case, golden: Sequence[Case]) -> Case:
 def _network(
     bundle: Bundle, checkpoint: Checkpoint | None, bucket: Bucket, precision: str
 ) -> tuple[ir.Model, Program | None]:
-    """With its program, if it is written from one now."""
+    """The network's ONNX graph for this bucket, and the program if the graph was just written from one."""
 
     def loaded(file: Path) -> ir.Model:
         return ir.from_proto(onnx.load(file))

@@ -1,4 +1,4 @@
-"""The network as a function of padded tensors alone, which is what every exporter takes."""
+"""The network as a function of padded tensors alone, which is what PyTorch's exporters take."""
 
 import logging
 import warnings

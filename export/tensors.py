@@ -1,4 +1,4 @@
-"""A user's module with examples of its own tensors, as the checkpoint that `export` works on."""
+"""Wraps a user's module, and examples of its arguments, as the checkpoint that `export` works on."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -33,7 +33,7 @@ _STUDIED_ITEMS = 256
 
 
 def open_tensors(module: nn.Module, examples: Sequence[Any]) -> tuple[Checkpoint, list[Record], Program | Declined]:
-    """Only a module of one fixed shape can do without a program. For any other this raises Declined."""
+    """Capture the module's program. If that fails, raise Declined, unless all the examples have one shape."""
     codec, items = read_signature(module, examples)
     for guess in () if codec.axes else guessed_sizes(codec):
         with suppress(Declined, InputError):
@@ -67,7 +67,7 @@ def _opened(module: nn.Module, codec: TensorCodec, items: list[Arguments]) -> tu
 
 
 def _work(program: Program) -> tuple[tuple[Axes, float], ...]:
-    """About as long as the ONNX files take, in floating-point operations."""
+    """Estimate the cost of the ONNX files in floating-point operations, as a factor for each product of sizes."""
     work = Counter[Axes]()
     for op in program.ops:
         work[op.axes] += (

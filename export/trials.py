@@ -1,4 +1,8 @@
-"""Tries a user's module before anything is written. Unlike ours, its code may treat some sizes differently."""
+"""Tests a user's module on items of many sizes, since its code may treat some sizes differently.
+
+Every number of nodes up to 64 is tried, and up to 512 for a cheap module. With several sizes, their smallest and
+largest values are mixed too.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -45,7 +49,7 @@ def cases_of_every_size(checkpoint: Checkpoint, largest: Dims, spread: np.ndarra
 
 
 def _shapes(task: Task, smallest: Dims, largest: Dims) -> list[Dims]:
-    """Each number of nodes. With several sizes, each one's least values and its largest meet the others' in turn."""
+    """The shapes to try: each number of nodes, and each size's extremes combined with those of the other sizes."""
     axes = sorted(largest) if isinstance(task, TensorTask) else ["nodes"]
     ranges = {axis: range(smallest.get(axis, 1), 1 + largest[axis]) for axis in axes}
     nodes = ranges["nodes"][:_MOST_SIZES]
@@ -61,7 +65,10 @@ def _shapes(task: Task, smallest: Dims, largest: Dims) -> list[Dims]:
 
 
 def answering_alike(program: Program, checkpoint: Checkpoint, cases: Sequence[Case], spread: np.ndarray) -> Program:
-    """Or Declined. The program was raised from a few items, on which `x[:, :16]` and `max(n, 1)` do nothing."""
+    """Return a program that answers the cases as the module does, or raise Declined.
+
+    The program was captured on a few items, on which code such as `x[:, :16]` or `max(n, 1)` may have had no effect.
+    """
     codec = checkpoint.task.codec
 
     def first_wrong(program: Program) -> Case | None:

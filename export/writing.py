@@ -22,8 +22,8 @@ from graphkiln.train.networks.own_module import OwnModule
 
 class Written(NamedTuple):
     blocks: tuple[str, ...]
-    declined: str  # Why the native backends have no program, if so.
-    files: dict[str, Program | None]  # The ONNX ones, each with its program, unless PyTorch's exporter wrote it.
+    declined: str  # Why there is no program for the native backends, or "".
+    files: dict[str, Program | None]  # Each ONNX file's program, or None if PyTorch's exporter wrote it.
 
 
 def write_network(

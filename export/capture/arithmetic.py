@@ -1,4 +1,4 @@
-"""What tensors undergo, as operators on their values. A dimension is counted from 0."""
+"""Arithmetic on views of tensors, written as the program's operators. Dimensions are counted from 0."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -23,7 +23,7 @@ class Pieces(IllTyped):
 
 
 def pointwise(formula: Callable[..., o.Op], *views: View) -> View:
-    """In the layout of the one that stores most."""
+    """Apply `formula` to each number. The result has the layout of the view that stores the most."""
     first = max(alike := aligned(views), key=_weight)
     varying = {
         own for own, *all_ in zip(first.parts, *(x.parts for x in alike), strict=True) if any(p.stored for p in all_)
@@ -117,7 +117,7 @@ def sliced(view: View, dim: int, chosen: range) -> View:
 
 
 def diagonal(view: View, first: int, second: int) -> View:
-    """It becomes the last dimension."""
+    """The diagonal of two dimensions, which becomes the last dimension."""
     if not any(part.named for part in (*view.dims[first], *view.dims[second])):
         view = view.merged(first).merged(second)
         step = sum(part.step for part in (*view.dims[first], *view.dims[second]))

@@ -12,7 +12,7 @@ _CONTAINERS = nn.Sequential, nn.ModuleList, nn.ModuleDict
 
 
 def with_blocks(program: Program, module: nn.Module) -> tuple[Program, tuple[str, ...]]:
-    """And the submodule of each block. Whatever has been fused into another's operator has no block."""
+    """Return the marked program, and each block's submodule. One that was fused into another has no block."""
     paths, last = list(_main(module, "")), dict[str, o.Op]()
     for op in program.ops:
         path = next((path for path in paths if f"{op.place}.".startswith(f"{path}.")), None)
@@ -24,7 +24,7 @@ def with_blocks(program: Program, module: nn.Module) -> tuple[Program, tuple[str
 
 
 def _main(module: nn.Module, prefix: str) -> Iterator[str]:
-    """Its children, and those of a mere container or wrapper."""
+    """The module's children. A mere container or wrapper is replaced by its own children."""
     for name, child in (children := list(module.named_children())):
         if isinstance(child, _CONTAINERS) or (len(children) == 1 and any(True for _ in child.children())):
             yield from _main(child, f"{prefix}{name}.")

@@ -1,6 +1,6 @@
-"""An operation that has no rule, as an operator of its own. No kernel of ours runs it, but ONNX may have it.
+"""Keeps an operation that has no rule as a "foreign" operator. Our kernels cannot run it, but ONNX may have it.
 
-The masks around it are ours. It is tried here, with padding and without, to find the number that it takes for nothing.
+It still needs masks. So it is tried with and without padding, to find a fill value that does not change its result.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -80,7 +80,7 @@ def foreign_in(program: Program) -> Foreign | None:
 
 
 def foreign(call: Call, function: Any, args: Any, kwargs: Any, line: str) -> list[View | IllTyped]:
-    """For each result."""
+    """For each of the operation's results, a view, or the reason why there can be none."""
     flat, nesting = tree_flatten((args, kwargs))
     sized = [isinstance(x, Tensor) and bool(call.traced(x) or _has_a_size(x.shape, call.sizes)) for x in flat]
     tensors = [x for x, own in zip(flat, sized, strict=True) if own]
@@ -113,7 +113,7 @@ def foreign(call: Call, function: Any, args: Any, kwargs: Any, line: str) -> lis
 
 
 def _ignores_padding(operation: Operation, values: Sequence[Tensor], sizes: Dims) -> bool:
-    """On the values, and on some that are all below 0 and all above. An operation may refuse those."""
+    """Tried on the given values, and on all-negative and all-positive ones, which the operation may refuse."""
     larger, agreed = {axis: size + 2 for axis, size in sizes.items()}, []
     for change in (lambda x: x, lambda x: -1 - x.abs(), lambda x: 1 + x.abs()):
         own, padded = [], []

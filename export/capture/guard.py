@@ -1,4 +1,4 @@
-"""What the recorder cannot see: a value that leaves PyTorch, as a truth value, a number or an array."""
+"""Catches what the recorder cannot see: a value that leaves PyTorch as a truth value, a number or an array."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ _MOST_QUESTIONS = 10_000  # A loop may wait for another answer.
 
 
 class Guard(TorchFunctionMode):
-    """A truth value is answered from `answers`, to which a new one is added. `.item()` leaves a tensor."""
+    """Takes each truth value from `answers`, and adds any new one there. `.item()` returns a tensor."""
 
     def __init__(self, recorder: Recorder, answers: Checks) -> None:
         super().__init__()

@@ -1,6 +1,7 @@
 """Lookups and scatters.
 
-A stock network's index is typed as one, and so is a constant. Any other is a real, of which `Index` makes one.
+A stock network's indices, and constant ones, have the type of an index. Any other index is computed as a floating-point
+value, which the operator `Index` converts.
 """
 
 from collections.abc import Mapping, Sequence
@@ -51,9 +52,9 @@ class Places(NamedTuple):
 class _Addressed(NamedTuple):
     which: o.Op
     both: View  # The entries' dimensions, and then those of the table that are indexed.
-    entries: list[Part]  # Their rows,
-    rows: list[Part]  # the table's,
-    channels: list[Part]  # and the channels of both.
+    entries: list[Part]  # The parts that are the entries' rows.
+    rows: list[Part]  # The parts that are the table's rows.
+    channels: list[Part]  # The parts that are channels in both.
     values: list[o.Op]
 
 

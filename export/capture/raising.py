@@ -1,7 +1,7 @@
-"""Raises a network to its program.
+"""Raises a network to its program, by recording it on small random items of different sizes.
 
-It runs on one small item of random numbers, and again with other sizes. Whatever does not depend on the item is taken
-as a constant. So the programs differ if the code has used a size or a value in any way that was not seen.
+Whatever does not depend on the item becomes a constant. So if the code uses a size or a value in a way that the
+recorder cannot see, the recordings differ, and that shows it.
 """
 
 import dis
@@ -38,16 +38,16 @@ from graphkiln.train.networks.own_module import OwnModule, explained
 from graphkiln.train.task import Task
 from graphkiln.train.tasks.tensors.network import TensorModule
 
-_RUNS = 5  # Two may do. One may fail since a length in the module is a multiple of a size, and a fit needs four.
+_RUNS = 5  # At most. Fitting a formula of sizes needs four, and one run may fail on an unlucky size.
 _LARGEST_START = 128
 
 
 @dataclass(frozen=True)
 class Raised:
     program: Program
-    outputs: tuple[Leaf, ...]  # Of a module that gives tensors of its own.
-    recorded: Program  # On the first item, as it was.
-    lines: dict[o.Op, str]  # For its operators.
+    outputs: tuple[Leaf, ...]  # The results of a module that has no encoding.
+    recorded: Program  # The recording on the first item, unchanged.
+    lines: dict[o.Op, str]  # The source line of each operator in `recorded`.
 
     def declined(self, what: str, op: o.Op, remedy: str) -> Declined:
         op = next((op for op in Program(op).ops[::-1] if op in self.lines), op)
@@ -59,7 +59,7 @@ class _Raises(Declined):
 
 
 def raise_program(task: Task, network: Network) -> Program:
-    """Or Declined, which names the operator and the submodule."""
+    """Return the network's program, or raise Declined, which names the operator and the submodule at fault."""
     if not network.iteration:
         return raise_network(task, network).program
     inputs = {name: o.Input(name, spec.type) for name, spec in task.codec.program_inputs.items()}
@@ -68,7 +68,7 @@ def raise_program(task: Task, network: Network) -> Program:
 
 
 def raise_network(task: Task, network: Network, least: int = 0) -> Raised:
-    """On items of at `least` that size. A user's module is left knowing how to pass its checks."""
+    """Record on items no smaller than `least`. A user's module also keeps a note of how to pass its own checks."""
     structure, checks, known = _listed(task.structure), Checks(), Checks()
     recordings, tidy, sizes, failures = list[Raised](), list[Program](), list[Sizes](), list[Declined]()
     for run, own in enumerate(_sizes(task, network, structure, least)):
@@ -132,9 +132,10 @@ class _Trial:
     varied: bool = False  # Whether its whole numbers differ. All alike, they may add up to too large a degree.
 
     def settled(self, answers: Checks, given: Collection[Site], checks: Checks) -> Raised:
-        """It answers each truth value that is not `given`, both ways, and adds the mere checks to `checks`.
+        """Try both outcomes of each branch on a value that is not `given`, and add the mere checks to `checks`.
 
-        A mere check has one answer on which the module raises an error itself. Any other must not change the program.
+        A branch is a mere check if the module raises an error on one outcome. Any other branch must give the same
+        program both ways.
         """
         given = set(given)
         while True:

@@ -1,6 +1,7 @@
-"""Where PyTorch would refuse an index, or float32 could not hold a whole number, a module's program answers NaN.
+"""Makes a module's program answer NaN where PyTorch would refuse an index, or float32 could not hold an integer.
 
-A kernel cannot raise an error, and would take the nearest row. An index that is an input is checked on the host.
+A kernel cannot raise an error, and would otherwise take the nearest row. An index that is an input is checked on the
+host instead.
 """
 
 from collections.abc import Collection
@@ -15,7 +16,7 @@ _LARGEST_PRODUCT = 2**23  # A sum of two is still exact.
 
 
 def guarded(program: Program, checked: Collection[str], products: Collection[o.Op]) -> Program:
-    """The host has `checked` some inputs. The `products` are of whole numbers."""
+    """Add the guards. `checked` names the inputs that the host checks. `products` are the products of integers."""
     faults = [
         apply("greater", apply("abs", op), _LARGEST_PRODUCT, place=op.place) for op in program.ops if op in products
     ]

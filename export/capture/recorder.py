@@ -1,6 +1,7 @@
-"""Watches a module run, and keeps for each tensor that depends on the item its view of a value of the program.
+"""Watches a module run, and maps each tensor that depends on the item to a view of a value in the program.
 
-An operation is raised by its rule; or else by PyTorch's decomposition of it; or else it stays a foreign operator.
+An operation is translated by its rule, or else through PyTorch's decomposition of it. If both fail, it becomes a
+foreign operator.
 """
 
 import sys
@@ -30,7 +31,7 @@ SAME_SHAPES = "keep every entry, and leave some out with torch.where or a mask"
 _BY_VALUES = "nonzero", "masked_select", "unique", "bincount", "repeat_interleave"
 _WITH_A_MASK = "write that step with a mask, or with operations that treat all positions along that size alike"
 _BY_ADDING = "write that step with index_add"
-# For a word in the operation's name, or in the file that calls it.
+# Each key is looked for in the operation's name, and in the path of the file that calls it.
 _REMEDIES = {
     "torch_geometric/utils/loop.py": "pass add_self_loops=False, and put any self-loops into each item's edge_index",
     "_nested_tensor": "make the TransformerEncoder with enable_nested_tensor=False",
@@ -40,12 +41,12 @@ _REMEDIES = {
 
 
 class ByValues(Declined):
-    """No static shape holds it, so no other way to export could help."""
+    """A shape or a branch depends on the item's values. That fits no static shape, so no other exporter can help."""
 
 
 @dataclass(frozen=True)
 class _Origin:
-    """Of a tensor that shares its memory with the first of the `args`."""
+    """The operation that made a tensor which shares its memory with the first of `args`."""
 
     name: str
     args: Any
@@ -54,7 +55,7 @@ class _Origin:
 
 
 class Recorder(TorchDispatchMode):
-    """What does not raise spoils only what is made from it."""
+    """An operation that cannot be translated is no error yet. It marks only the tensors that are made from it."""
 
     def __init__(self, module: nn.Module, sizes: Sizes, bulk: Collection[Tensor]) -> None:
         super().__init__()
@@ -65,7 +66,7 @@ class Recorder(TorchDispatchMode):
         self.origins: dict[int, _Origin] = {}
         self.placed: dict[Op, Op] = {}
         self.lines: dict[Op, str] = {}
-        self.products: set[Op] = set()  # Of whole numbers.
+        self.products: set[Op] = set()  # Products of integers, which may overflow float32.
         self.escaped: Declined | None = None  # The first value that has left PyTorch. The run goes on.
         self.paused, self.decomposing = False, list[Any]()
 
@@ -190,7 +191,7 @@ class Recorder(TorchDispatchMode):
         return self._attempt("a constant", tensor, Call.view, (tensor,), {})[0]
 
     def _raised(self, name: str, function: Any, result: Any, args: Any, kwargs: Any) -> list[Found]:
-        """For each result; or none, if they are constants."""
+        """A view or a refusal for each of the operation's results. The list is empty if they are constants."""
         count, given = len(tree_leaves(result)), tree_leaves((args, kwargs))
         by_truths = name == "index" and any(x.dtype == torch.bool for x in args[1] if x is not None)
         if by_truths or (torch.Tag.dynamic_output_shape in function.tags and any(word in name for word in _BY_VALUES)):
@@ -267,7 +268,7 @@ class Recorder(TorchDispatchMode):
         return list(map(finished, found))
 
     def _at(self, op: Op, place: str, line: str) -> Op:
-        """The operators that a rule has added are of that submodule."""
+        """Mark the operators that a rule has just added with their submodule and source line."""
         if op not in self.placed:
             self.placed[op] = new = op.reading(lambda x: self._at(x, place, line)).changed(place=place)
             self.placed[new], self.lines[new] = new, line

@@ -42,7 +42,7 @@ class _Factor:
 
 
 def first_difference(programs: Sequence[Program], *, but_constants: bool = False) -> o.Op | None:
-    """The first of the first program's operators that is otherwise in another."""
+    """The first operator of the first program that differs in any of the others."""
     numbers = [{op: k for k, op in enumerate(program.ops)} for program in programs]
 
     def plain(value: Any, own: dict[o.Op, int]) -> Any:
@@ -68,7 +68,7 @@ def first_difference(programs: Sequence[Program], *, but_constants: bool = False
 
 
 def with_sizes(programs: Sequence[Program], sizes: Sequence[Sizes]) -> Program | o.Op:
-    """One that stands for them all; or the operator that prevents that."""
+    """One program that fits all the recordings, or else the operator that prevents it."""
     if op := first_difference(programs, but_constants=True):
         return op
     fitted = {}
@@ -81,7 +81,7 @@ def with_sizes(programs: Sequence[Program], sizes: Sequence[Sizes]) -> Program |
 
 
 def with_sizes_of_one_at_least(program: Program) -> Program:
-    """As `max(n - 1, 1)` has it. On the items that were recorded, that changed nothing."""
+    """The variant for code such as `max(n - 1, 1)`, whose floor had no effect on the recorded items."""
 
     def rule(op: o.Op, _: o.Op) -> o.Op:
         match op:
@@ -118,7 +118,7 @@ def _fitted(values: np.ndarray, sizes: Sequence[Sizes]) -> o.Op | None:
 
 
 def _formulas(axes: Sequence[str]) -> Iterator[tuple[_Factor, ...]]:
-    """The simplest first."""
+    """The products of sizes that a constant may follow, the simplest first."""
     bases = [(axis, *base) for base in ((0, False), (-1, False), (1, False), (0, True), (1, True)) for axis in axes]
     yield from ((_Factor(*base, power),) for base in bases for power in _POWERS)
     for (one, other), powers in product(combinations(bases, 2), product(_POWERS[:4], repeat=2)):
@@ -126,5 +126,5 @@ def _formulas(axes: Sequence[str]) -> Iterator[tuple[_Factor, ...]]:
 
 
 def _nice(x: np.ndarray) -> np.ndarray:
-    """A whole number may be an index, or be compared with one."""
+    """Remove the fit's rounding, since an integer may be an index, or be compared with one."""
     return np.where((np.abs(x) > 0.5) & (np.abs(x - x.round()) < 1e-9), x.round(), x)

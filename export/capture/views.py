@@ -1,7 +1,7 @@
-"""How a tensor of the module lies in a value of the program.
+"""A view describes how one of the module's tensors is laid out in a value of the program.
 
-Reshapes, transposes and slices only change that description. An operator is added when something needs the value
-laid out in another way, so the module's own layout leaves no trace in the program.
+Reshapes, transposes and slices only change the view. An operator is added only when something needs the value in
+another layout. So the module's own layout leaves no trace in the program.
 """
 
 import math
@@ -18,7 +18,7 @@ from graphkiln.runtime.program.steps import derived
 from graphkiln.runtime.program.types import Axes, Axis, Type, expect, is_fixed, rows_of
 from graphkiln.runtime.tasks.modules.leaves import Leaf
 
-Sizes: TypeAlias = Mapping[str, int]  # Of the item that is run. They are primes, and so can be told in any shape.
+Sizes: TypeAlias = Mapping[str, int]  # The recorded item's sizes. They are primes, so any shape reveals them.
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,8 +27,8 @@ class Part:
 
     axis: Axis
     size: int
-    row: int | None = None  # Which of the value's named axes it is.
-    step: int = 0  # Or its stride in the rest, which is the axes of fixed length and then the channels.
+    row: int | None = None  # The part's position among the value's named axes, if it is one of them.
+    step: int = 0  # Otherwise its stride in the value's axes of fixed length, followed by the channels.
 
     @property
     def named(self) -> bool:
@@ -69,11 +69,11 @@ class View:
         return len(self.dims)
 
     def with_dim(self, k: int, *new: Dim) -> "View":
-        """With those in the place of one of its dimensions."""
+        """The view with dimension k replaced by `new`."""
         return self.with_dims([*self.dims[:k], *new, *self.dims[k + 1 :]])
 
     def with_the_next(self, k: int) -> "View":
-        """That dimension and the one after it as one."""
+        """The view with dimensions k and k + 1 merged."""
         return self.with_dims([*self.dims[:k], self.dims[k] + self.dims[k + 1], *self.dims[k + 2 :]])
 
     def as_leaf(self, name: str, dtype: str) -> tuple[o.Op, Leaf]:
@@ -155,13 +155,13 @@ def of_leaf(op: o.Op, leaf: Leaf, sizes: Sizes) -> View:
 
 
 def positions(part: Part) -> View:
-    """0, 1, 2 and so on, along one like it."""
+    """The numbers 0, 1, 2 and so on, along a dimension like `part`."""
     own = replace(part)
     return placed(o.Position(part.axis), [(own,)], [own], ())
 
 
 def parts_of(size: int, sizes: Sizes) -> Dim:
-    """Of a dimension that nothing has named."""
+    """Split a dimension of unknown origin into parts, by its length alone."""
     parts = []
     for axis, prime in sizes.items():
         while size and not size % prime:
@@ -171,7 +171,7 @@ def parts_of(size: int, sizes: Sizes) -> Dim:
 
 
 def of_constant(array: np.ndarray, sizes: Sizes) -> View:
-    """Along the item's sizes, it may depend on nothing but which positions are equal, or larger."""
+    """The view of a constant. Along the item's sizes it may depend only on which positions are equal or larger."""
     dims = [parts_of(size, sizes) for size in array.shape]
     parts = [part for dim in dims for part in dim]
     array, varying = array.reshape([part.size for part in parts]), list[Part]()

@@ -1,4 +1,11 @@
-"""Chooses the golden cases, and asks the original for their answers."""
+"""Chooses the cases on which a bundle is checked, and gets their answers from the original PyTorch network.
+
+An export in fp32 checks a seeded sample of up to 128 real items, and up to 32 invented ones. A costly network gets
+fewer. A lower precision is checked on up to 1,024 real items. Edge cases join them: each task's extreme items
+(`Task.edge_cases`), and the real items nearest to each bucket's limits.
+
+The cases that the bundle stores are its golden cases. If the data is private, only invented ones are stored.
+"""
 
 import warnings
 from collections.abc import Iterator, Sequence
@@ -26,7 +33,7 @@ _INVENTED_CASES, _FEWEST_INVENTED, _INVENTED_SIZES = 32, 8, 16
 
 
 def cases_for_a_tolerance(task: Task, sizes: dict[str, list[Dims]]) -> int:
-    """How many real ones to check. A network that takes long on each gets fewer."""
+    """How many real items to check in fp32. A costlier network gets fewer."""
     form, own = next(iter(sizes.items()))
     return int(np.clip(_WORK / (1 + np.mean([task.cost(form, dims) for dims in own])), _INVENTED_CASES, REAL_CASES))
 
@@ -41,7 +48,7 @@ def choose_cases(
     *,
     private: bool,
 ) -> tuple[list[Case], list[Case]]:
-    """The cases to check and not store, which are none unless the records are `private`; and those to store."""
+    """Return the cases that are only checked, and those that are stored. Unless `private`, all are stored."""
     task, real = checkpoint.task, sample(records, count)
     if not private:
         spares = _invented(task, sizes, task.fewest_for_a_spread - len(real))
@@ -77,7 +84,7 @@ def records_for(
 
 
 def spread_on(task: Task, cases: Sequence[Case], others: Sequence[Case]) -> np.ndarray:
-    """One or two of a module's examples have no spread to speak of, so invented ones among the `others` join them."""
+    """Measure the outputs' spread on `cases`. If those are too few, invented items among `others` join them."""
     missing = max(0, task.fewest_for_a_spread - sum(not case.edge for case in cases))
     invented = [
         replace(case, edge=False) for case in others if case.invented and case.name.startswith(f"{INVENTED} item")
@@ -86,7 +93,7 @@ def spread_on(task: Task, cases: Sequence[Case], others: Sequence[Case]) -> np.n
 
 
 def sizes_of(codec: Codec, records: Sequence[Record], report: Report) -> dict[str, list[Dims]]:
-    """In each form."""
+    """Each record's sizes, in each of the codec's forms."""
     sizes: dict[str, list[Dims]] = {form: [] for form in codec.forms}
     for k, record in enumerate(records):
         report("planning buckets", k, len(records))
@@ -102,7 +109,7 @@ def sample(records: Sequence[Record], count: int) -> list[Record]:
 
 
 def _invented(task: Task, sizes: dict[str, list[Dims]], count: int) -> list[Record]:
-    """Items of the data's sizes, of which they know only a few quantiles."""
+    """Invent items of the data's sizes. Only a few quantiles of those sizes are used, so little is revealed."""
     form, rng = next(iter(sizes)), np.random.default_rng(1)
     by_cost = sorted(sizes[form], key=lambda dims: task.cost(form, dims))
     shapes = [by_cost[int((k + 0.5) * len(by_cost) / _INVENTED_SIZES)] for k in rng.permutation(_INVENTED_SIZES)]
@@ -110,7 +117,7 @@ def _invented(task: Task, sizes: dict[str, list[Dims]], count: int) -> list[Reco
 
 
 def invented_records(task: Task, shapes: Sequence[Dims], count: int, rng: np.random.Generator) -> list[Record]:
-    """Named so that their cases are known for invented ones."""
+    """Invent items of these shapes. Their names mark them as invented."""
     named = ((f"{INVENTED} item {k}", record) for k, record in enumerate(task.invent(shapes, count, rng)))
     return [replace(record, id=name, place=name) for name, record in named]
 
@@ -131,7 +138,7 @@ def _corners(task: Task, records: Sequence[Record], buckets: Sequence[Bucket]) -
 
 
 def _at_the_limits(records: Sequence[Record], sizes: dict[str, list[Dims]], buckets: Sequence[Bucket]) -> list[Record]:
-    """Those nearest to each limit of each bucket, on either side."""
+    """The records nearest to each limit of each bucket, on either side of it."""
     return [records[k] for k in sorted({k for bucket in buckets for k in _nearest(bucket, sizes[bucket.form])})]
 
 
@@ -153,7 +160,11 @@ def _nearest(bucket: Bucket, sizes: list[Dims]) -> Iterator[int]:
 def make_cases(
     checkpoint: Checkpoint, real: Sequence[Record], edges: Sequence[Record], report: Report, *, spare_all: bool = False
 ) -> list[Case]:
-    """An item with no finite answer is an error. But it is left out if we made it up for a user's module."""
+    """Run the original on each record.
+
+    An item with no finite answer is an error. It is only left out if we invented it for a user's module, or with
+    `spare_all`.
+    """
     cases = []
     answers: dict[int, np.ndarray] = {}  # A real item may be an edge case too.
     original, failures = Original(checkpoint), list[str]()

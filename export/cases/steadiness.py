@@ -1,6 +1,8 @@
-"""The one rule for a case that no backend could pass: PyTorch's own float32 is far from its float64 there.
+"""Finds unsteady cases: those on which PyTorch's float32 is so far from its float64 that no backend could pass.
 
-An iteration or a repeated layer may never settle on an item, and a normalisation may divide by next to nothing.
+An iteration or a repeated layer may never settle on an item, and a normalisation may divide by next to nothing. The
+original runs twice in float32, once with slightly different rounding. A user's item is unsteady if either run is off by
+over half the tolerance. The limit is a quarter of it for an edge case, and 1/32 for a random item.
 """
 
 import warnings
@@ -22,9 +24,10 @@ _PRODUCTS = "linear", "conv1d", "conv2d", "matmul", "mm", "bmm", "addmm", "einsu
 
 
 def steady(checkpoint: Checkpoint, cases: list[Case], spread: np.ndarray, *, extend: bool = True) -> list[Case]:
-    """The cases less the unsteady ones, or with those held to less.
+    """Leave out the unsteady cases, or let the task hold them to a weaker criterion.
 
-    A quarter of the typical ones always stay, and so does any case that is no worse than one of the user's that stays.
+    The steadiest quarter of the typical cases always stay. So does any case that is no worse than a user's item that
+    stays.
     """
     task = checkpoint.task
     errors = own_errors(checkpoint, cases, spread) if checkpoint.network.amplifies_rounding else [0.0] * len(cases)
@@ -48,7 +51,7 @@ def steady(checkpoint: Checkpoint, cases: list[Case], spread: np.ndarray, *, ext
 
 
 def own_errors(checkpoint: Checkpoint, cases: list[Case], spread: np.ndarray) -> list[float]:
-    """One run can be lucky, so there are two."""
+    """Each case's largest error in PyTorch's float32. One run can be lucky, so this takes the worse of two."""
     codec, single = checkpoint.task.codec, Original(checkpoint, "float32")
     with checkpoint.network.borrowed():
         first = [single(case.item) for case in cases]

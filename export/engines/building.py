@@ -26,9 +26,9 @@ class BuildReport:
     folder: str
     engines: int
     layers: dict[str, int]
-    speeds: dict[str, float]  # Of this backend and those that need no build, as multiples of this one's.
+    speeds: dict[str, float]  # For this backend and those that need no build, relative to this one.
     parity: ParityReport | NotRun
-    trials: tuple[Trial, ...]  # Of `tune`.
+    trials: tuple[Trial, ...]  # The timings that `tune` took.
 
 
 def build(
@@ -91,7 +91,7 @@ def build_opened(
 def _target(
     kind: type[Builder], backend: str, precision: str, arch: str | None
 ) -> tuple[tuple[str, str], NotRun | None]:
-    """The library and the device to build for; and why the engines cannot run here, if so."""
+    """The library and the device to build for, and the reason if the engines cannot run here."""
     elsewhere = kind.identify_elsewhere(backend, arch)
     try:
         here = ready_class(backend).identify()

@@ -1,7 +1,7 @@
-"""Rewrites an ONNX file so that TensorRT makes fewer layers of it, and so fewer launches.
+"""Rewrites an ONNX file so that TensorRT makes fewer layers of it, and so fewer kernel launches.
 
-Each would be slower on a CPU, so the bundle does not store them. They read no weight, and need the shapes that a
-traced file has.
+Each rewrite would be slower on a CPU, so the bundle does not store the result. The rewrites read no weights, and need
+the shapes that a traced file has.
 """
 
 import math

@@ -29,7 +29,7 @@ Write = Callable[[Path, Iterable[Launch]], dict[str, Binary]]  # Compiles them i
 
 
 def best_tiling(bundle: Bundle, precision: str, write: Write, report: Report) -> tuple[tiles.Tiling, list[Trial]]:
-    """For few rows and for many, each kernel's tiles in turn, with the best so far for the others."""
+    """Tune one kernel at a time, while the others keep their best tiles so far. Few and many rows are tuned apart."""
     best, trials = tiles.default_tiling(precision), list[Trial]()
     program = open_program(bundle, precision, best)
     if not isinstance(program, Lowered):

@@ -29,7 +29,7 @@ from graphkiln.runtime.schema import parse
 from graphkiln.runtime.store.atomic import publish
 from graphkiln.runtime.store.bundle import Bucket
 
-# The most that one block may ask for, in KB.
+# The most shared memory that one block may ask for, in KB.
 SHARED_MEMORY = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 120: 99, 121: 99}
 
 
@@ -93,7 +93,7 @@ class TritonBuilder(Builder):
         return binaries
 
     def _arch(self) -> int:
-        """Raises if there are no kernels for it in this precision."""
+        """The GPU architecture's number. Raises if we have no kernels for it in this precision."""
         if (arch := int(self.key.device.removeprefix("sm_"))) not in SHARED_MEMORY:
             raise BackendUnavailable(f"it has no kernels for {self.key.device}; use --backend tensorrt")
         NativeCuda.check_precision(self.key.precision)

@@ -19,7 +19,7 @@ _COMPARISONS = "Equal", "Greater", "Less"
 
 
 class Graph:
-    """Values are known by their names. `types` has each one's, and `shapes` those that are known."""
+    """Values are referred to by name. `types` has the type of each, and `shapes` the shapes that are known."""
 
     def __init__(self) -> None:
         self.nodes: list[Any] = []
@@ -32,7 +32,7 @@ class Graph:
         self._unshaped: dict[str, str] = {}
 
     def op(self, operator: str, *inputs: Any, **attributes: Any) -> str:
-        """An input that is no name is a constant. What has been computed before is not computed again."""
+        """Add a node, unless an equal one exists. An input that is not a name becomes a constant."""
         names = tuple(x if isinstance(x, str) else self.constant(x) for x in inputs)
         if operator == "Concat" and len(names) == 1:
             return names[0]
@@ -58,7 +58,7 @@ class Graph:
         return name
 
     def inlined(self, model: onnx.ModelProto, *inputs: str) -> str:
-        """Another graph's one output."""
+        """Copy another graph into this one, and return the name of its single output."""
         graph = onnx.compose.add_prefix(model, f"part{len(self.nodes)}_", rename_nodes=False).graph
         for tensor in graph.initializer:
             self.constants[tensor.name] = onnx.numpy_helper.to_array(tensor)

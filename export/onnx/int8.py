@@ -1,4 +1,13 @@
-"""int8 for the ONNX files: each bulk layer is fitted to what it reads on the user's data, or else left in fp32."""
+"""Quantises the bulk layers, which are the large linear ones, to int8 for the ONNX files.
+
+The files use symmetric QuantizeLinear and DequantizeLinear (Q/DQ). They are fitted on up to 128 of the user's items,
+and on the edge cases made from those:
+
+- Each input channel has its own range, and each output's weights have their own scale.
+- Weights are rounded so that correlated inputs make up for each other's error (GPTQ).
+- While the mean error is over 1% of the outputs' spread, the layer that causes most of it stays in fp32. At least half
+  of the bulk layers go to int8.
+"""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
@@ -24,11 +33,11 @@ from graphkiln.train.original import Original
 T = TypeVar("T")
 
 _WEIGHT_LIMIT = 63  # 7 bits: on a CPU without VNNI, products of two full 8-bit values saturate.
-_HEADROOM = 1.25  # Beyond the values seen.
-_NARROWEST = 1 / 16  # Of the widest channel's range, since other data may wake a channel that this leaves asleep.
+_HEADROOM = 1.25  # A channel's range is this many times the range that was seen.
+_NARROWEST = 1 / 16  # The least range, as a share of the widest. Other data may use a channel that is idle here.
 _DAMPING = 1e-3
 _CALIBRATED_CASES, _TRIED_CASES, _ROWS_A_CALL = 128, 32, 128
-_AIM = 0.01  # A mean error, in units of the spread: half of what the gate allows where it has no labels.
+_AIM = 0.01  # The mean error to aim for, in units of the spread. Parity allows twice that without labels.
 
 
 @dataclass
@@ -131,7 +140,7 @@ def calibrate(checkpoint: Checkpoint, cases: Sequence[Case]) -> dict[str, Int8Li
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Quantised(o.Linear):
-    """With the buffers of an Int8Linear."""
+    """A program's linear operator in int8. Its fields are the buffers of an Int8Linear."""
 
     factor: np.ndarray
     shift: np.ndarray
@@ -147,7 +156,7 @@ class Quantised(o.Linear):
 
 @torch.no_grad()
 def quantised(program: Program, codec: Codec, cases: Sequence[Case]) -> Program:
-    """The same for a user's module, whose layers are known only in its program."""
+    """Quantise the bulk layers of a user's module. They are known only in its program, so that is rewritten."""
     bulk = [op for op in program.ops if isinstance(op, o.Linear) and op.bulk and not op.by and op.groups == 1]
     seen, rng = {op: _Inputs.none(op.x.width) for op in bulk}, np.random.default_rng(0)
     for case in _calibrating(cases) if bulk else ():
@@ -174,13 +183,13 @@ def quantised(program: Program, codec: Codec, cases: Sequence[Case]) -> Program:
 
 
 def _calibrating(cases: Sequence[Case]) -> list[Case]:
-    """The edge cases reach the largest size."""
+    """The cases to fit ranges on. The edge cases are included, since they reach the largest size."""
     edges = [case for case in cases if case.edge and not case.invented]
     return [*_evenly([case for case in cases if not case.edge], _CALIBRATED_CASES), *edges]
 
 
 def _chosen(layers: list[T], answering: Callable[[list[T]], Any], codec: Codec, cases: Sequence[Case]) -> list[T]:
-    """While the error is above the aim, the layer that causes most of it stays in fp32. At least half go."""
+    """The layers that go to int8. The worst stay in fp32 until the error meets the aim, but never over half."""
     tried, spread = _evenly([case for case in cases if not case.edge], _TRIED_CASES), measure_spread(codec, cases)
 
     def error(lowered: list[T]) -> float:

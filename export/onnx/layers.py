@@ -51,7 +51,7 @@ class Layers(Values):
         return self.like(x, self.reshaped(self.op("Add", name, bias), x.batch, op.width, *x.rows), op.width)
 
     def _quantised(self, op: Quantised, x: Tensor) -> Tensor:
-        """As Int8Linear does."""
+        """Write the same nodes as Int8Linear."""
         name = self.reshaped(self.channels_last(x), x.batch * x.count, op.x.width)
         name = self.op("Add", self.op("Mul", name, op.factor), op.shift)
         for operator in ("QuantizeLinear", "DequantizeLinear"):

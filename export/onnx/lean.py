@@ -28,7 +28,7 @@ _OPERATORS = {"subtract": "Sub", "multiply": "Mul", "divide": "Div", "maximum": 
 
 
 def for_onnx(program: Program, layout: Layout, precision: str) -> Program:
-    """With the passes that suit this form."""
+    """The program after the rewriting passes that suit this form."""
     if "index0" in layout and precision != "int8":
         program = on_colours(program, sum(name.startswith("pick") for name in layout))
         program = join_pools(join_layers(program))
@@ -50,7 +50,7 @@ def lean_graph(
     own: bool,
     met: dict[Any, Any],
 ) -> ir.Model:
-    """In a user's `own` module, a real entry may be NaN or infinite on the way."""
+    """`own` marks a user's module, in which even entries that are not padding may be NaN or infinite."""
     low = TYPES.get(precision, FLOAT)
     graph = _Translation(layout, bucket, low, channels_first=has_channels_first(program, layout), careful=own)
     graph.met = met
@@ -164,7 +164,7 @@ class _Translation(Layers, Reductions):
         return y
 
     def _index(self, op: o.Index) -> Tensor:
-        """What stands in the padding is a valid index too."""
+        """Convert to an index that is valid in the padding too."""
         x, [length], apply = self.as_type(self.bounded(op.x), FLOAT), self.rows((op.along,)), self.elementwise
         name = self.op("Cast", apply("Min", self.where(x, x, 0), length - 1).name, to=TensorProto.INT32)
         name, batch = self.reshaped(name, x.batch, *x.rows), x.batch
@@ -174,7 +174,7 @@ class _Translation(Layers, Reductions):
         return self.made(name, batch, x.rows, None)
 
     def _foreign(self, op: Converted) -> Tensor:
-        """Item by item."""
+        """A foreign operator runs on each item of the batch separately."""
         operands, results = [], []
         for x, fill in zip(op.xs, op.fills.tolist(), strict=True):
             value = self.as_type(self.values[x], FLOAT)

@@ -60,7 +60,7 @@ class Padded(Graph):
         return self.made(name, x.batch, x.rows, width or x.width)
 
     def at(self, x: Tensor, *rows: int) -> Tensor:
-        """With its rows cut in another way."""
+        """The same tensor, with its rows reshaped to `rows`."""
         channels = () if x.width is None else (x.width,)
         return replace(x, name=self.reshaped(x.name, *self.shape(x.batch, rows, *channels)), rows=rows)
 
@@ -124,11 +124,11 @@ class Padded(Graph):
         return self.made(name, batch, index.rows, x.width)
 
     def axis_mask(self, axis: Axis) -> Tensor | None:
-        """1 for what is real along it; None if the inputs do not say."""
+        """A mask of 1 where the axis is not padding. None if the inputs do not tell."""
         raise NotImplementedError
 
     def mask(self, axes: Axes, along: Sequence[int] | None = None) -> Tensor | None:
-        """Of those of the axes that have one, with a length of 1 on the others."""
+        """The joint mask of the axes that have one. It has a length of 1 along the others."""
         parts = []
         for k in range(len(axes)) if along is None else along:
             if own := isinstance(axes[k], str) and self.axis_mask(axes[k]):

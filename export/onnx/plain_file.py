@@ -1,4 +1,4 @@
-"""A network's ONNX graph between the encoder and the scaling of its answers, so that it needs none of our code."""
+"""Wraps a network's ONNX graph in its input encoder and its output scaling, so that it needs none of our code."""
 
 import math
 from collections.abc import Iterator
@@ -89,7 +89,7 @@ def _results(codec: Codec, tape: ir.tape.Tape, outputs: ir.Value) -> ir.Value:
 
 
 def _split(plain: PlainTensors, tape: ir.tape.Tape, flat: ir.Value, batch: int) -> Iterator[ir.Value]:
-    """The network's one output as the module's. All are float32, so that they can be NaN."""
+    """Split the network's flat output into the module's outputs. All are float32, so that they can be NaN."""
 
     def op(operator: str, x: ir.Value, *lists: Any, **attributes: Any) -> ir.Value:
         constants = (tape.op("Constant", [], {"value": ir.tensor(np.array(each, np.int64))}) for each in lists)

@@ -1,6 +1,13 @@
-"""Each task's encoder once more, as tensor operations, so that an ONNX file can take what a person has.
+"""Each task's encoder again, as tensor operations, so that a single ONNX file can take unencoded items.
 
-A file cannot raise an error. Where the encoder would refuse an item, all of that item's outputs are NaN.
+A file cannot raise an error. So where the encoder would refuse an item, all of that item's outputs are NaN. An item is
+invalid if it has any of these:
+
+- a label outside the vocabulary, an edge given one way only, or an adjacency other than 0 or 1
+- a gap in a mask, or an index or a size out of range
+- a scope outside the variables, or a variable in more factors than the file holds
+- NaN, or infinity anywhere but in an LLR or in a module's input whose examples had it
+- a word of only 0s and 1s, which are bits and not LLRs
 """
 
 import math
@@ -19,17 +26,17 @@ from graphkiln.runtime.tasks.plain import Plain, PlainClips, PlainFactorGraphs, 
 from graphkiln.runtime.tasks.scaling import Scaling
 from graphkiln.runtime.tasks.tensors import mask_of
 
-_LARGEST = float(np.finfo(np.float32).max)  # Of a real input.
+_LARGEST = float(np.finfo(np.float32).max)  # The largest value that a floating-point input may have.
 
 
 class Encoded(NamedTuple):
-    inputs: dict[str, Tensor]  # The network's. One that is left out is zeros.
+    inputs: dict[str, Tensor]  # The network's inputs. A missing one is taken as zeros.
     offset: Tensor | None = None  # Added to the scaled output.
-    real: Tensor | None = None  # Where the output is no padding.
+    real: Tensor | None = None  # True where the output is not padding.
 
 
 def encoded(plain: Plain, given: dict[str, Tensor]) -> Encoded:
-    """A maximum or a ReLU may drop a NaN, and leave an answer that looks sound. So the inputs are searched for one."""
+    """Encode a batch. The inputs are searched for NaN, since a max or a ReLU may drop one and hide the fault."""
     encoders: Any = {
         PlainGraphs: _graphs,
         PlainWords: _words,
@@ -198,7 +205,7 @@ def _scaled(values: Tensor, scaling: Scaling, real: Tensor) -> Tensor:
 
 
 def _faults_of_mask(mask: Tensor) -> Tensor:
-    """It must be ones, and then zeros."""
+    """Where a mask breaks the rule that it is ones and then zeros."""
     return mask != (torch.arange(mask.shape[-1]) < mask.sum(-1, keepdim=True)).float()
 
 

@@ -1,4 +1,4 @@
-"""Whatever mixes rows, in ONNX, with the masks that keep the padding out."""
+"""Writes the operators that mix rows, with the masks that keep the padding out."""
 
 from functools import reduce
 

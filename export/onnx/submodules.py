@@ -20,7 +20,7 @@ _REMEDY = "write that step with operators of fixed shape: torch.where in place o
 
 
 def name_nodes(model: ir.Model) -> None:
-    """As `submodule/operator`. Every tool's errors have the node's name, so those of trtexec will have it too."""
+    """Name each node `submodule/operator`. Tools such as trtexec quote it in errors, which then point to the code."""
     for node in model.graph:
         scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))[:-1]
         if scopes and _WRAPPERS.match(scopes[-1]):

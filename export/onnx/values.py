@@ -24,7 +24,7 @@ class Values(Tables):
         self.truths: dict[str, Tensor] = {}  # From a comparison's number to its truth value.
         self.unbounded: set[o.Op] = set()
         self.careful = careful
-        self.infinite: set[o.Op] = set()  # Or NaN, even in real rows. No product with a mask may touch those.
+        self.infinite: set[o.Op] = set()  # May be infinite or NaN even in real rows, so no mask may multiply them.
 
     def note(self, op: o.Op) -> None:
         """Whether its padding may be NaN or infinite; and in a user's module, whether its real rows may."""
@@ -45,7 +45,7 @@ class Values(Tables):
             self.unbounded.add(op)
 
     def bounded(self, op: o.Op) -> Tensor:
-        """Its padding is then finite, so that a product with a mask clears it."""
+        """The value with finite padding, so that multiplying by a mask clears it."""
         if op in self.unbounded and (mask := self.mask(op.axes)):
             self.values[op] = self.where(mask, self.values[op], 0)
             self.unbounded.remove(op)

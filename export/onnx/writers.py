@@ -1,4 +1,4 @@
-"""Chooses how a network becomes ONNX: from its program; or where that is declined, by PyTorch's own exporter."""
+"""Chooses how a network becomes ONNX: from its program, or by PyTorch's exporter if there is no usable program."""
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -27,16 +27,16 @@ from graphkiln.train.checkpoint import Checkpoint
 
 @dataclass(frozen=True)
 class Writer:
-    """Of one form in one precision."""
+    """Writes the ONNX graphs of one form in one precision."""
 
     write: Callable[[Bucket], ir.Model]
     blocks: tuple[str, ...] = ()
-    any_shape: ir.Model | None = None  # A traced one, with symbolic sizes.
-    program: Program | None = None  # That it writes from, unless it is traced.
+    any_shape: ir.Model | None = None  # The graph with symbolic sizes, if the network was traced.
+    program: Program | None = None  # The source of the graphs, unless the network was traced.
 
 
 def lean_writer(program: Program, codec: Codec, sample: Bucket, precision: str) -> Writer | None:
-    """For the form of that bucket."""
+    """A writer from the program, for the form of `sample`. None if the program cannot be written in that form."""
     if rounds := Rounds.of(program, codec):
         return Writer(partial(decoder_graph, rounds), BLOCKS, program=program)
     if precision not in TYPES:
@@ -47,7 +47,7 @@ def lean_writer(program: Program, codec: Codec, sample: Bucket, precision: str) 
 
 
 def program_writer(program: Program, codec: Codec, sample: Bucket, precision: str, *, own: bool = True) -> Writer:
-    """Or Declined. For int8 the program's layers must have been quantised."""
+    """A writer from the program. It may raise Declined. For int8, the program must be quantised already."""
     layout, program = codec.forms[sample.form], converted(program)
     write = partial(
         lean_graph, for_onnx(program, layout, precision), layout, codec.output, precision=precision, own=own, met={}
@@ -57,7 +57,7 @@ def program_writer(program: Program, codec: Codec, sample: Bucket, precision: st
 
 
 def onnx_program(precision: str) -> str:
-    """The name of a module's program as its ONNX files have it, if that is not the one which the kernels run."""
+    """The name under which a module's program is stored for its ONNX files, if the kernels run a different one."""
     return f"onnx-{precision}"
 
 

@@ -22,7 +22,7 @@ Rule = tuple[Measure, Sequence[int], float]
 
 
 def described_cases(backend: Backend, cases: Sequence[Case], *, few: bool) -> dict[str, Any]:
-    """The backend is native-cpu, and has passed them."""
+    """Describe the cases and their rules for the file. `backend` is native-cpu, which has passed them."""
     bundle = backend.bundle
     rules = _of_fp32(bundle, cases, few=few) if backend.precision == "fp32" else _of_rounding(backend, cases, few=few)
     return {
@@ -34,7 +34,7 @@ def described_cases(backend: Backend, cases: Sequence[Case], *, few: bool) -> di
 
 
 def criterion_of(precision: str, bundles: str) -> str:
-    """From the bundle's own."""
+    """The packed file's criterion, derived from the bundle's."""
     return bundles if precision == "fp32" else criteria.AS_AT_EXPORT_RULE
 
 
@@ -64,7 +64,7 @@ def _of_fp32(bundle: Bundle, cases: Sequence[Case], *, few: bool) -> Iterator[Ru
 
 
 def _of_rounding(backend: Backend, cases: Sequence[Case], *, few: bool) -> Iterator[Rule]:
-    """A case that has no error from the export has the one that it has now."""
+    """The rules for a lower precision. A case with no rounding error on record gets the error that it has now."""
     found = deviations(backend, cases, np.array(backend.bundle.manifest.spread))
     then = np.array([d.case.rounding.get(backend.precision, d.errors.mean()) for d in found])
     real = [k for k, deviation in enumerate(found) if few or not deviation.case.edge]

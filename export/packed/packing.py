@@ -1,4 +1,4 @@
-"""Checks a bundle, writes its packed file, and checks that."""
+"""Checks a bundle, writes it as a packed file, and then checks the file."""
 
 import dataclasses
 import json
@@ -117,7 +117,7 @@ def _facts(bundle: Bundle, task: PackedTask) -> dict[str, Any]:
 
 
 def _require_no_failure(bundle: Bundle, precision: str, backends: list[str]) -> None:
-    """On any kind of device, since the file may go anywhere."""
+    """Refuse a bundle that has failed `verify` on any kind of device, since the file may go anywhere."""
     for name in backends:
         bundle.require_not_refused(name, precision)
     for note in read_notes(bundle):

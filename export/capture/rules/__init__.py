@@ -1,4 +1,4 @@
-"""A rule for each of PyTorch's basic operations that raises. Its own decompositions bring most others to these."""
+"""Rules that translate PyTorch's basic operations into operators. PyTorch decomposes most others into these."""
 
 from graphkiln.export.capture.rules import layouts, lookups, pointwise, products, reductions
 from graphkiln.export.capture.rules.base import RULES

@@ -19,7 +19,7 @@ from graphkiln.runtime.program.types import Declined, expect
 
 
 def from_the_start(call: Call, index: View, *dims: Dim) -> View:
-    """A negative one counts from the end of those dimensions, joined."""
+    """Make an index count from the start. A negative one counts from the end of `dims`, taken together."""
     expect(index.op.type.indexes is None, "an index from a factor graph's padded tables")
     if isinstance(index.op, o.Constant) and (index.op.values >= 0).all():
         return index

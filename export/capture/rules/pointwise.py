@@ -1,4 +1,4 @@
-"""On each number by itself."""
+"""Rules for operations that work on each number by itself."""
 
 import math
 from collections.abc import Callable
@@ -44,7 +44,7 @@ def _truncated(x: o.Op) -> o.Op:
 
 
 def _quotient(a: o.Op, b: o.Op, rounding: str) -> o.Op:
-    """Of whole numbers. The half keeps a division that is not exact from falling short."""
+    """Integer division. Adding a half keeps a rounding error from making the quotient one too small."""
     whole = apply("floor", divide(add(a, apply("where", greater(b, 0), 0.5, -0.5)), b))
     return (
         whole

@@ -37,7 +37,7 @@ def _is_plain(dim: Sequence[Part]) -> bool:
 
 
 def _position(sign: int, call: Call, x: Tensor, dim: Any = None, keepdim: bool = False) -> View:
-    """Of the first maximum or minimum."""
+    """The position of the first maximum or minimum."""
     view, dim = (call.view(x).reshaped([x.numel()]), 0) if dim is None else (call.view(x), dim % x.ndim)
     view = view if len(view.dims[dim]) == 1 else view.merged(dim)
     numbers = positions(view.dims[dim][0]) if view.dims[dim] else call.view([0])
@@ -129,6 +129,6 @@ def _standardised(call: Call, x: Any, dims: Sequence[int], epsilon: float) -> Vi
 
 
 def _scaled(call: Call, view: View, scale: Any, shift: Any) -> View:
-    """Along its second dimension."""
+    """Scale and shift the view along its second dimension."""
     constants = (numbers(each).reshape((-1, *[1] * (view.ndim - 2))) for each in (scale, shift))
     return call.pointwise(lambda x, scale, shift: add(multiply(x, scale), shift), view, *constants)
