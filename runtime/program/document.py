@@ -1,7 +1,21 @@
-"""Plain values and arrays as bytes, for the C++ code. runtime/library/document.h reads them.
+"""Documents: plain values and arrays as bytes, for the C++ code. runtime/library/document.h reads them.
 
-A document is the length of its tree, the tree in MessagePack, and then the arrays. In the tree, an array is an
-extension: its code is the letter of its type, and its bytes say where it starts and how long it is.
+A document has three parts. The tree and each array are padded to a multiple of 8 bytes.
+
+- The tree's length, in 8 little-endian bytes.
+- The tree, in MessagePack. An array appears there as an extension, whose code is its type's letter in `_CODES`. The
+  extension holds two big-endian 64-bit numbers: the array's offset in the third part, and its length in bytes.
+- The arrays.
+
+A packed file is a header of 32 bytes, and then one document. The header has the 16 bytes "graphkiln packed", the format
+version (4 bytes), the document's CRC-32 (4) and its length (8). The numbers are little-endian. The tree has:
+
+- task, output_names, input_names, members, probabilities: the encoding, and how outputs become answers.
+- cpu: the program as calls of the CPU kernels, with float32 weights.
+- gpus: each architecture's machine code, weights and launches. gpu_first says whether the GPU is the default.
+- golden: all golden cases, with the rules that they must meet. few has those that are tried on opening.
+- name, precision, json: what `gk_describe` gives.
+- about: what Python needs to know of the bundle.
 """
 
 import struct
@@ -16,7 +30,7 @@ _CODES = {"float32": "f", "float64": "d", "int32": "i", "int64": "q", "uint8": "
 
 
 def dump_document(tree: Any) -> bytes:
-    """An array loses its shape. Equal ones are stored once."""
+    """The tree as a document. Arrays lose their shapes, and equal ones are stored once."""
     import msgspec  # The runtime can be imported without it.
 
     starts, end = dict[bytes, int](), 0
@@ -34,12 +48,12 @@ def dump_document(tree: Any) -> bytes:
 
 
 def nested(tree: Any) -> np.ndarray:
-    """A document as an array of another, so that it is read only when it is needed."""
+    """A document as a byte array, to be put inside another. It is then parsed only when it is needed."""
     return np.frombuffer(dump_document(tree), np.uint8)
 
 
 def numbered_axes(axes: Axes, sizes: Sequence[str]) -> np.ndarray:
-    """A length stands for itself, and the k-th of the item's sizes is -1 - k."""
+    """Axes as integers: a fixed length stays as it is, and the k-th of the item's `sizes` becomes -1 - k."""
     return np.array([axis if isinstance(axis, int) else -1 - sizes.index(axis) for axis in axes], np.int32)
 
 

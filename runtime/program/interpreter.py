@@ -23,7 +23,7 @@ def interpret(program: Program, inputs: Mapping[str, np.ndarray], sizes: Mapping
 
 
 def answer(program: Program, inputs: Mapping[str, np.ndarray], sizes: Mapping[str, int]) -> np.ndarray:
-    """All its results in turn, flat."""
+    """The program's results, flattened and joined."""
     values = interpret(program, inputs, sizes)
     return np.concatenate([values[op] for op in program.results], axis=None)
 

@@ -19,7 +19,7 @@ _MOST_ROUNDS = 10_000
 @dataclass(frozen=True, eq=False, repr=False)
 class Iteration(Op):
     INPUTS: ClassVar[tuple[str, ...]]
-    WEIGHTS: ClassVar[dict[str, tuple[str | int, ...]]]  # Their shapes. A name stands for the same size in all.
+    WEIGHTS: ClassVar[dict[str, tuple[str | int, ...]]]  # Each weight's shape. A name is one size throughout.
     inputs: tuple[Op, ...]
     weights: tuple[np.ndarray, ...]
     rounds: int

@@ -1,6 +1,7 @@
-"""The operators. Each stands for its result, and works out its type as it is made.
+"""The operators of a program. An operator object also stands for the value that it computes.
 
-The kernels check nothing, so every width, weight and index is checked here. interpreter.py says what each computes.
+Each works out its type when it is made. The kernels check nothing, so `infer` must check every width, weight and index.
+types.py explains rows and channels, and interpreter.py says what each operator computes.
 """
 
 import dataclasses
@@ -40,7 +41,7 @@ class Op:
 
     @property
     def name(self) -> str:
-        """For people."""
+        """The name shown in listings and messages."""
         return type(self).__name__.lower()
 
     @property
@@ -52,7 +53,7 @@ class Op:
         return self.type.width
 
     def by_itself(self, of: Callable[["Op"], np.ndarray], sizes: Mapping[str, int]) -> Any:
-        """Its value, if it is one of the exporter's own, which the interpreter does not know."""
+        """The value of an operator that the interpreter does not know. Only the exporter's operators define it."""
         return None
 
     def changed(self, **fields: Any) -> Self:
@@ -154,10 +155,10 @@ class Linear(Op):
     x: Op
     weight: np.ndarray  # (outputs, inputs)
     bias: np.ndarray
-    bulk: bool = False  # Whether a lower precision applies to it.
+    bulk: bool = False  # Whether this layer runs in the lower precision, if there is one.
     addends: tuple[Op, ...] = ()
     relu: bool = False
-    by: Op | None = None  # Then there is a stack of weights and biases, and this says which each row takes.
+    by: Op | None = None  # If set, `weight` and `bias` are stacks, and this index chooses each row's layer.
     groups: int = 1  # So many layers side by side, each on its own share of x's channels.
 
     def infer(self) -> Type:
@@ -176,7 +177,7 @@ class Linear(Op):
 
     @property
     def whole_weight(self) -> np.ndarray:
-        """With the groups along its diagonal."""
+        """The weights as one matrix, with a block for each group on its diagonal."""
         if self.groups == 1:
             return self.weight
         inputs, last = self.weight.shape[1], self.groups - 1
@@ -233,13 +234,13 @@ class Pick(Op):
 
     @property
     def start(self) -> int | None:
-        """The first channel, if they are one run."""
+        """The first channel, if the channels are consecutive."""
         return int(self.columns[0]) if (np.diff(self.columns) == 1).all() else None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Join(Op):
-    """The channels of each in turn."""
+    """The operands' channels, concatenated."""
 
     xs: tuple[Op, ...]
 
@@ -266,7 +267,10 @@ class Dot(Op):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Index(Op):
-    """A whole number as a position along an axis, or the nearest one that there is. `within` has the axes before."""
+    """Turns whole numbers into an index along an axis. A number out of range is clamped.
+
+    For an index into several axes, `within` is the index into the axes before this one.
+    """
 
     x: Op
     along: Axis
@@ -338,7 +342,7 @@ class Scatter(Op):
     x: Op
     index: Op
     how: Literal["max", "sum"]
-    empty: float = 0.0  # The maximum of none.
+    empty: float = 0.0  # The maximum for a row that nothing names.
 
     def infer(self) -> Type:
         _reals(self.x)
@@ -352,9 +356,9 @@ class Scatter(Op):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Reduce(Op):
-    """Over all axes but those to `keep`. Of no rows, it is 0.
+    """The maximum, sum or mean over all axes but those to `keep`. Over no rows, the result is 0.
 
-    Each channel of `counts` gives a result of its own, in which each row counts so many times. They are joined.
+    `counts` says how many times each row counts. Each of its channels gives a result, and those are concatenated.
     A count must not be negative.
     """
 
@@ -375,7 +379,7 @@ class Reduce(Op):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Softmax(Op):
-    """For each channel, over all axes but those to `keep`."""
+    """Each channel's softmax, over all axes but those to `keep`."""
 
     x: Op
     keep: tuple[int, ...] = ()
@@ -402,7 +406,7 @@ class Mix(Op):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Standardise(Op):
-    """Each channel to mean 0 and variance 1 over all rows, each of which `counts` so many times."""
+    """Scales each channel to mean 0 and variance 1 over all rows. `counts` says how many times each row counts."""
 
     x: Op
     epsilon: float
@@ -424,14 +428,14 @@ class Product(Op):
 
     def infer(self) -> Type:
         _reals(self.a)
-        expect(self.a.type == self.b.type and self.a.axes == self.a.axes[:1] * 2 != (), "its operands are no pairs")
+        expect(self.a.type == self.b.type and self.a.axes == self.a.axes[:1] * 2 != (), "its operands are not on pairs")
         expect(math.isfinite(self.scale), "its scale is not finite")
         return self.a.type
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Outputs(Op):
-    """The end of a program that has several results. It is no value."""
+    """The end of a program that has several results. No operator may read it."""
 
     xs: tuple[Op, ...]
 
@@ -446,12 +450,12 @@ def over(x: Op, keep: Collection[int]) -> tuple[int, ...]:
 
 
 def size(axis: Axis, **more: Any) -> Op:
-    """Its length, as a real."""
+    """An operator that gives the axis's length, as a real."""
     return Reduce(Spread(constant(1), (axis,), **more), "sum", **more)
 
 
 def constant(values: Any, **more: Any) -> Constant:
-    """Reals, of the shape (*axes, width) or ()."""
+    """A real constant, from values of the shape (*axes, width) or from one number."""
     return Constant(given(np.atleast_1d(np.array(values, np.float32, order="C"))), **more)
 
 

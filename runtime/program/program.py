@@ -12,18 +12,18 @@ from graphkiln.runtime.program.operators import Constant, Index, Input, Op, Outp
 from graphkiln.runtime.program.types import Type, expect
 
 T = TypeVar("T", bound=Hashable)
-# By a name or a type, or not at all.
+# Fields that a listing leaves out. Most show in the operator's name or type.
 _SHOWN = "function", "how", "declared", "to", "axis", "along", "indexes", "weights"
 
 
 @dataclass(frozen=True)
 class Program:
     output: Op
-    blocks: tuple[Op, ...] = ()  # Values on the way, by which a failure of parity is located.
+    blocks: tuple[Op, ...] = ()  # Intermediate values, which show where a failure of parity starts.
 
     @cached_property
     def ops(self) -> list[Op]:
-        """Each after its operands."""
+        """All operators, each after its operands."""
         return in_order([*self.blocks, self.output], lambda op: op.operands)
 
     @property
@@ -35,14 +35,17 @@ class Program:
         return Counter([self.output, *self.blocks, *(x for op in self.ops for x in op.operands)])
 
     def rewritten(self, rule: Callable[[Op, Op], Op]) -> "Program":
-        """`rule` gets each operator on its new operands, and the old one. It gives what is to stand for that."""
+        """A new program, in which `rule(op, old)` replaces each operator.
+
+        `old` is the operator as it was, and `op` is the same on its rewritten operands.
+        """
         new: dict[Op, Op] = {}
         for op in self.ops:
             new[op] = rule(op.reading(new.__getitem__), op)
         return Program(new[self.output], tuple(new[block] for block in self.blocks))
 
     def require_of(self, inputs: Mapping[str, Type], outputs: Sequence[Type]) -> None:
-        """That it reads these, as they are, and gives those."""
+        """Check that the program reads only these inputs, with these types, and gives these outputs."""
         sizes = {axis for kind in inputs.values() for axis in kind.axes}
         for op in self.ops:
             expect(not isinstance(op, Input) or inputs.get(op.tensor) == op.type, "it reads an input that there is not")
@@ -60,7 +63,7 @@ class Program:
 
 
 def in_order(roots: Iterable[T], needs: Callable[[T], Iterable[T]]) -> list[T]:
-    """All that the roots need, each after what it needs itself. A network may be deeper than Python's stack."""
+    """Sort topologically all that the roots need. There is no recursion, since a network may be very deep."""
     done: dict[T, None] = {}
     stack: list[tuple[T | None, Iterator[T]]] = [(None, iter(roots))]
     while stack:

@@ -2,6 +2,9 @@
 
 Code that changes a weight calls `derived`. While an export lasts each such step is noted, so that the bundle can say
 where its arrays come from.
+
+The steps are the keys of `STEPS`. "round" converts to another type, and "view" is a slice or a transpose.
+runtime/store/origins.py describes how origins.json stores them.
 """
 
 import hashlib
@@ -31,17 +34,17 @@ class Step(NamedTuple):
 
 
 def digest(array: np.ndarray) -> str:
-    """Of its type, and of its numbers in order. Its shape does not count."""
+    """A hash of the array's type and of its numbers in order. The shape does not count."""
     return f"{array.dtype.name}:{hashlib.sha256(array.ravel().view(np.uint8).data).hexdigest()[:32]}"
 
 
 class Notes:
-    """Arrays are known by their digests, so a copy or a reshape needs no step."""
+    """The steps taken during an export. Arrays are keyed by digest, so a copy or a reshape needs no step."""
 
     def __init__(self) -> None:
-        self.first: dict[str, Step | None] = {}  # That gave it. None if it was there before any did.
-        self.read: dict[str, set[str]] = defaultdict(set)  # By all steps that gave it.
-        self.given: set[str] = set()  # By PyTorch, or as a number in our own code.
+        self.first: dict[str, Step | None] = {}  # The first step that gave each array; None if the array came first.
+        self.read: dict[str, set[str]] = defaultdict(set)  # For each array, the operands of all steps that gave it.
+        self.given: set[str] = set()  # The arrays that come from PyTorch, or are numbers in our code.
 
     def add(self, result: np.ndarray, step: Step) -> None:
         operands = list(map(self._known, step.operands))
@@ -57,7 +60,10 @@ class Notes:
         return explained
 
     def _known(self, array: np.ndarray) -> str:
-        """A slice or a transpose shows where it comes from by the memory that it lies in."""
+        """Note an operand, and return its digest.
+
+        A slice or a transpose is traced to the array whose memory it shares.
+        """
         whole = array
         while isinstance(whole.base, np.ndarray):
             whole = whole.base
@@ -75,6 +81,7 @@ NOTES = ContextVar[Notes | None]("notes", default=None)
 
 
 def derived(step: str, *operands: np.ndarray, **settings: Any) -> np.ndarray:
+    """Take one of the `STEPS`, and note it if an export is running."""
     with np.errstate(all="ignore"):
         result = np.asarray(STEPS[step](*operands, **settings))
     if notes := NOTES.get():
@@ -83,14 +90,14 @@ def derived(step: str, *operands: np.ndarray, **settings: Any) -> np.ndarray:
 
 
 def computed(result: np.ndarray, *operands: np.ndarray) -> np.ndarray:
-    """By other means than the `STEPS`, so it can be held only to its hash."""
+    """Note an array that was made by other means than the `STEPS`. Only its hash can be checked."""
     if notes := NOTES.get():
         notes.add(result, Step("", operands, {}))
     return result
 
 
 def given(array: np.ndarray) -> np.ndarray:
-    """It is made from no other array."""
+    """Note an array that is made from no other."""
     if notes := NOTES.get():
         notes.given.add(digest(array))
     return array

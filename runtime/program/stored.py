@@ -1,4 +1,15 @@
-"""A program as JSON and arrays. docs/formats.md describes it. Reading it makes each operator anew, and so checks it."""
+"""A program as JSON and arrays. Reading it makes each operator anew, so a damaged program is refused.
+
+program/operators.json lists the `operators` in order. Its `output` and `blocks` are positions in that list, from 0. An
+entry has the class's name as "operator", and then that class's fields from operators.py or iterations.py:
+
+    {"operator": "Linear", "place": "blocks.0.m1.0", "x": 2, "weight": "blocks.0.m1.0.weight", ...}
+
+- An operand is the position of an earlier operator.
+- A real number is text, since JSON has no infinity.
+- An array is a name. A weight of the checkpoint keeps its name there. Any other array is "#0", "#1" and so on, in
+  program/arrays.safetensors.
+"""
 
 import dataclasses
 from collections.abc import Iterable, Mapping
@@ -58,7 +69,7 @@ def dump_program(program: Program, known: Mapping[str, np.ndarray]) -> tuple[dic
 
 
 def load_program(value: Any, arrays: Mapping[str, np.ndarray], more: Iterable[type[Op]] = ()) -> Program:
-    """It may have `more` kinds of operator than a backend knows."""
+    """The inverse of `dump_program`. `more` allows kinds of operator that no backend knows."""
     stored, ops = parse(_Stored, value), list[Op]()
     kinds: dict[str, Any] = _KINDS | {kind.__name__: kind for kind in more}
 
@@ -96,4 +107,4 @@ def _real(text: str) -> float:
     try:
         return float(text)
     except ValueError:
-        raise IllTyped(f"{text!r} is no number") from None
+        raise IllTyped(f"{text!r} is not a number") from None

@@ -1,4 +1,8 @@
-"""What a value is: rows times channels. Its type says what a row stands for."""
+"""The types of a program's values.
+
+A value is rows times channels, for one item, with no batch and no padding. Its type says what a row stands for: `nodes
+x nodes: 64` has a row of 64 channels for each pair of nodes.
+"""
 
 import math
 from collections.abc import Mapping
@@ -11,15 +15,15 @@ Axis: TypeAlias = str | int  # The name of one of the item's sizes, or a length 
 Axes: TypeAlias = tuple[Axis, ...]
 
 MOST_AXES = 5
-_MOST_VALUES = 2**31  # On the axes of fixed length. The kernels index in 32 bits.
+_MOST_VALUES = 2**31  # Counts the channels and the axes of fixed length. The kernels index in 32 bits.
 
 
 class IllTyped(InputError):
-    pass
+    """An operator's operands or weights do not fit."""
 
 
 class Declined(BackendUnavailable):
-    """Something has no translation. `what` names the operator, `place` the submodule, and `line` the user's own."""
+    """An operator has no kernel. `what` names it, `place` is its submodule, and `line` is in the user's code."""
 
     def __init__(self, what: str, place: str = "", line: str = "", remedy: str = "") -> None:
         self.cause, self.remedy = f"{what}, in {explain_place(place)}{line and f', at {line}'}", remedy

@@ -1,4 +1,4 @@
-"""Outputs that appear whole or not at all."""
+"""Atomic writes: an output is written beside its target and then renamed, so it appears whole or not at all."""
 
 import os
 import secrets
@@ -48,7 +48,7 @@ def check_target(target: Path, *, force: bool, folder: bool, inputs: Iterable[ob
 def publish(target: Path, *, force: bool, folder: bool) -> Iterator[Path]:
     """Yield a scratch path beside `target`, and move it there if the block ends without an error.
 
-    What it replaces keeps its permissions. A pipe or a terminal is written to, and stays what it is.
+    The new file gets the permissions of the one it replaces. A pipe or a terminal is written to, not replaced.
     """
     check_target(target, force=force, folder=folder)
     if _is_stream(target):
@@ -86,12 +86,15 @@ def _is_stream(path: Path) -> bool:
 
 
 def _copy_access(old: Path, new: Path) -> None:
-    """Only root may give a file away. If the group cannot be kept either, its rights go to no other."""
+    """Copy the owner, the group and the permissions, as far as this user may.
+
+    If the group cannot be kept, the group's permissions are dropped, so that no other group gains them.
+    """
     before = old.stat()
     for owner, group in ((-1, before.st_gid), (before.st_uid, -1)) if hasattr(os, "chown") else ():
         with suppress(OSError):
             os.chown(new, owner, group)
-    with suppress(OSError, AttributeError):  # There is none, or this is not Linux.
+    with suppress(OSError, AttributeError):  # The file has no access list, or this is not Linux.
         os.setxattr(new, _ACCESS_LIST, os.getxattr(old, _ACCESS_LIST))
     new.chmod(stat.S_IMODE(before.st_mode) & ~(stat.S_IRWXG * (new.stat().st_gid != before.st_gid)))
 
@@ -106,7 +109,7 @@ def discard(folder: Path) -> None:
 def _scratch_beside(path: Path) -> Iterator[Path]:
     scratch = path.with_name(f".{path.name}.{secrets.token_hex(6)}.tmp")
     with tidying_up(), ExitStack() as stack:
-        for _ in range(2):  # A signal may break off the first.
+        for _ in range(2):  # Remove it twice, since a signal may interrupt the first try.
             stack.callback(shutil.rmtree, scratch, ignore_errors=True)
         scratch.mkdir(0o700)
         yield scratch

@@ -1,4 +1,17 @@
-"""The bundle format: a manifest, the checkpoint, its program, ONNX files that share their weights, and golden cases."""
+"""The bundle format: a manifest, the checkpoint, its program, ONNX files that share their weights, and golden cases.
+
+docs/formats.md lists the main files. A bundle may also hold these:
+
+- onnx/taps.pb: see `taps`.
+- onnx/blocks.json: fingerprints that locate a failure. See parity/fingerprints.py.
+- onnx/any-shape-PRECISION.onnx: see `any_shape_name`.
+- program/onnx-PRECISION.json and .safetensors: a module's program with its int8 fit, or with operators that only ONNX
+  has. `graphkiln onnx` works from it.
+- .verdicts.json: the failures since export. See notes.py. The manifest does not list it.
+
+A bucket's file, onnx/PRECISION-BUCKET.onnx, has only standard operators and constant shapes. Its inputs are those of
+the codec's `forms`, padded with zeros, with the batch dimension first. Its one output is `output`.
+"""
 
 import hashlib
 import json
@@ -35,12 +48,15 @@ Stamp: TypeAlias = tuple[int, int, int] | None
 
 @dataclass(frozen=True)
 class Bucket:
-    """One static shape of one form of the network."""
+    """One static shape of the network: a batch size, and a size for each named dimension.
+
+    `form` is the encoding that it takes, such as "dense" or "colour" for graphs.
+    """
 
     form: str
     batch: int
     dims: dict[str, int]
-    cost: float = field(compare=False)  # Of one item: floating-point operations, or their equivalent in time.
+    cost: float = field(compare=False)  # Per item, in floating-point operations or their equivalent in time.
 
     @property
     def name(self) -> str:
@@ -55,16 +71,16 @@ class Bucket:
 
 @dataclass(frozen=True)
 class BundleManifest:
-    codec: dict[str, Any]
+    codec: dict[str, Any]  # The task's `name`, and all that its encoder needs.
     precisions: tuple[str, ...]  # The first is the default.
     buckets: tuple[Bucket, ...]
     blocks: tuple[str, ...]  # The names of the blocks' outputs in every ONNX file, in order.
     budget: float  # The share by which a lower precision may raise the task's error.
-    spread: tuple[float, ...]  # Of each output column on real items; errors are measured against it.
-    verdicts: tuple[Verdict, ...] = ()  # Of each backend that `export` checked, in each precision.
-    declined: str = ""  # Why there is no program, if the network did not raise.
-    smallest: dict[str, int] = field(default_factory=dict)  # Of a user's module: the sizes below which it refuses.
-    submodules: tuple[str, ...] = ()  # Of a user's module: the one whose output each block is.
+    spread: tuple[float, ...]  # Each output column's spread on real items, which is the unit of errors.
+    verdicts: tuple[Verdict, ...] = ()  # What `export` found, for each backend and precision.
+    declined: str = ""  # Why the network could not be turned into a program, if so.
+    smallest: dict[str, int] = field(default_factory=dict)  # For a user's module: the smallest sizes that it takes.
+    submodules: tuple[str, ...] = ()  # For a user's module: the submodule that gives each block.
     untested: str = ""  # Why `export` could not check the structure with redrawn weights, if so.
 
 
@@ -73,8 +89,8 @@ class Bundle:
     path: Path
     manifest: BundleManifest
     codec: Codec
-    digest: str  # Of all its files, by which engines know that they were built from it.
-    stamps: dict[Path, Stamp]  # Of its files, from just before their hashes were checked.
+    digest: str  # A hash of all the files. Engines record it, to show which bundle they were built from.
+    stamps: dict[Path, Stamp]  # Each file's inode, size and time, from just before its hash was checked.
 
     def require_unchanged(self) -> None:
         """Files are read when they are first needed, and by then a newer export may stand in their place."""
@@ -83,14 +99,15 @@ class Bundle:
                 raise InputError(f"{file} was replaced or removed after the bundle was loaded; load it again")
 
     def checkpoint_manifest(self) -> CheckpointManifest:
-        """The bundle's own manifest has hashed its files."""
+        """The checkpoint's files are not hashed again here, since `open_bundle` has checked them."""
         self.require_unchanged()
         return read_manifest(self.path / CHECKPOINT, "checkpoint", CheckpointManifest, check=False)[0]
 
     def program(self, name: str = "", more: Iterable[type[Op]] = ()) -> Program:
-        """Checked against the codec. It raises BackendUnavailable if the network did not raise to one.
+        """Read the program, and check it against the codec. Raise BackendUnavailable if the bundle has none.
 
-        One with a `name` is for the ONNX writer alone, which knows `more` operators.
+        `name` chooses one of the extra programs that only the ONNX writer reads. Those may use `more` kinds of
+        operator.
         """
         import safetensors.numpy
 
@@ -123,18 +140,18 @@ class Bundle:
 
     @property
     def hashes(self) -> dict[str, str]:
-        """Those of the manifest, which has every file's, and of the weights that the bundle was exported from."""
+        """The SHA-256 of the manifest, which covers every file, and of the checkpoint's weights."""
         return {"bundle_sha256": sha256(self.path / NAME), "source_sha256": sha256(self.path / CHECKPOINT / WEIGHTS)}
 
     def onnx_file(self, bucket: Bucket, precision: str) -> Path:
         return self.path / onnx_name(bucket, precision)
 
     def cases(self, most: int | None = None) -> list[Case]:
-        """The typical ones come first."""
+        """The golden cases, with the typical ones first."""
         return list(islice(read_cases(self.path / GOLDEN, self.codec), most))
 
     def require_not_refused(self, backend: str, precision: str) -> None:
-        """By `export`. A bundle without verdicts was written only if all its backends passed."""
+        """Raise if `export` refused this backend. A bundle without verdicts was written only if all passed."""
         own = [each for each in self.manifest.verdicts if each.precision == precision]
         for verdict in own:
             if verdict.backend == backend and not verdict.passed:
@@ -156,7 +173,7 @@ def program_names(name: str) -> tuple[str, str]:
 
 
 def write_program(bundle: Path, program: Program, name: str = "") -> None:
-    """An operator a line. It names the checkpoint's weights wherever it has them unchanged."""
+    """Write the program, one operator a line. Unchanged weights are referred to by name, and not copied."""
     import safetensors.numpy
 
     described, arrays = dump_program(program, safetensors.numpy.load_file(bundle / CHECKPOINT / WEIGHTS))
@@ -167,7 +184,7 @@ def write_program(bundle: Path, program: Program, name: str = "") -> None:
 
 
 def explain_bucket(name: str) -> str:
-    """A bucket's name, which is that of its files, for a message."""
+    """A bucket's name in words, for a message."""
     batch, sizes = re.findall(r"-b(\d+)", name)[0], re.findall(r"-([a-z]+)_(\d+)", name)
     limits = " of up to " + " and ".join(f"{n} {axis}" for axis, n in sizes) if sizes else ""
     return f"the bucket for {'one item' if batch == '1' else f'{batch} items'}{limits} ({name})"
@@ -178,7 +195,7 @@ def onnx_name(bucket: Bucket, precision: str) -> str:
 
 
 def any_shape_name(precision: str) -> str:
-    """A network that was traced, with symbolic sizes. `graphkiln onnx` makes its file from that."""
+    """The file of a network that was traced with symbolic sizes. `graphkiln onnx` works from it."""
     return f"onnx/any-shape-{precision}.onnx"
 
 

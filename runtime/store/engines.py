@@ -23,10 +23,10 @@ class EngineKey:
     """An engine is used only if all of these are as they were when it was built."""
 
     backend: str
-    library: str  # Its version.
+    library: str  # The library's version.
     device: str
     precision: str
-    bundle: str  # Its digest.
+    bundle: str  # The bundle's digest.
 
     def folder(self, root: Path) -> Path:
         name = "-".join(dataclasses.astuple(dataclasses.replace(self, bundle=self.bundle[:12])))
@@ -37,8 +37,9 @@ class EngineKey:
 class EnginesManifest:
     key: EngineKey
     layers: dict[str, int]  # For each bucket, the fused layers that the builder reported, if it does.
-    speeds: dict[str, float]  # Of this backend and those that need no build, as multiples of this one's.
-    seconds: dict[str, float]  # Of one run of each bucket. Both are measured by `build`, if it can run the engines.
+    # `build` measures the next two, if it can run the engines.
+    speeds: dict[str, float]  # The speed of each backend that needs no build, and of this one, relative to this one.
+    seconds: dict[str, float]  # The time of one run of each bucket.
 
 
 def engine_root(bundle: Bundle, engine_dir: str | os.PathLike[str] | None) -> Path:

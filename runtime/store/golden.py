@@ -1,4 +1,8 @@
-"""Golden cases: raw inputs with the original network's float64 outputs, as gzipped JSON Lines."""
+"""Golden cases: raw inputs with the original network's float64 outputs, as gzipped JSON Lines.
+
+Each line of golden.jsonl.gz is one `Case`, and its keys are that class's fields. Two differ: `item` is what the codec's
+`dump_item` gives, and `names` is stored as "wording". Older bundles lack the keys that `read_cases` has defaults for.
+"""
 
 import gzip
 import json
@@ -11,9 +15,10 @@ import numpy as np
 
 from graphkiln.runtime.tasks.codec import Codec
 
-FP32_TOLERANCE = 1e-4  # Of an output's spread.
+FP32_TOLERANCE = 1e-4  # The largest error allowed, as a share of the output's spread.
 INVENTED = "invented"  # Starts the name of a case that is drawn at random, and not made from another.
-# What a case is held to. Only where an iteration makes rounding grow is it less than its outputs.
+# What must match the original: the case's outputs, only its decisions, or only the task's errors over all cases. The
+# last two are for iterations in which rounding grows.
 Held = Literal["outputs", "decisions", "errors"]
 
 
@@ -21,14 +26,16 @@ Held = Literal["outputs", "decisions", "errors"]
 class Case:
     name: str
     item: Any
-    expected: np.ndarray
-    target: Any = None
+    expected: np.ndarray  # The original's outputs.
+    target: Any = None  # The item's label, if it has one.
     edge: bool = False  # Chosen or made to probe a limit, and so no fair sample of the data.
-    names: str | None = None  # In the original's answer: see names_in_answer.
+    names: str | None = None  # The classes and field names in the original's answer. See `names_in_answer`.
     held: Held = "outputs"
-    invented: bool = False
-    reach: float = 0.0  # Of an invented case: up to how many spreads its outputs are of a usual size; or 0.
-    # In each lower precision, its mean error at export: the largest on the backends that passed on the data.
+    invented: bool = False  # Whether the item was made up, and not taken from the user's data.
+    # For an invented case, the size of outputs that still counts as usual, in spreads. Larger outputs are allowed
+    # errors that are larger in proportion. 0 turns that off.
+    reach: float = 0.0
+    # The case's mean error at export, for each lower precision. It is from the worst of the backends that passed.
     rounding: dict[str, float] = field(default_factory=dict)
 
 

@@ -1,4 +1,19 @@
-"""The manifest of a stored folder: its kind, its format version, and each file's SHA-256."""
+"""The manifest of a stored folder: its kind, its format version, and each file's SHA-256.
+
+Every manifest.json has these fields:
+
+- format: "graphkiln " and then the kind, which is a key of `VERSIONS`.
+- format_version: a version newer than that in `VERSIONS` is refused.
+- files: each file's relative path and SHA-256.
+- sha256: the hash of all other fields, in order, as `json.dumps` writes them by default.
+
+The rest are the fields of a dataclass: `CheckpointManifest` below, `BundleManifest` in bundle.py, or `EnginesManifest`
+in engines.py.
+
+Older versions must keep opening, and tests/formats/ has a sample of each. So a new field needs a default that gives the
+older version's answers. Version 2 added tasks and the verdicts. Version 3 added the program, the origins and the
+readings.
+"""
 
 import dataclasses
 import hashlib
@@ -18,15 +33,16 @@ MODULE = "module"
 WEIGHTS = "weights.safetensors"
 VERSIONS = {"checkpoint": 3, "bundle": 3, "engines": 1, "training state": 1, "triton model": 1}
 PACKED_MAGIC = b"graphkiln packed"
-_REMEDY = "copy it again, or make it anew"
+_REMEDY = "copy it again, or create it again"
 
 
 @dataclasses.dataclass(frozen=True)
 class CheckpointManifest:
+    # The task's `name`, the architecture as `model`, and what is needed to use it: encoding, classes and scaling.
     task: dict[str, Any]
-    parameters: int
+    parameters: int  # The number of weights.
     training: dict[str, Any]  # How it was made, and its scores. Nothing depends on this part.
-    readings: Readings | None = None  # Of a model of molecules.
+    readings: Readings | None = None  # For a model of molecules: how its RDKit read the test molecules.
 
     @property
     def module(self) -> str | None:
@@ -48,7 +64,7 @@ def seal_of(content: dict[str, Any]) -> str:
 
 
 def is_packed(path: Path) -> bool:
-    """Or its name says that it should be."""
+    """Whether the path is a packed file, by its first bytes or by the suffix .gk."""
     if not path.is_file():
         return False
     with path.open("rb") as stream:
@@ -74,7 +90,7 @@ def format_of(folder: Path) -> tuple[str, Any]:
 
 
 def write_manifest(folder: Path, kind: str, body: Any) -> None:
-    """Describe `folder` by the dataclass `body`, and hash every file in it. Hidden ones are this machine's notes."""
+    """Write the dataclass `body` as the manifest, with the hash of every file in `folder` that is not hidden."""
     files = sorted(file for file in folder.rglob("[!.]*") if file.is_file() and file != folder / NAME)
     content = {
         "format": f"graphkiln {kind}",

@@ -1,4 +1,4 @@
-"""The verdicts that a bundle has had since its export. They are no part of it.
+"""The results of the parity checks that have run on a bundle since its export. They are not part of the bundle.
 
 All are kept in the user's cache, since a bundle may be read-only. A failure is kept in the bundle's folder too, where
 other users and containers find it.
@@ -23,12 +23,13 @@ from graphkiln.runtime.store.verdicts import Verdict
 @dataclass(frozen=True)
 class Note(Verdict):
     software: str = ""  # A pass holds only for the same versions and engines.
-    on_data: bool = False  # Or on the golden cases. A pass on the one undoes no failure on the other.
+    # True for the user's data, false for golden cases. A pass on one clears no failure on the other.
+    on_data: bool = False
     time: float = 0.0
 
 
 def read_notes(bundle: Bundle) -> list[Note]:
-    """The latest on each subject."""
+    """The latest note for each backend, precision, device and kind of cases."""
     notes = sorted((note for file in _files(bundle) for note in _read(file, bundle)), key=lambda note: note.time)
     return list({_subject(note): note for note in notes}.values())
 

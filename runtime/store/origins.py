@@ -1,4 +1,8 @@
-"""Where each array in a bundle's files comes from. docs/formats.md describes the stored form."""
+"""Where each array in a bundle's files comes from.
+
+origins.json stores an `Origins`. Its `origins` list the steps, each after its operands. Its `files` map each array of
+each file to a position in that list. parity/weights.py repeats the steps and compares the results.
+"""
 
 import hashlib
 import json
@@ -14,12 +18,14 @@ from graphkiln.runtime.store.bundle import CHECKPOINT
 from graphkiln.runtime.store.manifest import NAME, WEIGHTS
 
 SOURCE = f"{CHECKPOINT}/{WEIGHTS}"
-SINGLE_FILE = "the ONNX file"  # Its name among the origins that it holds itself.
+SINGLE_FILE = "the ONNX file"  # What a single ONNX file is called in the origins that it carries.
 
 
 @dataclass(frozen=True)
 class Origin:
-    """One of the program's `STEPS`, on earlier origins in these shapes. Or else one of three with no operands:
+    """How one array is made: by a step of program/steps.py, from earlier origins reshaped to `shapes`.
+
+    Three more steps have only `settings`, and no operands:
 
     weight:  the array of that `name`. It is the checkpoint's, or if the name has a "#", a stored program's.
     values:  a few `numbers`, such as a factor.
@@ -34,10 +40,10 @@ class Origin:
 
 @dataclass(frozen=True)
 class Held:
-    """By one file."""
+    """What one file holds."""
 
-    arrays: dict[str, int]  # Each one's origin.
-    structure: str  # The hash of all else.
+    arrays: dict[str, int]  # For each array, the position of its origin.
+    structure: str  # The hash of all but the arrays' values.
 
 
 @dataclass(frozen=True)
@@ -52,7 +58,7 @@ class Contents(NamedTuple):
 
 
 class Reader:
-    """It reads a file that several others refer to once, and gives the same array for the same part of it."""
+    """Reads a file's arrays and structure. A weights file that several ONNX files share is read only once."""
 
     def __init__(self) -> None:
         self._bytes, self._shared, self._known = cache(Path.read_bytes), cache(self._part), cache(self._read)
@@ -63,7 +69,7 @@ class Reader:
     def _read(self, file: Path) -> Contents:
         import safetensors.numpy
 
-        if file.suffix == ".json":  # Of a manifest, only the encoding and the scaling are computed with.
+        if file.suffix == ".json":  # In a manifest, only the codec affects the answers.
             value = json.loads(file.read_bytes())
             arrays, rest = dict[str, np.ndarray](), json.dumps(value["codec"] if file.name == NAME else value).encode()
         else:
@@ -95,7 +101,7 @@ class Reader:
 
 
 def named_arrays(bundle: Path, read: Reader) -> dict[str, np.ndarray]:
-    """Those that an origin may name."""
+    """The arrays that a "weight" origin may name: the checkpoint's, and the stored programs'."""
     files = sorted(bundle.glob("program/*.safetensors"))
     own = {f"program/{file.name}{name}": x for file in files for name, x in read(file).arrays.items()}
     return read(bundle / SOURCE).arrays | own

@@ -1,4 +1,4 @@
-"""Rewritings of a program. Each keeps its answers, up to rounding, and says what it needs."""
+"""Passes, which rewrite a program. Each keeps the answers up to rounding, and says what it needs of its input."""
 
 from graphkiln.runtime.program.passes.fuse import fuse
 from graphkiln.runtime.program.passes.precisions import choose_precisions
@@ -7,5 +7,5 @@ from graphkiln.runtime.program.program import Program
 
 
 def tidied(program: Program) -> Program:
-    """As it is stored. The other passes are for a backend to choose."""
+    """Run the passes that every stored program gets. Each backend chooses among the others."""
     return fuse(choose_precisions(simplify(program)))

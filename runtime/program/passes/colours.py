@@ -1,12 +1,17 @@
-"""Puts values on pairs of nodes on colour classes, with one row for each.
+"""Computes a value on pairs of nodes once for each class of like pairs, and not once for each pair.
 
-Pairs with the same 2-FWL colour after t rounds have the same value, if that took at most t rounds to make. Work on a
-row takes none. A product takes one, and so does an attention over a third node, and whatever takes a row or the
-diagonal of a matrix to its node. A value that this reasoning does not reach stays dense, and so does all that follows.
+The classes are the colours of the 2-FWL test, which refines them in rounds. Two pairs with the same colour after t
+rounds have the same value, whatever the weights, if that value takes at most t rounds to make. Work on each row by
+itself takes no round. These take one: a matrix product, an attention over a third node, and a step from a matrix's row
+or diagonal to its node. Any other value stays dense, with a row for each pair, and so does all that depends on it. For
+message passing, the idea is in Sourek et al., ICLR 2021.
 
-A graph's input is `table` at a symmetric `index0`, in which no row is both on the diagonal and off it. With
-distances hardly any two pairs are alike. Then the classes are the unordered pairs, and no round follows.
-For any other input, round 0 tells pairs apart by all that the inputs say of (i, j), of (j, i), of i and of j.
+The classes of round 0 depend on the input:
+
+- A graph comes as `table` and a symmetric `index0`, so its classes are the rows of `table`. No row is both on the
+  diagonal and off it.
+- With distances, hardly any two pairs are alike. The classes are then the unordered pairs, and no round follows.
+- For any other input, pairs differ by all that the inputs say of (i, j), of (j, i), of i and of j.
 """
 
 import math
@@ -27,10 +32,10 @@ TABLES = get_args(Table)
 class Colours(o.Input):
     """A table that the backend works out for a round, or for round -1 of the unordered pairs.
 
-    class:        each pair's.
+    class:        each pair's class.
     pair:         one pair (i, j) of each class; `row` is its i, and `column` its j.
-    parent:       its class a round earlier; `transposed` is the class of (j, i), and `graph` is 0.
-    size:         its pairs on the diagonal, and off it.
+    parent:       the class that it was part of a round earlier; `transposed` is the class of (j, i), and `graph` is 0.
+    size:         how many pairs each class has on the diagonal, and how many off it.
     first:        for each class and each node k, the pair (i, k); `second` is the pair (k, j).
     """
 
@@ -39,7 +44,7 @@ class Colours(o.Input):
 
 
 def on_colours(program: Program, most_rounds: int = 1000) -> Program:
-    """With 0 rounds, the only classes are the unordered pairs."""
+    """Rewrite the program on colour classes. With 0 rounds, only the unordered pairs are used as classes."""
     inputs = {op.tensor for op in program.ops if isinstance(op, o.Input)}
     distances, indexed = "distance" in inputs, "index0" in inputs
     if not distances and not most_rounds:
@@ -51,7 +56,10 @@ def on_colours(program: Program, most_rounds: int = 1000) -> Program:
 
 
 def is_worth_colouring(program: Program) -> bool:
-    """On inputs that come with no classes. A round takes n cubed steps, so the network must take that many too."""
+    """Whether colouring pays, for inputs that come without classes.
+
+    A round takes n cubed steps, so the network must take that many too.
+    """
     return any(op.axes == TRIPLES or (isinstance(op, o.Product) and op.axes == PAIRS) for op in program.ops)
 
 
@@ -59,9 +67,10 @@ class _Classes:
     def __init__(self, *, unordered: bool, indexed: bool, most_rounds: int) -> None:
         self.unordered, self.indexed, self.most_rounds = unordered, indexed, most_rounds
         self.first = int(indexed)  # The first round that has all tables.
-        self.rounds: dict[o.Op, float] = {}  # That each took; infinite if colours do not decide it.
-        self.new: dict[o.Op, o.Op] = {}  # On the classes of that round, if it is on pairs and took few enough.
-        self.thirds: dict[o.Op, set[int]] = {}  # Of a value on triples: the axes along which it has had a softmax.
+        self.rounds: dict[o.Op, float] = {}  # The rounds that each value takes; infinite if it stays dense.
+        self.new: dict[o.Op, o.Op] = {}  # Each value's replacement: on its round's classes, if it can be.
+        # For a value on triples: the axes that a softmax or a reduction ran along.
+        self.thirds: dict[o.Op, set[int]] = {}
         self.table, self.dense, self.at = cache(self._table), cache(self._dense), cache(self._at)
         self.with_a_third = cache(self._with_a_third)
 
@@ -171,7 +180,7 @@ class _Classes:
         return o.apply("multiply", size, self.at(counts, t)) if counts else size
 
     def _at(self, op: o.Op, t: int) -> o.Op:
-        """On the classes of that round, which is its own or a later one."""
+        """The value on the classes of round t, which is the value's own round or a later one."""
         if isinstance(op, o.Diagonal):
             return o.apply("minimum", self.table("size", t), 1, place=op.place)
         return self.new[op] if t == self.rounds[op] else o.Gather(self.at(op, t - 1), self.table("parent", t))

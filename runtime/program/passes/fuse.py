@@ -1,6 +1,7 @@
-"""Moves into a linear layer the constants, the addends and the ReLU that follow it; a batch norm is such constants.
+"""Fuses into a linear layer the constant factors, the addends and the ReLU that follow it.
 
-It needs a simplified program, and touches no value that something else reads too.
+That covers batch norms, which are constant factors and addends. The pass needs a simplified program. It leaves alone
+any value that a second operator reads.
 """
 
 from typing import Any
@@ -13,7 +14,7 @@ from graphkiln.runtime.program.steps import derived
 
 
 def fuse(program: Program) -> Program:
-    alone: dict[Op, int] = {}  # The values that one operator reads, and how late each comes.
+    alone: dict[Op, int] = {}  # The values with only one reader, each with its position in the program.
 
     def fused(op: Op, old: Op) -> Op:
         if isinstance(op, Pointwise):
@@ -51,7 +52,7 @@ def _absorbing(x: Op, function: str, others: list[Op]) -> Op | None:
 
 
 def with_outputs(x: Op, columns: np.ndarray) -> Linear | None:
-    """If it is a plain layer: one that gives only those outputs, in that order."""
+    """The layer cut down to those outputs, in that order. None if x is not a plain linear layer."""
     if not isinstance(x, Linear) or x.by or x.addends or x.groups > 1:
         return None
     weight, bias = (derived("take", each, positions=columns.tolist(), axis=0) for each in (x.weight, x.bias))
@@ -67,5 +68,5 @@ def _with_its_factor(op: Linear) -> Linear:
 
 
 def _row(x: Op) -> Any:
-    """Its values, if they are one finite row."""
+    """The values of a constant that is one finite row, or else None."""
     return x.values if isinstance(x, Constant) and not x.axes and np.isfinite(x.values).all() else None

@@ -15,7 +15,10 @@ from graphkiln.runtime.program.steps import derived
 
 
 def join_layers(program: Program, multiple: int = 1) -> Program:
-    """Each layer's outputs start at a `multiple`. Those of one input are stacked, and later ones become groups."""
+    """Join the layers that read one input into a wider layer, and the layers after those into a grouped one.
+
+    Each layer's outputs are padded to start at a multiple of `multiple`.
+    """
 
     def of_one_input(op: o.Op) -> Hashable:
         return _is_simple(op) and isinstance(op, o.Linear) and op.relu and (op.x, op.bulk, op.width)
@@ -48,7 +51,7 @@ def join_layers(program: Program, multiple: int = 1) -> Program:
 
 
 def join_pools(program: Program) -> Program:
-    """Then the layers that read the pools and are summed become one layer."""
+    """Join like pools into one. The layers that read those pools and are summed also become one layer."""
 
     def alike(op: o.Op) -> Hashable:
         return isinstance(op, o.Reduce) and not op.axes and (op.x.axes, op.how, op.counts)
@@ -114,7 +117,10 @@ def _joined(
     join: Callable[[Sequence[Any]], list[o.Op] | None],
     marks: dict[o.Op, int],
 ) -> Program:
-    """Joins the first set of a `kind` in which none needs another, again and again. `marks` follow their operators."""
+    """Join operators of one `kind` that do not depend on each other, until no such set is left.
+
+    An operator's entry in `marks` is passed on to its replacement.
+    """
     while True:
         sets, needs = defaultdict[Hashable, list[o.Op]](list), dict[o.Op, frozenset[Hashable]]()
         for op in program.ops:

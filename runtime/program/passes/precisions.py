@@ -8,7 +8,7 @@ from graphkiln.runtime.program.program import Program
 
 
 def choose_precisions(program: Program) -> Program:
-    learnt: set[Op] = set()  # What some layer has had a part in.
+    learnt: set[Op] = set()  # The values that depend on a linear layer.
 
     def chosen(op: Op, old: Op) -> Op:
         if isinstance(old, Linear) or not learnt.isdisjoint(old.operands):

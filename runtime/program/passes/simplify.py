@@ -15,7 +15,8 @@ from graphkiln.runtime.program.program import Program
 from graphkiln.runtime.program.steps import ARITHMETIC, computed, derived
 from graphkiln.runtime.program.types import Axis, is_fixed, lengths
 
-_NEUTRAL = {"add": (0, 0), "subtract": (None, 0), "multiply": (1, 1), "divide": (None, 1)}  # As each operand.
+# The number that changes nothing, as the first and as the second operand.
+_NEUTRAL = {"add": (0, 0), "subtract": (None, 0), "multiply": (1, 1), "divide": (None, 1)}
 
 
 def simplify(program: Program) -> Program:
@@ -28,7 +29,7 @@ class _Simplest:
         self.known: dict[Any, list[o.Op]] = defaultdict(list)
 
     def __call__(self, op: o.Op) -> o.Op:
-        """Its operands are as simple as can be."""
+        """Simplify an operator whose operands are simplified already. Equal operators become one."""
         if (simpler := self._simpler(op)) is not None:
             return self(simpler)
         arrays = [value for value in op.fields.values() if isinstance(value, np.ndarray)]
@@ -41,7 +42,7 @@ class _Simplest:
         return op
 
     def _simpler(self, op: o.Op) -> o.Op | None:
-        if isinstance(op, o.Spread):  # A broadcast of a constant is no larger one.
+        if isinstance(op, o.Spread):  # Not folded, since that would only make a larger constant.
             return self._spread(op)
         known = op.operands and all(isinstance(x, o.Constant) for x in op.operands) and not isinstance(op, o.Outputs)
         if (known or isinstance(op, o.Position)) and is_fixed((*op.axes, *(op.type.indexes or ()))):
@@ -98,7 +99,7 @@ class _Simplest:
         return None
 
     def _least(self, x: o.Op) -> o.Op:
-        """Without the copies that Pointwise makes by itself."""
+        """The operand without any broadcast that Pointwise would do anyway."""
         if isinstance(x, o.Spread) and not x.follows:
             return x.x
         if isinstance(x, o.Constant) and x.values.size > 1 and (number := _number(x)) is not None:
@@ -108,7 +109,7 @@ class _Simplest:
         return x
 
     def _like(self, op: o.Op, x: o.Op) -> o.Op:
-        """x, copied to all of that one's channels and rows."""
+        """x, broadcast to the channels and rows of `op`."""
         x = x if x.width == op.width else self(o.pick(x, [0] * op.width, place=op.place))
         return x if x.axes == op.axes else o.Spread(x, op.axes, place=op.place)
 
@@ -121,7 +122,7 @@ class _Simplest:
         return spreads[0].changed(x=self(op.reading(lambda x: x.x if isinstance(x, o.Spread) else x)))
 
     def _of_the_diagonal(self, op: o.Pointwise) -> o.Op | None:
-        """A function of nothing but i == j, if it is a mask or a constant."""
+        """Fold a function that depends only on i == j, if the result is a mask or a constant."""
         axes = {_diagonal_of(x) for x in op.xs if x.axes or not isinstance(x, o.Constant)}
         if len(axes) != 1 or (axis := axes.pop()) is None:
             return None
@@ -132,7 +133,7 @@ class _Simplest:
         return o.pick(self(o.Diagonal(axis, place=op.place)), off, place=op.place) if masks else None
 
     def _reduce(self, op: o.Reduce) -> o.Op | None:
-        """A pool that is written in steps becomes one, which colour classes need no round for."""
+        """Merge a pool that is written in several steps. As one step, it needs no round of colouring."""
         match op.x:
             case o.Reduce(counts=None) as first if first.how == op.how and not is_fixed(first.x.axes[-1:]):
                 return op.changed(x=first.x, keep=tuple(first.keep[k] for k in op.keep))
@@ -152,7 +153,7 @@ class _Simplest:
 
 
 def _folded(op: o.Op) -> np.ndarray:
-    """The value of an operator on constants. Where they are weights, steps make it if any can."""
+    """The value of an operator on constants. It uses `derived` where it can, so that the weights' origins are known."""
     xs, shape = [x.values for x in op.operands if isinstance(x, o.Constant)], (*lengths(op.axes), op.width)
     match op:
         case o.Pointwise() if op.function in ARITHMETIC:
@@ -175,7 +176,7 @@ def _key(value: Any) -> Any:
 
 
 def _number(x: o.Op) -> float | None:
-    """The one that it holds everywhere, if it does."""
+    """The number that x holds everywhere, or None."""
     x = x.x if isinstance(x, o.Spread) else x
     return float(x.values.flat[0]) if isinstance(x, o.Constant) and (x.values == x.values.flat[0]).all() else None
 
@@ -186,5 +187,5 @@ def _diagonal_of(x: o.Op) -> Axis | None:
 
 
 def _two_cases(op: o.Op) -> np.ndarray:
-    """Its row on the diagonal, and off it."""
+    """The value's row on the diagonal, and its row off it."""
     return np.asarray(interpret(Program(op), {}, {str(op.axes[0]): 2})[op][0])

@@ -36,7 +36,7 @@ def split_inputs(program: Program) -> Program:
 
 
 def split_outputs(program: Program) -> Program:
-    """Where only Picks read a layer, and together no more than it has."""
+    """Give each Pick a layer of its own, if only Picks read a layer and that adds no outputs."""
     picked = defaultdict[o.Op, list[int]](list)
     for op in program.ops:
         if isinstance(op, o.Pick):

@@ -1,7 +1,8 @@
-"""The program of a bundle that holds none, from its checkpoint's settings and weights.
+"""Builds the program of a bundle of format 1 or 2, from its checkpoint's settings and weights.
 
-Formats 1 and 2 stored no program, and a server has no PyTorch to raise one. This is frozen: it describes the networks
-as they were, and no new option or network goes here.
+Those formats store no program, and a server has no PyTorch to trace one. This package is frozen: it describes the
+networks of those formats, and no new option or network goes here. A user's module or one of PPGN's ablations gets no
+program until it is exported again.
 """
 
 from collections.abc import Mapping
