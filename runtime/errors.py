@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-UNDECODED = "\N{REPLACEMENT CHARACTER}"  # What a byte becomes that is no text in the file's encoding.
+UNDECODED = "\N{REPLACEMENT CHARACTER}"  # Replaces a byte that the file's encoding cannot decode.
 ENCODING_HINT = f"{UNDECODED} stands for a byte that is no text; name the file's encoding, as in --encoding cp1252"
 
 
@@ -40,7 +40,7 @@ class BackendUnavailable(GraphkilnError):
 
 
 class PassedOver(BackendUnavailable):
-    """For a reason of which `auto` warns, since the user expects this backend."""
+    """A backend that the user would expect cannot run. `auto` warns of this before it tries the next one."""
 
 
 class GraphkilnWarning(UserWarning):

@@ -13,7 +13,7 @@ FACTORS = 4_000_000
 CODE_BITS = 65_536
 TABLE_ENTRIES = 50_000_000
 LINE_CHARACTERS = 16_000_000
-ONNX_BYTES = 2**31 - 1  # Protobuf's, for one file.
+ONNX_BYTES = 2**31 - 1  # Protobuf's limit for one file.
 UNPACKED_BYTES = 4_000_000_000
 
 
@@ -23,7 +23,7 @@ def check_limit(what: str, size: int, limit: int) -> None:
 
 
 def check_nodes(size: int, held: int) -> None:
-    """Against graphkiln's limit, and then against a bundle's."""
+    """Check a graph's size against graphkiln's limit, and then against `held`, the most that a bundle takes."""
     check_limit("the number of nodes", size, NODES)
     check_held(size, "nodes", held)
 

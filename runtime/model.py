@@ -44,7 +44,10 @@ class Model:
 
     @cached_property
     def _backend(self) -> Backend:
-        """Of a copy. An error while unpickling would kill a pool's worker, and leave its caller waiting."""
+        """Open an unpickled model's bundle, on first use.
+
+        An error during unpickling itself would kill a pool's worker, and leave its caller waiting.
+        """
         backend = load(self._path, **self._options)._backend
         if backend.bundle.digest != self._digest:
             backend.close()
@@ -99,7 +102,7 @@ class Model:
     def _returned(self, codec: TensorCodec, items: Iterable[Any]) -> list[Any]:
         if hasattr(items, "shape"):
             raise InputError("predict takes a list of items, not one tensor; pass [item]")
-        if type(items) is list and len(items) == 1:  # Without the bookkeeping of a stream, unless it fails.
+        if type(items) is list and len(items) == 1:  # A fast path. A bad item takes the slow one, for its message.
             with suppress(InputError):
                 [outputs] = self._backend.run_encoded([self._backend.encode(item := codec.accept(items[0]))[0]])
                 if np.isfinite(outputs).all():
@@ -160,7 +163,7 @@ def load(
 
 
 def _each_of(items: Any) -> Iterator[Any]:
-    """Much that can be iterated is no collection of items: a string gives its letters, and a table its headings."""
+    """Iterate over the items. A string, a table or a single graph is iterable too, but is refused."""
     kind = type(items)
     if hasattr(kind, "to_data_list"):  # A PyG Batch.
         return iter(items.to_data_list())
@@ -175,7 +178,7 @@ def _each_of(items: Any) -> Iterator[Any]:
 
 
 def stream(model: Model, records: Iterable[Record]) -> Iterator[tuple[Record, np.ndarray]]:
-    """Each record with its outputs, in order. The first one that has none raises."""
+    """Yield each record with its outputs, in order. Raise at the first record that cannot be answered."""
     for record, found in attempts(model, records):
         if isinstance(found, GraphkilnError):
             raise type(found)(record.explain(found))
@@ -183,7 +186,7 @@ def stream(model: Model, records: Iterable[Record]) -> Iterator[tuple[Record, np
 
 
 def attempts(model: Model, records: Iterable[Record]) -> Iterator[tuple[Record, np.ndarray | GraphkilnError]]:
-    """Each record with its outputs, or with the reason why it has none. Outputs that are not finite are none."""
+    """Yield each record with its outputs, or else with its error. NaN or infinity counts as an error."""
     model._backend.require_open()
     records = iter(records)
     while window := list(islice(records, _WINDOW)):

@@ -29,11 +29,11 @@ def parse(kind: type[T], value: Any, path: str = "") -> T:
     hints = get_type_hints(kind) if dataclasses.is_dataclass(kind) and isinstance(value, dict) else {}
     for key, hint in hints.items():
         if get_origin(hint) is tuple and not isinstance(value.get(key, ()), list | tuple):
-            value = value | {key: [value[key]]}  # One setting stands for a list of one.
+            value = value | {key: [value[key]]}  # A single value stands for a list of one.
     try:
         built = msgspec.convert(value, kind)
     except msgspec.ValidationError as error:
-        own = error.__cause__  # A dataclass's own check.
+        own = error.__cause__  # Set if the dataclass's __post_init__ raised.
         raise (own if isinstance(own, InputError) else _reworded(str(error), hints, value, path)) from None
     _refuse_what_msgspec_takes(built, value, path)
     return built
@@ -71,7 +71,7 @@ def _reworded(message: str, hints: dict[str, Any], value: Any, path: str) -> Inp
 
 
 def _refuse_what_msgspec_takes(built: Any, value: Any, path: str) -> None:
-    """Keys that a dataclass does not have, which it would drop; and numbers that no array can hold."""
+    """Refuse unknown keys, which msgspec would drop, and numbers that no array can hold."""
     prefix = f"{path}." if path else ""
     if dataclasses.is_dataclass(built):
         known = [prefix + field.name for field in dataclasses.fields(built)]

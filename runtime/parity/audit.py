@@ -1,4 +1,4 @@
-"""What makes a verification a record that can be filed: when, of what, on what, and what it leaves open."""
+"""The record of a verification: when it ran, on which bundle and machine, and what it did not check."""
 
 import platform
 from collections.abc import Iterator, Mapping, Sequence
@@ -26,12 +26,12 @@ class Audit:
     bundle_sha256: str | None  # None if the bundle could not be opened.
     source_sha256: str | None
     reference: str | None  # What the answers were compared with.
-    versions: dict[str, str]  # Of the packages, and of each backend's library.
+    versions: dict[str, str]  # The version of each package, and of each backend's library.
     hardware: dict[str, str]
     exact: tuple[str, ...]  # The claims that hold for every input, unless a check has failed.
-    tested: tuple[str, ...]  # Those that were tried on cases.
+    tested: tuple[str, ...]  # The claims that were only tried on cases.
     not_checked: tuple[str, ...]
-    file_sha256: str | None = None  # Of one ONNX file that was checked against the bundle.
+    file_sha256: str | None = None  # Set if a single ONNX file was checked against the bundle.
 
 
 def installed(packages: Sequence[str]) -> dict[str, str]:
@@ -75,13 +75,13 @@ def _exact(results: Sequence[ParityReport]) -> Iterator[str]:
 
 def _tested(bundle: Bundle | None, results: Sequence[ParityReport]) -> Iterator[str]:
     if bundle and any(each.weights for each in results) and not bundle.manifest.untested:
-        yield "at export: the operators in fp32, with redrawn weights that wake the units"
+        yield "at export: the operators in fp32, with redrawn weights that make the units fire"
     for each in results:
         yield f"{each.backend} in {each.precision}: the answers on {each.cases} cases"
 
 
 def _hides_weights(backend: str) -> bool:
-    """The machine code of native-cuda holds none."""
+    """Whether the backend's engines hold the weights. Those of native-cuda hold only machine code."""
     return backend in BACKENDS and bool(BACKENDS[backend].builder) and backend != "native-cuda"
 
 
@@ -110,7 +110,7 @@ def _left_open(bundle: Bundle | None, results: Sequence[ParityReport | NotRun], 
             unreached = f", and no case has {', '.join(each.unreached)}" * bool(each.unreached)
             yield f"the weights themselves: the bundle is older than that check{unreached}; export it again"
         elif each.weights.hashed:
-            yield f"in {each.precision}, more than the hash of what was made of {', '.join(each.weights.hashed)}"
+            yield f"in {each.precision}, the arrays made from {', '.join(each.weights.hashed)}, beyond their hashes"
         if _hides_weights(each.backend):
             yield f"the weights inside the engines of {each.backend}: they are tested on the cases"
     if bundle.manifest.untested:

@@ -25,7 +25,7 @@ from graphkiln.runtime.tasks.codec import Codec, names_in_answer
 from graphkiln.runtime.tasks.tensors import Tensors
 
 _MOST_FAILURES = 20
-_ONE_ALONE_IN = 5  # A call with one item takes a path of its own.
+_ONE_ALONE_IN = 5  # Every fifth case also runs alone, since a call with one item takes another path.
 
 
 @dataclass(frozen=True)
@@ -38,17 +38,17 @@ class ParityReport:
 
     backend: str
     precision: str
-    status: Literal["passed", "failed", "emulated"]  # The last is a pass that no GPU has seen.
+    status: Literal["passed", "failed", "emulated"]  # "emulated" is a pass without a real GPU.
     criterion: str
     cases: int
     buckets: int
     max_error: float  # Errors are in units of each output's spread.
     mean_error: float
     agreement: float | None  # The share of decisions that are the original's, or too close to call.
-    task_errors: dict[str, TaskError]  # Where they are the criterion.
+    task_errors: dict[str, TaskError]  # Empty unless the task's errors are the criterion.
     failures: tuple[Failure, ...]
-    bucket_errors: dict[str, float]  # The largest in each.
-    case_errors: tuple[float, ...] = field(repr=False)  # The largest of each, as `predict` would route it.
+    bucket_errors: dict[str, float]  # Each bucket's largest error.
+    case_errors: tuple[float, ...] = field(repr=False)  # Each case's largest error, as `predict` runs it.
     unreached: tuple[str, ...] = ()  # If the weights are not checked: the labels and feature columns that no case has.
     weights: WeightCheck | None = None  # None if the bundle is older than that check.
 
@@ -64,7 +64,7 @@ class ParityReport:
 
     @property
     def anonymous_reason(self) -> str:
-        """Why it failed, with nothing of any one case."""
+        """Why the check failed, in words that reveal nothing about any one case."""
         whole = (failure.message for failure in self.failures if failure.case is None)
         return next(whole, f"errors of up to {self.max_error:.2g} standard deviations") if self.failures else ""
 
@@ -148,8 +148,8 @@ def check_parity(
 
 
 def deviations(backend: Backend, cases: Sequence[Case], spread: np.ndarray) -> list[Deviation]:
-    """Of the cases as `predict` would run them."""
-    runs = groupby((case.item for case in cases), type)  # A probe among plain items would keep all off their path.
+    """Run the cases as `predict` would, and compare each with the original."""
+    runs = groupby((case.item for case in cases), type)  # By type, or one OneRound would keep all off the fast path.
     outputs: list[Any] = [output for _, items in runs for output in backend.answer(list(items))]
     return [compare(backend.codec, spread, case, output) for case, output in zip(cases, outputs, strict=True)]
 
@@ -175,7 +175,8 @@ def _check_bucket(
             dims = items[k][bucket.form][1]
             outputs = codec.finish(codec.accept(cases[k].item), dims, codec.output.unpadded(row, bucket.dims, dims))
             found.append(compare(codec, spread, cases[k], outputs))
-        if submodules := backend.bundle.manifest.submodules:  # A user's may hold infinity; an empty slot, anything.
+        # A user's blocks may hold infinity, and an empty slot anything.
+        if submodules := backend.bundle.manifest.submodules:
             finite = (np.nan_to_num(x[: len(batch)], posinf=0, neginf=0) for x in blocks.values())
             blocks = dict(zip(submodules, finite, strict=False))
         # A max can drop a NaN, so finite outputs do not show that the inside of the network is finite.
@@ -199,7 +200,7 @@ def _failure(wrong: Deviation, bucket: str | None, block: str | None) -> Failure
 
 
 def _misnamed(codec: Codec, cases: Sequence[Case]) -> list[Failure]:
-    """Swapped classes or targets leave every number right."""
+    """Check the names in the answers, since swapped classes or targets leave every number right."""
     for case in cases:
         if case.names is not None and (ours := names_in_answer(codec, case.expected)) != case.names:
             message = f"the same outputs are answered as {ours[:200]}, and by the original as {case.names[:200]}"
@@ -217,7 +218,7 @@ def _encoded(backend: Backend, case: Case) -> Forms:
 
 
 def _batches(bucket: Bucket, items: Sequence[Forms]) -> Iterator[list[int]]:
-    """The case that fills the bucket most, one for each limit that any reaches, and the one that fills it least."""
+    """Batches of cases for a bucket: the fullest case, one that reaches each of its limits, and the emptiest."""
     sizes = {k: item[bucket.form][1] for k, item in enumerate(items) if item.fits(bucket)}
     if not sizes:
         return

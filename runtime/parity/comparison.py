@@ -1,4 +1,8 @@
-"""How far outputs are from the original's."""
+"""How far outputs are from the original's.
+
+The unit of an error is the output's spread: its standard deviation over the typical cases. The spread is at least 5% of
+the root mean square of all outputs, or ten times that of the output itself if this is less.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -63,16 +67,17 @@ def measure_spread(codec: Codec, cases: Sequence[Case]) -> np.ndarray:
 
 
 def spread_of(codec: Codec, spread: np.ndarray, case: Case) -> np.ndarray:
-    """For each of the case's outputs."""
+    """The spread that applies to each of the case's outputs."""
     return spread if (columns := codec.columns(case.item)) is None else spread[columns]
 
 
 def reach_of(codec: Codec, spread: np.ndarray, case: Case) -> float:
+    """The size of the case's largest output, in spreads."""
     return float((np.abs(case.expected - codec.offset(case.item)) / spread_of(codec, spread, case)).max())
 
 
 def unit_of(codec: Codec, spread: np.ndarray, case: Case) -> np.ndarray:
-    """That in which the case's errors are measured."""
+    """The unit of the case's errors: the spread, or more if the case's outputs are unusually large."""
     # Rounding grows with the outputs, so an invented case gets as much more room as it is larger than any real one.
     room, spread = reach_of(codec, spread, case) / case.reach if case.reach else 1, spread_of(codec, spread, case)
     unit = spread * max(1, room)

@@ -15,7 +15,7 @@ _LEAST_AGREEMENT = 0.99
 _LARGEST_MEAN_ERROR = 0.02
 # Rounding cannot explain an error of this share of the spread on an edge case, or on most cases of a bucket.
 _GROSS_ERROR = 0.25
-# An invented case may err by so many times what it did at export: in the mean over all, and by itself.
+# How many times its error at export is allowed: for the mean over the invented cases, and for a single case.
 _AS_AT_EXPORT, _GROSSLY_MORE = 2, 4
 # A model counts as trained if one of its errors is under this share of the trivial answer's.
 _TRAINED = 0.9
@@ -58,18 +58,22 @@ def gross_error(at_export: float) -> float:
 
 
 def mean_error_allowed(at_export: float, *, few: bool) -> float:
-    """On all typical cases, or on the few that `load` tries."""
+    """The limit on the mean error over all typical cases, or with `few` over those that `load` tries."""
     if few:
         return _GROSSLY_MORE * max(_LARGEST_MEAN_ERROR, at_export)
     return max(_LARGEST_MEAN_ERROR, _AS_AT_EXPORT * at_export)
 
 
 def wrong_cases(precision: str, deviations: Sequence[Deviation], *, one_bucket: bool) -> Iterator[Deviation]:
-    """The cases that fail by themselves."""
+    """The cases that fail by themselves.
+
+    In a lower precision, only a gross error counts: on an edge case, or with `one_bucket` on most of the cases. NaN or
+    infinity always counts.
+    """
     if precision == "fp32":
         yield from (d for d in deviations if d.worst > FP32_TOLERANCE or d.flipped)
         return
-    if precision == "int8":  # It is calibrated on the data, and may saturate on what is unlike that.
+    if precision == "int8":  # int8 is calibrated on the data, and may saturate on items unlike that.
         deviations = [d for d in deviations if d.worst == np.inf or not d.case.invented or precision in d.case.rounding]
     allowed = (gross_error(d.case.rounding.get(precision, 0)) for d in deviations)
     gross = [d for d, limit in zip(deviations, allowed, strict=True) if d.errors.mean() > limit]
@@ -78,7 +82,7 @@ def wrong_cases(precision: str, deviations: Sequence[Deviation], *, one_bucket: 
 
 
 def first_complaint(precision: str, few: Sequence[Deviation]) -> str | None:
-    """So few cases tell nothing of a task's error, and little of a mean."""
+    """The first fault in the few cases that `load` tries. They are too few to judge the task's errors."""
     for wrong in wrong_cases(precision, few, one_bucket=True):
         return wrong.describe()
     if as_at_export(precision, [d.case for d in few]):
@@ -131,7 +135,10 @@ def judge(codec: Codec, precision: str, real: Sequence[Deviation], sizes: Sequen
 
 
 def _judge_iteration(codec: Codec, real: Sequence[Deviation], budget: float) -> Verdict:
-    """`wrong_cases` holds each case to its own rule. Those in which rounding grows count here, with all the others."""
+    """Judge an iteration by the task's errors over all cases, even those in which rounding grows.
+
+    `wrong_cases` checks each single case, as its `held` says.
+    """
     held = Counter(d.case.held for d in real)
     criterion = (
         f"iteration: every error within {FP32_TOLERANCE:g} standard deviations in single rounds and on the "
@@ -157,7 +164,10 @@ def _task_errors(codec: Codec, group: Sequence[Deviation]) -> dict[str, TaskErro
 
 
 def _why_not_task_error(codec: Codec, real: Sequence[Deviation]) -> str | None:
-    """An untrained model's error is as bad whatever the bundle computes, so it would prove nothing."""
+    """Why the task's errors cannot be the criterion, or None if they can.
+
+    An untrained model's error is just as bad whatever the bundle computes, so it would prove nothing.
+    """
     targets = [d.case.target for d in real]
     if any(target is None for target in targets):
         return "the items have no labels"

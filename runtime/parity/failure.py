@@ -11,10 +11,10 @@ class Failure:
     message: str
     case: str | None = None
     bucket: str | None = None
-    output: tuple[int, ...] | None = None  # The index of the one that is furthest off.
-    block: str | None = None  # The first that diverges, if the backend can show its blocks.
+    output: tuple[int, ...] | None = None  # The index of the output that is furthest off.
+    block: str | None = None  # The first block that diverges, if the backend can show its blocks.
     input: str | None = None  # The file in which the case's item was saved.
-    weight: str | None = None  # That is not the checkpoint's.
+    weight: str | None = None  # The name of a weight that differs from the checkpoint's.
     item: Any = field(default=None, repr=False, compare=False)
 
     def __str__(self) -> str:

@@ -18,7 +18,7 @@ _PROJECTIONS = 4
 
 
 def tolerance(precision: str) -> float:
-    """Of a block's norm."""
+    """How far a fingerprint may move, as a share of the block's norm."""
     return 2e-5 if precision == "fp32" else 5e-2
 
 
@@ -43,7 +43,10 @@ class Fingerprints:
 
 
 def _fingerprint(block: np.ndarray) -> np.ndarray:
-    """No product is large, since BLAS would share it among threads, which then spin and slow the next run."""
+    """The block's norm and random projections.
+
+    The products are kept small. BLAS would share a large one among threads, which then spin and slow the next run.
+    """
     block = block.astype(np.float32, copy=False)
     rows = block.reshape(-1, block.shape[-1])
     signs = (np.random.PCG64(0).random_raw((sum(rows.shape), _PROJECTIONS)) >> np.uint64(63)) * 2.0 - 1

@@ -13,11 +13,12 @@ from graphkiln.runtime.tasks.graphs.codec import molecule_style
 
 
 def stored_readings(bundle: Bundle) -> Readings | None:
-    """If there are any, and an RDKit here to compare them with."""
+    """The checkpoint's readings of the test molecules. None if it has none, or if RDKit is not installed."""
     return bundle.checkpoint_manifest().readings if molecule_style(bundle.codec) and find_spec("rdkit") else None
 
 
 def other_readings(bundle: Bundle) -> str | None:
+    """A message, if this RDKit reads a test molecule differently."""
     style, then = molecule_style(bundle.codec), stored_readings(bundle)
     if not style or not then:
         return None
@@ -25,13 +26,13 @@ def other_readings(bundle: Bundle) -> str | None:
     if not (moved := [smiles for smiles, digest in then.digests.items() if now.digests[smiles] != digest]):
         return None
     return (
-        f"RDKit {now.rdkit} reads {len(moved)} of {len(then.digests)} test molecules, such as {moved[0]}, otherwise "
-        f"than the RDKit {then.rdkit} that the model was made with; install that version, or train the model again"
+        f"RDKit {now.rdkit} reads {len(moved)} of {len(then.digests)} test molecules, such as {moved[0]}, differently "
+        f"from the RDKit {then.rdkit} that the model was made with; install that version, or train the model again"
     )
 
 
 def require_same_readings(bundle: Bundle) -> None:
-    """It takes time only under another version."""
+    """Raise if this RDKit reads a test molecule differently. With the checkpoint's version, nothing is read."""
     then = stored_readings(bundle)
     if then and then.rdkit != rdkit("rdBase").rdkitVersion and (problem := other_readings(bundle)):
         raise CheckFailed(f"{bundle.path}: {problem}")

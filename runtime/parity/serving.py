@@ -1,4 +1,7 @@
-"""What may serve. What has failed on this kind of device is refused, and what has not passed on it is tried first."""
+"""Decides whether a backend may serve.
+
+One that has failed on this kind of device is refused. One that has not passed here yet is first tried on a few cases.
+"""
 
 import os
 import time
@@ -44,9 +47,10 @@ def open_backend(
 
 
 def note_report(backend: Backend, report: ParityReport, budget: float | None = None, *, on_data: bool = False) -> None:
-    """An emulation says nothing of any device, but the stand-in is a kind of its own.
+    """Record the report's verdict, for `load` to find.
 
-    Another budget than the bundle's settles only what the bundle's would have settled alike.
+    An emulation is not recorded, since it says nothing about any device. The stand-in for a GPU is recorded as its own
+    kind of device. Under another budget, a verdict counts only if the bundle's budget would give the same.
     """
     looser = 0.0 if budget is None else budget - backend.bundle.manifest.budget
     settled = looser <= 0 if not report.failures else looser >= 0 or any(each.case for each in report.failures)

@@ -41,7 +41,7 @@ class Verification:
     bundle: str
     status: Literal["passed", "failed", "emulated"]
     results: tuple[ParityReport | NotRun, ...]
-    problems: tuple[str, ...]  # What had to run and did not, and an RDKit that reads otherwise.
+    problems: tuple[str, ...]  # Required checks that did not run, and an RDKit that reads molecules differently.
     audit: Audit | None = None
 
     @property
@@ -94,9 +94,9 @@ def verify(
 
 
 def open_to_verify(path: Path, against: Path | None, **others: object) -> tuple[Bundle, Path | None, Path | None]:
-    """The bundle; one file to check in its place; and another model whose answers count as right.
+    """Return the bundle, a single file to check in its place, and another model whose answers count as right.
 
-    The `others` are references that the user has given too.
+    The last two may be None. `others` are further options that the user gave, which a packed file refuses.
     """
     if is_packed(path):
         (packed := open_packed(path)).allow(against=against, **others)
@@ -133,7 +133,10 @@ def backends_to_verify(
     report: Report = silent,
     file: Path | None = None,
 ) -> Iterator[Backend | NotRun]:
-    """No CPU backend shows what a GPU makes of an fp16 or bf16 file, so "all" includes the emulation."""
+    """Open each backend to check.
+
+    "all" includes the emulation, since no CPU backend shows what a GPU makes of an fp16 or bf16 file.
+    """
     if isinstance(bundle, PackedFile):
         bundle.allow(engine_dir=engine_dir, emulate=emulate)
         yield from open_each_packed(bundle, name, precision, threads)

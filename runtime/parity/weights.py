@@ -1,6 +1,7 @@
 """The exact check. Each array that a backend reads is computed again from the checkpoint, and compared bit for bit.
 
-No input takes part, so it sees the weights of units that no case wakes. It needs no PyTorch.
+No input takes part, so it covers even the units that never fire. It needs no PyTorch. It does not see how a native
+backend lays the weights out in memory: only the tests on cases cover that.
 """
 
 import json
@@ -25,10 +26,10 @@ from graphkiln.runtime.store.origins import SINGLE_FILE, SOURCE, Contents, Held,
 
 @dataclass(frozen=True)
 class WeightCheck:
-    """Of the checkpoint's weights, so many were `recomputed` where a backend reads them.
+    """The result of the exact check. `recomputed` counts the checkpoint's weights that were compared bit for bit.
 
-    The `hashed` ones reach it through int8's fit or through PyTorch's own arithmetic, or not at all. What was made of
-    them is compared with its hash from the export, as constants are.
+    `hashed` names the others. They reach the backend through int8's fit or PyTorch's arithmetic, or not at all. The
+    arrays made from them are only compared with their hashes from the export, as constants are.
     """
 
     recomputed: int
@@ -53,7 +54,7 @@ def weights_of(backend: Backend) -> WeightCheck | None:
 
 
 def check_weights(bundle: Bundle, onnx: str | None) -> WeightCheck | None:
-    """Of the ONNX files in that precision; or without one, of the program. None for a bundle that has no origins."""
+    """Check the ONNX files of the precision `onnx`, or else the program. None for a bundle that has no origins."""
     if not (origins := _read_origins(bundle)):
         return None
     files = {file.relative_to(bundle.path).as_posix(): file for file in sorted(bundle.stamps)}
@@ -83,7 +84,7 @@ def _parsed(text: str | bytes) -> Origins:
 
 
 def _check_files(origins: Origins, bundle: Bundle, files: Mapping[str, Path]) -> WeightCheck:
-    """The `files` are by their names among the origins. The checkpoint and the encoding are always checked too."""
+    """`files` is keyed by the names that the origins use. The checkpoint and the encoding are always checked too."""
     read, paths = Reader(), {SOURCE: bundle.path / SOURCE, NAME: bundle.path / NAME, **files}
     check = _Check(origins.origins, named_arrays(bundle.path, read))
     if SINGLE_FILE in files and (other := [*check.file(SOURCE, origins.files[SOURCE], read(paths[SOURCE]))]):
@@ -141,7 +142,7 @@ class _Check:
             )
 
     def _comes_from(self, name: str, k: int, position: int) -> bool:
-        """An array may be several weights, joined."""
+        """Whether the weight `name` affects that position of array k, which may be several weights joined."""
         marked = _evaluator(self.origins, {**self.named, name: np.full_like(self.named[name], np.nan)})
         return bool(np.isnan(marked(k).flat[position]))
 
@@ -161,5 +162,5 @@ def _evaluator(origins: Sequence[Origin], named: Mapping[str, np.ndarray]) -> Ca
 
 
 def _differ(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """Machines differ in which NaN their arithmetic gives."""
+    """Where the arrays differ. All NaNs count as equal, since machines give different ones."""
     return np.asarray((a != b) & ((a == a) | (b == b)))

@@ -15,7 +15,7 @@ from graphkiln.runtime.store.golden import FP32_TOLERANCE
 from graphkiln.runtime.tasks.codec import Codec
 from graphkiln.runtime.tasks.graphs.properties import AssayCodec
 
-CONFIDENCE = 0.95  # Of all the intervals together.
+CONFIDENCE = 0.95  # For all the intervals together.
 _GROUPS = 100
 
 
@@ -26,16 +26,19 @@ class Answered(NamedTuple):
 
 @dataclass(frozen=True)
 class Change:
-    """On one item. `size` is an output's largest change, in standard deviations, or infinite for another shape."""
+    """How one item's answer changed.
+
+    `size` is the largest change of any output, in standard deviations. It is infinite if the shape changed.
+    """
 
     id: str | int
     old: str
     new: str
-    decisions: int  # That differ. An item has several if each node, bit or assay gets one.
+    decisions: int  # How many differ. An item has several decisions if each node, bit or assay gets one.
     size: float
     effect: str  # "better" or "worse" by the item's label, if it has one.
     held_out: bool  # Whether neither model was trained on it.
-    scored: bool = field(repr=False)  # Whether it has a label that both know.
+    scored: bool = field(repr=False)  # Whether it has a label that both models know.
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,7 @@ class Metric:
 
 
 def decisions(codec: Any, outputs: np.ndarray) -> np.ndarray:
-    """As a user reads them: a class by its name, and an assay by the ensemble's mean."""
+    """The decisions as a user reads them: a class by its name, and an assay by the ensemble's mean."""
     if isinstance(codec, AssayCodec):
         return np.where(codec.results(outputs)[: len(codec.targets)] > 0.5, "positive", "negative")
     decided = codec.decide(outputs)[0].astype(int)
@@ -91,9 +94,10 @@ def change_of(old: Bundle, new: Codec, before: Answered, after: Answered, *, hel
 
 
 def paired_metrics(old: Codec, new: Codec, before: Sequence[Answered], after: Sequence[Answered]) -> list[Metric]:
-    """The intervals are from a jackknife: the change is worked out again without each group of items in turn.
+    """Each of the task's errors for both models, with an interval for its change.
 
-    A group is a run of the file, so that items which are alike because they are neighbours count as one.
+    The intervals come from a jackknife: the change is worked out again without each group of items in turn. A group is
+    a stretch of the file, since neighbouring items may be alike and so are not independent.
     """
     from scipy.special import stdtrit
 

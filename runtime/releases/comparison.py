@@ -51,13 +51,13 @@ class Comparison:
     new: str
     status: Literal["passed", "failed"]
     checks: tuple[Check, ...]
-    items: int = 0  # That both have answered.
-    scored: int = 0  # Of those: with a label, and held out.
+    items: int = 0  # How many items both bundles answered.
+    scored: int = 0  # How many of those have a label, and were held out from both.
     changes: tuple[Change, ...] = ()
     metrics: tuple[Metric, ...] = ()
     latencies: tuple[Latency, ...] = ()
     record: dict[str, str] = field(default_factory=dict)  # The date, the data and the bundles' hashes.
-    sizes: tuple[float, ...] = field(default=(), repr=False)  # Of each item's change.
+    sizes: tuple[float, ...] = field(default=(), repr=False)  # The size of each item's change.
 
     @property
     def passed(self) -> bool:
@@ -167,7 +167,7 @@ def compare(
 def _answered_by_both(
     bundles: Sequence[Bundle], models: Sequence[Model], readings: Sequence[Sequence[Record]]
 ) -> tuple[list[tuple[Answered, Answered]], list[str]]:
-    """And a message, if the new one refuses any item that the old one answers."""
+    """The pairs of answers, and a message if the new bundle refuses an item that the old one answers."""
     old, new, records = bundles[0].codec, bundles[1].codec, readings[1]
     if isinstance(old, TensorCodec) and records is readings[0]:  # Only the old one has checked these tensors.
         named = ({leaf.name: x for leaf, x in zip(old.inputs, each.item.arrays, strict=True)} for each in records)

@@ -1,4 +1,7 @@
-"""What a caller of the old bundle relies on, and the new one lacks. No item is needed to see it."""
+"""What a caller of the old bundle relies on, and the new one lacks. No item is needed to see it.
+
+Engines are not compared, since each machine builds its own.
+"""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -71,7 +74,7 @@ def _vocabularies(codec: Codec) -> dict[str, Sequence[Any]]:
 
 
 def _fixed(codec: Codec) -> dict[str, Any]:
-    """What gives an input its meaning, by the words for a change in it."""
+    """The settings that give an input its meaning. Each key is the phrase that reports a change in it."""
     match codec:
         case DecoderCodec():
             return {"another code": (codec.code.bits, {frozenset(check) for check in codec.code.checks})}
@@ -89,7 +92,7 @@ def _outputs(codec: Any) -> list[str]:
 
 
 def _refusals(bundle: Bundle, precision: str) -> dict[str, str]:
-    """The backends that could run it on no machine."""
+    """The backends that cannot run the bundle on any machine, each with the reason."""
     found, no_program = {}, ""
     try:
         bundle.program()

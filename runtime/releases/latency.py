@@ -16,7 +16,7 @@ _ITEMS, _LEAST_PASSES, _MOST_PASSES, _SECONDS = 32, 3, 25, 2.0
 
 @dataclass(frozen=True)
 class Latency:
-    """Of `predict` on one item: the median over the items, and each item's own, in milliseconds."""
+    """The time of `predict` on one item, in milliseconds: the median over the items, and the time for each."""
 
     backend: str
     precision: str
@@ -25,7 +25,10 @@ class Latency:
 
 
 def interleaved(models: Sequence[Model], items: Sequence[Sequence[Any]]) -> list[Latency]:
-    """Each model has its own reading of the same items. The first pass opens the buckets, and does not count."""
+    """Time the models in turn. `items` has the same items for each model, as that model reads them.
+
+    The first pass opens the buckets, and does not count.
+    """
     chosen, passes = range(0, len(items[0]), -(-len(items[0]) // _ITEMS)), list[np.ndarray]()
     end = time.perf_counter() + _SECONDS
     with warnings.catch_warnings(action="ignore", category=GraphkilnWarning):

@@ -10,8 +10,8 @@ import numpy as np
 
 from graphkiln.runtime.items.graphical_model import GraphicalModel
 
-_UPHILL = 0.3  # The chance that a repair keeps a change, for each constraint more that it breaks.
-_STEPS = 1000  # Of repair, which take about as long as one dead end.
+_UPHILL = 0.3  # The chance that repair keeps a harmful change is this, to the power of the extra constraints broken.
+_STEPS = 1000  # So many steps of repair take about as long as one dead end.
 
 
 def find_possible(
@@ -131,7 +131,7 @@ class Repair:
             for p, i in enumerate(scope):
                 self._strides[i].append((c, stride := math.prod(table.shape[p + 1 :])))
                 self._entries[c] += stride * assignment[i]
-        self._broken, self._listed = list(range(len(hard))), [True] * len(hard)  # Those that may be broken.
+        self._broken, self._listed = list(range(len(hard))), [True] * len(hard)  # The constraints that may be broken.
 
     def run(self, steps: int, deadline: float = math.inf) -> list[int] | None:
         """Go on for so many steps; None if a constraint is still broken."""

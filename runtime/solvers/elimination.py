@@ -14,15 +14,16 @@ from graphkiln.runtime.items.graphical_model import GraphicalModel
 @dataclass(frozen=True)
 class Plan:
     order: list[int]
-    entries: int  # Of all the tables that it makes.
+    entries: int  # The total size of the tables that the elimination makes.
 
 
 def plan(
     model: GraphicalModel, largest: int, rng: np.random.Generator | None = None, deadline: float = math.inf
 ) -> Plan:
-    """The min-fill order of the variables in the scopes, for as long as no table has over `largest` entries.
+    """Order the variables for elimination by min-fill, so that no table has over `largest` entries.
 
-    There it stops short. With `rng` it goes on, and leaves out a variable with many neighbours each time.
+    Without `rng`, the order ends where that becomes impossible. With `rng`, a variable with many neighbours is left out
+    at each such point, and the order goes on.
     """
     states, neighbours = model.cardinalities, dict[int, set[int]]()
     for scope in model.scopes:

@@ -10,7 +10,7 @@ from graphkiln.runtime.items.graphical_model import GraphicalModel
 
 
 class Entries:
-    """Where they lie, which is the same for all models of one structure. An edge is a factor and a variable of it."""
+    """Where each table's entries lie. Models of one structure share this. An edge links a factor and a variable."""
 
     def __init__(self, states: tuple[int, ...], scopes: tuple[tuple[int, ...], ...]) -> None:
         self.factors_of: list[list[int]] = [[] for _ in states]
@@ -29,7 +29,7 @@ class Entries:
         self.absent = np.where(has_state, 0, -np.inf)
 
     def chosen(self, assignment: Sequence[int]) -> np.ndarray:
-        """Each factor's entry."""
+        """The position of the entry that the assignment chooses in each table."""
         moved = np.array(assignment, int)[self._variable] * self._stride
         return self.starts[:-1] + np.bincount(self._factor, moved, len(self.starts) - 1).astype(int)
 

@@ -64,7 +64,7 @@ def improve(model: GraphicalModel, assignment: Sequence[int], patience: int, dea
 def _within(
     model: GraphicalModel, factors: list[int], choices: dict[int, np.ndarray], assignment: list[int]
 ) -> GraphicalModel:
-    """Those factors as a model of the variables of `choices`, in its order and with its states alone."""
+    """The model of those factors over the variables and states in `choices`. Other variables keep their assignment."""
     position, scopes, tables = {i: k for k, (i, own) in enumerate(choices.items()) if len(own) > 1}, [], []
     for c in factors:
         if free := [i for i in model.scopes[c] if i in position]:

@@ -1,4 +1,16 @@
-"""The best assignment of a graphical model that can be found in the time given."""
+"""The best assignment of a graphical model that can be found in the time given.
+
+`solve` takes these steps, and stops at the first proof:
+
+- Max-product, which is exact if there is no cycle.
+- Elimination, which is exact. It runs if no table grows past 8 million entries: a treewidth of about 22 for binary
+  variables.
+- Decimation and repair, if the assignment so far is impossible. That can prove that none is possible.
+- Improvement, which solves one region after another exactly, and proves nothing.
+- With `exact`, toulbar2, for the time that is left.
+
+A run that ends before its time limit gives the same answer every time.
+"""
 
 import math
 import time
@@ -15,7 +27,7 @@ from graphkiln.runtime.solvers.elimination import optimum
 from graphkiln.runtime.solvers.local_search import improve
 from graphkiln.runtime.solvers.max_product import propagate
 
-_LARGEST_TABLE = 2**23  # Of variable elimination, which then needs some 300 MB at most.
+_LARGEST_TABLE = 2**23  # The most entries in one table of the elimination, which then needs some 300 MB at most.
 _PATIENCE = 24
 
 
@@ -23,7 +35,7 @@ _PATIENCE = 24
 class Solution:
     assignment: list[int]
     log_value: float | None  # Scored from the tables; None if the assignment is impossible.
-    converged: bool  # Max-product's messages.
+    converged: bool  # Whether max-product's messages stopped changing.
     iterations: int
     optimal: bool  # True only if that is proved.
     unsatisfiable: bool  # True only if it is proved that no assignment is possible.
@@ -57,7 +69,7 @@ def solve(
         best = improve(given, best, _PATIENCE, own_deadline)
     if not proved and exact and (left := deadline - time.monotonic()) > 0:
         best, proved = toulbar.branch_and_bound(given, best, left)
-    best = [evidence.get(i, state) for i, state in enumerate(best)]  # It holds even where nothing is possible.
+    best = [evidence.get(i, state) for i, state in enumerate(best)]  # Even if nothing is possible, keep the evidence.
     possible = (value := model.log_value(best)) > -np.inf
     status = proved and possible, proved and not possible
     return Solution(best, value if possible else None, messages.converged, messages.iterations, *status)

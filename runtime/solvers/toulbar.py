@@ -1,4 +1,8 @@
-"""Branch and bound, by toulbar2. It has global state and takes over signals, so it gets a process of its own."""
+"""Branch and bound, by toulbar2. It has global state and takes over signals, so it gets a process of its own.
+
+toulbar2 counts in whole numbers. So its proof holds for tables that are rounded to 1e-10 of a gap: that between the
+known assignment's value and the sum of all tables' best entries.
+"""
 
 import contextlib
 import importlib.util
@@ -72,4 +76,4 @@ def _search(
 
 if __name__ == "__main__":
     print("\n" + json.dumps(_search(*pickle.load(sys.stdin.buffer))), flush=True)
-    os._exit(0)  # Or toulbar2's own last words could follow.
+    os._exit(0)  # Exit at once, or toulbar2 could print after the result.
