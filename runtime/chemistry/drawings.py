@@ -14,7 +14,7 @@ _RULES = (
 
 
 def redrawn(molecule: Any) -> Any:
-    """Of a sanitised molecule, which stays as it is."""
+    """A sanitised molecule with those groups redrawn. The argument is not changed."""
     chem, found = rdkit("Chem"), molecule
     for smarts, charges, orders in _RULES:
         while chain := found.GetSubstructMatch(pattern(smarts)):

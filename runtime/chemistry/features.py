@@ -30,7 +30,7 @@ def hybridisation(atom: Any) -> int:
 
 
 def rich_graph(molecule: Any, positions: np.ndarray | None, rdkit_rings: bool) -> Graph:
-    """Of a sanitised molecule that is ours to change."""
+    """The graph that the molecule recipes see. `molecule` must be sanitised, and may be changed."""
     atoms, bonds = atoms_of(molecule), list(map(molecule.GetBondWithIdx, range(molecule.GetNumBonds())))
     ends = [(bond.GetBeginAtomIdx(), bond.GetEndAtomIdx()) for bond in bonds]
     kinds = [bond.GetBondType().name for bond in bonds]
@@ -46,7 +46,10 @@ def rich_graph(molecule: Any, positions: np.ndarray | None, rdkit_rings: bool) -
 
 
 def _label_stereo(molecule: Any, parts: list[Any]) -> None:
-    """A centre in a racemic or relative stereo group is neither R nor S. An r or s is so in both mirror images."""
+    """Assign R, S, E and Z. A centre in a racemic or relative stereo group is neither R nor S.
+
+    A lower-case r or s is kept, since it is the same in both mirror images.
+    """
     for part in parts:
         part.ClearProp("_CIPCode")
     rdkit("Chem.rdCIPLabeler").AssignCIPLabels(molecule, maxRecursiveIterations=_CIP_STEPS)
@@ -91,7 +94,7 @@ def _contributions(molecule: Any, atoms: list[Any]) -> np.ndarray:
         for more in islice(hydrogens, atom.GetTotalNumHs()):
             log_p, refractivity = log_p + more[0], refractivity + more[1]
         charge = atom.GetDoubleProp("_GasteigerCharge") + atom.GetDoubleProp("_GasteigerHCharge")
-        known = min(max(charge, -1), 1) if math.isfinite(charge) else 0  # It has no parameters for most metals.
+        known = min(max(charge, -1), 1) if math.isfinite(charge) else 0  # Gasteiger's method lacks most metals.
         rows.append((2 * log_p, refractivity / 5, area / 20, 4 * known))
     return np.array(rows).round(6)  # So that equivalent atoms are equal, whatever the order of the sums.
 

@@ -31,7 +31,7 @@ class Atoms:
     number: Sequence[int] | np.ndarray
     charge: Sequence[int] | np.ndarray
     aromatic: Sequence[bool] | np.ndarray
-    hydrogens: Sequence[int] | np.ndarray  # Bound to each, whether or not they are nodes.
+    hydrogens: Sequence[int] | np.ndarray  # How many each atom has, whether or not they are nodes.
     hybridisation: Sequence[int] | np.ndarray = ()  # 1 to 3 for sp to sp3, and otherwise 0.
     acceptor: Sequence[bool] | np.ndarray = ()
     donor: Sequence[bool] | np.ndarray = ()
@@ -47,15 +47,15 @@ class MoleculeStyle:
     """
 
     features: Literal["basic", "authors", "rich"] = "basic"
-    hydrogens: bool = False  # Whether they are nodes.
+    hydrogens: bool = False  # Whether hydrogens are nodes.
     coordinates: bool = False
-    # Whether a stereo hydrogen or an isotope is a node even so. Only checkpoints that lack this field have it so.
+    # Whether a stereo hydrogen or an isotope is a node even without `hydrogens`. True only in older checkpoints.
     drawn_hydrogens: bool = True
     salts: Literal["keep", "strip"] = "keep"  # Every fragment as it is written, or the neutral parent alone.
     # The molecule recipes set the next three. Their defaults are for checkpoints that lack the fields.
-    mixtures: bool = False  # Whether what has no one parent to strip it to is kept whole. Otherwise it is refused.
+    mixtures: bool = False  # Whether a mixture with no single parent is kept whole. Otherwise it is refused.
     redraw: bool = False  # Whether a group that can be drawn in two ways is brought to one.
-    rings: Literal["rdkit", "relevant"] = "rdkit"  # RDKit's choice differs between its versions.
+    rings: Literal["rdkit", "relevant"] = "rdkit"  # RDKit's choice of rings differs between its versions.
 
     def graph(self, atoms: Atoms, bonds: Any, kinds: Sequence[str], positions: np.ndarray | None) -> Graph:
         if self.features == "rich":
@@ -90,7 +90,7 @@ class MoleculeStyle:
         return self._separated(_sanitised(molecule))[0]
 
     def left_out(self, molecule: Any) -> str:
-        """The SMILES of the fragments that it does not see."""
+        """The SMILES of the fragments that the model does not see."""
         if self.salts == "keep" or (isinstance(molecule, str) and not _MAY_BE_A_SALT.search(molecule)):
             return ""
         with quietly():
@@ -98,7 +98,10 @@ class MoleculeStyle:
             return ".".join(rdkit("Chem").MolToSmiles(without_hydrogens(x)) for x in fragments)
 
     def _separated(self, molecule: Any) -> tuple[Any, list[Any]]:
-        """Of a sanitised molecule that is ours to change."""
+        """The part that the model sees, and the fragments left out.
+
+        `molecule` must be sanitised, and may be changed.
+        """
         molecule = redrawn(molecule) if self.redraw else molecule
         if self.salts == "keep":
             return molecule, []
@@ -151,15 +154,15 @@ def _sanitised(molecule: Any) -> Any:
     if isinstance(molecule, str):
         return chem.MolFromSmiles(molecule.strip())
     perceived, molecule = molecule.HasProp("_StereochemDone"), chem.Mol(molecule)
-    chem.SanitizeMol(molecule)  # A caller's own may be kekulised, or never have been checked.
-    # Unchecked, it has E and Z only as the directions of single bonds. Perceiving again could lose what a user set.
+    chem.SanitizeMol(molecule)  # A caller's molecule may be kekulised, or unchecked.
+    # An unchecked molecule has E and Z only as bond directions. Assigning them again could lose what a user set.
     if not perceived and all(bond.GetStereo() <= chem.BondStereo.STEREOANY for bond in molecule.GetBonds()):
         chem.AssignStereochemistry(molecule, cleanIt=True, force=True)
     return molecule
 
 
 def _parse_smiles(text: str) -> Any:
-    """None if it is no molecule. A long one's atoms are counted first, without a search for rings."""
+    """The molecule, or None. In a long SMILES the atoms are counted first, before RDKit searches for rings."""
     limits.check_limit("the SMILES' length in characters", len(text), _MOST_CHARACTERS)
     with quietly():
         if len(text) > limits.ATOMS:

@@ -1,4 +1,4 @@
-"""Invented molecules by which a bundle notices an RDKit that reads molecules otherwise than the one that made it."""
+"""Invented test molecules. A checkpoint records their graphs, to notice an RDKit that reads them differently."""
 
 import hashlib
 import json
@@ -57,8 +57,8 @@ PROBES: tuple[str, ...] = (
 
 @dataclass(frozen=True)
 class Readings:
-    rdkit: str  # Its version.
-    digests: dict[str, str]  # For each SMILES, of the graph that a style makes of it, without positions; or "refused".
+    rdkit: str  # RDKit's version.
+    digests: dict[str, str]  # For each SMILES, the hash of its graph without positions, or "refused".
 
 
 def readings(style: MoleculeStyle, smiles: Iterable[str] = PROBES) -> Readings:

@@ -24,7 +24,7 @@ class Rings:
 
 
 def listed_rings(atoms: int, rings: Sequence[Sequence[int]]) -> Rings:
-    """From each ring's atoms."""
+    """The ring features, from a list of each ring's atoms."""
     member = np.zeros((len(rings), atoms), np.float32)
     for row, own in zip(member, rings, strict=True):
         row[list(own)] = 1
@@ -33,7 +33,7 @@ def listed_rings(atoms: int, rings: Sequence[Sequence[int]]) -> Rings:
 
 
 def relevant_rings(atoms: int, bonds: Sequence[Sequence[int]]) -> Rings:
-    """From each bond's two atoms."""
+    """The ring features of the relevant cycles, from each bond's two atoms."""
     mates, smallest = [0] * atoms, [0] * atoms
     of_atoms = np.zeros((atoms, 2 + len(_SIZES)), bool)
     for size, paths, (_, left, right, apex) in _relevant_families(atoms, bonds):
@@ -53,7 +53,10 @@ def relevant_rings(atoms: int, bonds: Sequence[Sequence[int]]) -> Rings:
 
 
 def _relevant_families(atoms: int, bonds: Sequence[Sequence[int]]) -> Iterator[tuple[int, _Paths, _Family]]:
-    """By size, until the rings sum to every cycle. One ring of a family is relevant exactly if all are."""
+    """The relevant families, smallest first, until their rings span all cycles.
+
+    Either all rings of a family are relevant or none is, so one stands for all.
+    """
     neighbours = [list[tuple[int, int]]() for _ in range(atoms)]
     for k, (a, b) in enumerate(bonds):
         neighbours[a].append((b, 1 << k))
@@ -90,7 +93,7 @@ def _closures(atoms: int, bonds: Iterable[Sequence[int]]) -> list[int]:
 
 
 def _families(neighbours: list[list[tuple[int, int]]], paths: _Paths, barred: int) -> Iterator[list[_Family]]:
-    """Those of size 3, 4 and so on, by a breadth-first search from the one atom in `paths`, which it fills."""
+    """Yield the families of size 3, 4 and so on, by a breadth-first search that fills `paths` from its one atom."""
     level = dict(paths)
     (root,) = (own for _, own in paths.values())
     while level:

@@ -52,12 +52,15 @@ _COMPLEXES = (
 class _Fragment:
     molecule: Any
     neutral: Any
-    compound: str  # The same for each of its charges.
+    compound: str  # A SMILES that is the same for all charged forms of the fragment.
     kind: str  # A key of _LISTED, or empty.
 
 
 def parent(molecule: Any) -> tuple[Any, list[Any]] | None:
-    """The one compound, made neutral where a proton can, and the fragments beside it; None if there is no such one."""
+    """Split a salt or a solvate into its parent compound and the other fragments. None if it has no single parent.
+
+    The parent is made neutral, wherever adding or removing a proton can do that.
+    """
     chem = rdkit("Chem")
     if len(chem.GetMolFrags(molecule)) == 1:
         return _neutral(molecule), []
@@ -97,7 +100,7 @@ def _described(fragment: Any) -> _Fragment:
 
 @cache
 def _kinds() -> dict[str, str]:
-    """By this RDKit's own spelling."""
+    """The kind of each listed fragment, keyed by the SMILES that this version of RDKit writes for it."""
     chem = rdkit("Chem")
     listed = ((kind, smiles) for kind, lines in _LISTED.items() for smiles in " ".join(lines).split())
     return {chem.MolToSmiles(_neutral(chem.MolFromSmiles(smiles))): kind for kind, smiles in listed}
@@ -110,4 +113,4 @@ def _neutral(molecule: Any) -> Any:
     for old, new in zip(atoms_of(molecule), atoms_of(neutral), strict=True):
         if new.GetFormalCharge() < old.GetFormalCharge():  # An amine inverts once it has lost its proton.
             new.SetChiralTag(chem.ChiralType.CHI_UNSPECIFIED)
-    return molecule if chem.SanitizeMol(neutral, catchErrors=True) else neutral  # It can break a metal complex.
+    return molecule if chem.SanitizeMol(neutral, catchErrors=True) else neutral  # Uncharging can break a metal complex.

@@ -10,7 +10,10 @@ _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 def reals(name: str, value: Any, *, infinite: bool = False) -> np.ndarray:
-    """A float64 copy, every entry finite in float32 too. With `infinite`, one beyond that becomes its largest."""
+    """A float64 copy whose entries must be finite in float32.
+
+    With `infinite`, larger ones are clipped to that range.
+    """
     array = as_array(name, value)
     if array.dtype.kind not in "biuf":
         raise InputError(f"{name} must be real numbers, but holds {example_of(array)}")
@@ -59,7 +62,7 @@ def as_array(name: str, value: Any) -> np.ndarray:
     except ValueError:
         raise InputError(f"the rows of {name} differ in length; make them equal") from None
     except (TypeError, RuntimeError) as error:  # A tensor that is sparse, or of a type that NumPy lacks.
-        raise InputError(f"{name} is no plain array ({error}); make it dense, in float32 or int64") from None
+        raise InputError(f"{name} is not a plain array ({error}); make it dense, in float32 or int64") from None
 
 
 def example_of(array: np.ndarray) -> str:

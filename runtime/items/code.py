@@ -37,7 +37,7 @@ class Code:
 
     @property
     def scaled_degrees(self) -> tuple[np.ndarray, np.ndarray]:
-        """Of the bits and of the checks, on the log scale on which the decoder reads them."""
+        """The degrees of the bits and of the checks, on the log scale on which the decoder reads them."""
         bits, checks = np.bincount(self._edges[0], minlength=self.bits), np.array([*map(len, self.checks)])
         return 2 * np.log((bits + 1) / 4), np.log(checks / 6)
 

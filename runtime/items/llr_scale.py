@@ -1,4 +1,4 @@
-"""LLRs whose size no channel gives, such as those of a 16-bit receiver, are brought to one that a decoder knows.
+"""Rescales LLRs that are too large or too small to be true, such as a 16-bit receiver's, to a size a decoder knows.
 
 The size of a word is the geometric mean of its magnitudes. Zeros and the largest are left out, since they may be
 punctured, shortened or saturated bits. Factors are powers of two, so that float32 and float64 agree.
@@ -10,8 +10,9 @@ SATURATED = 127.0  # A larger finite LLR is read as this one.
 INFINITE = float(np.finfo(np.float32).max)  # A Word holds this for infinity.
 USUAL_SQUARES = 1.0, 1024.0  # A word whose mean square lies between these is left as it is, at next to no cost.
 SMALLEST, LARGEST = 0.2, 64.0  # True LLRs have these sizes at about -15 dB and at 15 dB.
-FEWEST = 16  # Values, from which to judge a word. Fewer can be small, or alike, by chance.
-FIXED_POINT, TYPICAL = 16.0, 3.0  # The new size for a decoder that infers the scale of whole numbers, and for others.
+FEWEST = 16  # The fewest values from which to judge a word. Fewer can be small, or alike, by chance.
+# The new size: for a decoder that infers the scale of whole numbers, and for any other.
+FIXED_POINT, TYPICAL = 16.0, 3.0
 
 
 def is_usual(llr: np.ndarray) -> bool:

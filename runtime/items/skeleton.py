@@ -27,7 +27,10 @@ class Skeleton:
         arrays.reals("the offsets", self.offsets)
 
     def require_alike(self, other: "Skeleton") -> None:
-        """Bones may differ in length. If they point elsewhere at rest, the same rotations mean another pose."""
+        """Refuse another skeleton. Bones may differ in length, but not in their direction at rest.
+
+        With other directions, the same rotations would mean another pose.
+        """
         if other.parents != self.parents:
             raise InputError(
                 f"its skeleton of {len(other.parents)} joints is not the model's, of {len(self.parents)}; "

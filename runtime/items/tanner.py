@@ -24,7 +24,7 @@ class Tanner:
 
     @classmethod
     def of(cls, bits: int, members: np.ndarray, sizes: np.ndarray) -> Self:
-        """From all checks' bits in a row, and each check's number of them."""
+        """`members` has the bits of all checks, end to end. `sizes` says how many each check has."""
         checks, _ = _tables(members, sizes, padding=bits)
         bit = np.concatenate([table.ravel() for table in checks])
         real = np.flatnonzero(bit < bits)
@@ -35,12 +35,12 @@ class Tanner:
 
     @cached_property
     def bit(self) -> np.ndarray:
-        """Each slot's."""
+        """Each slot's bit."""
         return np.concatenate([table.ravel() for table in self.checks])
 
     @cached_property
     def check(self) -> np.ndarray:
-        """Each slot's, counted through the checks' tables."""
+        """Each slot's check, counted through the checks' tables."""
         firsts = np.cumsum([0, *(table.shape[1] for table in self.checks)])
         own = (np.tile(np.arange(*firsts[k : k + 2]), len(table)) for k, table in enumerate(self.checks))
         return np.concatenate(list(own), dtype=np.int32)

@@ -26,7 +26,7 @@ class Word:
             raise InputError(f"a word is one row of values, but this has shape {llr.shape}; pass each row")
         llr.flags.writeable = False
         read = llr if type(self) is not Word or is_usual(llr) else rescaled(_no_bits(llr), whole=True)
-        vars(self).update(llr=llr, _read=read)  # Compiled code takes the second.
+        vars(self).update(llr=llr, _read=read)  # Compiled code reads `_read`.
 
     @classmethod
     def received(cls, values: Any, snr_db: float) -> "Word":
@@ -45,7 +45,7 @@ class OneRound(Word):
 
 
 def as_read(word: Word) -> np.ndarray:
-    """What the decoder that contains sum-product starts from."""
+    """The word's LLRs as the recipe `decoder` reads them, which may be rescaled."""
     return np.asarray(vars(word)["_read"])
 
 

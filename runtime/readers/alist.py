@@ -14,11 +14,11 @@ from graphkiln.runtime.readers.quasi_cyclic import read_quasi_cyclic
 from graphkiln.runtime.readers.text.files import only_file
 from graphkiln.runtime.readers.text.numbers import Numbers, rows
 
-ORDER = ContextVar("alist_order", default="")  # Which come first, "columns" or "rows", if the user has said.
+ORDER = ContextVar("alist_order", default="")  # --alist-order: "columns", "rows", or empty if not given.
 
 
 def read_alist(path: Path) -> Code:
-    """Or a quasi-cyclic code, if the file ends in .qc."""
+    """Read an alist file, or a quasi-cyclic code if the name ends in .qc."""
     file = only_file(path, (".alist", ".qc"))
     if file.key.suffix == ".qc":
         return read_quasi_cyclic(file)

@@ -25,7 +25,7 @@ _DAMAGE = ValueError, OSError, EOFError, MemoryError, RuntimeError, TokenError, 
 def read_named_arrays(
     path: Path, options: ReadOptions, ranks: Mapping[str, int], make: Callable[[Sequence[Any]], Any]
 ) -> Iterator[Record]:
-    """`make` gets each item's arrays, in the order of `ranks`, which has each one's number of dimensions."""
+    """Yield `make(arrays)` for each item. `ranks` names the arrays in order, with the number of dimensions of each."""
 
     def made(found: Any) -> Any:
         return found if isinstance(found, InputError) else make(named_arrays(found, ranks))
@@ -36,7 +36,7 @@ def read_named_arrays(
 
 
 def named_arrays(found: Mapping[str, Any], names: Collection[str]) -> list[Any]:
-    """By their names; or by position, as np.savez names them. JSON has no empty array but {"shape": ...}."""
+    """The arrays, found by name or else as arr_0, arr_1 and so on. In JSON, an empty one is {"shape": ...}."""
     keys = [field_name(found, name) or field_name(found, f"arr_{k}") for k, name in enumerate(names)]
     if None in keys:
         has = ", ".join(list(found)[:20]) or "none"
@@ -67,7 +67,7 @@ def _in_lines(path: Path, names: Collection[str]) -> Iterator[Record]:
 def _in_npz(path: Path, ranks: Mapping[str, int]) -> Iterator[Record]:
     """The array "ID/NAME" is of the item ID. With no ids the file is one item, or a stack of items."""
     if not path.is_file():
-        raise InputError(f"{path} is no file; check the path")
+        raise InputError(f"{path} is not a file; check the path")
     try:
         with zipfile.ZipFile(path) as packed, np.load(path) as file:
             with located(path):
@@ -92,7 +92,7 @@ def _in_npz(path: Path, ranks: Mapping[str, int]) -> Iterator[Record]:
     except InputError:
         raise
     except _DAMAGE as error:
-        raise InputError(f"{path} is no .npz file of plain arrays ({error}); save it again with np.savez") from None
+        raise InputError(f"{path} is not an .npz file of plain arrays ({error}); save it again with np.savez") from None
 
 
 def _unstacked(path: Path, arrays: dict[str, Any], ranks: Mapping[str, int]) -> Iterator[Record]:

@@ -30,11 +30,14 @@ class Joint:
 
     @property
     def order(self) -> str:
-        """The axes of its rotations, outermost first. Those that it lacks come last, and stay at 0."""
+        """The axes of the joint's rotations, outermost first. Axes without a channel come last, and stay at 0."""
         return "".join(dict.fromkeys([name[0] for name in self.columns if name[1:] == "rotation"] + list("xyz")))
 
     def read(self, frames: np.ndarray, kind: str, axes: str, otherwise: list[float]) -> np.ndarray:
-        """(frames, 3)."""
+        """The joint's channels of one kind, as (frames, 3).
+
+        An axis without a channel gets its value from `otherwise`.
+        """
         found = np.tile(np.array(otherwise, float), (len(frames), 1))
         for k, axis in enumerate(axes):
             if axis + kind in self.columns:
@@ -48,7 +51,7 @@ class Joint:
 
 
 def parse_bvh(file: File) -> tuple[list[Joint], np.ndarray, float, str]:
-    """The joints, parents first; the frames; the seconds of one; and the text, less blank lines."""
+    """The joints, parents first; the frames; the seconds per frame; and the text without its blank lines."""
     kept: list[str] = []
 
     def keeping() -> Iterator[Line]:
@@ -99,7 +102,7 @@ def _read_tree(file: File, lines: Iterator[Line]) -> list[Joint]:
             if row.integers(0, 1) != [len(set(names))] or len(set(names)) < len(names):
                 raise row.error("CHANNELS must give a count, and that many different channels; correct it")
             if odd := [name for name in names if not _CHANNEL.fullmatch(name)]:
-                raise row.error(f"{odd[0][:40]!r} is no channel, as Xposition and Zrotation are; correct it")
+                raise row.error(f"{odd[0][:40]!r} is not a channel such as Xposition or Zrotation; correct it")
             joint.columns = {name: width + k for k, name in enumerate(names)}
             width += len(names)
         elif key == "}" and joint and joint.offset is not None:

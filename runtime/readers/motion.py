@@ -14,11 +14,14 @@ from graphkiln.runtime.readers.text.files import File
 from graphkiln.runtime.readers.text.matrices import read_table
 
 RATE_TOLERANCE = 0.05  # Exporters round the frame time: 0.008 stands for 1/120.
-_STILL = 0.05  # Of the mean bone: a joint that slides less than this is at rest.
+_STILL = 0.05  # A joint that slides by less than this share of the mean bone's length is at rest.
 
 
 def read_exponential_map(file: File) -> Clip:
-    """A row is the root's position, then a rotation vector for each joint. Theirs turn row vectors: ours, negated."""
+    """Read a benchmark's file. A row is the root's position, and then a rotation vector for each joint.
+
+    The file's rotations act on row vectors, so they are negated here.
+    """
     table = read_table(file, whole=False, items=True)
     if not len(table) or table.shape[1] % 3 or table.shape[1] < 9:
         raise InputError(f"{file} has {len(table)} rows of {table.shape[1]}; a frame is 3 numbers, and 3 a joint")
@@ -97,7 +100,10 @@ def read_bvh(file: File) -> Bvh:
 
 
 def _offsets(joints: list[Joint], frames: np.ndarray) -> list[list[float]]:
-    """Below the root, position channels stand in the place of the offset; or they are zeros, and add nothing to it."""
+    """Each joint's offset. Below the root, constant position channels replace it, unless they are zeros.
+
+    A joint that slides or is scaled is refused.
+    """
     offsets = [joint.offset or [] for joint in joints]
     slides = dict.fromkeys(range(len(joints)), 0.0)
     for k, joint in enumerate(joints):

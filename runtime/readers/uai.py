@@ -22,7 +22,7 @@ from graphkiln.runtime.readers.text.numbers import Numbers, rows
 from graphkiln.runtime.readers.text.tables import Row
 
 _KINDS = ("markov", "bayes")
-_ROUNDING = 0.02  # Of a sum of probabilities: 0.33 three times is meant as 1.
+_ROUNDING = 0.02  # How far a sum of probabilities may be from 1: three times 0.33 is meant as 1.
 _MOST_ARITY = 30
 _AT_ONCE = 1 << 16  # Numbers.
 
@@ -41,7 +41,8 @@ def read_uai(path: Path) -> GraphicalModel:
     arities, members, sizes = _scopes(stream, factors, np.array(states))
     entries, listed = _tables(stream, sizes, logarithms=file.key.suffix == ".lg"), iter(members.tolist())
     numbers = stream.one_by_one()
-    (numbers.pass_over_the_rest if factors else numbers.finish)("the last table")  # Without any, a count was misread.
+    # With no factors, more numbers mean a wrong count.
+    (numbers.pass_over_the_rest if factors else numbers.finish)("the last table")
 
     scopes = [tuple(islice(listed, arity)) for arity in arities.tolist()]
     places = zip(scopes, (sizes + 1).cumsum().tolist(), sizes.tolist(), strict=True)
@@ -133,7 +134,7 @@ def _check_probabilities(file: File, scopes: list[tuple[int, ...]], tables: list
 
 
 def _is_kind(fields: list[str]) -> bool:
-    """A title may start with the same word, but no number follows it there."""
+    """Whether the line starts a model. A title may start with MARKOV or BAYES too, but other words follow there."""
     return bool(fields) and fields[0].lower() in _KINDS and (len(fields) == 1 or fields[1].isdecimal())
 
 

@@ -21,7 +21,10 @@ from graphkiln.runtime.tasks.registry import registered
 
 @dataclass(frozen=True)
 class Codec(Encoder):
-    """A frozen dataclass, stored as JSON in the bundle. Training uses the same one."""
+    """Turns a task's items into tensors, and its outputs into answers.
+
+    A codec is stored as JSON in the bundle. Training uses the same one, so the two cannot drift apart.
+    """
 
     name: ClassVar[str]
 

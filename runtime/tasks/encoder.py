@@ -26,7 +26,7 @@ class Encoder(ABC):
         return item
 
     def sizes(self, item: Any) -> Dims:
-        """Those of its dimensions that are known before it is encoded, so that one too large is refused at once."""
+        """The item's sizes that are known before it is encoded, so that an item too large is refused at once."""
         return {}
 
     def size_name(self, axis: str) -> str:

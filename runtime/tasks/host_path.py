@@ -1,8 +1,9 @@
-"""What a task may offer so that a call spends no time in Python: one compiled call for each kind of backend.
+"""A task's compiled fast path, with which a call spends no time in Python.
 
-Each checks an item, encodes it into the backend's own buffer, and writes what the host adds to the network's outputs
-into the item's row of `answers`. Each returns None for an item that is wrong or merely unusual. The backend then takes
-the codec's NumPy path, which alone words errors.
+Each kind of backend has one compiled function. It checks an item and encodes it into the backend's buffer. It also
+writes the item's offsets, which the host adds to the network's outputs, into the item's row of `answers`. It returns
+None for an item that is wrong or merely unusual. The backend then takes the codec's NumPy path, which has all the error
+messages.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -26,8 +27,8 @@ class HostPath:
     # (item, described, buffer or None, slot, answers, row) -> the first bucket that holds it, and its size on `axes`.
     place: Callable[[Any, np.ndarray, np.ndarray | None, int, np.ndarray, int], tuple[int, ...] | None]
 
-    encoder: object  # The compiled one, which native-cuda's own extension calls.
-    order: tuple[Sequence[str], Sequence[str]]  # Of the tensors that it makes for a program, and of their sizes.
+    encoder: object  # The compiled encoder, which native-cuda's extension calls.
+    order: tuple[Sequence[str], Sequence[str]]  # The order of the encoder's tensors, and of their sizes.
 
     # native-cpu. (a Machine's `address`, items, answers, first row) -> whether all are finite.
     on_cpu: Callable[[tuple[int, ...], list[Any], np.ndarray, int], bool | None]

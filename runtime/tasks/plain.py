@@ -154,9 +154,9 @@ class PlainFactorGraphs(Plain):
 
 
 class PlainTensors(Plain):
-    """The module's own, padded. `sizes` says how much of each is real.
+    """The module's tensors, padded. The input `sizes` says how much of each is real.
 
-    A leading dimension of 1 is the batch, and any other tensor gets one in front.
+    A leading dimension of 1 serves as the batch. Any other tensor gets a batch dimension in front.
     """
 
     codec: TensorCodec

@@ -6,8 +6,8 @@ from graphkiln.runtime.schema import unknown
 
 
 class Halves(NamedTuple):
-    codec: str  # What serves it, in NumPy alone.
-    task: str  # What trains and exports it. The runtime never imports that.
+    codec: str  # The class that serves the task, in NumPy alone.
+    task: str  # The class that trains and exports the task. The runtime never imports it.
 
 
 TASKS = {

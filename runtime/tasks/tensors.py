@@ -24,12 +24,12 @@ class TensorSpec:
 
     dtype: str  # In a bundle, float32 or int32.
     axes: tuple[str | int, ...]
-    indexes: str | int = ""  # The dimension whose positions it holds, if it is of whole numbers and has just one.
-    infinite: bool = False  # Whether a real entry may be.
+    indexes: str | int = ""  # For an index into just one dimension, that dimension.
+    infinite: bool = False  # Whether an entry may be infinite.
 
     @cached_property
     def type(self) -> Type:
-        """In a program. Of reals, the dimensions after the last named one are the channels."""
+        """The tensor's type in a program. For reals, the dimensions after the last named one are the channels."""
         if self.dtype == "int32":
             return Type(self.axes, 1, () if self.indexes == 1 else (self.indexes,))
         rows = max((k + 1 for k, axis in enumerate(self.axes) if isinstance(axis, str)), default=0)
@@ -44,7 +44,7 @@ class TensorSpec:
 
     @property
     def types(self) -> tuple[Type, ...]:
-        """Of a program's results, if this is its output."""
+        """The types of a program's results, if this is its output."""
         return (self.type,)
 
     def unpadded(self, padded: np.ndarray, bucket: Dims, dims: Dims) -> np.ndarray:
@@ -53,7 +53,7 @@ class TensorSpec:
 
 @dataclass(frozen=True)
 class Several(TensorSpec):
-    """An output that is its `parts` in turn, flat. In a bucket each has its own padding."""
+    """An output made of several `parts`, flattened and joined. In a bucket, each part is padded separately."""
 
     parts: tuple[TensorSpec, ...] = ()
 
@@ -82,7 +82,7 @@ Layout: TypeAlias = dict[str, TensorSpec]
 
 
 def mask_of(axis: str) -> str:
-    """The name of the tensor that is 1 for what is real along it."""
+    """The name of the axis's mask, which is 1 for real entries and 0 for padding."""
     return "node_mask" if axis == "nodes" else f"{axis}_mask"
 
 

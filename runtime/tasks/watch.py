@@ -24,7 +24,7 @@ class Watched(Encoder):
 
 
 class Watch:
-    """It looks each time that the items have grown eightfold, and stops when it has something to say."""
+    """Checks the first items that a model serves, each time their number has grown eightfold. It warns only once."""
 
     def __init__(self, codec: Encoder) -> None:
         self._codec = codec if isinstance(codec, Watched) and codec.is_watched else None

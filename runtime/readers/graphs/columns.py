@@ -11,7 +11,7 @@ from graphkiln.runtime.readers.text.matrices import blocks, read_table, rows_wit
 
 
 class Part:
-    """A table's rows, a graph's at a time. They are counted first, so that no graph gets another's."""
+    """Gives a table's rows, one graph at a time. The rows are counted first, so that no graph gets another's."""
 
     def __init__(
         self,

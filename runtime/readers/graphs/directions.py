@@ -6,7 +6,7 @@ from graphkiln.runtime.errors import InputError
 
 
 def one_way_edges(edges: np.ndarray, n: int) -> np.ndarray:
-    """Those whose reverse is not listed."""
+    """The edges whose reverse is not listed."""
     forth, back = edges @ (n, 1), edges @ (1, n)
     return edges[:0] if np.array_equal(np.sort(forth), np.sort(back)) else edges[~np.isin(forth, back)]
 

@@ -1,4 +1,7 @@
-"""Data sets by name: `tu:NAME` and `qm9` are downloaded once, into the user's cache."""
+"""Data sets by name: `tu:NAME` and `qm9` are downloaded once, into the user's cache.
+
+GRAPHKILN_CACHE changes that folder, and GRAPHKILN_MIRROR the source. A damaged download is fetched again.
+"""
 
 import os
 import re
@@ -15,7 +18,10 @@ QM9 = "https://deepchemdata.s3-us-west-1.amazonaws.com/datasets/molnet_publish"
 
 
 def locate(path: Path) -> Path:
-    """The path itself, unless it names a data set and no file. A folder `qm9` may well be a checkpoint."""
+    """The data set's file if the path is such a name, or else the path itself.
+
+    An existing path wins over the name, unless it is a checkpoint or a bundle.
+    """
     name = re.fullmatch(r"tu:([\w.-]+)|qm9", str(path), re.IGNORECASE)
     if name is None or (path.exists() and not (path / "manifest.json").exists()):
         return path

@@ -14,9 +14,10 @@ _REACH = 1.2  # Times the covalent radii's sum. RDKit's own 1.3 joins atoms acro
 
 
 def without_spurious_charges(file: File, block: str) -> str:
-    """An SDF record. In that file, a charged molecule is rebuilt from its geometry, unless that needs as many charges.
+    """Mend one SDF record, if it is from gdb9.sdf.
 
-    One whose charges do not cancel, and which cannot be rebuilt, becomes a record that cannot be read.
+    A molecule with charges is rebuilt from its geometry. The file's charges stay only if they cancel and no form with
+    fewer is found, as in a nitro group. If they do not cancel and rebuilding fails, the record is made unreadable.
     """
     if file.key.name != "gdb9.sdf" or not (title := re.match(r"gdb[_ ]\d+.*\n", block)):
         return block

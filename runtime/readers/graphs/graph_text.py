@@ -46,7 +46,10 @@ def read_graph_text(file: File, most_nodes: int) -> Iterator[Record]:
 
 
 def _read_graph(start: Row, lines: Iterator[Row], index: int, most_nodes: int) -> Iterator[Record]:
-    """One record. That of a graph too large for the bundle comes first, and its lines are then passed over."""
+    """Yield one graph's record.
+
+    For a graph too large for the bundle, yield the error first, and then skip its lines.
+    """
     n, target = start.expect(2, "a graph's first line, `nodes class`").integers()
     place = f"{start.place} (graph {index})"
     with located(place):

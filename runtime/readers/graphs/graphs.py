@@ -102,7 +102,7 @@ def _records(
 
 def _undirected(record: Record) -> Record:
     if record.fields.get(field_name(record.fields, "directed") or "") in (True, "true", "True"):
-        error = InputError("the graph is directed, and its directions would be lost; if they may be, remove that key")
+        error = InputError("the graph is directed, and its directions would be lost; to allow that, remove `directed`")
         return dataclasses.replace(record, item=error)
     return record
 
@@ -119,7 +119,7 @@ def _find(path: Path) -> tuple[str, File, list[File]]:
         own = [other for other in beside if set_name(file) and set_name(other) == set_name(file)]
         if len(own) < 2 and (not own or is_graph_text(file)):
             if file.key.suffix in (".xlsx", ".xls", ".ods", ".parquet", ".npy", ".pt", ".pkl"):
-                raise InputError(f"{path} is in no format for graphs; save it as CSV, SDF, JSON Lines or graph6")
+                raise InputError(f"{path} is not in a format for graphs; save it as CSV, SDF, JSON Lines or graph6")
             return _SUFFIXES.get(file.key.suffix) or ("table" if _names_smiles(file) else "text"), file, beside
         files = own
 

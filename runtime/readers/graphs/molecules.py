@@ -1,4 +1,18 @@
-"""Molecules: SMILES in a table or a .smi file, SDF, and QM9 as arrays."""
+"""Molecules: SMILES in a table or a .smi file, SDF, and QM9 as arrays.
+
+A table's SMILES are in --smiles-column, or else in the column `smiles` or one whose name ends so. The id is in
+--id-column, or else in the first of `_ID_COLUMNS` that has a value.
+
+QM9's .npz file has the arrays below, and any others are ignored. Those for atoms and bonds are concatenated over all
+molecules.
+
+- For each molecule: mol_id, smiles (as bytes), num_atoms, num_bonds, and a row of targets. target_names names the
+  columns of those rows.
+- For each atom: z (the atomic number), pos_e4 (three coordinates, in 1e-4 angstrom), charge, aromatic, acceptor, donor,
+  and hybridization (1 to 3 for sp to sp3, and otherwise 0).
+- For each bond: bond_atoms (two atoms, from 0 within the molecule), and bond_type (1 to 4 for single, double, triple
+  and aromatic).
+"""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -38,7 +52,7 @@ class GraphOptions:
     id_column: str = ""
     scaffolds: bool = False  # Work out each molecule's scaffold.
     where: tuple[Condition, ...] = ()  # The rows to read.
-    usual_where: tuple[Condition, ...] = ()  # A model's own choice, which holds if the table has those columns.
+    usual_where: tuple[Condition, ...] = ()  # The rows that the model was trained with, if the table has those columns.
 
 
 @dataclass(frozen=True)
@@ -111,7 +125,7 @@ def read_sdf(file: File, table: File | None, style: MoleculeStyle, options: Grap
 
 
 def read_qm9_arrays(file: File, style: MoleculeStyle, options: GraphOptions) -> Iterator[Record]:
-    """QM9 as concatenated per-atom and per-bond arrays; docs/inputs.md lists them. It needs no RDKit."""
+    """Read QM9 from the arrays that the top of this file lists. It needs no RDKit."""
     try:
         with file.open() as stream, np.load(stream) as archive:
             unpacked = sum(member.file_size for member in archive.zip.infolist())
@@ -140,7 +154,7 @@ def _qm9_records(file: File, a: dict[str, np.ndarray], style: MoleculeStyle, opt
 
 
 def _check_qm9_arrays(a: dict[str, np.ndarray], atoms: int, bonds: int) -> None:
-    """Or a slice would take another molecule's rows, and a negative index another element."""
+    """Check shapes and signs. Otherwise a slice could take another molecule's rows, or an index another element."""
     molecules, targets = len(a["mol_id"]), len(a["target_names"])
     shapes: dict[str, tuple[int, ...]] = {"targets": (molecules, targets), "target_names": (targets,)}
     shapes |= dict.fromkeys(["mol_id", "smiles", "num_atoms", "num_bonds"], (molecules,))

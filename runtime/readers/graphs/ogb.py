@@ -1,6 +1,9 @@
 """The raw folder of an Open Graph Benchmark set: edge.csv, num-node-list.csv, num-edge-list.csv and their companions.
 
 Each graph numbers its nodes from 0. The files are usually gzipped.
+
+node-feat and edge-feat are optional, and are read as real features. graph-label is optional too. The folders split/ and
+mapping/ are not read.
 """
 
 from collections.abc import Iterator

@@ -36,7 +36,10 @@ def conditions(where: Mapping[str, Any]) -> tuple[Condition, ...]:
 
 
 def chosen_rows(records: Sequence[Record], where: Sequence[Condition], usual: Sequence[Condition]) -> list[Record]:
-    """Each of `usual` holds only if the table has its column, and `where` does not name that."""
+    """The records that meet the conditions.
+
+    A condition in `usual` applies only if the table has its column, and `where` does not name that column.
+    """
     columns = {key: None for record in records for key in record.fields}
     applied = {normal(each.column): each for each in usual if field_name(columns, each.column)}
     applied |= {normal(find_field(columns, each.column)): each for each in where}
@@ -59,7 +62,10 @@ def cells(records: Iterable[Record], column: str) -> list[str]:
 
 
 def spelling(cell: object) -> str:
-    """Empty if it is missing. Letter case counts, as in mM and Mm; the quotes of ChEMBL's '=' do not."""
+    """A cell as conditions compare it, or empty if it is missing.
+
+    Letter case counts, as in mM and Mm. The quotes of ChEMBL's '=' do not.
+    """
     if is_missing(cell):
         return ""
     text = str(cell).lower() if isinstance(cell, bool) else str(cell)

@@ -55,7 +55,7 @@ def read_molfile(record: str) -> Any:
 
 
 def properties(record: str) -> dict[str, str]:
-    """A value runs to the next name. A name that stands twice has both values, so neither is taken for the other."""
+    """The record's properties. A value runs to the next name. A name that stands twice gets both values."""
     parts, found = _PROPERTY.split(record.partition(_END)[2].lstrip()), dict[str, list[str]]()
     for name, value in zip(parts[1::2], parts[2::2], strict=True):
         found.setdefault(name, []).append(value.strip())
@@ -63,9 +63,9 @@ def properties(record: str) -> dict[str, str]:
 
 
 def _tidied(lines: list[str]) -> str:
-    """The counts must be on the fourth line, with no blank line from there to M  END but an atom's empty alias.
+    """Mend a record's blank lines, which joining files adds and trimming takes away.
 
-    Joining files adds blank lines above, and trimming takes them away.
+    The counts must be on the fourth line. From there to M  END, only an atom's empty alias may be blank.
     """
     counts = next((k for k, line in enumerate(lines[:10]) if line.rstrip().endswith(("V2000", "V3000"))), 3)
     end = next((k for k, line in enumerate(lines) if k > counts and line.startswith("M  END")), len(lines))

@@ -3,6 +3,10 @@
 Nodes and graphs count from 1 across the whole set. Each companion has a line per graph, per node or per
 line of NAME_A.txt. A first pass checks and counts, and a second yields the graphs. Only a set whose graphs are
 mixed up with one another is held in memory.
+
+The companions are named in `ROLES`. Several columns of node or edge labels make one label, such as 0:2. The target is
+in graph_labels, or else in graph_attributes. With both, the attributes become the columns attribute_0 and so on. A
+graph without nodes is left out, with a warning.
 """
 
 import warnings
@@ -43,9 +47,9 @@ def set_name(file: File) -> str | None:
 
 @dataclass(frozen=True)
 class _Nodes:
-    ids: np.ndarray  # Of the graphs that have nodes, in order.
+    ids: np.ndarray  # The ids of the graphs that have nodes, in order.
     sizes: np.ndarray
-    order: np.ndarray | None  # The nodes by graph, unless they are listed so.
+    order: np.ndarray | None  # The order that sorts the nodes by graph; None if they are sorted.
 
     @cached_property
     def starts(self) -> np.ndarray:
@@ -56,7 +60,7 @@ class _Nodes:
         return None if self.order is None else np.argsort(self.order)
 
     def positions(self, nodes: np.ndarray) -> np.ndarray:
-        """Where the file's nodes stand, from 0, once they are by graph."""
+        """The nodes' positions, from 0, once they are sorted by graph."""
         return nodes - 1 if self._rank is None else self._rank[nodes - 1]
 
     def graphs_of(self, nodes: np.ndarray) -> np.ndarray:
@@ -64,7 +68,7 @@ class _Nodes:
 
 
 def read_tudataset(edge_file: File, beside: list[File], most_nodes: int | None) -> Iterator[Record]:
-    """A graph over `most_nodes` is refused before any edge is read. Without that, it is one bad item."""
+    """With `most_nodes`, a larger graph is refused before any edge is read. Otherwise it is one bad item."""
     name = set_name(edge_file)
     files = {role: file for role in ROLES for file in beside if str(file.key) == f"{name}_{role}.txt"}
     if "graph_indicator" not in files:
@@ -135,7 +139,7 @@ def _read_indicator(file: File) -> _Nodes:
 
 
 def _count_edges(file: File, nodes: _Nodes) -> tuple[np.ndarray, np.ndarray | None]:
-    """Each graph's lines; and the lines by graph, unless they are listed so."""
+    """Each graph's number of lines, and the order that sorts the lines by graph, or None if they are sorted."""
     counts, in_order, last = np.zeros(len(nodes.ids), np.int64), True, 0
     for edges, numbers in blocks(file, whole=True, width=2):
         outside = ((edges < 1) | (edges > nodes.starts[-1])).any(axis=1)
@@ -170,15 +174,16 @@ def _targets(file: File | None, indicator: File, ids: np.ndarray) -> Iterator[di
 
 
 def _rows_of_graphs(file: File, ids: np.ndarray) -> tuple[Iterator[dict[str, Any]], int]:
-    """Those of the graphs that have nodes, and how many the file has.
+    """The rows of the graphs that have nodes, and the file's number of rows.
 
-    A row is a graph's by its id, unless only those graphs have rows. Where some have no nodes, the last may have none.
+    Row k belongs to graph k, unless the file has rows for just the graphs with nodes. If some graphs have no nodes, the
+    file may also end with rows for a few such graphs.
     """
     count, width = measure_targets(file, empty=False)
     gaps = int(ids[-1]) - len(ids)
     if not gaps and count > len(ids):
         raise InputError(
-            f"{file} has {count} rows for {len(ids)} graphs. If its first row is a header, or a row stands twice, "
+            f"{file} has {count} rows for {len(ids)} graphs. If its first row is a header, or a row is repeated, "
             "remove that; if its last is for a graph without nodes, remove that"
         )
     if count != len(ids) and not 0 <= count - ids[-1] <= max(2, gaps):

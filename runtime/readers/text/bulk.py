@@ -1,4 +1,4 @@
-"""Millions of numbers between spaces, as arrays. It words no errors: `Numbers` reads a doubtful place again."""
+"""Reads millions of numbers quickly, as arrays. For an error's message, `Numbers` reads the place again."""
 
 import math
 from collections import deque
@@ -21,7 +21,7 @@ class Bulk:
     def __init__(self, file: File, lines: Iterator[Line]) -> None:
         self.file, self._lines = file, lines
         self._blocks: deque[tuple[list[Line], np.ndarray]] = deque()
-        self._used = 0  # Of the first block's numbers.
+        self._used = 0  # How many of the first block's numbers have been used.
 
     def ahead(self, count: int) -> np.ndarray:
         """The next numbers. NaN stands for what is no number, and for those that the file lacks."""
@@ -38,7 +38,7 @@ class Bulk:
             self._used -= len(self._blocks.popleft()[1])
 
     def one_by_one(self, start: int = 0) -> Numbers:
-        """All the rest, from that place among those `ahead`. Nothing can be read in bulk afterwards."""
+        """A slower reader for the rest, from `start` numbers ahead. Nothing can be read in bulk afterwards."""
         lines = chain(*(block for block, _ in self._blocks), self._lines)
         numbers = Numbers(self.file, (Row(self.file, number, text.split()) for number, text in lines))
         numbers.reals(self._used + start, "its end", -math.inf)

@@ -20,7 +20,7 @@ _SIGNS = str.maketrans({"\N{MINUS SIGN}": "-", "\N{INFINITY}": "inf", ",": "."})
 
 
 def is_missing(cell: object) -> bool:
-    """Na is sodium."""
+    """Whether the cell marks a missing value. "Na" does not, since it is sodium."""
     return cell is None or (str(cell).strip() != "Na" and bool(_MISSING.fullmatch(str(cell).strip())))
 
 
@@ -30,7 +30,7 @@ def canonical(name: str) -> str:
 
 
 def require_decoded(what: str, text: str) -> None:
-    """For text that decides an answer: two different names could have become one."""
+    """Refuse a ditto mark or an undecodable byte in text that decides an answer. It could make two names one."""
     if text == '"':
         raise InputError(f"{what} is a ditto mark; write out what it stands for")
     if UNDECODED in text:
@@ -39,7 +39,7 @@ def require_decoded(what: str, text: str) -> None:
 
 
 def number(cell: str, decimal_comma: bool = False) -> float | None:
-    """None if it is no number, or if its mark could stand between thousands and is not the file's decimal mark."""
+    """The cell's number, or None. A cell such as 1,234 gives None, unless its mark is the file's decimal mark."""
     if "_" in cell or is_ambiguous(cell, decimal_comma):
         return None
     try:

@@ -13,10 +13,10 @@ from typing import IO, Any
 from graphkiln.runtime import limits
 from graphkiln.runtime.errors import InputError, located
 
-ENCODING = ContextVar("encoding", default="utf-8")  # Of the user's data files.
+ENCODING = ContextVar("encoding", default="utf-8")  # The encoding of the user's data files.
 _PACKERS = {".gz": "gzip", ".xz": "lzma", ".bz2": "bz2"}  # Imported on demand: a Python may be built without one.
 _PACKED_SAMPLE = 1 << 18
-_UNPACKED_SAMPLE = {"gzip": 1 << 28, "lzma": 1 << 26, "bz2": 1 << 25}  # What each unpacks in a moment.
+_UNPACKED_SAMPLE = {"gzip": 1 << 28, "lzma": 1 << 26, "bz2": 1 << 25}  # The bytes that each can unpack in a moment.
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class File:
                 yield stream
         except (InputError, MemoryError):
             raise
-        except Exception as error:  # Each unpacker has kinds of its own.
+        except Exception as error:  # Each unpacker raises its own kinds of error.
             raise InputError(f"{self} cannot be read ({error}); check the file, or copy it again") from None
 
     @contextmanager
@@ -92,7 +92,7 @@ class _Trickle(io.BytesIO):
 
 
 def _check_unpacked_size(library: Any, stream: IO[bytes], size: int) -> None:
-    """No header tells it, and to count it is the work itself. So it is scaled up from the file's start."""
+    """Refuse a file that unpacks to too much. The size is estimated from its start, since no header gives it."""
     start, unpacked = _Trickle(stream.read(_PACKED_SAMPLE)), 0
     stream.seek(0)
     with suppress(EOFError), library.open(start) as sample:

@@ -23,8 +23,8 @@ _SURELY_A_HEADER = 16  # So many values in a row do not count 1, 2, 3 by chance.
 @dataclass(frozen=True)
 class Header:
     names: list[str] = field(default_factory=list)  # As written.
-    width: int = 0  # Of the rows under it.
-    values: list[int] | None = None  # Their columns, unless those are all.
+    width: int = 0  # The number of fields in a row under the header.
+    values: list[int] | None = None  # The columns that hold values; None if all do.
     id: int | None = None
 
     def pick(self, row: Row) -> Row:
@@ -36,7 +36,7 @@ class Header:
         return Row(row.file, row.number, [cells[k] for k in self.values], row.decimal_comma)
 
     def rows(self, table: Table, *, empty: bool = False) -> Iterator[Row]:
-        """Less the header itself, which files that were joined repeat. Under an id column, #1 is an id."""
+        """The table's rows, without the repeated headers of joined files. Under an id column, #1 is an id."""
         for line in table.lines:
             row, comment = table.row(line), is_comment(line[1])
             if comment and self.id == 0 and len(row.fields) == self.width:
@@ -50,7 +50,7 @@ class Header:
         if width < _SURELY_A_HEADER or last not in (width - 2, width - 1, width) or number(row.fields[-2]) != last - 1:
             return False
         if (found := _counts_up(row.fields)) and self.values and self.values != sorted(self.values):
-            raise row.error("this header has the columns in another order than the first; give the files apart")
+            raise row.error("this header has the columns in another order than the first; pass the files separately")
         return found
 
 
@@ -78,9 +78,9 @@ def read_header(table: Table, *, items: bool) -> tuple[Header, Table]:
 
 
 def _find_header(top: list[Row], first: list[Row], items: bool) -> tuple[Header | None, list[Row]]:
-    """The header among the lines of words, and the titles above it. Any line after those is a row that went wrong.
+    """The header among the lines of words, and the titles above it. Any later line is a faulty row.
 
-    So is one that is as wide as a row, and has a value in it.
+    A line of words is a faulty row too if it is as wide as a row and has a value in it.
     """
     numbered = next((k for k, line in enumerate(top) if _run(_joined(line.fields))), None)
     for k, line in enumerate(top):
@@ -107,7 +107,7 @@ def _header(written: list[str], first: list[Row], items: bool) -> Header | None:
 
 
 def _joined(names: list[str]) -> list[str]:
-    """Where spaces separate, `bit 0` has come apart."""
+    """Rejoin names such as `bit 0`, which come apart where spaces are the separator."""
     return re.findall(r"[^\d\s]\S*(?: \d+\b)?", " ".join(names)) if _came_apart(names) else names
 
 
@@ -116,7 +116,7 @@ def _came_apart(names: list[str]) -> bool:
 
 
 def _run(names: list[str]) -> list[int]:
-    """The columns that share a name and count up, in that order, if they are most."""
+    """The columns whose names count up, as llr_0 to llr_95 do, in that order. Empty unless they are the majority."""
     families = defaultdict(list)
     for k, name in enumerate(names):
         value = number(name)  # numpy.savetxt writes 2 as 2.0e+00.

@@ -64,5 +64,5 @@ def _read_line(line: str, kind: Any, id_column: str) -> tuple[dict[str, Any], di
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if (twice := repeated(normal(key) for key, _ in pairs)) is not None:
-        raise InputError(f"the key {twice!r} stands twice; remove one")
+        raise InputError(f"the key {twice!r} appears twice; remove one")
     return dict(pairs)

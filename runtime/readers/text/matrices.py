@@ -85,7 +85,7 @@ def _batches(lines: Iterator[Line]) -> Iterator[list[Line]]:
 
 
 def _at_once(table: Table, lines: list[Line], whole: bool, width: int) -> np.ndarray | None:
-    """By NumPy, if the lines are plain. It words no errors: whatever is unusual is read again by row."""
+    """Parse plain lines with NumPy. None if anything is unusual; `_by_row` then reads them and reports the error."""
     try:
         block = np.loadtxt([text for _, text in lines], float, None, table.separator.strip() or None, ndmin=2)
     except ValueError:

@@ -17,7 +17,7 @@ _FAILURE = re.compile(r"(?i:err(or)?|fail(ed|ure)?|time ?out|invalid|missing|ove
 
 
 def rows(file: File) -> Iterator[Row]:
-    """Without comments, empty rows, and a title above the first row."""
+    """The file's rows, without comments, empty rows, or a title above the first row."""
     table = number_table(file)
     _, first = skip_titles(table)
     return chain(first, later_rows(table))
@@ -38,7 +38,7 @@ def skip_titles(table: Table) -> tuple[list[Row], list[Row]]:
 
 
 def is_title(fields: list[str]) -> bool:
-    """Mostly words, and different ones. A row of numbers that has gone wrong is no title, and is reported."""
+    """Whether the line is mostly words, and different ones. A faulty row of numbers must not pass for a title."""
     words = re.findall(r"[^,;|\t]+", ",".join(fields[:1000])) or [""]  # It may have another separator.
     data = [bool(_NUMERIC.match(word)) or is_missing(word) or number(word) is not None for word in words]
     alike = 2 * len(set(words)) <= len(words)
@@ -54,7 +54,7 @@ class Numbers:
         self._row, self._used = Row(file, 0, []), 0
 
     def reals(self, count: int, what: str, low: float, high: float = math.inf) -> list[float]:
-        """If `low` is minus infinity, that may be among them."""
+        """The next `count` numbers. Minus infinity is allowed if it is `low`."""
         return [value for _, values in self._take(count, what, low, high, padded=False) for value in values]
 
     def integers(
@@ -79,7 +79,10 @@ class Numbers:
                     raise self._row.error(f"{value:g} follows {last}; remove it, or correct the counts before it")
 
     def pass_over_the_rest(self, last: str) -> None:
-        """As other readers of the format do. More on the line of the `last` part would mean that it was misread."""
+        """Skip any further lines of numbers with a warning, since other readers of the format skip them too.
+
+        More numbers on the line of the `last` part are refused, since that part would have been misread.
+        """
         if self._used < len(self._row.fields):
             self.finish(last)
         if self._advance():

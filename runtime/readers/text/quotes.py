@@ -22,7 +22,8 @@ _STILL_INSIDE = re.compile(_INSIDE)
 def split_cells(text: str, separator: str, width: int = 0) -> list[str]:
     """A quote encloses a cell only if its partner ends that cell. The separator " " stands for a run of spaces.
 
-    Two ditto marks look like quotes around a separator. They are so only in a row that has no room for both.
+    Two ditto marks look like quotes around a separator. They are read as quotes only if the row would otherwise have
+    more cells than `width`.
     """
     paired = [_content(found) for found in _cells(text, separator)]
     if width and len(paired) >= width:

@@ -21,12 +21,12 @@ class Record:
     id: str | int = 0  # The file's own id, or the item's position from 0.
     place: str = "item"  # Where it stands, for messages.
     fields: Mapping[str, Any] = field(default_factory=dict)  # Its other columns, where a task finds its targets.
-    decimal_comma: bool = field(default=False, kw_only=True)  # Whether the numbers in those columns have one.
-    row: Mapping[str, Any] | None = field(default=None, kw_only=True)  # With the item's own column, if it is in one.
+    decimal_comma: bool = field(default=False, kw_only=True)  # Whether the numbers in `fields` use a decimal comma.
+    row: Mapping[str, Any] | None = field(default=None, kw_only=True)  # All columns, the item's included.
 
     @property
     def key(self) -> tuple[str, str | int]:
-        """The same for this item in two readings of its file."""
+        """Identifies the item across two readings of its file."""
         return self.place, self.id
 
     def explain(self, error: Exception) -> str:
@@ -39,7 +39,7 @@ class Record:
 class ReadOptions:
     """How to read a file."""
 
-    flags: Mapping[str, Any] = field(default_factory=dict)  # Those that the user gave. Each task knows its own.
+    flags: Mapping[str, Any] = field(default_factory=dict)  # The flags that the user gave. Each task takes some.
     keep_bad: bool = False  # Yield an item that cannot be read as its error, rather than raise it.
     largest: Mapping[str, int] = field(default_factory=dict)  # A bundle's sizes, so that no reader works in vain.
 
@@ -81,7 +81,7 @@ def checked(records: Iterable[Record], path: object, options: ReadOptions) -> It
 
 
 def normal(name: str) -> str:
-    """Column names match whatever their letter case, and the spaces around and in them."""
+    """A column's name as it is compared: letter case and spacing do not count, and an underscore is a space."""
     return "_".join(canonical(name).replace("_", " ").split()).casefold()
 
 

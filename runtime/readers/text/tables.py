@@ -1,6 +1,10 @@
 """The one reader of tables, of names or of numbers, as people and spreadsheets save them.
 
 The separator and the decimal mark are settled once for a file, from its first lines.
+
+In a table of named columns, the header settles the separator. In a table of numbers, most of the first 100 lines do.
+The decimal mark is a point, unless those lines show a comma, as in 0,5. A number that could be read two ways is
+refused: 1,234 among decimal points, or 1.234 among decimal commas.
 """
 
 import math
@@ -154,7 +158,7 @@ def read_columns(
 
 
 def is_comment(line: str) -> bool:
-    """It starts with #, but not with a spreadsheet's #N/A or ####. Or it is Excel's note of the separator."""
+    """Whether the line is a comment or Excel's `sep=` line. A spreadsheet's #N/A or #### starts no comment."""
     line = line.lstrip(' \t"')
     if not line.startswith("#"):
         return line.startswith("sep=")
@@ -214,7 +218,7 @@ def _split(line: str, separator: str, width: int = 0) -> list[str]:
 def _find_header(
     file: File, lines: list[str], is_header: Callable[[Sequence[str]], object], wanted: str
 ) -> tuple[int, str]:
-    """The first line that passes. A title may pass too, but then the header follows it at once."""
+    """The header's line and its separator. A title may pass `is_header` too, but then the header follows at once."""
     found: list[tuple[int, int, bool, str]] = []
     for index, line in enumerate(lines):
         separators = ",;\t|" + " " * ('" "' in line)  # R's write.table.

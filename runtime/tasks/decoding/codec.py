@@ -20,15 +20,17 @@ from graphkiln.runtime.tasks.codec import Codec
 from graphkiln.runtime.tasks.tensors import Layout, Tensors, TensorSpec
 from graphkiln.runtime.tasks.watch import Watched
 
-_SEVERAL = 4  # Words. One may be all ones.
-_SURE, _CLEARLY = 8, 0.1  # In standard errors of independent checks, which they are not quite; and for each check.
+_SEVERAL = 4  # The fewest words for the warning on signs, since one word may be all ones.
+# How many more checks must hold than the LLRs imply, for a warning: in standard errors, and per check.
+_SURE, _CLEARLY = 8, 0.1
 
 
 @dataclass(frozen=True)
 class DecoderCodec(Codec, Watched):
     name: ClassVar[str] = "ldpc"
     Item: ClassVar[type[Any]] = Word
-    stops: ClassVar[bool] = False  # When the checks hold. If so, each answer says whether they do.
+    # Whether decoding stops once the checks hold. If so, each answer says whether they do.
+    stops: ClassVar[bool] = False
     code: Code
 
     @cached_property
@@ -114,7 +116,7 @@ class DecoderCodec(Codec, Watched):
         return found
 
     def _are_too_modest(self, words: list[np.ndarray]) -> bool:
-        """True LLRs tell how likely each check is to hold on the hard decisions."""
+        """Whether the LLRs seem scaled down: far more checks hold on their hard decisions than their sizes imply."""
         llr = np.reshape([word for word in words[:64] if (word % 1).any()], (-1, self.code.bits))
         signs = np.tanh(np.abs(llr) / 2)
         expected = np.array([signs[:, list(check)].prod(axis=1) for check in self.code.checks]).T
@@ -158,7 +160,7 @@ class SumProductCodec(DecoderCodec):
 
 
 def _is_hard(word: Word) -> bool:
-    """Whether it has one magnitude, and that is hardly a true LLR."""
+    """Whether the word looks like hard decisions: all its values have one magnitude, which is hardly a true LLR."""
     size = np.abs(word.llr)
     size = size[(size > 0) & (size < INFINITE)]
     return bool(len(size) >= FEWEST and size.min() == size.max() and (size[0] % 1 == 0 or size[0] > SATURATED))
@@ -166,9 +168,9 @@ def _is_hard(word: Word) -> bool:
 
 @dataclass(frozen=True)
 class Presented(DecoderCodec):
-    """Its answers are as `predict`'s flags ask."""
+    """A decoder's codec that formats its answers as `predict`'s flags ask."""
 
-    flagged: bool = False  # Whether each answer is a codeword.
+    flagged: bool = False  # Whether each answer gets the field `codeword`.
     soft: bool = False  # Posterior LLRs in place of bits.
     info_bits: bool = False  # Only the positions of the message.
 

@@ -11,9 +11,9 @@ LARGEST_LLR = 100.0  # For the paper's decoder. A larger one would lie outside a
 
 @dataclass(frozen=True)
 class DecoderConfig:
-    rounds: int = 50  # The most. A word stops once its checks hold.
-    channel_width: int = 32  # Of the network that turns what was received into priors.
-    message_width: int = 8  # Of the network that corrects each message.
+    rounds: int = 50  # The most rounds. A word stops once its checks hold.
+    channel_width: int = 32  # The width of the network that turns what was received into priors.
+    message_width: int = 8  # The width of the network that corrects each message.
 
     def __post_init__(self) -> None:
         require(1 <= self.rounds <= 1000, "rounds", self.rounds, "from 1 to 1000")

@@ -30,7 +30,7 @@ class Rounds:
 
     @classmethod
     def of(cls, program: Program, codec: Encoder) -> Self | None:
-        """If that is all that the program does."""
+        """The program's rounds, or None unless the program is just one Decode."""
         if not (isinstance(op := program.output, Decode) and isinstance(codec, SumProductCodec)):
             return None
         w = op.weights
@@ -40,12 +40,12 @@ class Rounds:
 
     @property
     def padded_width(self) -> int:
-        """Of the channel's network: a power of two."""
+        """The channel network's width, padded to a power of two."""
         return max(16, 1 << (len(self.mix.weight) - 1).bit_length())
 
     @property
     def units(self) -> int:
-        """Of the correction."""
+        """The hidden units of the network that corrects messages."""
         return len(self.correction[0].weight)
 
     def packed(self) -> tuple[np.ndarray, np.ndarray]:

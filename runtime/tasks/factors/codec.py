@@ -56,7 +56,7 @@ def variable_labels(record: Record) -> list[Any] | None:
     whole = [int(label) if isinstance(label, float | bool) and label % 1 == 0 else label for label in labels]
     for label in whole:
         if not isinstance(label, int | str | None):
-            raise InputError(f"the label {label!r} is no class; use whole numbers or names")
+            raise InputError(f"the label {label!r} is not a class; use whole numbers or names")
     return whole if any(label is not None for label in whole) else None
 
 
@@ -111,7 +111,7 @@ class FactorCodec(Codec):
         for k in range(len(self.types)):
             own = tensors[f"members{k}"], tensors[f"member_mask{k}"], tensors.get(f"edge_features{k}")
             found |= {f"{name}{k}": x for name, x in edge_lists(*own, pairs=f"pair_edge{k}" in wanted).items()}
-            if not len(own[0]):  # As for the original, a type that the item lacks has one factor of padding.
+            if not len(own[0]):  # A type that the item lacks gets one padding factor, as the original does.
                 empty = (name for name, x in tensors.items() if not len(x))
                 found |= {name: np.zeros((1, *tensors[name].shape[1:]), tensors[name].dtype) for name in empty}
         return found

@@ -6,7 +6,7 @@ from graphkiln.runtime.tasks.tensors import Layout, Tensors, TensorSpec
 
 
 def edge_layout(k: int, positions: int, features: int) -> Layout:
-    """Of type k, whose names end in k. A pair is an edge and another variable of its factor."""
+    """The lists of factor type k, whose names end in k. A pair is an edge and another variable of its factor."""
     edges, pairs = f"edges{k}", f"pairs{k}"
     layout = {
         "edge_factor": TensorSpec("int32", (edges,), f"factors{k}"),

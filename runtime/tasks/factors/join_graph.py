@@ -25,7 +25,7 @@ _PARTNERS = 16  # Of the clusters that share a pair of variables, each is compar
 LAYOUT: Layout = {
     "edge_variable": TensorSpec("int32", ("edges",)),  # From 0.
     "variable_edges": TensorSpec("int32", ("degree", "variables")),
-    "edge_entries": TensorSpec("int32", ("width", "edges", "states")),  # Those that a message maximises over.
+    "edge_entries": TensorSpec("int32", ("width", "edges", "states")),  # The entries that each message maximises over.
     "entry_edges": TensorSpec("int32", ("arity", "entries", 2)),  # An edge, and the entry's state on it.
     "joint_entries": TensorSpec("int32", ("joint_width", "joints", 2, "joint_states")),
     "entry_joints": TensorSpec("int32", ("joint_arity", "entries", 2)),  # A joint's side, and the state.
@@ -72,7 +72,7 @@ def join_graph(states: tuple[int, ...], scopes: tuple[Scope, ...]) -> JoinGraph:
     joint_entries, entry_joints = tables([(c, shared) for *sides, shared in joints for c in sides], 1)
     variable = np.array([i for _, i in edges], np.int32)
     degrees = np.bincount(variable, minlength=len(states))
-    limits.check_limit("the variables' table's size", len(states) * int(degrees.max()), limits.TABLE_ENTRIES)
+    limits.check_limit("the variable table's size", len(states) * int(degrees.max()), limits.TABLE_ENTRIES)
     variable_edges, filled = np.zeros((max(1, degrees.max()), len(states)), np.int32), [0] * len(states)
     for k, (_, i) in enumerate(edges):
         variable_edges[filled[i], i] = k + 1

@@ -1,4 +1,13 @@
-"""A graphical model in, and a possible assignment out."""
+"""A graphical model in, and a possible assignment out.
+
+An answer takes three steps:
+
+- The host removes all that cannot change the optimum (normal_form.py), and builds a join graph (join_graph.py).
+- The network runs max-product on that graph. It corrects only the messages on cycles, so it is exact on a tree that is
+  no more factors across than it has rounds.
+- `finish` repairs a broken hard constraint as `solve` does, and then changes single variables while that gains. The
+  outputs include those changes.
+"""
 
 import dataclasses
 import os
@@ -29,9 +38,9 @@ from graphkiln.runtime.tasks.tensors import Dims, Layout, Tensors, TensorSpec
 from graphkiln.runtime.tasks.watch import Watched
 
 LOWEST = -30.0  # No score is lower. A state that its variable lacks has this one.
-_LEAD = 0.01  # By which a state that the search chose is put ahead of the network's.
+_LEAD = 0.01  # How far a state that the search chose is put ahead of the network's choice.
 _DEAD_ENDS = 3000  # A bound on the work, and not on the time, so that every machine gives the same answer.
-_FAINT = 0.02  # A variable's own range, against a typical table's.
+_FAINT = 0.02  # A variable has almost no preference if its range is under this share of a typical table's.
 _SHORT = 32  # Messages cross a tree of so many factors, however faint its variables' preferences.
 
 
@@ -46,10 +55,10 @@ class Familiar:
 
 @dataclass(frozen=True)
 class MapCodec(Codec, Watched):
-    """The outputs score each variable's states. The best ones form a possible assignment,
-    and that no change of one variable improves.
+    """The outputs score each variable's states.
 
-    If the search finds no such assignment, every score is the lowest.
+    The best states form a possible assignment, which no change of a single variable improves. If the search finds no
+    possible assignment, every score is `LOWEST`.
     """
 
     name: ClassVar[str] = "graphical-model"
@@ -138,7 +147,7 @@ class MapCodec(Codec, Watched):
         ]
 
     def _unfamiliar(self, item: GraphicalModel) -> Iterator[str]:
-        if isinstance(found := attempt(normal_form, item), InputError):  # It is refused when its turn comes.
+        if isinstance(found := attempt(normal_form, item), InputError):  # It is refused later, when it is answered.
             return
         graph, _, unary = found
         variables = graph.tensors["edge_variable"][graph.tensors["edge_features"][:, 0] > 0]

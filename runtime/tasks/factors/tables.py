@@ -18,13 +18,13 @@ def factor_tables(scopes: Sequence[Sequence[int]], variables: int, arity: int = 
     sizes = np.array([len(scope) for scope in scopes], np.int64)
     variable = np.array([i for scope in scopes for i in scope], np.int64)
     factor, position = np.repeat(np.arange(len(scopes)), sizes), _count_up(sizes)
-    limits.check_limit("the factors' table's size", len(scopes) * int(sizes.max(initial=arity)), limits.TABLE_ENTRIES)
+    limits.check_limit("the factor table's size", len(scopes) * int(sizes.max(initial=arity)), limits.TABLE_ENTRIES)
     members = np.zeros((len(scopes), sizes.max(initial=arity)), np.int32)
     member_mask = np.zeros(members.shape)
     members[factor, position], member_mask[factor, position] = variable, 1
 
     degrees, order = np.bincount(variable, minlength=variables), np.argsort(variable, kind="stable")
-    limits.check_limit("the variables' table's size", variables * int(degrees.max(initial=1)), limits.TABLE_ENTRIES)
+    limits.check_limit("the variable table's size", variables * int(degrees.max(initial=1)), limits.TABLE_ENTRIES)
     incidence = np.zeros((variables, degrees.max(initial=1), 2), np.int32)
     incidence_mask = np.zeros(incidence.shape[:2])
     slot = variable[order], _count_up(degrees)

@@ -29,7 +29,7 @@ def class_of(record: Record, column: str, known: Sequence[int | str] = ()) -> in
     if re.fullmatch(r"[+-]?\d{1,15}(\.0*|,0{0,2})?", text):
         return int(re.split("[.,]", text)[0])
     if isinstance(value, list | float) or re.fullmatch(r"[+-]?(\d*[.,]\d+|\d+(?=[eE]))([eE][+-]?\d+)?", text):
-        raise InputError(f"the class {text[:40]} is no whole number or name; for real values, use graph-regression")
+        raise InputError(f"the class {text[:40]} is not a whole number or name; for real values use graph-regression")
     return next((name for name in known if canonical(str(name)) == canonical(text)), canonical(text))
 
 

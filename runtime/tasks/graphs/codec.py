@@ -32,20 +32,20 @@ _GROSS_DIFFERENCE = 0.5
 
 @dataclass(frozen=True)
 class Source:
-    """How the training data was read, and so how other files are."""
+    """How the training data was read. Other files are read in the same way."""
 
     molecules: MoleculeStyle | None = None
     smiles_column: str = ""  # Preferred, if a table has it.
-    skip_invalid: bool = False  # When scoring or planning; never when predicting.
+    skip_invalid: bool = False  # Skip bad items when scoring or planning buckets, but never when predicting.
     where: tuple[Condition, ...] = ()  # The rows to score or plan on, if a table has those columns.
 
 
 @dataclass(frozen=True)
 class GraphCodec(Codec, Watched):
     Item: ClassVar[type[Any]] = Graph
-    axes: ClassVar[tuple[str, ...]] = ()  # Of the output, before its last: one for nodes, and two for pairs.
+    axes: ClassVar[tuple[str, ...]] = ()  # The output's leading axes: one for nodes, and two for pairs.
     encoding: GraphEncoding
-    rounds: int  # Of colouring: one for each block of the network, or 0 if it has no colour form.
+    rounds: int  # The rounds of colouring: one for each block of the network, or 0 if it has no colour form.
     source: Source = field(default=Source(), kw_only=True)
 
     @cached_property
@@ -107,7 +107,7 @@ class GraphCodec(Codec, Watched):
 
     @property
     def is_watched(self) -> bool:
-        """An element's symbol has one meaning."""
+        """Molecules are not watched, since an element's symbol cannot mean something else in another file."""
         return bool(self.encoding.node_label_counts) and not self.source.molecules
 
     def data_warnings(self, items: Sequence[Graph]) -> list[str]:

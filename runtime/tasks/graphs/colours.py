@@ -2,6 +2,8 @@
 
 Pairs with the same colour after t rounds have the same features after t blocks of PPGN, whatever the
 weights, so the network needs only one row for each colour.
+
+Colours are 64-bit hashes, so two classes could merge by chance, though that is very unlikely.
 """
 
 from functools import cache

@@ -17,7 +17,7 @@ ORDER = ("table", "index0", "distance"), ("rows0", "nodes")
 
 def compiled_path(described: dict[str, Any]) -> HostPath | None:
     scale, shares = described["scale"], np.abs(described["per_label"]).max(axis=1, initial=0)
-    # It adds the labels' shares in another order than NumPy. That shows in a target that they explain exactly.
+    # C++ adds the labels' shares in another order than NumPy. That shows if they explain a target exactly.
     if (host := graph.HOST) is None or (np.abs(scale) < 1e-8 * described["nodes"]["most"] * shares).any():
         return None
     if (encoder := host.make_encoder(graph.Graph, dump_document(described))) is None:
@@ -29,7 +29,7 @@ def compiled_path(described: dict[str, Any]) -> HostPath | None:
 def described_encoder(
     encoding: GraphEncoding, axes: int, nodes: tuple[int, int], scale: Any, mean: np.ndarray, per_label: np.ndarray
 ) -> dict[str, Any]:
-    """For runtime/library/tasks/graphs.h. It takes from so many `nodes` to so many."""
+    """The encoding, for runtime/library/tasks/graphs.h. `nodes` is the least and the most that a graph may have."""
     return {
         "nodes": {"counts": "nodes", "least": nodes[0], "most": nodes[1]},
         "axes": axes,
@@ -50,7 +50,7 @@ def _axes(dims: Mapping[str, int]) -> list[str]:
 
 
 def _describe(buckets: Sequence[tuple[int, Dims, Sequence[int]]]) -> np.ndarray:
-    """A row for each: its rounds of colouring, batch and input bytes, its size on each axis, its inputs' places."""
+    """A row for each bucket: its rounds of colouring, batch size, input bytes, axis sizes and input offsets."""
     rows = [
         [len(dims) - 2, batch, places[-1], *(dims[axis] for axis in _axes(dims)), *places[:-1]]
         for batch, dims, places in buckets

@@ -72,7 +72,7 @@ PRESETS = {
     "network-1": PPGNConfig(400, relu_after_m4=True),
     "network-2": PPGNConfig(400, head="mlp", relu_after_m4=True),
     "network-3": PPGNConfig(256, depth=3, relu_after_m4=True),
-    # Its evaluation of equivariant layers.
+    # The paper's comparison of equivariant layers.
     "mp": PPGNConfig(_ABLATION, relu_after_m4=True),
     "mp+lin": PPGNConfig(_ABLATION, relu_after_m4=True, linear=True),
     "lin": PPGNConfig(_ABLATION, relu_after_m4=True, linear=True, product=False),

@@ -36,7 +36,7 @@ class GraphEncoding:
     edge_labels: tuple[int | str, ...] = ()
     node_features: Scaling = field(default_factory=Scaling)
     edge_features: Scaling = field(default_factory=Scaling)
-    node_label_counts: tuple[int, ...] = ()  # In the training data; empty if unknown.
+    node_label_counts: tuple[int, ...] = ()  # How often each label was seen in training; empty if unknown.
     distances: bool = False  # Whether there is a last channel with the distance between the two nodes.
     degrees: int = 0  # One-hot channels for a node's degree, after the edge features. The last takes all larger ones.
     unknown_label: str = ""  # The node label that stands for any unknown one. Without it, those are refused.

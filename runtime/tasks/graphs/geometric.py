@@ -1,4 +1,9 @@
-"""What a PyG `Data` holds. PyG is not imported: its objects are known by their attributes."""
+"""What a PyG `Data` holds. PyG is not imported: its objects are known by their attributes.
+
+The edges come from `edge_index`, or from `adj_t` or `adj` with its weights. `_NAMES` lists the other attributes that
+are read. `y`, masks, ids, `z` beside `x`, and the graph's own attributes are ignored. Any other attribute of the nodes
+or edges is refused, since it would be dropped.
+"""
 
 import math
 from collections.abc import Mapping
@@ -47,7 +52,7 @@ def geometric_parts(data: Any, labelled: set[str]) -> tuple[int, np.ndarray, dic
     for key, value in held.items():
         part = next((part for part, names in _NAMES.items() if key in names), None)
         if key in ("weight", *_EITHER) and _length(value) in {None, 1} - {n, len(edges)}:
-            continue  # The graph's own, such as its class.
+            continue  # It belongs to the whole graph, as its class does.
         if key in _EITHER:
             part = _whose(key, _length(value), n, len(edges), held, labelled)
         if part is None:
@@ -104,7 +109,7 @@ def _whose(key: str, length: int | None, n: int, m: int, held: dict[str, Any], l
 
 
 def _refuse_structure(key: str, value: Any, n: int, m: int, held: dict[str, Any]) -> None:
-    """Whatever has an entry for each node or edge, or lists some of them, would be dropped."""
+    """Refuse an unread attribute that has an entry for each node or edge, or lists some of them."""
     shape, length = _shape(value), _length(value)
     if key in _BOOKKEEPING or (key.endswith(("_mask", "_id", "_idx")) and len(shape) < 2):
         return

@@ -56,7 +56,7 @@ def _faults(records: Sequence[Record], targets: Sequence[str]) -> Iterator[tuple
     for target in targets if relations or units else ():
         values = (named_values(record) for record in records)
         rows = [k for k, own in enumerate(values) if spelling(own.get(field_name(own, target) or ""))]
-        # A bound stays one in a value that is worked out from it, as pIC50 is from IC50. A unit need not.
+        # A value worked out from a bound is still a bound, as pIC50 is from IC50. Units do not carry over so.
         for name in _of_target(target, relations, targets):
             counts = Counter(columns[name][k] for k in rows)
             if any(map(_is_bound, counts)):
@@ -69,14 +69,18 @@ def _faults(records: Sequence[Record], targets: Sequence[str]) -> Iterator[tuple
 
 
 def _of_target(target: str, columns: list[str], rivals: Sequence[str]) -> list[str]:
-    """Those named after it, as `IC50 unit` is after `IC50 value`; or else all that are named after no rival."""
+    """The columns that qualify the target.
+
+    Those are the ones named after it, as `IC50 unit` is after `IC50 value`. Failing that, they are all that are not
+    named after one of the `rivals`.
+    """
     own = [name for name in columns if _stem(name) == _stem(target)]
     taken = {_stem(rival) for rival in rivals} - {""}
     return own or [name for name in columns if _stem(name) not in taken or _stem(name) in _stem(target)]
 
 
 def _numeric(records: Sequence[Record], name: str) -> bool:
-    """To judge by its first cell, which spares a large table of numbers any further work."""
+    """Whether the column holds numbers. Only its first cell is read, which keeps a large table fast."""
     found = (record.fields.get(name) for record in records)
     first: object = next((cell for cell in found if isinstance(cell, list) or spelling(cell)), [])
     return isinstance(first, list) or (
@@ -90,7 +94,7 @@ def _mostly(column: list[str], test: Callable[[str], object]) -> bool:
 
 
 def _holds_relations(name: str, column: list[str]) -> bool:
-    """To judge by its name; or by signs among few other words, such as `exact`."""
+    """Whether the column holds relations, by its name or by signs such as `>` among few other words."""
     kinds = set(column)
     signs = len(kinds) <= _FEW_KINDS and any(_SIGN.match(cell) and _BOUND.fullmatch(cell) for cell in kinds)
     named = not _RELATION_WORDS.isdisjoint(_words(name))

@@ -32,7 +32,7 @@ class TensorCodec(Codec):
     name: ClassVar[str] = "tensors"
     Item: ClassVar[type[Any]] = Arguments
     takes: dict[str, Any]  # A tree: the arguments by name, in the order of the signature.
-    positional: int  # So many of them are passed by position.
+    positional: int  # How many arguments are passed by position.
     inputs: tuple[Leaf, ...]
     gives: dict[str, Any]
     outputs: tuple[Leaf, ...]
@@ -43,7 +43,7 @@ class TensorCodec(Codec):
 
     @cached_property
     def axes(self) -> list[str]:
-        """The sizes. The first is `nodes`."""
+        """The names of the sizes that vary. The first is `nodes`."""
         return sorted({axis for leaf in self.inputs for axis in leaf.axes if isinstance(axis, str)})
 
     @cached_property
@@ -125,7 +125,7 @@ class TensorCodec(Codec):
         return dict(zip((leaf.name for leaf in self.outputs), self.arrays_of(item.sizes, outputs), strict=True))
 
     def answer(self, outputs: np.ndarray) -> dict[str, Any]:
-        """Only the names. It takes the item to tell the outputs apart: see `named_outputs`."""
+        """Only the outputs' names. Splitting the values needs the item: see `named_outputs`."""
         return {leaf.name: [] for leaf in self.outputs}
 
     def errors(self, outputs: Sequence[np.ndarray], targets: Sequence[Any]) -> dict[str, float]:

@@ -29,14 +29,14 @@ class Bound:
 
 @dataclass(frozen=True)
 class Leaf:
-    """In the program its sizes come first, and all its other dimensions are the channels."""
+    """One input or output tensor. In the program, its varying sizes are the rows, and the rest are the channels."""
 
     name: str
-    dtype: str  # NumPy's name of the module's own.
-    dims: tuple[Axes, ...]  # Each dimension is the product of so many axes. That of an input is one axis.
-    infinite: bool = False  # Whether it may be, as a mask that is added is.
-    bounds: tuple[Bound, ...] = ()  # Of an index: one for each channel, or one for all.
-    least: int = 0  # Of an index.
+    dtype: str  # The module's dtype, by NumPy's name for it.
+    dims: tuple[Axes, ...]  # Each dimension is a product of axes. An input's dimensions have one axis each.
+    infinite: bool = False  # Whether it may hold infinity, as an additive mask does.
+    bounds: tuple[Bound, ...] = ()  # For an index, its upper bounds: one for each channel, or one for all.
+    least: int = 0  # For an index, its smallest value.
     number: bool = False  # Whether the module takes it as a Python number.
 
     @cached_property
@@ -88,7 +88,7 @@ class Leaf:
         return x if self._is_plain else x.reshape(self.shape(sizes))
 
     def accept(self, value: Any, sizes: Dims) -> np.ndarray:
-        """Of the right shape and kind. It adds its own to the `sizes`."""
+        """The value as an array, checked for shape and type. Its sizes are added to `sizes`."""
         x = own = value if type(value) is np.ndarray else as_array(self.name, value)
         for k, axis in self._named if x.ndim == len(self.axes) else ():
             sizes.setdefault(axis, x.shape[k])
@@ -117,7 +117,7 @@ class Leaf:
         return np.dtype(self.dtype)
 
     def require_in_range(self, x: np.ndarray, sizes: Dims) -> None:
-        """An index past the end would find the padding."""
+        """Refuse an index that is out of range, since it would read the padding."""
         if not x.size or (x.min() >= self.least and x.max() < min(bound.at(sizes) for bound in self.bounds)):
             return
         fixed = [axis if isinstance(axis, int) and len(self.bounds) > 1 else 1 for axis in self.axes]

@@ -14,7 +14,7 @@ Tree: TypeAlias = dict[str, Any]
 
 
 def branches(value: Any) -> tuple[str, list[Any], list[Any]] | None:
-    """Its kind, keys and parts; or None if it is no container."""
+    """A container's kind, keys and parts; None for any other value."""
     if isinstance(value, Mapping):
         return "dict", list(value), list(value.values())
     if isinstance(value, tuple) and hasattr(value, "_fields"):
@@ -25,7 +25,7 @@ def branches(value: Any) -> tuple[str, list[Any], list[Any]] | None:
 
 
 def described(value: Any, name: str, end: Callable[[Any, str], Tree]) -> Tree:
-    """`end` describes what is no container, given its dotted name."""
+    """The value's tree. `end` describes each part that is not a container, given its dotted name."""
     if (found := branches(value)) is None:
         return end(value, name)
     kind, keys, parts = found

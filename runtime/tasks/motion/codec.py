@@ -64,7 +64,10 @@ class MotionCodec(Codec):
         return np.asarray(padded + (encoded["poses"][-1] if encoded else self.offset(item)))
 
     def errors(self, outputs: Sequence[np.ndarray], targets: Sequence[Any]) -> dict[str, float]:
-        """The targets are the true rotations. The mean distance over the joints, and the norm of all Euler angles."""
+        """At each reported frame, the joints' mean distance and the norm of the errors in all Euler angles.
+
+        The targets are the true rotations.
+        """
         frames = [frame for frame in REPORTED_FRAMES if frame <= self.future] or [self.future]
         ours, truth = (
             np.asarray(outputs)[:, np.subtract(frames, 1)],
