@@ -13,20 +13,15 @@ from graphkiln.tools.plots import panels
 _PORTABLE = "onnxruntime-cpu"
 _PEERS = EAGER, COMPILED, PLAIN_ONNX, OPENVINO
 _DETAILS = {
-    "p50, ms": "{p50_ms:.2f}",
-    "p99": "{p99_ms:.2f}",
-    "max": "{max_ms:.1f}",
-    "of it encoding": "{encoding_p50_ms:.2f}",
-    "items/s (batch)": "{items_per_second:,.0f} ({batch})",
-    "GFLOP an item": "{gflop_an_item:.2f}",
-    "of peak": "{share_of_peak:.0%}",
+    "median, ms": "{p50_ms:.2f}",
+    "p99, ms": "{p99_ms:.2f}",
     "first answer, s": "{first_answer_s:.2f}",
     "peak MB": "{peak_mb:.0f}",
 }
 
 
 def write_page(runs: dict[str, Any], root: Path) -> str:
-    """Replace the marked parts of the README and docs/speed.md, draw the chart, and return the headline table."""
+    """Replace the marked part of docs/speed.md, draw the chart, and return the headline table."""
     rows = []
     for name, run in runs.items():
         ours, lower, peers = _parts(run)
@@ -47,20 +42,13 @@ def write_page(runs: dict[str, Any], root: Path) -> str:
     headline += f"\n\n{last['threads']} cores of an {last['machine']['cpu']}; {machine}."
 
     details = [
-        [name, row["name"] + f", {row['precision']}" * (row["precision"] != "fp32"), f"{row['speedup']:.1f}"]
+        [name, row["name"]]
         + [form.format(**row) if row[form[1:].partition(":")[0]] is not None else "" for form in _DETAILS.values()]
         for name, run in runs.items()
         for row in run["results"]
+        if row["precision"] == "fp32" and row["name"] in (run["auto"], EAGER)
     ]
-    peaks = {
-        name: max(run["peak_gflops"].get(name, 0) for run in runs.values())
-        for r in runs.values()
-        for name in r["peak_gflops"]
-    }
-    full = _table(["work", "run by", "times eager", *_DETAILS], details)
-    full += (
-        "\n\nThe measured peak, in GFLOP/s: " + ", ".join(f"{name} {rate:.0f}" for name, rate in peaks.items()) + "."
-    )
+    full = headline + "\n\n" + _table(["work", "run by", *_DETAILS], details)
     scaled = [
         [name, row["name"], f"{row['items']:,}", f"{row['answering_s']:.2f}", f"{row['peak_mb'] or np.nan:.0f}"]
         for name, run in runs.items()
@@ -68,7 +56,6 @@ def write_page(runs: dict[str, Any], root: Path) -> str:
     ]
     if scaled:
         full += "\n\n" + _table(["work", "run by", "items in one call", "seconds", "peak MB"], scaled)
-    _replace(root / "README.md", headline)
     _replace(root / "docs/speed.md", full)
     _chart(runs, root / "docs/speed.png")
     return headline
@@ -104,7 +91,10 @@ def _chart(runs: dict[str, Any], file: Path) -> None:
                 continue
             bars = axis.bar(np.arange(len(runs)) + 0.15 * (k - 2.5), heights, 0.14, label=label, color=colour, zorder=2)
             axis.bar_label(bars, fmt="%.1f", fontsize=7)
-        axis.set(xticks=range(len(runs)), xticklabels=list(runs), ylabel="times eager PyTorch, at batch 1")
+        axis.set(
+            yscale="log", xticks=range(len(runs)), xticklabels=list(runs), ylabel="times eager PyTorch, at batch 1"
+        )
+        axis.yaxis.set_major_formatter("{x:g}")
         axis.margins(y=0.1)
         axis.xaxis.grid(False)
         axis.legend(fontsize="small")

@@ -22,8 +22,7 @@ from support import RELEASE
 @pytest.fixture
 def pages(tmp_path):
     (tmp_path / "docs").mkdir()
-    for name in ("README.md", "docs/speed.md"):
-        (tmp_path / name).write_text("above\n<!-- make bench -->\nold\n<!-- end -->\nbelow")
+    (tmp_path / "docs/speed.md").write_text("above\n<!-- make bench -->\nold\n<!-- end -->\nbelow")
     return tmp_path
 
 
@@ -43,7 +42,8 @@ def test_every_backend_and_peer_gets_every_figure(cli, graph_bundle, graph_file,
 
     table = write_page({"rings": run | {"auto": "native-cpu"}}, pages)
     assert f"| {rows['native-cpu']['speedup']:.1f} |" in table
-    assert (pages / "README.md").read_text() == f"above\n<!-- make bench -->\n{table}\n<!-- end -->\nbelow"
+    text = (pages / "docs/speed.md").read_text()
+    assert text.startswith(f"above\n<!-- make bench -->\n{table}\n") and text.endswith("<!-- end -->\nbelow")
     assert (pages / "docs/speed.png").stat().st_size > 1000
 
 
