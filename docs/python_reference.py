@@ -9,11 +9,11 @@ HEAD = """# Python reference
 
 <!-- Made by python_reference.py. Edit the docstrings, and run it. -->
 
-These names keep working in every later release; all others may change. Arguments follow the commands' flags.
-A `report` argument is a function, called with what is being done, the steps finished, and the steps in all."""
+These names keep working in later releases. All others may change. Most arguments match a command's flag.
+A `report` argument is a function for progress. It gets what is being done, the steps finished, and the steps in all."""
 # The members that are for users. The classes have others, which graphkiln itself calls.
 MEMBERS = {
-    "Model": ("predict", "warmup", "close", "backend", "precision", "classes", "targets"),
+    "Model": ("predict", "is_codeword", "warmup", "close", "backend", "precision", "classes", "targets"),
     "Dataset": ("labels", "values", "ids"),
     "Word": ("received",),
     "PPGN": ("forward",),
@@ -59,7 +59,7 @@ def page() -> str:
             parts += [f"### `{name}`", *describe(name, things[name])]
             for member in MEMBERS.get(name, ()):
                 head, text = describe(f"{name}.{member}", getattr(things[name], member))
-                parts += [f"#### {head}", text]
+                parts.append(f"**{head}**: {text}")
     return "\n\n".join(parts) + "\n"
 
 
