@@ -70,7 +70,10 @@ def test_the_manuals_example_runs_on_onnxruntime_alone_and_tensorrt_builds_its_f
     cli, labelled, decoder_bundle, tmp_path
 ):
     [example] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/onnx.md").read_text(), re.DOTALL)
-    program = f"{ALONE}{example}print(json.dumps([logits.tolist(), llr[0].tolist(), posterior.tolist()]))"
+    program = f"""{ALONE}{example}
+decoder = onnxruntime.InferenceSession("decoder.onnx", providers=["CPUExecutionProvider"])
+llr = np.float32([[1, -4, -4, -4, -4, -4, -4]])
+print(json.dumps([logits.tolist(), llr[0].tolist(), decoder.run(["output"], dict(llr=llr))[0].tolist()]))"""
     with contextlib.chdir(tmp_path):
         assert cli("onnx", labelled, "--out", "mutag.onnx", "--nodes", 12).status == 0
         assert cli("onnx", decoder_bundle, "--out", "decoder.onnx").status == 0

@@ -36,7 +36,7 @@ jobs:
   # Nothing in this file protects your machine: a fork's pull request runs its own copy, and can remove the `if`.
   # GitHub's settings do. Before you attach a runner, keep the repository private, turn off "Run workflows from fork
   # pull requests", and limit the runner to this repository. Anyone who may push can still run code on it.
-  # graphkiln's docs/gate.md has the rest, under "Protect the GPU runner".
+  # graphkiln's docs/gate.md has the rest, under "Protect a GPU runner".
   gpu:
     needs: cpu
     if: github.event_name == 'push'  # It only saves GPU time.
