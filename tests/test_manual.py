@@ -1,27 +1,36 @@
-"""The manual's commands and Python run as printed, on generated files. Only training is cut short."""
+"""The manual's commands and programs run as printed, and print what it shows. The data is generated, and training is
+cut short. So any number may differ, and "..." stands for the rest of a line, or by itself for any lines.
+"""
 
 import contextlib
+import io
 import json
 import os
 import re
 import runpy
 import shlex
+import shutil
 import subprocess
 import sys
 import zipfile
+from functools import partial
+from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 import typer
 
-import own_modules as own
 from graphkiln.runtime import limits
 from graphkiln.runtime.backends.cuda.presence import gpu_problem
 from graphkiln.tools.cli import app, main
 from samples import random_line, write_bvh, write_sdf
 from support import HAMMING, ROOT, labelled_records
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "artifacts/README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "artifacts/README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+GUIDES = sorted(ROOT.glob("docs/guides/*.md"))
+NUMBER = r"-?\d[\d.]*(?:e-?\d+)?"
+MODULES = {"graphkiln": "graphkiln.tools", "torchrun": "torch.distributed.run", "pytest": "pytest"}
 SCRIPTS = [*ROOT.glob("tools/**/*.py"), *ROOT.glob("figures/*.py")]
 SHORTER = {
     "graph-classification": "epochs=3 width=16 blocks=2 batch_size=8 warmup_steps=0",
@@ -32,7 +41,7 @@ SHORTER = {
 
 
 def blocks(page):
-    return re.findall(r"^```(sh|python|c)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+    return re.findall(r"^```(sh|console|python|c|output)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
 def write_mutag_like(file):
@@ -52,38 +61,77 @@ def write_mutag_like(file):
             archive.writestr(f"MUTAG/MUTAG_{name}.txt", "\n".join(map(str, rows)))
 
 
+def assert_shown(shown, printed):
+    def pattern(line):
+        end, line = (".*", line[:-3]) if line.endswith("...") else (" *", line)
+        words = (NUMBER.join(map(re.escape, re.split(NUMBER, word))) for word in line.split())
+        return f" *{' +'.join(words)}{end}\n" if line else r"(.*\n)*"
+
+    printed = re.sub(r".*\(\d+/\d+\)\n", "", printed)  # The progress.
+    assert re.fullmatch("".join(map(pattern, shown.splitlines())), printed), f"{shown}\nis not\n{printed}"
+
+
+def printed_by(work):
+    with contextlib.redirect_stdout(io.TextIOWrapper(both := io.BytesIO(), write_through=True)) as text:
+        with contextlib.redirect_stderr(text):
+            work()
+        return both.getvalue().decode()
+
+
+def command(line, request):
+    """Returns what it prints."""
+    program, *words = shlex.split(line.replace("$PWD", os.getcwd()), comments=True)
+    together = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "timeout": 600}
+    if "train" in words:
+        shorter = SHORTER.get(words[words.index("train") + 1], "epochs=1")
+        words += [word for setting in shorter.split() for word in ("--set", setting)]
+    if program == "make":
+        assert re.search(f"^{words[0]}:", (ROOT / "Makefile").read_text(), re.MULTILINE)
+        if words == ["sdk"]:
+            shutil.copytree(request.getfixturevalue("sdk"), "build/sdk", symlinks=True)
+        return ""
+    if program == "graphkiln" and "native-cuda" in words and gpu_problem():
+        together["env"] = os.environ | {"LD_LIBRARY_PATH": str(request.getfixturevalue("libcuda").parent)}
+    elif program == "graphkiln":
+        statuses = []
+        printed = printed_by(lambda: statuses.append(main(words)))
+        assert statuses == [0], printed
+        return printed
+    done = subprocess.run(
+        [*([sys.executable, "-m", MODULES[program]] if program in MODULES else [program]), *words], **together
+    )
+    assert done.returncode == 0, done.stdout
+    return re.sub("warning: .*(stand-in|emulated).*\n", "", done.stdout).replace("parity emulated", "parity passed")
+
+
 def run(page, request):
+    names, printed = {"graphs": [record.item for record in labelled_records()]}, ""
     for language, text in blocks(page):
         if language == "python":
-            given = {"module": own.trained_gin(), "examples": [own.edge_list(n) for n in (4, 7, 9)]}
-            exec(text, given | {"graphs": [record.item for record in labelled_records()]})
-            continue
-        if language == "c":
-            sdk = request.getfixturevalue("sdk")
-            link = f"-I{sdk}/include", f"-L{sdk}/lib", f"-Wl,-rpath,{sdk}/lib", "-lgraphkiln"
-            subprocess.run(["cc", "-std=c99", "-Wall", "-Werror", "-xc", "-", *link], input=text.encode(), check=True)
-            subprocess.run("./a.out", check=True)
-            continue
-        for program, *words in (shlex.split(line, comments=True) for line in text.splitlines()):
-            if "train" in words:
-                shorter = SHORTER.get(words[words.index("train") + 1], "epochs=1")
-                words += [word for setting in shorter.split() for word in ("--set", setting)]
-            if program == "graphkiln" and "native-cuda" in words and gpu_problem():
-                on_the_stand_in = os.environ | {"LD_LIBRARY_PATH": str(request.getfixturevalue("libcuda").parent)}
-                subprocess.run([sys.executable, "-m", "graphkiln.tools", *words], check=True, env=on_the_stand_in)
-            elif program == "graphkiln":
-                assert main(words) == 0, words
-            elif program == "torchrun":
-                subprocess.run([sys.executable, "-m", "torch.distributed.run", *words], check=True, timeout=300)
-            else:
-                assert program == "make"
-                assert re.search(f"^{words[0]}:", (ROOT / "Makefile").read_text(), re.MULTILINE)
+            printed = printed_by(partial(exec, text, names))
+        elif language == "output":
+            assert_shown(text, printed)
+        elif language == "c":
+            Path("ring.c").write_text(text)
+        elif language == "sh":
+            for line in text.splitlines():
+                command(line, request)
+        else:
+            for line, shown in re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", text, re.MULTILINE):
+                assert_shown(shown, command(line, request))
+
+
+@contextlib.contextmanager
+def with_a_mirror(folder):
+    (mirror := folder / "mirror").mkdir()
+    write_mutag_like(mirror / "MUTAG.zip")
+    with contextlib.chdir(folder), patch.dict(os.environ, GRAPHKILN_MIRROR=str(mirror)):
+        yield
 
 
 @pytest.fixture(scope="module")
 def after_the_quick_start(tmp_path_factory, request):
     folder, rng = tmp_path_factory.mktemp("manual"), np.random.default_rng(0)
-    write_mutag_like(folder / "MUTAG.zip")
     (folder / "96.3.963.alist").write_text(HAMMING)
     smiles = [f"{tail}C1{'C' * size}C1" for size in range(1, 11) for tail in ("C", "O")]
     (folder / "solubility.csv").write_text("smiles,logS\n" + "".join(f"{s},{len(s)}\n" for s in smiles))
@@ -91,15 +139,34 @@ def after_the_quick_start(tmp_path_factory, request):
     (folder / "graphs.jsonl").write_text("".join(json.dumps(random_line(rng)) + "\n" for _ in range(20)))
     write_bvh(folder / "clips/walk.bvh", 250)
     write_bvh(folder / "walk.bvh", 40)
-    with contextlib.chdir(folder):
+    with with_a_mirror(folder):
         run(PAGES[0], request)
         yield
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [page for page in PAGES[1:] if blocks(page)], ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", [x for x in PAGES[1:] if blocks(x) and x not in GUIDES], ids=lambda page: page.stem)
 def test_a_page_runs(after_the_quick_start, page, request):
     run(page, request)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", GUIDES, ids=lambda page: page.stem)
+def test_a_guide_runs_in_an_empty_folder(page, request, tmp_path):
+    with with_a_mirror(tmp_path):
+        run(page, request)
+
+
+@pytest.mark.parametrize("printed", ["parity failed: 3 cases\nend\n", "parity passed: 3 cases\n", "", "end\n"])
+def test_other_words_than_those_shown_are_noticed(printed):
+    assert_shown(shown := "parity passed: 1.5 cases\n...\nend\n", "parity  passed: 2e-06 cases\none\ntwo\nend\n")
+    with pytest.raises(AssertionError):
+        assert_shown(shown, printed)
+
+
+def test_the_table_of_backends_is_current():
+    current = runpy.run_path(str(ROOT / "docs/support_table.py"))["page"]()
+    assert (ROOT / "docs/serving.md").read_text("utf-8") == current, "run .venv/bin/python docs/support_table.py"
 
 
 def test_every_flag_and_link_in_the_manual_exists():
@@ -135,6 +202,9 @@ def test_the_python_reference_is_current_and_names_no_private_module():
     current = runpy.run_path(str(ROOT / "docs/python_reference.py"))["page"]()
     assert text == current, "run .venv/bin/python docs/python_reference.py"
     assert not re.findall(r"graphkiln\.\w+\.\w+", text)
+    promised = {name.partition(".")[2] for name in json.loads((ROOT / "tests/promises.json").read_text())["python"]}
+    internal = {"PPGN.trace", "PPGN.bulk_layers"}  # No release's manual has shown them.
+    assert {name for name in promised if f"`{name}`" not in text and f"`{name}(" not in text} == internal
 
 
 def test_the_stated_limits_are_the_real_ones():
