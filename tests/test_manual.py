@@ -139,6 +139,10 @@ def after_the_quick_start(tmp_path_factory, request):
     (folder / "graphs.jsonl").write_text("".join(json.dumps(random_line(rng)) + "\n" for _ in range(20)))
     write_bvh(folder / "clips/walk.bvh", 250)
     write_bvh(folder / "walk.bvh", 40)
+    (folder / "models").mkdir()
+    (folder / "models/one.uai").write_text("MARKOV 3 2 2 2 2 2 0 1 2 1 2 4 1 2 3 4 4 4 1 1 2")
+    (folder / "one.evid").write_text("1 0 1")
+    (folder / "artifacts").symlink_to(ROOT / "artifacts")
     with with_a_mirror(folder):
         run(PAGES[0], request)
         yield
