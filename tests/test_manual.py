@@ -80,7 +80,7 @@ def printed_by(work):
 
 def command(line, request):
     """Returns what it prints."""
-    program, *words = shlex.split(line.replace("$PWD", os.getcwd()), comments=True)
+    program, *words = shlex.split(line.replace("$PWD", str(Path.cwd())), comments=True)
     together = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "timeout": 600}
     if "train" in words:
         shorter = SHORTER.get(words[words.index("train") + 1], "epochs=1")
