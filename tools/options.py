@@ -48,8 +48,8 @@ Backends = Annotated[
 Precision = Annotated[
     str | None,
     Option(
-        help="The precision to use, such as fp32. The bundle must hold it. The default is the bundle's first, or "
-        "every one where a command runs all backends."
+        help="The precision to use, such as fp32. The bundle must hold it. The default is the bundle's first. "
+        "With --backend all, every precision is run."
     ),
 ]
 EngineDir = Annotated[

@@ -88,7 +88,7 @@ class View:
         return part.named or part.step >= self.op.width
 
     def split(self, rows: Iterable[Part] = (), channels: Iterable[Part] = ()) -> tuple[list[Part], list[Part]]:
-        """All parts as rows and channels, in the order in which they lie. Those given go to that side."""
+        """Sort all parts into rows and channels, each in stored order. The arguments force a part to their side."""
         side = dict.fromkeys(rows, True) | dict.fromkeys(channels, False)
         parts = self.parts
         if all(part.stored for part in parts if part.named):
@@ -136,7 +136,7 @@ class View:
 
 
 def placed(op: o.Op, dims: Iterable[Dim], rows: Sequence[Part], channels: Sequence[Part]) -> View:
-    """The tensor with these dimensions, whose value has those rows and channels. It is the same along the rest."""
+    """A view of `op`, which stores the parts `rows` and `channels`. Any other part of `dims` is broadcast."""
     new, step = {part: replace(part, row=k, step=0) for k, part in enumerate(rows) if part.named}, 1
     for part in reversed([part for part in (*rows, *channels) if not part.named]):
         new[part], step = replace(part, row=None, step=step), step * part.size
@@ -205,7 +205,7 @@ def of_constant(array: np.ndarray, sizes: Sizes) -> View:
 
 
 def aligned(views: Sequence[View], skip: Iterable[int] = ()) -> list[View]:
-    """Broadcast to one shape, and cut into the same parts; but for the dimensions to `skip`."""
+    """Broadcast the views to one shape, and cut them into the same parts. The dimensions in `skip` are left alone."""
     rank = max(len(view.dims) for view in views)
     views = [view.with_dims([()] * (rank - len(view.dims)) + list(view.dims)) for view in views]
     for k in set(range(rank)) - {k % rank for k in skip}:
@@ -262,9 +262,10 @@ def _regrouped(parts: Sequence[Part], shape: Sequence[int]) -> list[Dim] | None:
 
 
 def _rearranged(x: Any, axes: tuple[int, ...], places: np.ndarray) -> o.Op:
-    """x at `places` (rows of `axes`, channels), which count through its own axes of fixed length and its channels.
+    """Pick entries of x, to make a value with the fixed `axes`.
 
-    Those `axes` are left out if all their rows are alike.
+    `places` has a row for each row of `axes`, and a column for each new channel. A place is a flat index into x's own
+    fixed axes and channels. If all rows of `places` are alike, the result leaves out `axes`.
     """
     named = tuple(axis for axis in x.axes if isinstance(axis, str))
     count = rows_of(x.axes[len(named) :])

@@ -18,7 +18,7 @@ from graphkiln.runtime.store.golden import FP32_TOLERANCE, INVENTED, Case
 from graphkiln.train.checkpoint import Checkpoint
 from graphkiln.train.original import Original
 
-# Another implementation may round several times worse. So the more easily a case is spared, the lower is its limit.
+# A backend may round several times worse than PyTorch. So a case that is easy to replace is left out at a lower error.
 _OF_THE_DATA, _CORNER, OF_A_DRAWN_CASE = FP32_TOLERANCE / 2, FP32_TOLERANCE / 4, FP32_TOLERANCE / 32
 _PRODUCTS = "linear", "conv1d", "conv2d", "matmul", "mm", "bmm", "addmm", "einsum"
 

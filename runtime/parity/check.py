@@ -149,7 +149,8 @@ def check_parity(
 
 def deviations(backend: Backend, cases: Sequence[Case], spread: np.ndarray) -> list[Deviation]:
     """Run the cases as `predict` would, and compare each with the original."""
-    runs = groupby((case.item for case in cases), type)  # By type, or one OneRound would keep all off the fast path.
+    # Each type runs by itself, since a batch that holds a OneRound cannot take a decoder's fast path.
+    runs = groupby((case.item for case in cases), type)
     outputs: list[Any] = [output for _, items in runs for output in backend.answer(list(items))]
     return [compare(backend.codec, spread, case, output) for case, output in zip(cases, outputs, strict=True)]
 

@@ -42,7 +42,7 @@ class Deviation:
     def describe(self) -> str:
         where = self.where
         if self.flipped and not self.worst:
-            return f"{self.flipped} decisions differ from the original's, which converges with room to spare"
+            return f"{self.flipped} decisions differ from the original's, though the original converges early"
         return (
             f"output {list(where)} is {self.outputs[where]:.7g}, and the original's is "
             f"{self.case.expected[where]:.7g}: an error of {self.worst:.2g} standard deviations of that output"

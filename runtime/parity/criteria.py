@@ -141,9 +141,9 @@ def _judge_iteration(codec: Codec, real: Sequence[Deviation], budget: float) -> 
     """
     held = Counter(d.case.held for d in real)
     criterion = (
-        f"iteration: every error within {FP32_TOLERANCE:g} standard deviations in single rounds and on the "
-        f"{held['outputs']} items in which rounding does not grow; equal decisions on {held['decisions']} more, "
-        "which converge with room to spare; "
+        f"iteration: every error within {FP32_TOLERANCE:g} standard deviations, in single rounds and on the "
+        f"{held['outputs']} items that are steady; equal decisions on {held['decisions']} more, which are unsteady but "
+        "converge early; "
     )
     if any(d.case.target is None for d in real):
         return Verdict(f"{criterion}finite outputs on the other {held['errors']}, since the items have no labels")

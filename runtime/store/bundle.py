@@ -27,6 +27,7 @@ from graphkiln.runtime.errors import BackendUnavailable, InputError, located
 from graphkiln.runtime.program.operators import Op
 from graphkiln.runtime.program.program import Program
 from graphkiln.runtime.program.stored import dump_program, load_program
+from graphkiln.runtime.schema import unknown
 from graphkiln.runtime.store.golden import Case, read_cases
 from graphkiln.runtime.store.manifest import NAME, WEIGHTS, CheckpointManifest, read_manifest, sha256
 from graphkiln.runtime.store.migration import migrated
@@ -162,6 +163,8 @@ class Bundle:
     def choose_precision(self, precision: str | None) -> str:
         held = self.manifest.precisions
         if precision is not None and precision not in held:
+            if precision not in PRECISIONS:
+                raise unknown("precision", precision, PRECISIONS)
             raise InputError(
                 f"{self.path} holds {', '.join(held)}, not {precision}; export it with --precision {precision}"
             )

@@ -137,6 +137,11 @@ def _open(folder: Path) -> tuple[str, dict[str, Any]]:
         raise InputError(f"{folder} does not exist; check the path")
     if is_packed(folder):
         raise InputError(f"{folder} is a packed file, which serves only `predict` and `verify`; give its bundle")
+    if folder.suffix.lower() in (".pt", ".pth", ".ckpt") and folder.is_file():
+        raise InputError(
+            f"{folder} is a PyTorch file, and no checkpoint of graphkiln's; export your own module from Python, as "
+            "docs/guides/own-model.md shows. For weights from the PPGN authors' code, run `graphkiln import`"
+        )
     file = folder / NAME
     if not file.is_file():
         raise InputError(f"{folder} has no {NAME}; give the folder that `graphkiln train`, `import` or `export` wrote")

@@ -175,3 +175,15 @@ def test_the_demo_shows_networks_that_beat_their_baselines(cli):
     ppgn, fgnn = ({s["method"]: s["metrics"] for s in found[name]["quality"]["scores"]} for name in ("ppgn", "fgnn"))
     assert (ppgn["model"]["accuracy"] > 0.95, ppgn["commonest class"]["accuracy"]) == (True, 0.5)
     assert fgnn["model"]["frame_error_rate"] < fgnn["sum-product"]["frame_error_rate"] / 5
+
+
+def test_a_common_mistake_is_blamed_on_its_true_cause(cli, graph_bundle, graph_file, tmp_path):
+    (weights := tmp_path / "model.pt").touch()
+    out = "--out", tmp_path / "out"
+    mistakes = {
+        "data.validation is 20": ["train", "graph-classification", "--data", graph_file, "--set=validation=20", *out],
+        "fp32, fp16, bf16": ["verify", graph_bundle, "--precision", "float32"],
+        "export your own module from Python": ["export", weights, *out],
+    }
+    for message, words in mistakes.items():
+        assert ((done := cli(*words)).status, message in done.err) == (2, True), done.err

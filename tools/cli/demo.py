@@ -36,8 +36,8 @@ def demo(
 ) -> None:
     """Try the whole pipeline on two small networks.
 
-    This trains, exports, verifies, evaluates and times a PPGN that classifies graphs, and an FGNN that decodes. It
-    works in a temporary folder, and keeps nothing.
+    This trains, exports, verifies, evaluates and times both. One is a PPGN, which classifies graphs. The other is an
+    FGNN, which decodes an error-correcting code. The demo works in a temporary folder, and keeps nothing.
     """
     from graphkiln.train.tasks.graphs.generated import regular_graphs, write_graph_text
 

@@ -57,7 +57,7 @@ def evaluate(
     split=all.
 
     A decoder takes settings such as --set snr_db=0,2,4 --set burst=0,5 --set words=2000. A MAP solver takes settings
-    such as --set sets=d3 --set instances=10000.
+    such as --set instances=10000. docs/training.md explains both kinds.
     """
     from graphkiln.train.evaluation import evaluate as run
 

@@ -53,13 +53,13 @@ def export(
         ),
     ] = 16,
     batch: Annotated[
-        int, Option(min=1, help="The number of items in a bucket for batches. 1 leaves those buckets out.")
+        int, Option(min=1, help="How many items the buckets for batches hold. With 1, there are none.")
     ] = 16,
     golden: Annotated[
         str,
         Option(
-            help="Which golden cases to store. These are the test inputs that `verify` runs. With generated they are "
-            "invented, so the bundle holds no item of --data. With real they are a sample of it."
+            help="Which golden cases to store. These are the test inputs that `verify` runs. The value generated "
+            "invents them, so the bundle holds no item of --data. The value real stores a sample of --data."
         ),
     ] = "generated",
     label_map: flags.LabelMap = None,

@@ -24,7 +24,7 @@ def pack(
 ) -> None:
     """Write a bundle as one file for C and C++ programs.
 
-    The library libgraphkiln serves the file, with no Python. It is kept only if its answers match the PyTorch
+    The library libgraphkiln serves the file, with no Python. The file is kept only if its answers match the PyTorch
     network's.
     """
     from graphkiln.export import pack

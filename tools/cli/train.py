@@ -40,10 +40,10 @@ def train(
 ) -> None:
     """Train a network, and write it as a checkpoint.
 
-    The checkpoint keeps the epoch that is best on the validation data.
+    The checkpoint keeps the epoch that is best on the validation data. The recipes decoder and motion keep the last.
 
-    --data may be graphs, SMILES in CSV, SDF, JSON Lines, or tu:NAME or qm9 to download. For a scaffold split, pass
-    --set split=scaffold. docs/training.md explains the settings.
+    --data may be graphs, SMILES in CSV, SDF, JSON Lines, or tu:NAME or qm9 to download. Change a setting with
+    --set, as in --set epochs=10. docs/training.md lists the recipes and their settings.
     """
     from graphkiln.tools.plots import check_picture, plot_curves
     from graphkiln.train.loop.distributed import rank

@@ -56,8 +56,8 @@ def fingerprint(records: Sequence[Record]) -> str:
 
 def random_split(strata: Sequence[Any], validation: float, test: float, seed: int) -> list[tuple[int, ...]]:
     """Train, validation and test positions. Each part has each stratum in about its true share."""
-    require(validation > 0, "data.validation", validation, "a share above 0")
-    require(0 <= test < 1 - validation, "data.test", test, "a share from 0 that leaves some training data")
+    require(0 < validation < 1, "data.validation", validation, "a share between 0 and 1, such as 0.1")
+    require(0 <= test < 1 - validation, "data.test", test, f"at least 0, and less than {1 - validation:g}")
     count = len(strata)
     sizes = max(1, round(validation * count)), max(test > 0, round(test * count))
     if sum(sizes) >= count:

@@ -75,7 +75,7 @@ def _reproducible(settings: TrainSettings, device: torch.device) -> Iterator[Non
             torch.set_num_threads(settings.threads or threads)
             if device.type == "cuda":  # There a gather's gradient adds in any order by default.
                 torch.use_deterministic_algorithms(True, warn_only=True)
-                memory.fill_uninitialized_memory = False  # That mode would write most new tensors twice.
+                memory.fill_uninitialized_memory = False  # Filling would write most new tensors twice.
             yield
     finally:
         torch.set_num_threads(threads)

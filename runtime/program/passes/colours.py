@@ -151,7 +151,7 @@ class _Classes:
         return op.reading(lambda x: self.at(x, t) if x.axes else self.dense(x))
 
     def _with_a_third(self, op: o.Op, roles: str, t: int) -> o.Op:
-        """A value on triples, for a pair (i, j) of each class and every node k. `roles` says which each axis is."""
+        """A value on triples, for a pair (i, j) of each class and every node k. `roles` names each axis i, j or k."""
         if not op.axes:
             return self.dense(op)
         if not isinstance(op, o.Spread):

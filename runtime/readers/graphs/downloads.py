@@ -33,7 +33,10 @@ def locate(path: Path) -> Path:
     if not re.match("https?://", mirror, re.IGNORECASE):
         found = Path(url2pathname(urlsplit(mirror).path) if mirror.startswith("file:") else mirror, file).expanduser()
         if not found.is_file():
-            raise InputError(f"{path}: there is no {found}; set GRAPHKILN_MIRROR to an http(s) address or a folder")
+            raise InputError(
+                f"{path}: there is no {found}; check the name and its letter case, and that GRAPHKILN_MIRROR is an "
+                "http(s) address or a folder"
+            )
         return found
     url = f"{mirror.rstrip('/')}/{file}"
     cached = Path(os.environ.get("GRAPHKILN_CACHE") or pooch.os_cache("graphkiln"), file).expanduser()

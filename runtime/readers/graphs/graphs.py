@@ -91,7 +91,10 @@ def _records(
         case "json":
             return map(_undirected, read_json_lines(file, Graph, options.id_column))
     if style is None:
-        raise InputError(f"{file} would hold molecules, and the model was not trained on any; give graphs")
+        raise InputError(
+            f"a file like {file} is read as molecules, and the model was not trained on any; "
+            "give graphs as JSON Lines, graph6 or a TUDataset"
+        )
     if kind == "sdf":
         table = next((other for other in beside if str(other.key) == f"{file.key}.csv"), None)
         return molecules.read_sdf(file, table, style, options)
@@ -119,7 +122,10 @@ def _find(path: Path) -> tuple[str, File, list[File]]:
         own = [other for other in beside if set_name(file) and set_name(other) == set_name(file)]
         if len(own) < 2 and (not own or is_graph_text(file)):
             if file.key.suffix in (".xlsx", ".xls", ".ods", ".parquet", ".npy", ".pt", ".pkl"):
-                raise InputError(f"{path} is not in a format for graphs; save it as CSV, SDF, JSON Lines or graph6")
+                raise InputError(
+                    f"{path} is not in a format for graphs; save graphs as JSON Lines or graph6, and molecules as CSV "
+                    "or SDF"
+                )
             return _SUFFIXES.get(file.key.suffix) or ("table" if _names_smiles(file) else "text"), file, beside
         files = own
 

@@ -90,7 +90,10 @@ class NeuralMaxProduct(Network):
 
 
 def scores_of(inputs: Mapping[str, Tensor], beliefs: Tensor, noted: Tensor) -> Tensor:
-    """The first note says how far to trust the beliefs, so that doubt need not bend the messages."""
+    """The beliefs, scaled by how far the network trusts them. The first channel of `noted` holds that trust.
+
+    So the network can show doubt without changing its messages.
+    """
     trust = (noted[..., 0] * inputs["allowed"]).sum(-1, True) / inputs["allowed"].sum(-1, True).clamp(min=1)
     return (SHARPNESS * (3 * trust).exp() * beliefs).clamp(min=LOWEST)
 

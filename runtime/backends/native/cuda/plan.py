@@ -207,7 +207,7 @@ class Plan(Launches):
         )
 
     def _terms(self, axes: Axes, chosen: Sequence[int]) -> list[Term]:
-        """From a row of the chosen axes to its share of a row of all."""
+        """The terms that turn a row index over the `chosen` axes into their part of a row index over all `axes`."""
         own = self.lengths(axes)
         return [Term([own[later] for later in chosen[j + 1 :]], [own[k]], own[k + 1 :]) for j, k in enumerate(chosen)]
 
@@ -241,7 +241,7 @@ def _kept_in_bf16(ops: Sequence[o.Op]) -> set[o.Op]:
         bulk = isinstance(op, o.Product) or (isinstance(op, o.Linear) and op.bulk)
         if op.axes in pairs and (bulk or (op in low and not isinstance(op, o.Linear))):
             low |= {op, *op.operands}
-    for op in ops:  # A pool reads its blocks alike.
+    for op in ops:  # These follow their operand, so that a pool reads all its blocks in one precision.
         if isinstance(op, o.Standardise | o.Pointwise) and op.operands[0] in low and op.axes in pairs:
             low.add(op)
     return low
