@@ -48,14 +48,16 @@ def write_page(runs: dict[str, Any], root: Path) -> str:
         for row in run["results"]
         if row["precision"] == "fp32" and row["name"] in (run["auto"], EAGER)
     ]
-    full = headline + "\n\n" + _table(["work", "run by", *_DETAILS], details)
+    full = headline + "\n\nThe next table adds the slowest percent of calls (p99), the start-up and the memory.\n\n"
+    full += _table(["work", "run by", *_DETAILS], details)
     scaled = [
         [name, row["name"], f"{row['items']:,}", f"{row['answering_s']:.2f}", f"{row['peak_mb'] or np.nan:.0f}"]
         for name, run in runs.items()
         for row in sorted(run.get("scaled", ()), key=lambda row: row["name"])
     ]
     if scaled:
-        full += "\n\n" + _table(["work", "run by", "items in one call", "seconds", "peak MB"], scaled)
+        full += "\n\nThese are whole lists in one call:\n\n"
+        full += _table(["work", "run by", "items in one call", "seconds", "peak MB"], scaled)
     _replace(root / "docs/speed.md", full)
     _chart(runs, root / "docs/speed.png")
     return headline
