@@ -64,6 +64,7 @@ def test_a_stored_bundle_and_its_checkpoint_give_the_answers_they_were_stored_wi
         np.testing.assert_allclose(original(case.item), case.expected, rtol=1e-9, atol=1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", TASKS)
 def test_a_releases_bundle_gives_its_answers(task):
     assert_answers_as_the_release(FORMATS / task / "model.kiln", FORMATS / task)

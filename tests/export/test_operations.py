@@ -170,6 +170,7 @@ def test_on_every_backend(name):
     assert not foreign_in(check_everywhere(Step(NATIVE[name]), EXAMPLES, OTHERS))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ON_ONNX)
 def test_what_has_no_kernel_gets_its_masks_in_onnx(name):
     declined = foreign_in(check_everywhere(Step(ON_ONNX[name]), EXAMPLES, OTHERS)).declined

@@ -296,6 +296,7 @@ def test_the_first_submodule_that_diverges_is_named(gin, copy):
     assert {failure.block for failure in verify(changed, "onnxruntime-cpu").failures} == {"layers.1.0"}
 
 
+@pytest.mark.slow
 def test_one_onnx_file_has_the_modules_own_inputs(gin, cli, tmp_path):
     written = cli("onnx", gin, "--out", tmp_path / "m.onnx", "--nodes", 10, "--batch", 3, "--json").json
     feeds = {name: np.zeros(spec["shape"], spec["type"]) for name, spec in written["inputs"].items()}

@@ -15,6 +15,7 @@ def test_a_random_module(seed):
     check_everywhere(RandomModule(seed), [example(n) for n in (3, 4, 8)], [example(n, seed=1) for n in (6, 3, 9)])
 
 
+@pytest.mark.slow
 @pytest.mark.kernels
 def test_on_each_instruction_set(kernels):
     for seed in range(10, 16):

@@ -150,6 +150,7 @@ def test_nothing_runs_beside_a_timing(gpu, check_gpu, monkeypatch):
     assert all(sum(start < row["span"][1] and row["span"][0] < end for start, end in spans) == 1 for row in rows)
 
 
+@pytest.mark.slow
 def test_what_fails_parity_is_timed_even_so(check_gpu, monkeypatch):
     def measure(setting, check):
         answer = OnnxRuntimeCpu.answer
@@ -207,6 +208,7 @@ SMALL = [(name, "artifacts", True) for name in ("ppgn", "normalise", "qm9")]
 FULL = [*((name, "artifacts", False) for name in NETWORKS), ("qm9", "none", False), ("decoder", "none", False)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "artifacts", "small"), [*SMALL, *(pytest.param(*x, marks=long_only) for x in FULL)])
 def test_no_network_is_near_a_limit_of_parity(name, artifacts, small, tmp_path, monkeypatch):
     monkeypatch.delenv("GRAPHKILN_DATA", raising=False)

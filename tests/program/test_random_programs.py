@@ -118,6 +118,7 @@ def test_native_cudas_kernels(seed):
         assert_close(on_the_gpu_kernels(program, codec, items[:count]), expected[:count])
 
 
+@pytest.mark.slow
 def test_onnx():
     """What the writer declines is traced from the module instead."""
     written = []

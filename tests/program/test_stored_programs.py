@@ -46,6 +46,7 @@ def damaged(rng, described, arrays):
     entry[key] = json.loads(json.dumps(choices[rng.integers(len(choices))]))
 
 
+@pytest.mark.slow
 @pytest.mark.kernels
 def test_a_damaged_program_is_refused_or_is_another_program_that_the_kernels_run_rightly():
     refused, compared = [], []

@@ -139,6 +139,7 @@ def test_a_nan_inside_the_network_reaches_the_output(kernels):
     assert np.isnan(compiled(checkpoint, kernels)([checkpoint.task.codec.encode(ring(5))])).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("threads", "items"), [(1, 1), (2, 1), (2, 3)])
 def test_a_signal_ends_a_call_and_the_machine_still_answers(threads, items):
     """The signal is counted in the process's own CPU time, of which the call would take a minute."""
@@ -154,6 +155,7 @@ def test_a_signal_ends_a_call_and_the_machine_still_answers(threads, items):
     np.testing.assert_allclose(machine([{"x": x[:1]}]), 1, rtol=1e-2)
 
 
+@pytest.mark.slow
 def test_a_signal_ends_a_call_through_the_host_path():
     checkpoint = random_classifier([ring(5)], width=2, blocks=200)
     machine = compiled(checkpoint, best_variant(), 2).machine

@@ -56,6 +56,7 @@ def test_a_fault_in_the_scopes_is_named(tmp_path, text, message):
         uai.read_uai(tmp_path / "m.uai")
 
 
+@pytest.mark.slow
 def test_millions_of_small_factors_are_refused_before_any_table_is_read(tmp_path):
     factors = limits.TABLE_ENTRIES // 16 + 1
     (tmp_path / "m.uai").write_text(f"A title\nMARKOV # kind\n2\n4 4\n{factors}\n" + "2 0 1\n" * factors)

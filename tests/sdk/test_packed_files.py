@@ -240,6 +240,7 @@ def mutated(content, rng):
     return file_of(tree, arrays)
 
 
+@pytest.mark.slow
 @pytest.mark.kernels
 def test_no_file_with_a_right_checksum_does_more_than_fail(tmp_path):
     """Under `make test-sanitized`, any stray access ends the run. `make fuzz` goes much further."""

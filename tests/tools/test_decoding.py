@@ -174,6 +174,7 @@ def test_predict_warns_of_llrs_that_lose_much_in_the_reading(cli, shipped_decode
         assert [warning in str(each.message) for each in told] == [True] * bool(warning)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["native-cpu", "onnxruntime-cpu"])
 def test_llrs_far_off_their_scale_decode_as_well_as_true_ones(shipped_decoder, backend):
     sent, llr = transmit(seeded_code(), 400 if backend == "native-cpu" else 60, 3, 0, np.random.default_rng(0))

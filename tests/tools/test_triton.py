@@ -173,6 +173,7 @@ def test_under_numpy_2_the_server_does_not_start_and_gives_the_remedy(decoder_bu
     assert done.returncode and "pip install 'numpy<2'" in done.stderr + done.stdout
 
 
+@pytest.mark.slow
 def test_the_servers_log_says_what_the_command_line_would(cli, shipped_decoder, tmp_path, monkeypatch):
     server = mock.MagicMock()
     server.Tensor.from_dlpack = lambda name, capsule: mock.Mock(as_numpy=np.arange(3.0).copy)
