@@ -54,7 +54,8 @@ SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-fra
 test-sanitized: build/sanitized/built
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:malloc_context_size=5 UBSAN_OPTIONS=print_stacktrace=1 \
-	PYTHONPATH=$(CURDIR)/build/sanitized/lib:$(CURDIR)/tests $(BIN)/pytest -p sanitized -m kernels --capture=sys $(ARGS)
+	PYTHONPATH=$(CURDIR)/build/sanitized/lib:$(CURDIR)/tests \
+	$(BIN)/pytest -n $(WORKERS) --max-worker-restart=0 -p sanitized -m kernels --capture=sys $(ARGS)
 
 # setup.py's own -O3 -g0 come after CXXFLAGS, so a wrapper overrules them: -O1 compiles five times faster, and -g1 puts
 # line numbers in a report. An extension that does not compile is only a warning to setup.py, and here an error.
