@@ -86,7 +86,8 @@ test-long: install
 		tests/export/test_any_module.py tests/export/test_single_file.py \
 		tests/export/test_own_tensors.py tests/export/test_random_modules.py tests/train/test_nodes_and_pairs.py tests/program \
 		tests/runtime/test_serving.py tests/runtime/test_fuzzing.py tests/tools/test_interruptions.py \
-		tests/test_published_figures.py tests/gpu/test_gpu_check.py tests/gpu/test_machine_code.py
+		tests/test_published_figures.py tests/gpu/test_gpu_check.py tests/gpu/test_machine_code.py \
+		tests/test_manual.py tests/runtime/test_installing.py
 
 bench: install
 	$(BIN)/python -m figures.speed $(ARGS)

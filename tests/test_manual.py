@@ -25,7 +25,7 @@ from graphkiln.runtime import limits
 from graphkiln.runtime.backends.cuda.presence import gpu_problem
 from graphkiln.tools.cli import app, main
 from samples import random_line, write_bvh, write_sdf
-from support import HAMMING, ROOT, labelled_records
+from support import HAMMING, LONG, ROOT, labelled_records
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "artifacts/README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 GUIDES = sorted(ROOT.glob("docs/guides/*.md"))
@@ -142,7 +142,9 @@ def after_the_quick_start(tmp_path_factory, request):
     (folder / "models").mkdir()
     (folder / "models/one.uai").write_text("MARKOV 3 2 2 2 2 2 0 1 2 1 2 4 1 2 3 4 4 4 1 1 2")
     (folder / "one.evid").write_text("1 0 1")
-    (folder / "artifacts").symlink_to(ROOT / "artifacts")
+    (folder / "artifacts").mkdir()  # The shipped solver's 32 rounds take minutes to export, and the stored one has 2.
+    stored = ROOT / "tests/formats/9681b7c/graphical-model/model.kiln/checkpoint"
+    (folder / "artifacts/map").symlink_to(ROOT / "artifacts/map" if LONG else stored)
     with with_a_mirror(folder):
         run(PAGES[0], request)
         yield

@@ -16,11 +16,13 @@ from graphkiln.runtime import extensions, verify
 from graphkiln.runtime.backends.onnxruntime import cpu
 from graphkiln.runtime.store.bundle import open_bundle
 from graphkiln.tools.gate import pytest_plugin
-from support import ROOT, without_the_library
+from support import ROOT, long_only, without_the_library
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", ["aarch64-macos", "x86_64-macos", "aarch64-linux-gnu"])
+@pytest.mark.parametrize(
+    "target", ["aarch64-macos", "aarch64-linux-gnu", pytest.param("x86_64-macos", marks=long_only)]
+)
 def test_the_extensions_compile_for_other_systems(target, tmp_path):
     sources = sorted([*ROOT.glob("runtime/**/*.cpp"), *ROOT.glob("train/**/*.cpp")])
     assert len(sources) == 7
