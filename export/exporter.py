@@ -48,14 +48,14 @@ from graphkiln.runtime.program.steps import noting
 from graphkiln.runtime.program.types import Declined
 from graphkiln.runtime.progress import Report, silent
 from graphkiln.runtime.readers.text.records import ReadOptions, Record
-from graphkiln.runtime.schema import require, unknown
+from graphkiln.runtime.schema import require
 from graphkiln.runtime.store.atomic import check_target, publish
 from graphkiln.runtime.store.bundle import (
     GOLDEN,
-    PRECISIONS,
     BundleManifest,
     onnx_name,
     open_bundle,
+    require_known_precision,
 )
 from graphkiln.runtime.store.golden import Case, write_cases
 from graphkiln.runtime.store.manifest import write_manifest
@@ -114,8 +114,7 @@ def export(
     require(golden in ("real", "generated"), "--golden", golden, "real or generated")
     precisions = tuple(dict.fromkeys([precision] if isinstance(precision, str) else precision))
     for name in precisions or [""]:
-        if name not in PRECISIONS:
-            raise unknown("precision", name, PRECISIONS)
+        require_known_precision(name)
     count = REAL_CASES if precisions == ("fp32",) else CASES_FOR_A_BUDGET
 
     with ExitStack() as stack:

@@ -163,12 +163,16 @@ class Bundle:
     def choose_precision(self, precision: str | None) -> str:
         held = self.manifest.precisions
         if precision is not None and precision not in held:
-            if precision not in PRECISIONS:
-                raise unknown("precision", precision, PRECISIONS)
+            require_known_precision(precision)
             raise InputError(
                 f"{self.path} holds {', '.join(held)}, not {precision}; export it with --precision {precision}"
             )
         return precision or held[0]
+
+
+def require_known_precision(name: str) -> None:
+    if name not in PRECISIONS:
+        raise unknown("precision", name, PRECISIONS)
 
 
 def program_names(name: str) -> tuple[str, str]:

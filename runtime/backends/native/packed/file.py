@@ -9,8 +9,8 @@ from pathlib import Path
 from graphkiln.runtime.backends.native.library import library
 from graphkiln.runtime.chemistry.probes import Readings
 from graphkiln.runtime.errors import BackendUnavailable, InputError, located
-from graphkiln.runtime.schema import parse, unknown
-from graphkiln.runtime.store.bundle import PRECISIONS, Bundle, BundleManifest, stamp_of
+from graphkiln.runtime.schema import parse
+from graphkiln.runtime.store.bundle import Bundle, BundleManifest, require_known_precision, stamp_of
 from graphkiln.runtime.store.manifest import CheckpointManifest
 from graphkiln.runtime.tasks.codec import load_codec
 
@@ -44,9 +44,9 @@ class PackedFile(Bundle):
             )
 
     def choose_precision(self, precision: str | None) -> str:
-        if precision not in (None, own := self.manifest.precisions[0]):
-            if precision not in PRECISIONS:
-                raise unknown("precision", str(precision), PRECISIONS)
+        own = self.manifest.precisions[0]
+        if precision is not None and precision != own:
+            require_known_precision(precision)
             raise InputError(f"{self.path} holds {own}, not {precision}; pack it with --precision {precision}")
         return own
 
